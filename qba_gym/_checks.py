@@ -1,0 +1,68 @@
+"""Checks of user input, and the wording of their errors."""
+
+import difflib
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any
+
+import numpy as np
+import pydantic
+from pydantic import BeforeValidator, Field
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    """The message for a name that is not among the known ones."""
+    known = list(known)
+    close = difflib.get_close_matches(str(name).lower(), known, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(known)}"
+
+
+def whole_number(name: str, value: Any, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        raise ValueError(f"{name} must be a whole number from {low:,} to {high:,}, not {value!r}")
+    return int(value)
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, bool | str):
+        raise ValueError("should be a number")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_number)]
+Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
+Count = Annotated[Whole, Field(ge=1, le=10**9)]
+Positive = Annotated[Real, Field(gt=0, le=1e9)]
+NonNegative = Annotated[Real, Field(ge=0, le=1e9)]
+Share = Annotated[Real, Field(ge=0, le=1)]
+
+
+class Settings(pydantic.BaseModel):
+    """Frozen settings whose errors are plain `ValueError`s that name the key."""
+
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    def __init__(self, /, **values: Any) -> None:
+        section = type(self).__name__.lower()
+        for key in values:
+            if key not in type(self).model_fields:
+                raise ValueError(unknown(f"{section} setting", key, type(self).model_fields))
+        try:
+            super().__init__(**values)
+        except pydantic.ValidationError as error:
+            raise ValueError(_explain(section, error.errors()[0], values)) from None
+
+
+def _explain(section: str, problem: Mapping[str, Any], values: Mapping[str, Any]) -> str:
+    reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if not problem["loc"]:
+        return f"{section}: {reason}"
+    key = problem["loc"][0]
+    if key not in values:
+        return f"{section}.{key} is missing"
+    if isinstance(values[key], Mapping):
+        return f"{section}.{key}: {reason}"
+    return f"{section}.{key} = {values[key]!r:.80}: {reason}"

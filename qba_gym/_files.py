@@ -1,0 +1,79 @@
+"""Reading settings files, and writing results so that no file is ever half-written or lost."""
+
+import contextlib
+import os
+import secrets
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+PathLike = str | os.PathLike[str]
+
+_MAX_TOML_BYTES = 1 << 20
+
+
+def encoding_of(head: bytes) -> str:
+    """The codec that a file's byte-order mark announces; UTF-8 without one."""
+    return "utf-16" if head[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_TOML_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    if len(content) > _MAX_TOML_BYTES:
+        raise ValueError(f"{path} is over 1 MB, so it is not a settings file; give a TOML file")
+    try:
+        return tomllib.loads(content.decode(encoding_of(content)))
+    except UnicodeError:
+        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{path} is not valid TOML: {error}") from None
+
+
+def check_version(stored: Mapping[str, Any], newest: int, path: Path) -> None:
+    """Refuse a stored format that this release cannot read. A file without a version is version 1."""
+    version = stored.get("format_version", 1)
+    if type(version) is not int or version < 1:
+        raise ValueError(f"{path}: format_version must be a whole number from 1, not {version!r}")
+    if version > newest:
+        raise ValueError(
+            f"{path} has format version {version}, newer than this qba-gym reads ({newest}); upgrade qba-gym"
+        )
+
+
+def check_new(path: PathLike, overwrite: bool = False) -> Path:
+    """Fail now, before any long work, if `path` could not be written or would replace a file."""
+    path = Path(path).expanduser()
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder; give a file name")
+    if path.exists() and not overwrite:
+        raise ValueError(f"{path} already exists; choose another name, or ask to overwrite it")
+    nearest = next(folder for folder in path.absolute().parents if folder.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise ValueError(f"cannot write {path}: {nearest} is not a writable folder")
+    return path
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` only once it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".partial-{secrets.token_hex(4)}{path.suffix}")
+    try:
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, f"could not write {path}: {error.strerror or error}") from error
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_file(path: Path, content: str | bytes) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(content.encode() if isinstance(content, str) else content)

@@ -1,0 +1,1 @@
+"""The compiled simulator. Private, and independent of Gymnasium."""

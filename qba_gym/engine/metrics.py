@@ -1,0 +1,93 @@
+"""The figures of a finished episode."""
+
+import numba
+import numpy as np
+
+from qba_gym._compile import kernel
+from qba_gym.engine.cost import cost_of
+from qba_gym.engine.state import LONG, SLOTS, Array, array_type, sim_in
+from qba_gym.scenario import SLO
+
+_TIMES = ("ttft", "tpot", "latency")
+_PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
+SLO_METRICS = ("slo_attainment", "goodput")
+METRICS = (
+    *("cost", "mean_wait", "p50_wait", "p99_wait", "max_wait", "short_p99_wait", "long_p99_wait"),
+    *(f"{statistic}_{time}" for time in _TIMES for statistic in ("mean", *_PERCENTILES)),
+    *("throughput", "utilization", "kv_peak", "kv_overflow_rate", "preemptions", "promotions", "batches"),
+)
+HIGHER_IS_BETTER = ("throughput", "utilization", *SLO_METRICS)
+
+
+def measure(slots: tuple[Array, ...], slot: int, slo: SLO | None) -> dict[str, float]:
+    """The metrics that are defined for this episode."""
+    state = slots[0][slot]
+    count = int(state["size"] - state["warmup"])
+    samples = np.empty((5, count))
+    limits = [getattr(slo, time, None) or np.inf for time in _TIMES]
+    cost, tokens, span, longs, streamed, attained = _collect.call(slots, slot, samples, *limits)
+    wait, by_class, ttft, tpot, latency = samples
+    short, long, tpot = by_class[: count - longs], by_class[count - longs :], tpot[:streamed]
+
+    metrics = {"cost": cost / count, "mean_wait": float(wait.sum()) / count}
+    for sample in (wait, short, long):
+        sample.sort()
+    metrics |= {"p50_wait": _quantile(wait, 0.5), "p99_wait": _quantile(wait, 0.99), "max_wait": wait.item(-1)}
+    for name, sample in (("short_p99_wait", short), ("long_p99_wait", long)):
+        if len(sample):
+            metrics[name] = _quantile(sample, 0.99)
+    for time, sample in zip(_TIMES, (ttft, tpot, latency), strict=True):
+        if len(sample):
+            metrics[f"mean_{time}"] = float(sample.sum()) / len(sample)
+            sample.sort()
+            metrics |= {f"{name}_{time}": _quantile(sample, level) for name, level in _PERCENTILES.items()}
+
+    batches = int(state["batches"] - state["warmup_batches"])
+    if span > 0:
+        metrics["throughput"] = tokens / span
+    metrics["utilization"] = int(state["charged_tokens"]) / (batches * int(state["token_budget"]))
+    metrics["kv_peak"] = int(state["kv_peak"])
+    metrics["kv_overflow_rate"] = int(state["overflows"]) / batches
+    metrics["preemptions"] = int(state["preemptions"])
+    metrics["promotions"] = int(state["promotions"])
+    metrics["batches"] = batches
+    if slo is not None:
+        metrics["slo_attainment"] = attained / count
+        if span > 0:
+            metrics["goodput"] = attained / span
+    return metrics
+
+
+def _quantile(ordered: np.ndarray, level: float) -> float:
+    # np.quantile's overhead alone would be a third of an episode's time.
+    rank, fraction = divmod((len(ordered) - 1) * level, 1)
+    low, high = ordered.item(int(rank)), ordered.item(min(int(rank) + 1, len(ordered) - 1))
+    return low + (high - low) * fraction
+
+
+@kernel(SLOTS, numba.int64, array_type("f8", 2), numba.float64, numba.float64, numba.float64)
+def _collect(
+    slots: tuple[Array, ...], slot: int, samples: Array, max_ttft: float, max_tpot: float, max_latency: float
+) -> tuple[float, int, float, int, int, int]:
+    sim = sim_in(slots, slot)
+    state = sim.state
+    waits, waits_by_class, ttfts, tpots, latencies = samples[0], samples[1], samples[2], samples[3], samples[4]
+    cost = last_finish = 0.0
+    tokens = longs = streamed = attained = 0
+    for row in range(len(waits)):
+        request = sim.requests[state.warmup + row]
+        is_long = request.true_class == LONG
+        waits[row] = request.start - request.arrival
+        waits_by_class[len(waits) - 1 - longs if is_long else row - longs] = waits[row]
+        longs += is_long
+        ttfts[row] = request.first_token - request.arrival
+        latencies[row] = request.finish - request.arrival
+        # N tokens have N − 1 gaps. A single token has none, and meets any limit on them.
+        tpot = (request.finish - request.first_token) / max(request.response - 1, 1)
+        tpots[streamed] = tpot
+        streamed += request.response > 1
+        attained += ttfts[row] <= max_ttft and tpot <= max_tpot and latencies[row] <= max_latency
+        cost += cost_of(state, request.true_class, request.stalled)
+        tokens += request.prompt + request.response
+        last_finish = max(last_finish, request.finish)
+    return cost, tokens, last_finish - sim.requests[state.warmup].arrival, longs, streamed, attained

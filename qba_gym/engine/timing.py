@@ -1,0 +1,32 @@
+"""How long a batch takes."""
+
+import numpy as np
+
+from qba_gym._compile import inlined
+from qba_gym.engine.state import Record
+
+_MIN_JITTER_FACTOR = 0.7
+
+
+@inlined
+def batch_time(state: Record, tokens: int, decoding: int, kv: int, batch: int) -> float:
+    time = state.base_time + state.time_per_token * max(0.0, tokens - state.knee_tokens)
+    time = (time + state.time_per_kv_token * kv) * (1 + state.concurrency_slowdown * decoding)
+    if state.jitter > 0:
+        time *= max(_MIN_JITTER_FACTOR, 1 + state.jitter * _normal(state.jitter_seed, batch))
+    return time
+
+
+@inlined
+def _normal(seed: np.uint64, batch: int) -> float:
+    radius = np.sqrt(-2 * np.log(1 - _uniform(seed, 2 * batch)))
+    return radius * np.cos(2 * np.pi * _uniform(seed, 2 * batch + 1))
+
+
+@inlined
+def _uniform(seed: np.uint64, counter: int) -> float:
+    """SplitMix64. A stream without state is the same for every policy, and needs no pickling."""
+    bits = (seed << np.uint64(32)) + np.uint64(counter + 1) * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return float((bits ^ (bits >> np.uint64(31))) >> np.uint64(11)) * 2.0**-53

@@ -1,0 +1,265 @@
+"""A scenario: the workload, predictor, engine and objective that every entry point shares."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import tomli_w
+from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, field_validator, model_validator
+
+from qba_gym._checks import Count, NonNegative, Positive, Real, Settings, Share, Whole, unknown
+from qba_gym._files import PathLike, check_new, check_version, read_toml, write_file
+
+__all__ = ["SLO", "Engine", "Objective", "Predictor", "Scenario", "Workload"]
+
+FORMAT_VERSION = 1
+MAX_REQUESTS = 30_000_000
+PRESETS = Path(__file__).with_name("presets")
+
+Range = float | tuple[float, float]
+Value = TypeVar("Value")
+# TOML has no null, so a file says "none".
+OrNone = Annotated[Value | None, BeforeValidator(lambda v: None if isinstance(v, str) and v == "none" else v)]
+
+
+def _number_or_range(bounds: Any) -> PlainValidator:
+    number = TypeAdapter(bounds).validate_python
+
+    def validate(value: Any) -> Range:
+        if not isinstance(value, list | tuple):
+            return number(value)
+        if len(value) != 2 or number(value[0]) > number(value[1]):
+            raise ValueError("should be a number, or a range (low, high)")
+        return number(value[0]), number(value[1])
+
+    return PlainValidator(validate)
+
+
+class Workload(Settings):
+    """Which requests arrive, and when. A range (low, high) is drawn anew for each episode."""
+
+    rate: OrNone[Annotated[Range, _number_or_range(Annotated[Positive, Field(ge=1e-6)])]] = None
+    requests: OrNone[Annotated[Count, Field(le=MAX_REQUESTS)]] = None
+    warmup: Annotated[Whole, Field(ge=0)] = 0
+    max_tokens: OrNone[Count] = 4096
+    long_quantile: Share = 0.85
+    long_tokens: OrNone[NonNegative] = None
+
+    arrival_cv2: Annotated[Range, _number_or_range(Annotated[Real, Field(ge=0.01, le=100)])] = 1.0
+    drift: Annotated[Range, _number_or_range(Annotated[Share, Field(lt=1)])] = 0.0
+    drift_period: Annotated[Positive, Field(ge=1e-3)] = 60.0
+
+    trace: OrNone[Any] = None
+    split: tuple[Share, Share] = (0.0, 1.0)
+    token_scale: Annotated[Positive, Field(le=1e4)] = 1.0
+    columns: OrNone[dict[str, str]] = None
+    time_unit: OrNone[Literal["s", "ms", "us", "ns"]] = None
+    day_first: OrNone[bool] = None
+
+    @field_validator("trace")
+    @classmethod
+    def _path_or_table(cls, trace: Any) -> Any:
+        if isinstance(trace, str | os.PathLike):
+            return os.fspath(trace)
+        if trace is not None and not hasattr(trace, "columns"):
+            raise ValueError("should be a file's path, a public trace's name or a pandas DataFrame")
+        return trace
+
+    @model_validator(mode="after")
+    def _settings_apply(self) -> Self:
+        if self.split[0] >= self.split[1]:
+            raise ValueError(f"split = {self.split} is empty; give (start, end) with start below end")
+        if self.trace is None:
+            unused, needs = ("split", "token_scale", "columns", "time_unit", "day_first"), "a trace"
+        else:
+            unused, needs = ("arrival_cv2", "drift"), "the generated workload"  # type: ignore[assignment]
+        for key in unused:
+            if getattr(self, key) != Workload.model_fields[key].default:
+                raise ValueError(f"{key} applies only to {needs}; remove it, or change workload.trace")
+        return self
+
+
+class Predictor(Settings):
+    """What the scheduler is told about response lengths."""
+
+    short_to_long: Annotated[Range, _number_or_range(Share)] = 0.0
+    long_to_short: Annotated[Range, _number_or_range(Share)] = 0.0
+    log_error: OrNone[Annotated[NonNegative, Field(le=10)]] = None
+    function: Callable[..., Any] | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.log_error is not None and self.function is not None:
+            raise ValueError("log_error and function both set predicted_tokens; keep one of them")
+        return self
+
+
+class Engine(Settings):
+    """The server: its batch budget, its KV cache and the time that a batch takes."""
+
+    token_budget: Count = 128
+    decode_block: Count = 8
+    kv_capacity: Annotated[Whole, Field(ge=1, le=10**12)] = 8192
+    kv_safety: Annotated[Share, Field(gt=0)] = 0.7
+    max_running: OrNone[Count] = None
+    kv_overflow: Literal["count", "preempt"] = "count"
+    aging_reference: Literal["history", "queue"] = "history"
+
+    base_time: Positive = 0.003
+    time_per_token: NonNegative = 2e-5
+    knee_tokens: NonNegative = 64.0
+    time_per_kv_token: NonNegative = 0.0
+    concurrency_slowdown: NonNegative = 0.0
+    jitter: Annotated[NonNegative, Field(le=10)] = 0.0
+
+    @model_validator(mode="after")
+    def _can_decode(self) -> Self:
+        if self.token_budget < self.decode_block:
+            raise ValueError(
+                f"token_budget ({self.token_budget}) is below decode_block ({self.decode_block}), so no "
+                "request could run; raise token_budget or lower decode_block"
+            )
+        return self
+
+    @property
+    def running_limit(self) -> int:
+        return self.max_running or self.token_budget // self.decode_block
+
+    @property
+    def kv_safe(self) -> float:
+        return self.kv_safety * self.kv_capacity
+
+
+class SLO(Settings):
+    """Limits in seconds. A request attains the SLO if it meets all that are set."""
+
+    ttft: OrNone[Positive] = None
+    tpot: OrNone[Positive] = None
+    latency: OrNone[Positive] = None
+
+    @model_validator(mode="after")
+    def _has_a_limit(self) -> Self:
+        if self.ttft is None and self.tpot is None and self.latency is None:
+            raise ValueError("set at least one of ttft, tpot and latency, in seconds")
+        return self
+
+
+class Objective(Settings):
+    """A request that waits w seconds costs w + α w², with α the tail weight of its true class."""
+
+    short_tail_weight: NonNegative = 0.5
+    long_tail_weight: NonNegative = 1.0
+    slo: OrNone[SLO] = None
+
+
+SECTIONS: dict[str, type[Settings]] = {
+    "workload": Workload,
+    "predictor": Predictor,
+    "engine": Engine,
+    "objective": Objective,
+}
+KEYWORDS = ("scenario", *SECTIONS)
+
+
+class Scenario(Settings):
+    """All four sections, resolved. Accepted wherever `scenario=` is."""
+
+    workload: Workload = Field(default_factory=Workload)
+    predictor: Predictor = Field(default_factory=Predictor)
+    engine: Engine = Field(default_factory=Engine)
+    objective: Objective = Field(default_factory=Objective)
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write a TOML file that `scenario=` reads back."""
+        path = check_new(path, overwrite)
+        write_file(path, tomli_w.dumps({"format_version": FORMAT_VERSION, **as_plain_data(self)}))
+
+
+def resolve(scenario: PathLike | Scenario = "paper", **sections: Any) -> Scenario:
+    """The scenario that the shared keywords describe."""
+    base = scenario if isinstance(scenario, Scenario) else _load(scenario)
+    changed = {}
+    for name, given in sections.items():
+        if name not in SECTIONS:
+            owners = [section for section, model in SECTIONS.items() if name in model.model_fields]
+            if owners:
+                raise ValueError(f"{name} belongs inside {owners[0]}: write {owners[0]}={{{name!r}: ...}}")
+            raise ValueError(unknown("keyword", name, KEYWORDS))
+        if isinstance(given, SECTIONS[name]):
+            given = {key: getattr(given, key) for key in given.model_fields_set}
+        if given is None:
+            continue
+        if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+            raise ValueError(f"{name} must be a dict of settings or a {name.title()}, not {given!r:.80}")
+        changed[name] = SECTIONS[name](**{**dict(getattr(base, name)), **given})
+    return base.model_copy(update=changed) if changed else base
+
+
+def from_file_data(data: Mapping[str, Any], path: Path) -> Scenario:
+    """The scenario in a parsed file, whose relative paths start at that file's folder."""
+
+    def beside(name: Any) -> Any:
+        # A bare word that is no file here names a preset or a public trace.
+        is_file = isinstance(name, str) and (Path(name).suffix or (path.parent / name).is_file())
+        return os.fspath(path.parent.absolute() / Path(name).expanduser()) if is_file else name
+
+    data = dict(data)
+    if isinstance(data.get("workload"), dict) and "trace" in data["workload"]:
+        data["workload"] = {**data["workload"], "trace": beside(data["workload"]["trace"])}
+    try:
+        return resolve(beside(data.pop("scenario", "paper")), **data)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def as_plain_data(scenario: Scenario) -> dict[str, Any]:
+    """Every setting as data that TOML and JSON can hold, and that `resolve` reads back."""
+    trace = scenario.workload.trace
+    if not isinstance(trace, str | None) or scenario.predictor.function is not None:
+        raise ValueError(
+            "a scenario with a DataFrame trace or a predictor function cannot be saved; write the trace "
+            "to a file (with a predicted_tokens column, if any) and give its path"
+        )
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Settings):
+            return {key: plain(item) for key, item in value if key != "function"}
+        return "none" if value is None else list(value) if isinstance(value, tuple) else value
+
+    data = plain(scenario)
+    if trace is not None and Path(trace).expanduser().is_file():
+        data["workload"]["trace"] = os.fspath(Path(trace).expanduser().absolute())
+    return data
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in PRESETS.glob("*.toml"))
+
+
+def _load(scenario: PathLike) -> Scenario:
+    if not isinstance(scenario, str | os.PathLike):
+        raise ValueError(f"scenario must be a preset's name or a TOML file's path, not {scenario!r:.80}")
+    if isinstance(scenario, str) and (preset := _preset(scenario)):
+        return preset
+    path = Path(scenario).expanduser()
+    if not path.suffix and not path.exists():
+        raise ValueError(f"{unknown('scenario', os.fspath(scenario), preset_names())}, or give a TOML file")
+    return _read(path)
+
+
+@functools.cache
+def _preset(name: str) -> Scenario | None:
+    if name == "paper":
+        return Scenario()
+    return _read(PRESETS / f"{name}.toml") if name in preset_names() else None
+
+
+def _read(path: Path) -> Scenario:
+    data = read_toml(path)
+    check_version(data, FORMAT_VERSION, path)
+    data.pop("format_version", None)
+    if data.get("scenario", "paper") not in preset_names():
+        raise ValueError(f"{path}: {unknown('preset', data['scenario'], preset_names())}")
+    return from_file_data(data, path)

@@ -1,0 +1,54 @@
+"""True classes, and what the predictor makes of them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from qba_gym.scenario import Predictor, Scenario
+from qba_gym.workloads.requests import Requests, draw_setting, side_stream
+
+
+def label(scenario: Scenario, seed: int, columns: dict[str, np.ndarray], uniforms: np.ndarray) -> Requests:
+    """Complete a workload. Labels and predictions that it brings along are kept."""
+    workload, predictor = scenario.workload, scenario.predictor
+    prompt, response = columns["prompt_tokens"], columns["response_tokens"]
+    cutoff = workload.long_tokens
+    if cutoff is None:
+        cutoff = float(np.quantile(response, workload.long_quantile))
+    true_long = columns["true_long"] if "true_long" in columns else response > cutoff
+
+    tokens = _predict_tokens(predictor, seed, prompt, response)
+    if tokens is not None:
+        looks_long = tokens > cutoff
+    else:
+        tokens = columns.get("predicted_tokens")
+        looks_long = columns.get("predicted_long", true_long if tokens is None else tokens > cutoff)
+
+    stays_long = uniforms < 1 - draw_setting(predictor.long_to_short, seed, "long_to_short")
+    stays_short = uniforms < 1 - draw_setting(predictor.short_to_long, seed, "short_to_long")
+    predicted_long = (looks_long & stays_long) | ~(looks_long | stays_short)
+    return Requests(seed, columns["arrival"], prompt, response, true_long, predicted_long, tokens)
+
+
+def _predict_tokens(predictor: Predictor, seed: int, prompt: np.ndarray, response: np.ndarray) -> Any:
+    if predictor.function is not None:
+        return _call(predictor.function, prompt)
+    if predictor.log_error is not None:
+        return response * side_stream(seed, "log_error").lognormal(0, predictor.log_error, len(response))
+    return None
+
+
+def _call(function: Callable[..., Any], prompt: np.ndarray) -> np.ndarray:
+    result = function(prompt.copy())
+    try:
+        tokens = np.array(result, dtype=float)
+    except (TypeError, ValueError):
+        raise ValueError(f"predictor.function must return numbers, not {result!r:.80}") from None
+    if tokens.shape != prompt.shape:
+        raise ValueError(
+            f"predictor.function must return one length per prompt, shape {prompt.shape}, not {tokens.shape}"
+        )
+    if not (np.isfinite(tokens) & (tokens >= 0)).all():
+        raise ValueError("predictor.function returned a negative, infinite or NaN length; clip its result")
+    return tokens

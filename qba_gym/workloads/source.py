@@ -1,0 +1,50 @@
+"""A scenario's supply of workloads, one for each seed."""
+
+from collections.abc import Hashable
+
+from qba_gym.scenario import Engine, Scenario
+from qba_gym.workloads import synthetic
+from qba_gym.workloads.labels import label
+from qba_gym.workloads.requests import MAX_TOKENS, Requests, check_seed, side_stream
+from qba_gym.workloads.windows import Windows
+
+
+class Source:
+    def __init__(self, scenario: Scenario) -> None:
+        self.scenario = scenario
+        workload = scenario.workload
+        self.windows = None if workload.trace is None else Windows(workload)
+        self.size = self.windows.size if self.windows else workload.requests or synthetic.DEFAULT_REQUESTS
+        if workload.warmup >= self.size:
+            raise ValueError(
+                f"workload.warmup ({workload.warmup:,}) leaves none of the {self.size:,} requests to "
+                "measure; lower it"
+            )
+
+    def draw(self, seed: int) -> Requests:
+        seed = check_seed(seed)
+        workload = self.scenario.workload
+        if self.windows:
+            columns, uniforms = self.windows.take(seed), side_stream(seed, "labels").random_sample(self.size)
+        elif workload.max_tokens:
+            columns, uniforms = synthetic.generate(workload, seed, workload.max_tokens, workload.max_tokens)
+        else:
+            columns, uniforms = synthetic.generate(workload, seed, *_longest_servable(self.scenario.engine))
+        return label(self.scenario, seed, columns, uniforms)
+
+    def episode_key(self, seed: int) -> Hashable:
+        """Equal for seeds that give exactly the same episode."""
+        workload, predictor = self.scenario.workload, self.scenario.predictor
+        noise = (predictor.short_to_long, predictor.long_to_short, predictor.log_error, predictor.function)
+        if self.windows is None or any(noise) or self.scenario.engine.jitter or isinstance(workload.rate, tuple):
+            return seed
+        return self.windows.first_row(seed)
+
+
+def _longest_servable(engine: Engine) -> tuple[int, int]:
+    """The generator's tail has no end, so without `max_tokens` it stops at what the engine can hold."""
+    prompt, response = int(engine.kv_safe) - engine.decode_block, MAX_TOKENS
+    if engine.kv_overflow == "preempt":
+        prompt = min(prompt, engine.kv_capacity // 2)
+        response = engine.kv_capacity - prompt
+    return min(max(prompt, 1), MAX_TOKENS), min(response, MAX_TOKENS)

@@ -1,0 +1,95 @@
+"""Episodes cut from a trace, and the paper's rescaling of them."""
+
+import math
+import warnings
+
+import numpy as np
+
+from qba_gym.scenario import MAX_REQUESTS, Workload
+from qba_gym.workloads.requests import MAX_TOKENS, TRAINING_SEEDS, draw_setting
+from qba_gym.workloads.synthetic import MIN_PROMPT
+
+_GOLDEN_SECTION = 0.381966
+
+
+class Windows:
+    """The split's consecutive runs of `size` requests."""
+
+    def __init__(self, workload: Workload) -> None:
+        from qba_gym.workloads.traces.shared import open_trace  # pandas is slow to import
+
+        self._workload = workload
+        self._trace = open_trace(workload)
+        rows = len(self._trace.columns["arrival"])
+        self._first, end = (round(share * rows) for share in workload.split)
+        self._rows = end - self._first
+        self.size = workload.requests or self._rows
+        if not 0 < self.size <= self._rows:
+            raise ValueError(
+                f"the trace has {self._rows:,} requests in split {workload.split}, too few for an episode of "
+                f"{max(self.size, 1):,}; lower workload.requests or widen workload.split"
+            )
+        if self.size > MAX_REQUESTS:
+            raise ValueError(f"an episode holds at most {MAX_REQUESTS:,} requests; set workload.requests")
+        self.count = self._rows // self.size
+        # A stride that shares no factor with the count visits every window once, spread over the trace.
+        self._stride = max(1, round(self.count * _GOLDEN_SECTION))
+        while math.gcd(self._stride, self.count) != 1:
+            self._stride += 1
+        if notes := [*self._trace.notes, *self._clipping_notes()]:
+            warnings.warn(f"{self._trace.name}: {'; '.join(notes)}", stacklevel=2)
+
+    def first_row(self, seed: int) -> int:
+        if seed in TRAINING_SEEDS:  # any offset, so that a short trace still gives varied episodes
+            return self._first + seed % (self._rows - self.size + 1)
+        return self._first + seed * self._stride % self.count * self.size
+
+    def index(self, seed: int) -> int:
+        """Which of the non-overlapping windows this seed's episode starts in."""
+        return (self.first_row(seed) - self._first) // self.size
+
+    def rows(self, seed: int) -> dict[str, np.ndarray]:
+        """The seed's window as the trace has it."""
+        first = self.first_row(seed)
+        return {name: column[first : first + self.size] for name, column in self._trace.columns.items()}
+
+    def take(self, seed: int) -> dict[str, np.ndarray]:
+        workload, columns = self._workload, self.rows(seed)
+        arrival = columns["arrival"] - columns["arrival"][0]
+        if workload.rate is not None:
+            arrival = at_rate(arrival, draw_setting(workload.rate, seed, "rate"))
+        columns["arrival"] = arrival
+        for name, shortest in self._shortest().items():
+            scaled = np.clip(columns[name] * workload.token_scale, shortest, workload.max_tokens or MAX_TOKENS)
+            columns[name] = scaled.astype(np.int64)
+        if "predicted_tokens" in columns:
+            columns["predicted_tokens"] = columns["predicted_tokens"] * workload.token_scale
+        return columns
+
+    def _shortest(self) -> dict[str, int]:
+        return {"prompt_tokens": 1 if self._workload.token_scale == 1 else MIN_PROMPT, "response_tokens": 1}
+
+    def _clipping_notes(self) -> list[str]:
+        scale, longest = self._workload.token_scale, self._workload.max_tokens or MAX_TOKENS
+        too_long = too_short = np.zeros(self._rows, bool)
+        for name, shortest in self._shortest().items():
+            lengths = self._trace.columns[name][self._first : self._first + self._rows]
+            too_long = too_long | (lengths >= (longest + 1) / scale)
+            too_short = too_short | (lengths < shortest / scale)
+        notes = {
+            f"clipped to workload.max_tokens = {longest:,} (None turns this off)": too_long,
+            f"raised to {MIN_PROMPT} prompt tokens or 1 response token after scaling": too_short,
+        }
+        return [f"{rows.sum():,} of {self._rows:,} requests {note}" for note, rows in notes.items() if rows.any()]
+
+
+def at_rate(arrival: np.ndarray, rate: float) -> np.ndarray:
+    """Times from 0, stretched or compressed so that requests / span is `rate`."""
+    if len(arrival) == 1:
+        return arrival
+    if arrival[-1] == 0:
+        raise ValueError(
+            f"these {len(arrival):,} requests all arrive at once, so no stretch gives them a rate; remove "
+            "the rate, or take more requests"
+        )
+    return arrival * (len(arrival) / rate / arrival[-1])
