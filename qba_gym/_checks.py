@@ -66,3 +66,17 @@ def _explain(section: str, problem: Mapping[str, Any], values: Mapping[str, Any]
     if isinstance(values[key], Mapping):
         return f"{section}.{key}: {reason}"
     return f"{section}.{key} = {values[key]!r:.80}: {reason}"
+
+
+def real_number(name: str, value: Any, low: float, high: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not low <= float(value) <= high:
+        raise ValueError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}")
+    return float(value)
+
+
+def check_k(k: Any) -> int:
+    return whole_number("k", k, 1, 10**9)
+
+
+def check_gamma(gamma: Any) -> float:
+    return real_number("gamma", gamma, 0, 1)

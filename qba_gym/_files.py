@@ -1,16 +1,17 @@
 """Reading settings files, and writing results so that no file is ever half-written or lost."""
 
 import contextlib
+import json
 import os
 import secrets
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 PathLike = str | os.PathLike[str]
 
-_MAX_TOML_BYTES = 1 << 20
+_MAX_SETTINGS_BYTES = 16 << 20
 
 
 def encoding_of(head: bytes) -> str:
@@ -19,19 +20,30 @@ def encoding_of(head: bytes) -> str:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    return _read_settings(path, "TOML", tomllib.loads)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return _read_settings(path, "JSON", json.loads)
+
+
+def _read_settings(path: Path, kind: str, parse: Callable[[str], Any]) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            content = file.read(_MAX_TOML_BYTES + 1)
+            content = file.read(_MAX_SETTINGS_BYTES + 1)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    if len(content) > _MAX_TOML_BYTES:
-        raise ValueError(f"{path} is over 1 MB, so it is not a settings file; give a TOML file")
+    if len(content) > _MAX_SETTINGS_BYTES:
+        raise ValueError(f"{path} is over 16 MB, so it is not a settings file; give a {kind} file")
     try:
-        return tomllib.loads(content.decode(encoding_of(content)))
+        settings = parse(content.decode(encoding_of(content)))
     except UnicodeError:
         raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        raise ValueError(f"{path} is not valid TOML: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged, or not {kind}: {error}") from None
+    if not isinstance(settings, dict):
+        raise ValueError(f"{path} is damaged: it should hold a {kind} object")
+    return settings
 
 
 def check_version(stored: Mapping[str, Any], newest: int, path: Path) -> None:

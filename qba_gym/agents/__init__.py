@@ -1,0 +1,50 @@
+"""Trained agents: load one (NumPy only), or train one (needs the `train` extra)."""
+
+import importlib.util
+from typing import Any
+
+from qba_gym._files import PathLike
+from qba_gym.agents.store import load
+from qba_gym.analysis.agent import Agent
+
+__all__ = ["load", "make_vec_env", "train"]
+
+
+def make_vec_env(env_id: str = "QBAServing-v0", n_envs: int = 1, seed: int | None = None, **keywords: Any) -> Any:
+    """A native SB3 `VecEnv`. The keywords are those of `gym.make`."""
+    _require_train_extra()
+    from qba_gym.agents.vec_env import SchedulingVecEnv
+
+    venv = SchedulingVecEnv(env_id, n_envs, keywords)
+    if seed is not None:
+        venv.seed(seed)
+    return venv
+
+
+def train(
+    recipe: PathLike | None = None,
+    *,
+    out: PathLike,
+    seed: int | None = None,
+    steps: int | None = None,
+    minutes: float | None = None,
+    resume: bool = False,
+    **scenario: Any,
+) -> Agent:
+    """Train PPO into the new folder `out`, and return the checkpoint with the lowest validation cost.
+
+    `recipe` is a TOML file; without one, the agent sets QBA's k. The other arguments override the recipe.
+    `resume=True` continues the run in `out` with the settings that it was started with.
+    """
+    _require_train_extra()
+    from qba_gym.agents.training import train_run
+
+    return train_run(recipe, out, resume, {"seed": seed, "steps": steps, "minutes": minutes}, scenario)
+
+
+def _require_train_extra() -> None:
+    missing = [name for name in ("stable_baselines3", "torch", "tensorboard") if not importlib.util.find_spec(name)]
+    if missing:
+        raise ModuleNotFoundError(
+            f"training needs {', '.join(missing)}; in the qba-gym folder, run: pip install '.[train]'"
+        )

@@ -1,0 +1,108 @@
+"""The trainer's view of an env, which takes the luck of the arrivals out of the learning signal.
+
+A fixed reference rule runs on each episode's arrivals first. Its cost is subtracted from the reward (Mao et
+al., 2019, "Variance Reduction for Reinforcement Learning in Input-Driven Environments"), its state and the
+true outstanding work are shown to the critic, and its coming cost sets the unit of values. None of this
+depends on the agent's actions, and the actor sees none of it.
+"""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
+
+from qba_gym.agents.vec_env import SchedulingVecEnv
+from qba_gym.baselines.base import Baseline
+from qba_gym.engine import hindsight
+from qba_gym.engine.hindsight import COST, FACTS, FAR_COST, FIRST_FACT, NEAR_COST, WORK_FACTS
+from qba_gym.engine.state import work_of
+from qba_gym.workloads.requests import Requests
+
+_HIDDEN = 3 * FACTS + 3
+_VALUE_SHARE = 0.2  # values are about this share of the reference's coming cost
+_IDLE_WAIT_BATCHES = 30  # keeps the unit of values above zero when nothing queues
+
+
+class CriticVecEnv(SchedulingVecEnv):
+    """Observations are the env's own followed by hidden facts. `horizon` is the discount's, in requests."""
+
+    def __init__(self, env_id: str, count: int, keywords: Mapping[str, Any], reference: Baseline, horizon: float) -> None:
+        super().__init__(env_id, count, keywords)
+        self.visible = len(self.observation_names)
+        self.observation_space = spaces.Box(-np.inf, np.inf, (self.visible + _HIDDEN,), np.float32)
+        self.seconds_spent = 0.0
+        self._reference, self._horizon = reference, horizon
+        self._recordings = np.zeros((count, hindsight.rows_needed(self._episodes.source.size), FIRST_FACT + FACTS))
+        self._rows, self._cursors = np.zeros(count, np.int64), np.zeros(count, np.int64)
+        self._fact_units = np.ones((count, FACTS))
+        self._reference_cost = np.zeros(count)
+        self._idle_cost = _IDLE_WAIT_BATCHES * self.scenario.engine.base_time
+
+    def reset(self) -> np.ndarray:
+        return self._with_hidden_facts(super().reset())
+
+    def step_wait(self) -> VecEnvStepReturn:
+        began = time.perf_counter()
+        paid = self._reference_cost
+        totals = self._recordings[np.arange(self.num_envs), self._rows - 1, COST]
+        visible, rewards, dones, infos = super().step_wait()
+        observations = self._with_hidden_facts(visible)
+        rewards = rewards + np.where(dones, totals, self._reference_cost) - paid
+        self.seconds_spent += time.perf_counter() - began
+        return observations, rewards, dones, infos
+
+    def value_unit(self, observations: np.ndarray) -> np.ndarray:
+        return np.exp(observations[..., -1]) * self._horizon * _VALUE_SHARE
+
+    def _begin(self, slot: int, observations: np.ndarray, workload_seed: int | None = None) -> Requests:
+        requests = super()._begin(slot, observations, workload_seed)
+        twin, recording = self._reference._load(self.scenario, requests), self._recordings[slot]
+        is_over, rows = False, 0
+        while not is_over:
+            is_over, rows = hindsight.record.call(twin.slots, recording, rows)
+        hindsight.look_ahead.call(recording[:rows], NEAR_COST, self._horizon / 8)
+        hindsight.look_ahead.call(recording[:rows], FAR_COST, self._horizon)
+        self._rows[slot], self._cursors[slot] = rows, 0
+        self._fact_units[slot, WORK_FACTS] = work_of.py_func(requests.prompt_tokens, requests.response_tokens).mean()  # type: ignore[attr-defined]
+        return requests
+
+    def _with_hidden_facts(self, visible: Any) -> np.ndarray:
+        slots = self._episodes.simulator.slots
+        facts, recorded = np.empty((self.num_envs, FACTS)), np.empty((self.num_envs, FIRST_FACT + FACTS))
+        hindsight.compare_now.call(slots, self._recordings, self._rows, self._cursors, facts, recorded)
+        self._reference_cost = recorded[:, COST]
+        own = (facts / self._fact_units).astype(np.float32)
+        reference = (recorded[:, FIRST_FACT:] / self._fact_units).astype(np.float32)
+        to_come = np.minimum((slots[0]["size"] - slots[0]["arrived"]) / (2 * self._horizon), 1)
+        columns = [
+            visible,
+            np.log(own + 1),
+            np.log(reference + 1),
+            (own - reference) / (own + reference + 10),
+            to_come[:, None],
+            np.log(recorded[:, NEAR_COST : FAR_COST + 1] + self._idle_cost),  # `value_unit` reads the last
+        ]
+        self.latest = np.concatenate(columns, axis=1, dtype=np.float32)
+        return self.latest
+
+
+class ScaledRolloutBuffer(RolloutBuffer):
+    """Values and advantages in the env's `value_unit`, so that a few overloaded moments do not drown the rest."""
+
+    def __init__(self, *args: Any, env: CriticVecEnv, emphasis: float, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._env, self._emphasis = env, emphasis
+
+    def compute_returns_and_advantage(self, last_values: torch.Tensor, dones: np.ndarray) -> None:
+        units = self._env.value_unit(self.observations)
+        last_units = torch.as_tensor(self._env.value_unit(self._env.latest))
+        self.values *= units
+        super().compute_returns_and_advantage(last_values.flatten() * last_units, dones)
+        self.values /= units
+        self.returns /= units
+        self.advantages /= units ** (1 - self._emphasis)

@@ -1,0 +1,83 @@
+"""The SB3 policy that the trainer uses: an actor on the env's observation, a critic on everything."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.policies import ActorCriticPolicy
+from torch import nn
+
+from qba_gym.agents import actor
+from qba_gym.engine import candidates
+
+_MIN_SPREAD = 0.02
+
+
+class HindsightPolicy(ActorCriticPolicy):
+    def __init__(self, *args: Any, visible: int, picks: bool, actor_layers: Sequence[int], critic_layers: Sequence[int], **kwargs: Any) -> None:
+        self._layout = (visible, picks, actor_layers, critic_layers)
+        super().__init__(*args, **kwargs)
+
+    def _build(self, lr_schedule: Any) -> None:
+        space, inputs = self.action_space, self.features_dim
+        sizes = space.nvec.tolist() if isinstance(space, spaces.MultiDiscrete) else [int(space.n)]  # type: ignore[attr-defined]
+        self.mlp_extractor = Networks(inputs, sizes, *self._layout)  # type: ignore[assignment]
+        self.action_net = self.value_net = nn.Identity()  # type: ignore[assignment]
+        self.optimizer = torch.optim.Adam(self.parameters(), lr_schedule(1), eps=1e-5, fused=True)
+
+
+class Networks(nn.Module):
+    def __init__(
+        self, inputs: int, action_sizes: list[int], visible: int, picks: bool, actor_layers: Sequence[int], critic_layers: Sequence[int]
+    ) -> None:
+        super().__init__()
+        self.visible, self.picks, self.action_sizes = visible, picks, action_sizes
+        shapes = actor.weight_shapes(visible, actor_layers, action_sizes, picks)
+        self.actor = nn.ParameterDict({name: _initial(name, shape, len(actor_layers)) for name, shape in shapes.items()})
+        # The critic values the queue as a whole, so it skips the candidates.
+        columns = [*range(shapes["input_mean"][0]), *range(visible, inputs)]
+        self.critic_columns = nn.Buffer(torch.tensor(columns))
+        self.critic_mean, self.critic_gain = nn.Buffer(torch.zeros(len(columns))), nn.Buffer(torch.ones(len(columns)))
+        widths = [len(columns), *critic_layers]
+        hidden = [part for pair in itertools.pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU())]
+        self.critic = nn.Sequential(*hidden, nn.Linear(widths[-1], 1))
+
+    def forward(self, observations: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.forward_actor(observations), self.forward_critic(observations)
+
+    def forward_actor(self, observations: torch.Tensor) -> torch.Tensor:
+        return actor.logits(dict(self.actor), observations[:, : self.visible], torch)
+
+    def forward_critic(self, observations: torch.Tensor) -> torch.Tensor:
+        return self.critic((observations.index_select(1, self.critic_columns) - self.critic_mean) * self.critic_gain)
+
+    @torch.no_grad()
+    def standardise_inputs(self, observations: np.ndarray) -> None:
+        """Fix each input's centre and gain from a sample. An input that never varies is switched off."""
+        sample, shared = torch.as_tensor(observations), len(self.actor["input_mean"])
+        targets = [
+            (sample[:, :shared], self.actor["input_mean"], self.actor["input_gain"]),
+            (sample[:, self.critic_columns], self.critic_mean, self.critic_gain),
+        ]
+        if self.picks:
+            slots = sample[:, shared : self.visible].reshape(-1, len(candidates.FEATURES))
+            targets.append((slots[slots[:, 0] > 0], self.actor["candidate_mean"], self.actor["candidate_gain"]))
+        for values, mean, gain in targets:
+            spread = values.std(0)
+            mean.copy_(values.mean(0))
+            gain.copy_(torch.where(spread > 1e-6, 1 / spread.clamp(min=_MIN_SPREAD), 0))
+
+    def export(self) -> actor.Actor:
+        weights = {name: weight.detach().numpy().copy() for name, weight in self.actor.items()}
+        return actor.Actor(weights, self.action_sizes, self.visible)
+
+
+def _initial(name: str, shape: tuple[int, ...], last_layer: int) -> nn.Parameter:
+    values = torch.ones(shape) if name.endswith("_gain") else torch.zeros(shape)
+    if "weight" in name:
+        # Small outputs make the first policy uniform.
+        nn.init.orthogonal_(values, 0.01 if name in (f"weight{last_layer}", "direct_weight") else 1.0)
+    return nn.Parameter(values, requires_grad=not name.endswith(("_mean", "_gain")))

@@ -1,0 +1,80 @@
+"""A training recipe: the env, the scenario and PPO's settings, as a TOML file."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from qba_gym._checks import Count, NonNegative, Positive, Settings, Share, Whole
+from qba_gym._files import PathLike, check_version, read_toml
+from qba_gym.baselines.names import parse_baseline
+from qba_gym.envs.episodes import SERVING, check_env_id
+from qba_gym.scenario import KEYWORDS, Scenario, from_file_data, resolve
+
+FORMAT_VERSION = 1
+
+Layers = Annotated[list[Annotated[Count, Field(le=4096)]], Field(min_length=1, max_length=16)]
+
+
+class PPO(Settings):
+    envs: Count = 256
+    rollout_steps: Annotated[Count, Field(ge=2, le=65_536)] = 64
+    batch_size: Annotated[Count, Field(ge=2)] = 2048
+    epochs: Count = 2
+    learning_rate: Annotated[Positive, Field(le=1)] = 2e-3
+    discount: Annotated[Share, Field(lt=1)] = 0.99
+    gae_lambda: Share = 0.8
+    clip_range: Positive = 0.2
+    entropy_weight: NonNegative = 0.002
+    emphasis: Share = 0.5
+    actor_layers: Layers = Field(default=[64, 64])
+    critic_layers: Layers = Field(default=[64, 64])
+
+
+class Recipe(Settings):
+    env_id: str = SERVING
+    env: dict[str, Any] = Field(default={"controls": ["k"], "step_on": "choice"})
+    seed: Annotated[Whole, Field(ge=0, lt=2**31)] = 0
+    steps: Annotated[Whole, Field(ge=1)] = 20_000_000
+    minutes: Positive | None = None
+    reference: str = "qba"
+    validations: Count = 20
+    validation_episodes: Annotated[Count, Field(le=100)] = 100
+    ppo: PPO = Field(default_factory=PPO)
+
+    _known_env = field_validator("env_id")(check_env_id)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_options(cls, values: Any) -> Any:
+        return values if check_env_id(values.get("env_id", SERVING)) == SERVING else {"env": {}, **values}
+
+    @model_validator(mode="after")
+    def _is_usable(self) -> Self:
+        parse_baseline(self.reference)
+        if misplaced := set(self.env) & set(KEYWORDS):
+            raise ValueError(f"move {misplaced.pop()} out of [env], to the top of the recipe")
+        return self
+
+
+def read_recipe(path: PathLike | None, changes: Mapping[str, Any], keywords: Mapping[str, Any]) -> tuple[Recipe, Scenario]:
+    """A recipe and its scenario, with a caller's changes to each."""
+    recipe, scenario = Recipe(), resolve()
+    if path is not None:
+        path = Path(path).expanduser()
+        data = read_toml(path)
+        check_version(data, FORMAT_VERSION, path)
+        data.pop("format_version", None)
+        scenario = from_file_data({key: data.pop(key) for key in KEYWORDS if key in data}, path)
+        try:
+            recipe = Recipe(**data)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+    if "steps" in changes and "minutes" in changes:
+        raise ValueError("give steps or minutes, not both")
+    budget = {"minutes": None} if "steps" in changes else {}
+    if "scenario" in keywords:  # another scenario replaces the recipe's, but not what it optimises
+        weights = {key: value for key, value in scenario.objective if value != getattr(resolve().objective, key)}
+        scenario = resolve(keywords["scenario"], objective=weights)
+    return Recipe(**{**dict(recipe), **budget, **changes}), resolve(**{**keywords, "scenario": scenario})

@@ -1,0 +1,74 @@
+"""A training run's folder: its settings, and the checkpoint that `--resume` continues from."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from qba_gym._files import check_version, read_json, write_file
+from qba_gym.agents.recipe import Recipe
+from qba_gym.scenario import Scenario, as_plain_data, resolve
+
+FORMAT_VERSION = 1
+SETTINGS, CHECKPOINT = "run.json", "checkpoint.safetensors"
+
+
+@dataclass
+class Progress:
+    steps: int = 0
+    seconds: float = 0.0
+    env_seconds: float = 0.0
+    validations: int = 0
+    best_cost: float | None = None
+
+
+def write_settings(folder: Path, recipe: Recipe, scenario: Scenario) -> None:
+    stored = {"format_version": FORMAT_VERSION, "recipe": recipe.model_dump(), "scenario": as_plain_data(scenario)}
+    write_file(folder / SETTINGS, json.dumps(stored, indent=2) + "\n")
+
+
+def read_settings(folder: Path) -> tuple[Recipe, Scenario]:
+    path = folder / SETTINGS
+    stored = read_json(path)
+    check_version(stored, FORMAT_VERSION, path)
+    try:
+        return Recipe(**stored["recipe"]), resolve(**stored["scenario"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged ({error}); restore it, or train into a new folder") from None
+
+
+def write_checkpoint(folder: Path, policy: Any, progress: Progress) -> None:
+    tensors = {f"network.{name}": tensor for name, tensor in policy.state_dict().items()}
+    for index, moments in policy.optimizer.state_dict()["state"].items():
+        tensors |= {f"optimizer.{index}.{name}": tensor for name, tensor in moments.items()}
+    stored = json.dumps({"format_version": FORMAT_VERSION, "progress": dataclasses.asdict(progress)})
+    write_file(folder / CHECKPOINT, safetensors.torch.save(tensors, {"run": stored}))
+
+
+def read_checkpoint(folder: Path, policy: Any) -> Progress | None:
+    """Restore the networks and the optimiser, if the run got as far as a checkpoint."""
+    path = folder / CHECKPOINT
+    if not path.exists():
+        return None
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            stored = json.loads(file.metadata()["run"])
+            check_version(stored, FORMAT_VERSION, path)
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (not a dict)
+        networks, moments = {}, dict[int, dict[str, torch.Tensor]]()
+        for name, tensor in tensors.items():
+            kind, _, rest = name.partition(".")
+            if kind == "network":
+                networks[rest] = tensor
+            else:
+                index, _, moment = rest.partition(".")
+                moments.setdefault(int(index), {})[moment] = tensor
+        policy.load_state_dict(networks)
+        policy.optimizer.load_state_dict({**policy.optimizer.state_dict(), "state": moments})
+        return Progress(**stored["progress"])
+    except (KeyError, RuntimeError, TypeError, json.JSONDecodeError, safetensors.SafetensorError) as error:
+        raise ValueError(f"{path} is damaged ({error}); restore it, or train into a new folder") from None

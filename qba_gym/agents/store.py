@@ -1,0 +1,89 @@
+"""Saved agents: a folder with `agent.json` and the weights that it names. Nothing is ever unpickled."""
+
+import hashlib
+import importlib.metadata
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from qba_gym._checks import unknown
+from qba_gym._files import PathLike, check_version, read_json, write_file
+from qba_gym.agents.actor import Actor, weight_shapes
+from qba_gym.analysis.agent import Agent
+from qba_gym.envs.episodes import Episodes
+
+FORMAT_VERSION = 1
+SHIPPED = Path(__file__).with_name("shipped")
+DESCRIPTION = "agent.json"
+
+_LIBRARIES = ("qba-gym", "gymnasium", "numba", "numpy", "stable-baselines3", "torch")
+
+
+def shipped_names() -> list[str]:
+    return sorted(path.parent.name for path in SHIPPED.glob(f"*/{DESCRIPTION}"))
+
+
+def load(name: PathLike) -> Agent:
+    """A shipped agent by its name, or the best checkpoint in a training run's folder."""
+    folder = SHIPPED / name if isinstance(name, str) and name in shipped_names() else Path(name).expanduser()
+    if folder.name == DESCRIPTION:
+        folder = folder.parent
+    if not folder.exists():
+        raise ValueError(f"{unknown('agent', str(name), shipped_names())}, or give a training run's folder")
+    path = folder / DESCRIPTION
+    if not path.is_file():
+        raise ValueError(f"{folder} has no {DESCRIPTION}; give a folder that `qba-gym train` wrote")
+    description = read_json(path)
+    check_version(description, FORMAT_VERSION, path)
+    try:
+        return _agent_from(description, folder)
+    except (AttributeError, IndexError, KeyError, OSError, TypeError, ValueError, safetensors.SafetensorError) as error:
+        reason = f"{DESCRIPTION} lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"the agent in {folder} is damaged ({reason}); restore it from a copy, or train again") from None
+
+
+def save(folder: Path, actor: Actor, description: Mapping[str, Any]) -> None:
+    """Replace the folder's agent. The weights get a new name, so a crash leaves the old agent whole."""
+    content = safetensors.numpy.save(actor.weights)
+    checksum = hashlib.sha256(content).hexdigest()
+    weights = folder / _weights_name(checksum)
+    versions = {library: importlib.metadata.version(library) for library in _LIBRARIES}
+    described = {"format_version": FORMAT_VERSION, **description, "weights_sha256": checksum, "versions": versions}
+    write_file(weights, content)
+    write_file(folder / DESCRIPTION, json.dumps(described, indent=2) + "\n")
+    for outdated in set(folder.glob(_weights_name("?" * 12))) - {weights}:
+        outdated.unlink()
+
+
+def _weights_name(checksum: str) -> str:
+    return f"weights-{checksum[:12]}.safetensors"
+
+
+def _agent_from(description: Mapping[str, Any], folder: Path) -> Agent:
+    checksum = description["weights_sha256"]
+    if not re.fullmatch("[0-9a-f]{64}", checksum):
+        raise ValueError("weights_sha256 is not a checksum")
+    content = (folder / _weights_name(checksum)).read_bytes()
+    if hashlib.sha256(content).hexdigest() != checksum:
+        raise ValueError("the weights do not match their checksum")
+    weights = safetensors.numpy.load(content)
+
+    env_id, options = description["env_id"], description["env_kwargs"]
+    episodes = Episodes(env_id, 1, {**options, "workload": {"requests": 1}})
+    inputs, sizes = len(episodes.observation_names), episodes.action_sizes.tolist()
+    expected = weight_shapes(inputs, description["actor_layers"], sizes, picks=not episodes.controls)
+    if {name: weight.shape for name, weight in weights.items()} != expected:
+        raise ValueError("the weights do not fit its env_id, env_kwargs and actor_layers")
+    if not all(np.isfinite(weight).all() for weight in weights.values()):
+        raise ValueError("some weights are not finite")
+    actor = Actor(weights, sizes, inputs)
+    return Agent(actor, env_id, options)
+
+
+def validation_cost(folder: Path) -> float | None:
+    return read_json(folder / DESCRIPTION).get("validation_cost")

@@ -1,0 +1,178 @@
+"""PPO training with validation and checkpoints."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+import stable_baselines3
+import torch
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import Logger
+
+from qba_gym._files import PathLike
+from qba_gym._progress import progress_bar
+from qba_gym.agents import run_folder, store
+from qba_gym.agents.critic import CriticVecEnv, ScaledRolloutBuffer
+from qba_gym.agents.networks import HindsightPolicy
+from qba_gym.agents.recipe import Recipe, read_recipe
+from qba_gym.agents.run_folder import Progress
+from qba_gym.agents.validation import Validator
+from qba_gym.analysis.agent import Agent
+from qba_gym.baselines.names import parse_baseline
+from qba_gym.envs.episodes import ADMISSION
+from qba_gym.scenario import Scenario, as_plain_data
+from qba_gym.workloads.source import Source
+
+_CHECKPOINT_SECONDS = 10
+_SAMPLE_STEPS = 256
+_LOCK = ".lock"
+
+
+def train_run(
+    recipe_path: PathLike | None, out: PathLike, resume: bool, changes: Mapping[str, Any], keywords: Mapping[str, Any]
+) -> Agent:
+    folder = Path(out).expanduser()
+    changes = {name: value for name, value in changes.items() if value is not None}
+    if not resume:
+        recipe, scenario = read_recipe(recipe_path, changes, keywords)
+    elif not (folder / run_folder.SETTINGS).is_file():
+        raise ValueError(f"{folder} holds no training run to resume; start one without resume")
+    else:
+        recipe, scenario = run_folder.read_settings(folder)
+        if recipe_path or changes or keywords:
+            _check_same(folder, (recipe, scenario), read_recipe(recipe_path, changes, keywords))
+    if not resume:
+        _check_unused(folder)
+
+    with _one_thread():
+        trainer = _Trainer(recipe, scenario, folder)  # checks every setting before anything is written
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            with filelock.FileLock(folder / _LOCK, timeout=0):
+                if not resume:
+                    _check_unused(folder)
+                    run_folder.write_settings(folder, recipe, scenario)
+                trainer.run()
+        except filelock.Timeout:
+            raise ValueError(f"another process is training in {folder}; wait for it, or use another folder") from None
+    return store.load(folder)
+
+
+def _check_unused(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(path.name != _LOCK for path in folder.iterdir())):
+        raise ValueError(f"{folder} already exists; train into a new folder, or resume the run in it")
+
+
+def _check_same(folder: Path, stored: tuple[Recipe, Scenario], given: tuple[Recipe, Scenario]) -> None:
+    if (stored[0], as_plain_data(stored[1])) != (given[0], as_plain_data(given[1])):
+        raise ValueError(f"the run in {folder} was started with other settings; to resume it, give only its folder")
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    """Networks this small gain nothing from threads, and runs side by side would fight over them."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+class _Trainer(BaseCallback):
+    def __init__(self, recipe: Recipe, scenario: Scenario, folder: Path) -> None:
+        super().__init__()
+        self.recipe, self.folder, self.progress = recipe, folder, Progress()
+        ppo, picks = recipe.ppo, recipe.env_id == ADMISSION
+        self.description = {"env_id": recipe.env_id, "env_kwargs": recipe.env, "actor_layers": ppo.actor_layers}
+        self.description |= {"scenario": as_plain_data(scenario), "seed": recipe.seed}  # type: ignore[dict-item]
+        source = Source(scenario)
+        requests_per_step = recipe.env.get("hold", 4) if recipe.env.get("step_on") == "choice" else 1
+        self.env = CriticVecEnv(
+            recipe.env_id,
+            ppo.envs,
+            {**recipe.env, "scenario": source},
+            parse_baseline(recipe.reference),
+            horizon=requests_per_step / (1 - ppo.discount),
+        )
+        self.validator = Validator(recipe, source, self.env._episodes.controls)
+        self.ppo = stable_baselines3.PPO(
+            HindsightPolicy,
+            self.env,
+            learning_rate=lambda _: ppo.learning_rate * (1 - self.share_done),
+            n_steps=ppo.rollout_steps,
+            batch_size=ppo.batch_size,
+            n_epochs=ppo.epochs,
+            gamma=ppo.discount,
+            gae_lambda=ppo.gae_lambda,
+            clip_range=ppo.clip_range,
+            rollout_buffer_class=ScaledRolloutBuffer,
+            rollout_buffer_kwargs={"env": self.env, "emphasis": ppo.emphasis},
+            policy_kwargs={"visible": self.env.visible, "picks": picks, "actor_layers": ppo.actor_layers, "critic_layers": ppo.critic_layers},
+            seed=recipe.seed,
+            device="cpu",
+        )
+        self.ppo.set_logger(Logger(None, []))
+        self.networks: Any = self.ppo.policy.mlp_extractor
+
+    @property
+    def share_done(self) -> float:
+        recipe, progress = self.recipe, self.progress
+        return min(1.0, progress.seconds / (60 * recipe.minutes) if recipe.minutes else progress.steps / recipe.steps)
+
+    def run(self) -> None:
+        restored = run_folder.read_checkpoint(self.folder, self.ppo.policy)
+        self.progress = restored or Progress()
+        if self.progress.validations > self.recipe.validations:
+            return
+        if (self.folder / store.DESCRIPTION).exists():  # it may be newer than the checkpoint
+            self.progress.best_cost = store.validation_cost(self.folder)
+        # Envs are seeded seed, seed + 1, ...: a hash keeps runs, and the parts of a resumed run, apart.
+        self.ppo.set_random_seed(int(np.random.SeedSequence([self.recipe.seed, self.progress.steps]).generate_state(1)[0] >> 1))
+        if not restored:
+            self.networks.standardise_inputs(self._sample_observations())
+        self.env.seconds_spent = self.progress.env_seconds
+        self._began, self._checkpointed = time.monotonic() - self.progress.seconds, -np.inf
+        with progress_bar("training", 1.0) as self._bar, self.validator.logging_to(self.folder, self.progress.steps):
+            self.ppo.learn(2**62, self)
+
+    def _sample_observations(self) -> np.ndarray:
+        observations = [self.env.reset()]
+        for _ in range(_SAMPLE_STEPS):
+            observations.append(self.env.step(self.ppo.predict(observations[-1])[0])[0])
+        return np.concatenate(observations)
+
+    def _on_rollout_start(self) -> None:
+        progress, recipe = self.progress, self.recipe
+        progress.seconds, progress.env_seconds = time.monotonic() - self._began, self.env.seconds_spent
+        self.ppo.ent_coef = recipe.ppo.entropy_weight * (1 - self.share_done)
+        self._bar.show(self.share_done)
+        is_due = self.share_done * recipe.validations >= progress.validations
+        if is_due:
+            self._validate()
+            progress.validations = int(self.share_done * recipe.validations) + 1
+        if is_due or progress.seconds - self._checkpointed >= _CHECKPOINT_SECONDS:
+            run_folder.write_checkpoint(self.folder, self.ppo.policy, progress)
+            self._checkpointed = progress.seconds
+
+    def _on_rollout_end(self) -> None:
+        self.progress.steps += self.recipe.ppo.envs * self.recipe.ppo.rollout_steps
+
+    def _on_step(self) -> bool:
+        return self.progress.validations <= self.recipe.validations
+
+    def _validate(self) -> None:
+        actor, progress = self.networks.export(), self.progress
+        cost = self.validator.validate(actor, progress, self.ppo.logger.name_to_value)
+        is_best = progress.best_cost is None or cost < progress.best_cost
+        if is_best:
+            progress.best_cost = cost
+            store.save(self.folder, actor, self.description | {"steps": progress.steps, "validation_cost": cost})
+        self._bar.say(
+            f"{progress.steps:>12,} steps {progress.seconds:5.0f} s  validation cost {cost:.4g}"
+            f" ({self.validator.against_reference(cost)}){'  saved' if is_best else ''}"
+        )

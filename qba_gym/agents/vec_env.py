@@ -1,0 +1,98 @@
+"""The native SB3 `VecEnv`: one compiled call steps every episode."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
+
+from qba_gym.envs.episodes import Episodes, workload_seeds
+from qba_gym.envs.render import RENDER_MODES, check_render_mode, render
+from qba_gym.envs.view import view_of
+from qba_gym.workloads.requests import Requests
+
+
+class SchedulingVecEnv(VecEnv):
+    """Resets within the step that ends an episode, and reports it as `Monitor` would."""
+
+    def __init__(self, env_id: str, count: int, keywords: Mapping[str, Any]) -> None:
+        keywords = dict(keywords)
+        self.render_mode = check_render_mode(keywords.pop("render_mode", None))
+        self._episodes = episodes = Episodes(env_id, count, keywords)
+        self.num_envs = episodes.count
+        self.scenario, self.observation_names = episodes.source.scenario, episodes.observation_names
+        super().__init__(episodes.count, episodes.observation_space(), episodes.action_space())
+        self.metadata = {"render_modes": list(RENDER_MODES), "render_fps": 30}
+        self._returns, self._lengths = np.zeros(count), np.zeros(count, np.int64)
+        self._created = time.time()
+
+    def reset(self) -> np.ndarray:
+        observations = self._episodes.empty_observations()
+        for slot, (seed, options) in enumerate(zip(self._seeds, self._options, strict=True)):
+            if seed is not None:
+                self._episodes.seed(slot, seed)
+            self._begin(slot, observations, *workload_seeds(options, 1))
+        self._reset_seeds()
+        self._reset_options()
+        return observations
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self._actions = actions
+
+    def step_wait(self) -> VecEnvStepReturn:
+        self._episodes.require_loaded(-1)
+        observations, rewards, elapsed, over = self._episodes.step(self._actions)
+        self._returns += rewards
+        self._lengths += 1
+        dones = np.zeros(self.num_envs, bool)
+        infos: list[dict[str, Any]] = [{"elapsed": seconds} for seconds in elapsed.tolist()]
+        for slot in over:
+            dones[slot] = True
+            infos[slot] |= {
+                "metrics": self._episodes.simulator.metrics(slot),
+                "terminal_observation": observations[slot].copy(),
+                "TimeLimit.truncated": False,
+                "episode": {"r": self._returns.item(slot), "l": self._lengths.item(slot), "t": time.time() - self._created},
+            }
+            self._begin(slot, observations)
+        return observations, rewards, dones, infos
+
+    def close(self) -> None:
+        """There is nothing to release."""
+
+    def get_images(self) -> list[np.ndarray]:
+        return [render(self._episodes, slot, "rgb_array") for slot in range(self.num_envs)]
+
+    def render(self, mode: str | None = None) -> Any:
+        if self.render_mode == "ansi":
+            return "\n".join(render(self._episodes, slot, "ansi") for slot in range(self.num_envs))
+        return super().render(mode)
+
+    def action_masks(self) -> np.ndarray:
+        return self._episodes.action_masks()
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        if attr_name == "view":
+            self._episodes.require_loaded(-1)
+            return [view_of(self._episodes.simulator, slot) for slot in self._get_indices(indices)]
+        return [getattr(self, attr_name) for _ in self._get_indices(indices)]
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        raise AttributeError(f"cannot set {attr_name!r}: these envs share fixed settings; make a new VecEnv")
+
+    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+        if method_name != "action_masks":
+            raise AttributeError(f"the native VecEnv has no per-env {method_name!r}; use SB3's make_vec_env for that")
+        return list(self.action_masks()[list(self._get_indices(indices))])
+
+    def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
+        return [wrapper_class is Monitor for _ in self._get_indices(indices)]
+
+    def _begin(self, slot: int, observations: np.ndarray, workload_seed: int | None = None) -> Requests:
+        requests = self._episodes.reset(slot, observations[slot], workload_seed)
+        self.reset_infos[slot] = {"workload_seed": requests.seed}
+        self._returns[slot] = self._lengths[slot] = 0
+        return requests

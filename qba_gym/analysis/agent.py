@@ -1,0 +1,203 @@
+"""A policy together with the env that it acts in."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import load_env_creator
+
+from qba_gym.baselines.base import Baseline
+from qba_gym.engine.simulator import Simulator
+from qba_gym.envs.episodes import SERVING, Episodes, check_env_id
+from qba_gym.scenario import KEYWORDS
+from qba_gym.workloads.source import Source
+
+_BATCH_EPISODES, _BATCH_REQUESTS = 128, 2_000_000
+_HARMLESS_WRAPPERS = (
+    *("Monitor", "RecordEpisodeStatistics", "RecordVideo", "NormalizeReward", "TransformReward", "ClipReward"),
+    *("VecMonitor", "VecCheckNan", "VecVideoRecorder"),
+)
+
+
+class Agent:
+    """Anything with SB3's `predict`, or a function from observation to action, with the env it acts in.
+
+    `env_kwargs` are the env's options, such as `controls`. A scenario among them is ignored, because the
+    scenario of the `simulate` or `evaluate` call holds for every policy. `wrappers` are applied in order;
+    each takes an env and returns one.
+    """
+
+    def __init__(
+        self,
+        policy: Any,
+        env_id: str = SERVING,
+        env_kwargs: Mapping[str, Any] | None = None,
+        wrappers: Sequence[Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]] = (),
+    ) -> None:
+        if isinstance(policy, type) or not (hasattr(policy, "predict") or callable(policy)):
+            raise ValueError(
+                f"an Agent needs an object with predict, or a function of the observation, not {policy!r:.80}. "
+                "Baselines need no Agent: pass them as they are"
+            )
+        self.policy = policy
+        self.env_id = check_env_id(env_id)
+        self.env_kwargs = dict(env_kwargs or {})
+        self.wrappers = (wrappers,) if callable(wrappers) else tuple(wrappers)
+
+    def predict(
+        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
+    ) -> tuple[Any, Any]:
+        """The action, and a recurrent policy's next state, as in SB3."""
+        offered = {"state": state, "episode_start": episode_start, "deterministic": deterministic}
+        return _caller(self.policy)(observation, offered)
+
+    def make_env(self, **scenario: Any) -> gym.Env[Any, Any]:
+        """The agent's env, wrapped, on the given scenario (default: the paper's)."""
+        env = gym.make(self.env_id, **self._options(), **scenario)
+        for wrapper in self.wrappers:
+            env = wrapper(env)
+        return env
+
+    def _options(self) -> dict[str, Any]:
+        return {key: value for key, value in self.env_kwargs.items() if key not in (*KEYWORDS, "render_mode")}
+
+
+def as_policy(policy: Any) -> Baseline | Agent:
+    if isinstance(policy, Baseline | Agent):
+        return policy
+    if _is_sb3_model(policy):
+        return _agent_of_model(policy)
+    if isinstance(policy, type) and issubclass(policy, Baseline):
+        raise ValueError(f"{policy.__name__} is a class; call it, as in {policy.__name__}()")
+    raise ValueError(
+        f"{policy!r:.80} is not a policy. Give a baseline such as QBA() (unbound), qba_gym.agents.load(name), "
+        "or qba_gym.Agent(policy, env_id=..., env_kwargs=...)"
+    )
+
+
+def play(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterator[tuple[Simulator, int]]:
+    """Play one episode per seed. Yields each finished simulation and its slot, valid until the next."""
+    # Other policies may keep state, or mistake a batch for one observation, so they play alone.
+    batched = _is_sb3_model(agent.policy) or getattr(agent.policy, "_acts_on_batches", False)
+    together = max(1, min(_BATCH_EPISODES, _BATCH_REQUESTS // source.size)) if batched else 1
+    for first in range(0, len(seeds), together):
+        group = seeds[first : first + together]
+        if batched and not agent.wrappers:
+            yield from _play_natively(agent, source, group)
+        else:
+            yield from _play_wrapped(agent, source, group, batched)
+
+
+def _play_natively(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterator[tuple[Simulator, int]]:
+    episodes = Episodes(agent.env_id, len(seeds), {**agent._options(), "scenario": source})
+    _check_spaces(agent, episodes.observation_space(), episodes.action_space())
+    observations = episodes.empty_observations()
+    for slot, seed in enumerate(seeds):
+        episodes.reset(slot, observations[slot], seed)
+    act = _caller(agent.policy)
+    offered = {"state": None, "episode_start": np.ones(len(seeds), bool), "deterministic": True}
+    over: Sequence[int] = ()
+    while len(over) < len(seeds):
+        if not episodes.controls:
+            offered["action_masks"] = episodes.action_masks()
+        actions, offered["state"] = act(observations, offered)
+        offered["episode_start"] = np.zeros(len(seeds), bool)
+        observations, _, _, over = episodes.step(actions)
+    return ((episodes.simulator, slot) for slot in range(len(seeds)))
+
+
+def _play_wrapped(agent: Agent, source: Source, seeds: Sequence[int], batched: bool) -> Iterator[tuple[Simulator, int]]:
+    envs = [agent.make_env(scenario=source) for _ in seeds]
+    cores: list[Episodes] = [env.unwrapped._episodes for env in envs]  # type: ignore[attr-defined]
+    _check_spaces(agent, envs[0].observation_space, envs[0].action_space)
+    observations = [env.reset(seed=seed, options={"workload_seed": seed})[0] for env, seed in zip(envs, seeds, strict=True)]
+    act = _caller(agent.policy)
+    offered = {"state": None, "episode_start": np.ones(len(seeds), bool), "deterministic": True}
+    playing = set(range(len(seeds)))
+    while playing:
+        if not cores[0].controls:
+            masks = np.concatenate([core.action_masks() for core in cores])
+            offered["action_masks"] = masks if batched else masks[0]
+        actions, offered["state"] = act(_stack(observations) if batched else observations[0], offered)
+        offered["episode_start"] = np.zeros(len(seeds), bool)
+        for slot in tuple(playing):
+            observations[slot], _, terminated, truncated, _ = envs[slot].step(actions[slot] if batched else actions)
+            if terminated or truncated:
+                playing.remove(slot)
+    for env, core in zip(envs, cores, strict=True):
+        env.close()
+        state = core.simulator[0].state
+        if state["finished"] < state["size"]:
+            raise ValueError("a wrapper ended the episode before all requests had finished; remove it for evaluation")
+        yield core.simulator, 0
+
+
+def _stack(observations: list[Any]) -> Any:
+    if isinstance(observations[0], dict):
+        return {key: np.stack([observation[key] for observation in observations]) for key in observations[0]}
+    return np.stack(observations)
+
+
+def _caller(policy: Any) -> Callable[[Any, Mapping[str, Any]], tuple[Any, Any]]:
+    """Call a policy with those of the offered keywords that it takes."""
+    if not hasattr(policy, "predict"):
+        return lambda observation, _: (policy(observation), None)
+    parameters = inspect.signature(policy.predict).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    accepted = {*parameters, *(("state", "episode_start", "deterministic") if takes_any else ())}
+
+    def call(observation: Any, offered: Mapping[str, Any]) -> tuple[Any, Any]:
+        result = policy.predict(observation, **{key: value for key, value in offered.items() if key in accepted})
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise ValueError("predict must return (action, state), as in SB3; or give Agent a plain function")
+        return result
+
+    return call
+
+
+def _check_spaces(agent: Agent, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
+    for name, space in (("observation_space", observation_space), ("action_space", action_space)):
+        trained_on = getattr(agent.policy, name, space)
+        if trained_on != space:
+            raise ValueError(
+                f"the policy's {name} is {trained_on}, but its env's is {space}; give Agent the env_id, "
+                "env_kwargs and wrappers that it was trained with"
+            )
+
+
+def _is_sb3_model(policy: Any) -> bool:
+    base_class = sys.modules.get("stable_baselines3.common.base_class")
+    return base_class is not None and isinstance(policy, base_class.BaseAlgorithm)
+
+
+def _agent_of_model(model: Any) -> Agent:
+    def refuse(reason: str) -> ValueError:
+        return ValueError(f"{reason}, so say how it acts: qba_gym.Agent(model, env_id=..., env_kwargs=..., wrappers=...)")
+
+    env = model.get_env()
+    if env is None:
+        raise refuse("this model has no env attached")
+    while hasattr(env, "venv"):
+        if getattr(env, "norm_obs", False):
+            raise ValueError(
+                "this model was trained on normalised observations; pass qba_gym.Agent(lambda obs: model.predict("
+                "venv.normalize_obs(obs), deterministic=True)[0], env_id=..., env_kwargs=...)"
+            )
+        if type(env).__name__ not in (*_HARMLESS_WRAPPERS, "VecNormalize"):
+            raise refuse(f"this model was trained through {type(env).__name__}")
+        env = env.venv
+    if isinstance(episodes := vars(env).get("_episodes"), Episodes):
+        return Agent(model, episodes.env_id, episodes.options)
+    spec = None if getattr(env, "closed", False) else env.get_attr("spec", 0)[0]
+    if spec is None or not str(spec.entry_point).startswith("qba_gym."):
+        raise refuse("this model's env is closed, or was not made by gym.make with a qba-gym id")
+    wrappers = []
+    for wrapper in spec.additional_wrappers:
+        if wrapper.entry_point.startswith("qba_gym."):
+            wrappers.append(load_env_creator(wrapper.entry_point))
+        elif wrapper.name not in _HARMLESS_WRAPPERS:
+            raise refuse(f"this model was trained through {wrapper.name}")
+    return Agent(model, spec.id, spec.kwargs, wrappers)

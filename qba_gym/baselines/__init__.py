@@ -1,0 +1,7 @@
+"""Fixed schedulers: the paper's four, stronger ones that rank the whole queue, and your own."""
+
+from qba_gym.baselines.paper_rules import AA, FCFS, PSF, QBA
+from qba_gym.baselines.priority import Priority
+from qba_gym.baselines.ranked import HRRN, OracleSJF, ShortestPredicted, ShortestPrompt
+
+__all__ = ["AA", "FCFS", "HRRN", "PSF", "QBA", "OracleSJF", "Priority", "ShortestPredicted", "ShortestPrompt"]

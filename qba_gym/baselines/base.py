@@ -1,0 +1,42 @@
+"""What all baselines share."""
+
+import abc
+from typing import Any
+
+import numpy as np
+
+from qba_gym.engine.simulator import Setting, Simulator
+from qba_gym.engine.state import QBA
+from qba_gym.scenario import Scenario
+from qba_gym.workloads.requests import Requests
+
+
+class Baseline(abc.ABC):
+    """A scheduler that `simulate` and `evaluate` run directly on the engine."""
+
+    oracle = False
+
+    def bind(self, env: Any) -> Any:
+        """An object with SB3's `predict` that plays this baseline in `env`."""
+        raise ValueError(
+            f"no env's actions can express {type(self).__name__}; pass it to qba_gym.simulate or "
+            "qba_gym.evaluate instead"
+        )
+
+    @abc.abstractmethod
+    def _setting(self) -> Setting: ...
+
+    def _sizes(self, requests: Requests) -> np.ndarray | None:
+        """What a ranking rule orders by, if not the prompt length."""
+        return None
+
+    def _load(self, scenario: Scenario, requests: Requests) -> Simulator:
+        setting = self._setting()
+        simulator = Simulator(scenario, len(requests.arrival), ranks=setting.rule > QBA)
+        simulator.load(0, requests, setting, self._sizes(requests))
+        return simulator
+
+    def _run(self, scenario: Scenario, requests: Requests) -> Simulator:
+        simulator = self._load(scenario, requests)
+        simulator.run(0)
+        return simulator

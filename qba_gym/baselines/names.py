@@ -1,0 +1,61 @@
+"""Baselines as text, such as `qba:k=3,gamma=0.9`, for the command line and recipes."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from qba_gym._checks import unknown
+from qba_gym.baselines.base import Baseline
+from qba_gym.baselines.paper_rules import AA, FCFS, PSF, QBA
+from qba_gym.baselines.ranked import HRRN, OracleSJF, ShortestPredicted, ShortestPrompt
+
+PAPER_RULES = {"FCFS": FCFS(), "PSF": PSF(), "AA": AA(), "QBA": QBA()}
+BASELINES: dict[str, Baseline] = {
+    **{name.lower(): rule for name, rule in PAPER_RULES.items()},
+    "hrrn": HRRN(),
+    "shortest-prompt": ShortestPrompt(),
+    "shortest-predicted": ShortestPredicted(),
+    "oracle-sjf": OracleSJF(),
+}
+
+
+def names_a_baseline(text: str) -> bool:
+    return text.partition(":")[0].strip().lower() in BASELINES
+
+
+def parse_baseline(text: str) -> Baseline:
+    name, _, listed = text.partition(":")
+    if not names_a_baseline(text):
+        raise ValueError(unknown("baseline", name, BASELINES))
+    settings: dict[str, float] = {}
+    for assignment in filter(None, listed.split(",")):
+        key, _, value = (part.strip() for part in assignment.partition("="))
+        try:
+            settings[key] = int(value) if value.isdigit() else float(value)
+        except ValueError:
+            raise ValueError(f"cannot read {assignment!r} in {text!r}; write it like qba:k=3,gamma=0.9") from None
+    return with_settings(BASELINES[name.strip().lower()], settings)
+
+
+def settings_of(policy: Any) -> dict[str, Any]:
+    """A baseline's numeric settings. Other policies have none."""
+    if type(policy) not in map(type, BASELINES.values()):
+        return {}
+    return dataclasses.asdict(policy)
+
+
+def with_settings(baseline: Any, settings: Mapping[str, Any]) -> Baseline:
+    known = settings_of(baseline)
+    for key in settings:
+        if not known:
+            raise ValueError(f"{type(baseline).__name__} has no settings, so it cannot take {key!r}")
+        if key not in known:
+            raise ValueError(unknown(f"{type(baseline).__name__} setting", key, known))
+    return dataclasses.replace(baseline, **settings) if settings else baseline
+
+
+def label_of(baseline: Baseline) -> str:
+    """A short name for tables, with the settings that are not the default."""
+    defaults = settings_of(type(baseline)())
+    changed = [f"{key}={value:g}" for key, value in settings_of(baseline).items() if value != defaults[key]]
+    return type(baseline).__name__ + (f"({', '.join(changed)})" if changed else "")

@@ -1,0 +1,61 @@
+"""The paper's four schedulers."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from qba_gym._checks import check_gamma, check_k
+from qba_gym.baselines.base import Baseline
+from qba_gym.baselines.binding import BoundBaseline
+from qba_gym.engine.simulator import Setting
+from qba_gym.envs.controls import RULES
+
+
+@dataclass(frozen=True)
+class PaperRule(Baseline):
+    _rule = ""
+
+    def bind(self, env: Any) -> BoundBaseline:
+        """An object with SB3's `predict` that plays this baseline in `env`, a single or vector env."""
+        return BoundBaseline(env, {"rule": self._rule, **dataclasses.asdict(self)})
+
+    def _setting(self) -> Setting:
+        return Setting(RULES.index(self._rule), **dataclasses.asdict(self))
+
+
+@dataclass(frozen=True)
+class FCFS(PaperRule):
+    """First come, first served."""
+
+    _rule = "FCFS"
+
+
+@dataclass(frozen=True)
+class PSF(PaperRule):
+    """Predicted-short requests first."""
+
+    _rule = "PSF"
+
+
+@dataclass(frozen=True)
+class AA(PaperRule):
+    """Aggressive aging: every long request that has waited past the `gamma` quantile goes first."""
+
+    gamma: float = 0.8
+    _rule = "AA"
+
+    def __post_init__(self) -> None:
+        check_gamma(self.gamma)
+
+
+@dataclass(frozen=True)
+class QBA(PaperRule):
+    """Quota-based aging: short first, with one aged long request promoted for every `k` short ones."""
+
+    k: int = 5
+    gamma: float = 0.8
+    _rule = "QBA"
+
+    def __post_init__(self) -> None:
+        check_k(self.k)
+        check_gamma(self.gamma)

@@ -1,0 +1,64 @@
+"""A user's own scheduler, written in NumPy."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from qba_gym.baselines.base import Baseline
+from qba_gym.engine.advance import PAUSED
+from qba_gym.engine.simulator import Setting, Simulator
+from qba_gym.engine.state import NOBODY, PICKED
+from qba_gym.envs.view import waiting_table
+from qba_gym.scenario import Scenario
+from qba_gym.workloads.requests import Requests
+
+
+@dataclass(frozen=True)
+class Priority(Baseline):
+    """Before each admission, `fn(waiting, now)` scores the queue. The highest goes next; at a tie, the oldest.
+
+    `waiting` is a read-only record array, oldest first, with `id`, `arrival`, `wait`, `prompt_tokens`,
+    `predicted_long` and `predicted_tokens`. `oracle=True` adds `response_tokens` and `true_long`, and marks
+    the policy as an oracle in tables.
+    """
+
+    fn: Callable[[Any, float], Any]
+    _: KW_ONLY
+    oracle: bool = False
+
+    def __post_init__(self) -> None:
+        if not callable(self.fn):
+            raise ValueError(f"Priority needs a function fn(waiting, now), not {self.fn!r:.80}")
+
+    def _setting(self) -> Setting:
+        return Setting(PICKED)
+
+    def _run(self, scenario: Scenario, requests: Requests) -> Simulator:
+        simulator = self._load(scenario, requests)
+        clock, pick = simulator.slots[0]["clock"], NOBODY
+        while simulator.run(0, pick) == PAUSED:
+            waiting = waiting_table(simulator, 0, with_truth=self.oracle)
+            ids = waiting["id"].copy()  # the engine trusts the pick, so `fn` must not be able to alter it
+            pick = ids[self._scores(waiting, clock.item()).argmax()]
+        return simulator
+
+    def _scores(self, waiting: np.recarray, now: float) -> np.ndarray:
+        try:
+            scores = np.asarray(self.fn(waiting, now))
+        except (AttributeError, ValueError) as error:
+            if not self.oracle and any(name in str(error) for name in ("response_tokens", "true_long")):
+                error.add_note("A real scheduler cannot know this. To use it, declare Priority(fn, oracle=True).")
+            raise
+        if scores.shape != waiting.shape or scores.dtype.kind not in "biuf":
+            raise ValueError(
+                f"Priority's function must return one number per waiting request, shape {waiting.shape}, "
+                f"but it returned {scores.dtype} values of shape {scores.shape}"
+            )
+        if np.isnan(scores).any():
+            raise ValueError(
+                f"Priority's function gave request {waiting['id'][np.isnan(scores)][0]} a NaN score at "
+                f"t = {now:g} s. Look for 0 / 0, or for predicted_tokens without a numeric predictor"
+            )
+        return scores

@@ -1,0 +1,67 @@
+"""Compiled schedulers that rank the whole queue. Ties go to the older request."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from qba_gym._checks import real_number
+from qba_gym.baselines.base import Baseline
+from qba_gym.engine.simulator import Setting
+from qba_gym.engine.state import HIGHEST_WAIT_PER_SIZE, SMALLEST_SIZE
+from qba_gym.workloads.requests import Requests
+
+
+@dataclass(frozen=True)
+class HRRN(Baseline):
+    """The highest wait / prompt_tokens ** `exponent` first, times `long_weight` if predicted long."""
+
+    exponent: float = 1.0
+    long_weight: float = 1.0
+
+    def __post_init__(self) -> None:
+        real_number("exponent", self.exponent, 0, 10)
+        real_number("long_weight", self.long_weight, 1e-6, 1e6)
+
+    def _setting(self) -> Setting:
+        return Setting(HIGHEST_WAIT_PER_SIZE)
+
+    def _sizes(self, requests: Requests) -> np.ndarray:
+        weights = np.where(requests.predicted_long, self.long_weight, 1.0)
+        return requests.prompt_tokens ** float(self.exponent) / weights
+
+
+@dataclass(frozen=True)
+class ShortestPrompt(Baseline):
+    """The shortest prompt first."""
+
+    def _setting(self) -> Setting:
+        return Setting(SMALLEST_SIZE)
+
+
+@dataclass(frozen=True)
+class ShortestPredicted(Baseline):
+    """The shortest predicted response first. Needs a predictor that gives `predicted_tokens`."""
+
+    def _setting(self) -> Setting:
+        return Setting(SMALLEST_SIZE)
+
+    def _sizes(self, requests: Requests) -> np.ndarray:
+        if requests.predicted_tokens is None:
+            raise ValueError(
+                "ShortestPredicted needs predicted lengths: set predictor.log_error or predictor.function, "
+                "or give the trace a predicted_tokens column"
+            )
+        return requests.predicted_tokens
+
+
+@dataclass(frozen=True)
+class OracleSJF(Baseline):
+    """The shortest true response first. No real scheduler knows that, so tables mark it as an oracle."""
+
+    oracle = True
+
+    def _setting(self) -> Setting:
+        return Setting(SMALLEST_SIZE)
+
+    def _sizes(self, requests: Requests) -> np.ndarray:
+        return requests.response_tokens

@@ -1,0 +1,98 @@
+"""The Gymnasium shell that both env ids share."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.error import ResetNeeded
+
+from qba_gym.engine import steps
+from qba_gym.engine.advance import OVER, PAUSED, UNFINISHED
+from qba_gym.envs.episodes import Episodes, workload_seeds
+from qba_gym.envs.render import RENDER_MODES, check_render_mode, render
+from qba_gym.envs.view import View, view_of
+from qba_gym.scenario import Scenario
+
+
+class SchedulingEnv(gym.Env[np.ndarray, Any]):
+    metadata: dict[str, Any] = {"render_modes": list(RENDER_MODES), "render_fps": 30}  # noqa: RUF012
+    _env_id: ClassVar[str]
+    _spec: EnvSpec | None = None
+
+    def __init__(self, render_mode: str | None = None, **keywords: Any) -> None:
+        self.render_mode = check_render_mode(render_mode)
+        self._episodes = episodes = Episodes(self._env_id, 1, keywords)
+        self.observation_space = episodes.observation_space()
+        self.action_space = episodes.action_space()
+        self.observation_names: tuple[str, ...] = episodes.observation_names
+        self.scenario: Scenario = episodes.source.scenario
+        self._observation_size = len(self.observation_names)
+        # One lookup both validates an action and flattens it. It is empty while no episode runs.
+        self._valid_actions: dict[Any, int] = {}
+        self._all_actions: dict[Any, int] = {}
+        for flat, parts in enumerate(itertools.product(*map(range, episodes.action_sizes))):
+            self._all_actions[parts] = flat
+            if len(parts) == 1:
+                self._all_actions[flat] = flat
+
+    @property  # type: ignore[override]
+    def spec(self) -> EnvSpec | None:
+        return self._spec
+
+    @spec.setter
+    def spec(self, spec: EnvSpec | None) -> None:
+        self._spec = spec and dataclasses.replace(spec, kwargs=_with_plain_paths(spec.kwargs))
+
+    @property
+    def view(self) -> View:
+        """A read-only picture of this moment, for your own rewards and features."""
+        self._episodes.require_loaded(0)
+        return view_of(self._episodes.simulator, 0)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict[str, Any]]:
+        [workload_seed] = workload_seeds(options, 1)
+        super().reset(seed=seed)
+        self._episodes.streams[0] = self.np_random
+        observation = np.empty(self._observation_size, np.float32)
+        workload_seed = self._episodes.reset(0, observation, workload_seed).seed
+        self._valid_actions = self._all_actions
+        return observation, {"workload_seed": workload_seed}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        try:
+            key = action.tolist() if type(action) is np.ndarray else action
+            flat = self._valid_actions[tuple(key) if type(key) is list else key]
+        except (KeyError, TypeError):
+            raise self._refusal(action) from None
+        observation = np.empty(self._observation_size, np.float32)
+        status, reward, elapsed = steps.step_one.call(self._episodes.packed, 0, flat, observation)
+        if status == PAUSED:
+            return observation, reward, False, False, {"elapsed": elapsed}
+        if status == UNFINISHED:
+            status, reward, elapsed = self._episodes.finish_step(0, observation)
+        info: dict[str, Any] = {"elapsed": elapsed}
+        if status == OVER:
+            self._valid_actions = {}
+            info["metrics"] = self._episodes.simulator.metrics(0)
+        return observation, reward, status == OVER, False, info
+
+    def render(self) -> Any:
+        return render(self._episodes, 0, self.render_mode)
+
+    def _refusal(self, action: Any) -> Exception:
+        self._episodes.require_loaded(0)
+        if not self._valid_actions:
+            return ResetNeeded("the episode has ended; call reset() before the next step")
+        return self._episodes.invalid_action(action)
+
+
+def _with_plain_paths(value: Any) -> Any:
+    """So that a spec survives JSON."""
+    if isinstance(value, Mapping):
+        return {key: _with_plain_paths(item) for key, item in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -1,0 +1,76 @@
+"""What the actions of QBAServing mean."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from qba_gym._checks import check_gamma, check_k, unknown
+from qba_gym.engine.simulator import Setting
+
+RULES = ("FCFS", "PSF", "AA", "QBA")
+CONTROLS = ("rule", "k", "gamma")
+K_VALUES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 14)
+GAMMA_VALUES = (0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 1.0)
+MAX_ACTIONS = 100_000
+
+
+def _check_rule(rule: Any) -> str:
+    if not isinstance(rule, str) or rule.upper() not in RULES:
+        raise ValueError(unknown("rule", rule, RULES))
+    return rule.upper()
+
+
+_CHECKS = {"rule": _check_rule, "k": check_k, "gamma": check_gamma}
+
+
+class Controls:
+    """The grid of settings that an action chooses from: always in the order rule, k, γ."""
+
+    def __init__(
+        self,
+        controls: Sequence[str] = CONTROLS,
+        fixed: Mapping[str, Any] | None = None,
+        k_values: Sequence[int] = K_VALUES,
+        gamma_values: Sequence[float] = GAMMA_VALUES,
+    ) -> None:
+        controls = [controls] if isinstance(controls, str) else _listed("controls", controls)
+        fixed = {} if fixed is None else fixed
+        if not isinstance(fixed, Mapping):
+            raise ValueError(f"fixed must be a dict such as {{'gamma': 0.9}}, not {fixed!r}")
+        for name in (*controls, *fixed):
+            if name not in CONTROLS:
+                raise ValueError(unknown("control", name, CONTROLS))
+            if name in controls and name in fixed:
+                raise ValueError(f"{name} is both fixed and in controls (by default, all are); choose one")
+        self.names = tuple(name for name in CONTROLS if name in controls)
+        grids = {"rule": RULES, "k": _listed("k_values", k_values), "gamma": _listed("gamma_values", gamma_values)}
+        held = {"rule": "QBA", "k": 5, "gamma": 0.8, **fixed}
+        self.values = {
+            name: tuple(map(_CHECKS[name], grids[name] if name in controls else [held[name]])) for name in CONTROLS
+        }
+        self.sizes = tuple(len(self.values[name]) for name in self.names)
+        if np.prod(self.sizes) > MAX_ACTIONS:
+            raise ValueError(f"k_values and gamma_values make over {MAX_ACTIONS:,} actions; use fewer values")
+        self.initial = Setting(RULES.index(_check_rule(held["rule"])), held["k"], held["gamma"])
+
+    def settings(self) -> list[Setting]:
+        """The setting of every action, in row-major order."""
+        return [Setting(RULES.index(rule), k, gamma) for rule, k, gamma in itertools.product(*self.values.values())]
+
+    def action_for(self, wanted: Mapping[str, Any]) -> list[int]:
+        """The action that sets these values. Controls that are left out do not matter."""
+        for name, value in wanted.items():
+            if value not in self.values[name]:
+                offered = ", ".join(map(str, self.values[name]))
+                remedy = f"add it to {name}_values" if name in self.names else "change controls or fixed"
+                raise ValueError(f"this env's actions cannot set {name} = {value}, only {offered}; {remedy}")
+        values = {"k": self.initial.k, "gamma": self.initial.gamma, **wanted}
+        return [self.values[name].index(values[name]) if values[name] in self.values[name] else 0 for name in self.names]
+
+
+def _listed(name: str, values: Any) -> list[Any]:
+    if not isinstance(values, list | tuple | range | np.ndarray) or len(values) == 0:
+        raise ValueError(f"{name} must be a list of one or more values, not {values!r}")
+    return list(values)

@@ -1,0 +1,110 @@
+"""The native Gymnasium vector env: one compiled call steps every episode."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.error import ResetNeeded
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from qba_gym.engine import steps
+from qba_gym.envs.episodes import ADMISSION, SERVING, Episodes, workload_seeds
+from qba_gym.envs.render import RENDER_MODES, check_render_mode, render
+from qba_gym.envs.view import View, view_of
+
+
+class SchedulingVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
+    """Env i of `reset(seed=s)` runs the episodes of a single env after `reset(seed=s + i)`."""
+
+    def __init__(
+        self,
+        env_id: str,
+        num_envs: int = 1,
+        render_mode: str | None = None,
+        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+        **keywords: Any,
+    ) -> None:
+        self._autoreset = AutoresetMode(autoreset_mode)
+        self.metadata = {"render_modes": list(RENDER_MODES), "render_fps": 30, "autoreset_mode": self._autoreset}
+        self.render_mode = check_render_mode(render_mode)
+        self._episodes = episodes = Episodes(env_id, num_envs, keywords)
+        self.num_envs = episodes.count
+        self.scenario, self.observation_names = episodes.source.scenario, episodes.observation_names
+        self.single_observation_space = episodes.observation_space()
+        self.single_action_space = episodes.action_space()
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+        self._everyone, self._nobody = np.ones(self.num_envs, bool), np.zeros(self.num_envs, bool)
+        self._awaiting_reset: set[int] = set()
+        self._can_step = False
+
+    def reset(
+        self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        options = dict(options or {})
+        mask = np.asarray(options.pop("reset_mask", self._everyone), bool)
+        chosen = workload_seeds(options, self.num_envs)
+        if isinstance(seed, Sequence):
+            seeds = seed
+        else:
+            super().reset(seed=seed)
+            seeds = [None if seed is None else seed + slot for slot in range(self.num_envs)]
+        if len(seeds) != self.num_envs or mask.shape != (self.num_envs,):
+            raise ValueError(f"a list of seeds, and reset_mask, need one entry for each of the {self.num_envs} envs")
+
+        episodes, infos = self._episodes, dict[str, Any]()
+        observations = episodes.empty_observations()
+        for slot, slot_seed in enumerate(seeds):
+            if not mask[slot]:
+                episodes.require_loaded(slot)
+                steps.step_one.call(episodes.packed, slot, steps.OBSERVE, observations[slot])
+                continue
+            if slot_seed is not None:
+                episodes.seed(slot, slot_seed)
+            self._begin(slot, observations, infos, chosen[slot])
+        self._can_step = self._autoreset != AutoresetMode.DISABLED or not self._awaiting_reset
+        return observations, infos
+
+    def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+        if not self._can_step:
+            raise ResetNeeded("an env has no running episode; call reset() before the next step")
+        observations, rewards, elapsed, over = self._episodes.step(actions)
+        terminated = self._nobody.copy()
+        infos = {"elapsed": elapsed, "_elapsed": self._everyone.copy()}
+        for slot in over:
+            if slot in self._awaiting_reset:
+                self._begin(slot, observations, infos)
+                continue
+            terminated[slot] = True
+            ending = {"metrics": self._episodes.simulator.metrics(slot)}
+            if self._autoreset == AutoresetMode.SAME_STEP:
+                self._add_info(infos, {"final_obs": observations[slot].copy(), "final_info": ending}, slot)
+                self._begin(slot, observations, infos)
+            else:
+                self._add_info(infos, ending, slot)
+                self._awaiting_reset.add(slot)
+                self._can_step = self._autoreset == AutoresetMode.NEXT_STEP
+        return observations, rewards, terminated, self._nobody.copy(), infos
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        """Each env's `view`."""
+        self._episodes.require_loaded(-1)
+        return tuple(view_of(self._episodes.simulator, slot) for slot in range(self.num_envs))
+
+    def action_masks(self) -> np.ndarray:
+        return self._episodes.action_masks()
+
+    def render(self) -> Any:
+        frames = tuple(render(self._episodes, slot, self.render_mode) for slot in range(self.num_envs))
+        return frames if self.render_mode else None
+
+    def _begin(self, slot: int, observations: np.ndarray, infos: dict[str, Any], workload_seed: int | None = None) -> None:
+        self._add_info(infos, {"workload_seed": self._episodes.reset(slot, observations[slot], workload_seed).seed}, slot)
+        self._awaiting_reset.discard(slot)
+
+
+make_serving = functools.partial(SchedulingVectorEnv, SERVING)
+make_admission = functools.partial(SchedulingVectorEnv, ADMISSION)

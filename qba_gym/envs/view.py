@@ -1,0 +1,70 @@
+"""Read-only pictures of a simulation, holding only what a real scheduler would know."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from qba_gym.engine.simulator import Simulator
+
+# Column: (field of the engine's request, type).
+_KNOWN = {
+    "arrival": ("arrival", "f8"),
+    "prompt_tokens": ("prompt", "i8"),
+    "predicted_long": ("predicted_class", "?"),
+    "predicted_tokens": ("predicted_tokens", "f8"),
+}
+_STARTED = {"start": ("start", "f8"), "first_token": ("first_token", "f8")}
+_TRUTH = {"response_tokens": ("response", "i8"), "true_long": ("true_class", "?")}
+_FINISHED = {"finish": ("finish", "f8")}
+
+
+@dataclass(frozen=True)
+class View:
+    """The time, and record arrays of requests: read `view.waiting.wait` or `view.waiting["wait"]`.
+
+    All have `id`, `arrival`, `wait`, `prompt_tokens`, `predicted_long` and `predicted_tokens` (NaN without
+    a numeric predictor). Started requests add `start` and `first_token` (NaN until it comes). Only finished
+    ones have `finish`, `response_tokens` and `true_long`.
+    """
+
+    time: float
+    kv_tokens: int
+    waiting: np.recarray
+    """Arrived and not started, oldest first."""
+    running: np.recarray
+    """Started and not finished, in order of admission; part-prefilled and evicted requests included."""
+    started: np.recarray
+    """Started during the last step."""
+    finished: np.recarray
+    """Finished during the last step."""
+
+
+def view_of(simulator: Simulator, slot: int) -> View:
+    sim = simulator[slot]
+    state = sim.state
+    started, finished = state["started"], state["finished"]
+    begun, ended = sim.order["started"], sim.order["finished"]
+    return View(
+        time=float(state["clock"]),
+        kv_tokens=int(state["kv"]),
+        waiting=waiting_table(simulator, slot),
+        running=_table(simulator, slot, sim.active["request"][: started - finished], _STARTED),
+        started=_table(simulator, slot, begun[state["step_started"] : started], _STARTED),
+        finished=_table(simulator, slot, ended[state["step_finished"] : finished], _STARTED | _FINISHED | _TRUTH),
+    )
+
+
+def waiting_table(simulator: Simulator, slot: int, *, with_truth: bool = False) -> np.recarray:
+    return _table(simulator, slot, simulator.waiting(slot), _TRUTH if with_truth else {})
+
+
+def _table(simulator: Simulator, slot: int, ids: np.ndarray, extra: dict[str, tuple[str, str]]) -> np.recarray:
+    sim, columns = simulator[slot], _KNOWN | extra
+    requests = sim.requests.take(ids)
+    table = np.empty(len(ids), [("id", "i8"), ("wait", "f8"), *((name, kind) for name, (_, kind) in columns.items())])
+    table["id"] = ids
+    table["wait"] = np.fmin(requests["start"], sim.state["clock"]) - requests["arrival"]
+    for name, (field, _) in columns.items():
+        table[name] = requests[field]
+    table.flags.writeable = False
+    return table.view(np.recarray)
