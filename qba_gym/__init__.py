@@ -38,7 +38,13 @@ __all__ = [
 ]
 
 # Loaded on first use, so that a training script does not wait for pandas and SciPy.
-_MODULES = {"agents": "agents", "baselines": "baselines", "envs": "envs", "scenario": "scenario", "surrogate": "analysis.surrogate"}
+_MODULES = {
+    "agents": "agents",
+    "baselines": "baselines",
+    "envs": "envs",
+    "scenario": "scenario",
+    "surrogate": "analysis.surrogate",
+}
 _HOMES = {
     "Agent": "analysis.agent",
     "TraceError": "workloads.traces.errors",

@@ -26,5 +26,7 @@ def progress_bar(description: str, total: float, visible: bool = True) -> Iterat
     console = Console(stderr=True, force_jupyter=False)
     columns = (*Progress.get_default_columns(), TimeElapsedColumn())
     hidden = not (visible and console.is_terminal)
-    with Progress(*columns, console=console, transient=True, disable=hidden, refresh_per_second=4) as progress:
+    with Progress(
+        *columns, console=console, transient=True, disable=hidden, refresh_per_second=4
+    ) as progress:
         yield Bar(progress, description, total)

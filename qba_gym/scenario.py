@@ -18,6 +18,9 @@ FORMAT_VERSION = 1
 MAX_REQUESTS = 30_000_000
 PRESETS = Path(__file__).with_name("presets")
 
+_TRACE_KEYS = ["split", "token_scale", "columns", "time_unit", "day_first", "decimal"]
+_GENERATOR_KEYS = ["arrival_cv2", "drift"]
+
 Range = float | tuple[float, float]
 Value = TypeVar("Value")
 # TOML has no null, so a file says "none".
@@ -57,6 +60,7 @@ class Workload(Settings):
     columns: OrNone[dict[str, str]] = None
     time_unit: OrNone[Literal["s", "ms", "us", "ns"]] = None
     day_first: OrNone[bool] = None
+    decimal: OrNone[Literal[".", ","]] = None
 
     @field_validator("trace")
     @classmethod
@@ -71,10 +75,9 @@ class Workload(Settings):
     def _settings_apply(self) -> Self:
         if self.split[0] >= self.split[1]:
             raise ValueError(f"split = {self.split} is empty; give (start, end) with start below end")
-        if self.trace is None:
-            unused, needs = ("split", "token_scale", "columns", "time_unit", "day_first"), "a trace"
-        else:
-            unused, needs = ("arrival_cv2", "drift"), "the generated workload"  # type: ignore[assignment]
+        unused, needs = (
+            (_TRACE_KEYS, "a trace") if self.trace is None else (_GENERATOR_KEYS, "the generated workload")
+        )
         for key in unused:
             if getattr(self, key) != Workload.model_fields[key].default:
                 raise ValueError(f"{key} applies only to {needs}; remove it, or change workload.trace")
@@ -187,14 +190,18 @@ def resolve(scenario: PathLike | Scenario = "paper", **sections: Any) -> Scenari
             if owners:
                 raise ValueError(f"{name} belongs inside {owners[0]}: write {owners[0]}={{{name!r}: ...}}")
             raise ValueError(unknown("keyword", name, KEYWORDS))
-        if isinstance(given, SECTIONS[name]):
-            given = {key: getattr(given, key) for key in given.model_fields_set}
-        if given is None:
-            continue
-        if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
-            raise ValueError(f"{name} must be a dict of settings or a {name.title()}, not {given!r:.80}")
-        changed[name] = SECTIONS[name](**{**dict(getattr(base, name)), **given})
+        if settings := given_settings(name, given):
+            changed[name] = SECTIONS[name](**{**dict(getattr(base, name)), **settings})
     return base.model_copy(update=changed) if changed else base
+
+
+def given_settings(section: str, given: Any) -> Mapping[str, Any]:
+    """What a dict or a settings object sets explicitly."""
+    if isinstance(given, SECTIONS[section]):
+        return {key: getattr(given, key) for key in given.model_fields_set}
+    if given is not None and not (isinstance(given, Mapping) and all(isinstance(key, str) for key in given)):
+        raise ValueError(f"{section} must be a dict of settings or a {section.title()}, not {given!r:.80}")
+    return given or {}
 
 
 def from_file_data(data: Mapping[str, Any], path: Path) -> Scenario:

@@ -10,7 +10,9 @@ from qba_gym.analysis.agent import Agent
 __all__ = ["load", "make_vec_env", "train"]
 
 
-def make_vec_env(env_id: str = "QBAServing-v0", n_envs: int = 1, seed: int | None = None, **keywords: Any) -> Any:
+def make_vec_env(
+    env_id: str = "QBAServing-v0", n_envs: int = 1, seed: int | None = None, **keywords: Any
+) -> Any:
     """A native SB3 `VecEnv`. The keywords are those of `gym.make`."""
     _require_train_extra()
     from qba_gym.agents.vec_env import SchedulingVecEnv
@@ -43,7 +45,9 @@ def train(
 
 
 def _require_train_extra() -> None:
-    missing = [name for name in ("stable_baselines3", "torch", "tensorboard") if not importlib.util.find_spec(name)]
+    missing = [
+        name for name in ("stable_baselines3", "torch", "tensorboard") if not importlib.util.find_spec(name)
+    ]
     if missing:
         raise ModuleNotFoundError(
             f"training needs {', '.join(missing)}; in the qba-gym folder, run: pip install '.[train]'"

@@ -15,14 +15,18 @@ _CONTEXT, _FEATURES = len(candidates.CONTEXT), len(candidates.FEATURES)
 _EMPTY_SLOT_LOGIT = -1e9
 
 
-def weight_shapes(inputs: int, hidden: Sequence[int], action_sizes: Sequence[int], picks: bool) -> dict[str, tuple[int, ...]]:
+def weight_shapes(
+    inputs: int, hidden: Sequence[int], action_sizes: Sequence[int], picks: bool
+) -> dict[str, tuple[int, ...]]:
     """A scorer (`picks`) rates every candidate with one shared network; otherwise it is a plain MLP."""
     shared = _CONTEXT if picks else inputs
     shapes: dict[str, tuple[int, ...]] = {"input_mean": (shared,), "input_gain": (shared,)}
     if picks:
         shapes |= {"candidate_mean": (_FEATURES,), "candidate_gain": (_FEATURES,)}
         shapes |= {"candidate_weight": (_FEATURES, hidden[0]), "direct_weight": (_FEATURES, 1)}
-    for layer, (before, after) in enumerate(itertools.pairwise([shared, *hidden, 1 if picks else sum(action_sizes)])):
+    for layer, (before, after) in enumerate(
+        itertools.pairwise([shared, *hidden, 1 if picks else sum(action_sizes)])
+    ):
         shapes |= {f"weight{layer}": (before, after), f"bias{layer}": (after,)}
     return shapes
 

@@ -31,13 +31,17 @@ _IDLE_WAIT_BATCHES = 30  # keeps the unit of values above zero when nothing queu
 class CriticVecEnv(SchedulingVecEnv):
     """Observations are the env's own followed by hidden facts. `horizon` is the discount's, in requests."""
 
-    def __init__(self, env_id: str, count: int, keywords: Mapping[str, Any], reference: Baseline, horizon: float) -> None:
+    def __init__(
+        self, env_id: str, count: int, keywords: Mapping[str, Any], reference: Baseline, horizon: float
+    ) -> None:
         super().__init__(env_id, count, keywords)
         self.visible = len(self.observation_names)
         self.observation_space = spaces.Box(-np.inf, np.inf, (self.visible + _HIDDEN,), np.float32)
         self.seconds_spent = 0.0
         self._reference, self._horizon = reference, horizon
-        self._recordings = np.zeros((count, hindsight.rows_needed(self._episodes.source.size), FIRST_FACT + FACTS))
+        self._recordings = np.zeros(
+            (count, hindsight.rows_needed(self._episodes.source.size), FIRST_FACT + FACTS)
+        )
         self._rows, self._cursors = np.zeros(count, np.int64), np.zeros(count, np.int64)
         self._fact_units = np.ones((count, FACTS))
         self._reference_cost = np.zeros(count)
@@ -68,7 +72,9 @@ class CriticVecEnv(SchedulingVecEnv):
         hindsight.look_ahead.call(recording[:rows], NEAR_COST, self._horizon / 8)
         hindsight.look_ahead.call(recording[:rows], FAR_COST, self._horizon)
         self._rows[slot], self._cursors[slot] = rows, 0
-        self._fact_units[slot, WORK_FACTS] = work_of.py_func(requests.prompt_tokens, requests.response_tokens).mean()  # type: ignore[attr-defined]
+        self._fact_units[slot, WORK_FACTS] = work_of.py_func(
+            requests.prompt_tokens, requests.response_tokens
+        ).mean()  # type: ignore[attr-defined]
         return requests
 
     def _with_hidden_facts(self, visible: Any) -> np.ndarray:

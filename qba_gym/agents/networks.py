@@ -17,7 +17,15 @@ _MIN_SPREAD = 0.02
 
 
 class HindsightPolicy(ActorCriticPolicy):
-    def __init__(self, *args: Any, visible: int, picks: bool, actor_layers: Sequence[int], critic_layers: Sequence[int], **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        visible: int,
+        picks: bool,
+        actor_layers: Sequence[int],
+        critic_layers: Sequence[int],
+        **kwargs: Any,
+    ) -> None:
         self._layout = (visible, picks, actor_layers, critic_layers)
         super().__init__(*args, **kwargs)
 
@@ -31,16 +39,27 @@ class HindsightPolicy(ActorCriticPolicy):
 
 class Networks(nn.Module):
     def __init__(
-        self, inputs: int, action_sizes: list[int], visible: int, picks: bool, actor_layers: Sequence[int], critic_layers: Sequence[int]
+        self,
+        inputs: int,
+        action_sizes: list[int],
+        visible: int,
+        picks: bool,
+        actor_layers: Sequence[int],
+        critic_layers: Sequence[int],
     ) -> None:
         super().__init__()
         self.visible, self.picks, self.action_sizes = visible, picks, action_sizes
         shapes = actor.weight_shapes(visible, actor_layers, action_sizes, picks)
-        self.actor = nn.ParameterDict({name: _initial(name, shape, len(actor_layers)) for name, shape in shapes.items()})
+        self.actor = nn.ParameterDict(
+            {name: _initial(name, shape, len(actor_layers)) for name, shape in shapes.items()}
+        )
         # The critic values the queue as a whole, so it skips the candidates.
         columns = [*range(shapes["input_mean"][0]), *range(visible, inputs)]
         self.critic_columns = nn.Buffer(torch.tensor(columns))
-        self.critic_mean, self.critic_gain = nn.Buffer(torch.zeros(len(columns))), nn.Buffer(torch.ones(len(columns)))
+        self.critic_mean, self.critic_gain = (
+            nn.Buffer(torch.zeros(len(columns))),
+            nn.Buffer(torch.ones(len(columns))),
+        )
         widths = [len(columns), *critic_layers]
         hidden = [part for pair in itertools.pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU())]
         self.critic = nn.Sequential(*hidden, nn.Linear(widths[-1], 1))
@@ -52,7 +71,9 @@ class Networks(nn.Module):
         return actor.logits(dict(self.actor), observations[:, : self.visible], torch)
 
     def forward_critic(self, observations: torch.Tensor) -> torch.Tensor:
-        return self.critic((observations.index_select(1, self.critic_columns) - self.critic_mean) * self.critic_gain)
+        return self.critic(
+            (observations.index_select(1, self.critic_columns) - self.critic_mean) * self.critic_gain
+        )
 
     @torch.no_grad()
     def standardise_inputs(self, observations: np.ndarray) -> None:
@@ -64,7 +85,9 @@ class Networks(nn.Module):
         ]
         if self.picks:
             slots = sample[:, shared : self.visible].reshape(-1, len(candidates.FEATURES))
-            targets.append((slots[slots[:, 0] > 0], self.actor["candidate_mean"], self.actor["candidate_gain"]))
+            targets.append(
+                (slots[slots[:, 0] > 0], self.actor["candidate_mean"], self.actor["candidate_gain"])
+            )
         for values, mean, gain in targets:
             spread = values.std(0)
             mean.copy_(values.mean(0))

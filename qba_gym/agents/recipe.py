@@ -58,7 +58,9 @@ class Recipe(Settings):
         return self
 
 
-def read_recipe(path: PathLike | None, changes: Mapping[str, Any], keywords: Mapping[str, Any]) -> tuple[Recipe, Scenario]:
+def read_recipe(
+    path: PathLike | None, changes: Mapping[str, Any], keywords: Mapping[str, Any]
+) -> tuple[Recipe, Scenario]:
     """A recipe and its scenario, with a caller's changes to each."""
     recipe, scenario = Recipe(), resolve()
     if path is not None:
@@ -75,6 +77,8 @@ def read_recipe(path: PathLike | None, changes: Mapping[str, Any], keywords: Map
         raise ValueError("give steps or minutes, not both")
     budget = {"minutes": None} if "steps" in changes else {}
     if "scenario" in keywords:  # another scenario replaces the recipe's, but not what it optimises
-        weights = {key: value for key, value in scenario.objective if value != getattr(resolve().objective, key)}
+        weights = {
+            key: value for key, value in scenario.objective if value != getattr(resolve().objective, key)
+        }
         scenario = resolve(keywords["scenario"], objective=weights)
     return Recipe(**{**dict(recipe), **budget, **changes}), resolve(**{**keywords, "scenario": scenario})

@@ -27,7 +27,11 @@ class Progress:
 
 
 def write_settings(folder: Path, recipe: Recipe, scenario: Scenario) -> None:
-    stored = {"format_version": FORMAT_VERSION, "recipe": recipe.model_dump(), "scenario": as_plain_data(scenario)}
+    stored = {
+        "format_version": FORMAT_VERSION,
+        "recipe": recipe.model_dump(),
+        "scenario": as_plain_data(scenario),
+    }
     write_file(folder / SETTINGS, json.dumps(stored, indent=2) + "\n")
 
 

@@ -42,9 +42,19 @@ def load(name: PathLike) -> Agent:
     check_version(description, FORMAT_VERSION, path)
     try:
         return _agent_from(description, folder)
-    except (AttributeError, IndexError, KeyError, OSError, TypeError, ValueError, safetensors.SafetensorError) as error:
+    except (
+        AttributeError,
+        IndexError,
+        KeyError,
+        OSError,
+        TypeError,
+        ValueError,
+        safetensors.SafetensorError,
+    ) as error:
         reason = f"{DESCRIPTION} lacks {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"the agent in {folder} is damaged ({reason}); restore it from a copy, or train again") from None
+        raise ValueError(
+            f"the agent in {folder} is damaged ({reason}); restore it from a copy, or train again"
+        ) from None
 
 
 def save(folder: Path, actor: Actor, description: Mapping[str, Any]) -> None:
@@ -53,7 +63,12 @@ def save(folder: Path, actor: Actor, description: Mapping[str, Any]) -> None:
     checksum = hashlib.sha256(content).hexdigest()
     weights = folder / _weights_name(checksum)
     versions = {library: importlib.metadata.version(library) for library in _LIBRARIES}
-    described = {"format_version": FORMAT_VERSION, **description, "weights_sha256": checksum, "versions": versions}
+    described = {
+        "format_version": FORMAT_VERSION,
+        **description,
+        "weights_sha256": checksum,
+        "versions": versions,
+    }
     write_file(weights, content)
     write_file(folder / DESCRIPTION, json.dumps(described, indent=2) + "\n")
     for outdated in set(folder.glob(_weights_name("?" * 12))) - {weights}:

@@ -33,7 +33,11 @@ _LOCK = ".lock"
 
 
 def train_run(
-    recipe_path: PathLike | None, out: PathLike, resume: bool, changes: Mapping[str, Any], keywords: Mapping[str, Any]
+    recipe_path: PathLike | None,
+    out: PathLike,
+    resume: bool,
+    changes: Mapping[str, Any],
+    keywords: Mapping[str, Any],
 ) -> Agent:
     folder = Path(out).expanduser()
     changes = {name: value for name, value in changes.items() if value is not None}
@@ -58,7 +62,9 @@ def train_run(
                     run_folder.write_settings(folder, recipe, scenario)
                 trainer.run()
         except filelock.Timeout:
-            raise ValueError(f"another process is training in {folder}; wait for it, or use another folder") from None
+            raise ValueError(
+                f"another process is training in {folder}; wait for it, or use another folder"
+            ) from None
     return store.load(folder)
 
 
@@ -69,7 +75,9 @@ def _check_unused(folder: Path) -> None:
 
 def _check_same(folder: Path, stored: tuple[Recipe, Scenario], given: tuple[Recipe, Scenario]) -> None:
     if (stored[0], as_plain_data(stored[1])) != (given[0], as_plain_data(given[1])):
-        raise ValueError(f"the run in {folder} was started with other settings; to resume it, give only its folder")
+        raise ValueError(
+            f"the run in {folder} was started with other settings; to resume it, give only its folder"
+        )
 
 
 @contextlib.contextmanager
@@ -88,7 +96,11 @@ class _Trainer(BaseCallback):
         super().__init__()
         self.recipe, self.folder, self.progress = recipe, folder, Progress()
         ppo, picks = recipe.ppo, recipe.env_id == ADMISSION
-        self.description = {"env_id": recipe.env_id, "env_kwargs": recipe.env, "actor_layers": ppo.actor_layers}
+        self.description = {
+            "env_id": recipe.env_id,
+            "env_kwargs": recipe.env,
+            "actor_layers": ppo.actor_layers,
+        }
         self.description |= {"scenario": as_plain_data(scenario), "seed": recipe.seed}  # type: ignore[dict-item]
         source = Source(scenario)
         requests_per_step = recipe.env.get("hold", 4) if recipe.env.get("step_on") == "choice" else 1
@@ -112,7 +124,12 @@ class _Trainer(BaseCallback):
             clip_range=ppo.clip_range,
             rollout_buffer_class=ScaledRolloutBuffer,
             rollout_buffer_kwargs={"env": self.env, "emphasis": ppo.emphasis},
-            policy_kwargs={"visible": self.env.visible, "picks": picks, "actor_layers": ppo.actor_layers, "critic_layers": ppo.critic_layers},
+            policy_kwargs={
+                "visible": self.env.visible,
+                "picks": picks,
+                "actor_layers": ppo.actor_layers,
+                "critic_layers": ppo.critic_layers,
+            },
             seed=recipe.seed,
             device="cpu",
         )
@@ -122,7 +139,9 @@ class _Trainer(BaseCallback):
     @property
     def share_done(self) -> float:
         recipe, progress = self.recipe, self.progress
-        return min(1.0, progress.seconds / (60 * recipe.minutes) if recipe.minutes else progress.steps / recipe.steps)
+        return min(
+            1.0, progress.seconds / (60 * recipe.minutes) if recipe.minutes else progress.steps / recipe.steps
+        )
 
     def run(self) -> None:
         restored = run_folder.read_checkpoint(self.folder, self.ppo.policy)
@@ -132,12 +151,17 @@ class _Trainer(BaseCallback):
         if (self.folder / store.DESCRIPTION).exists():  # it may be newer than the checkpoint
             self.progress.best_cost = store.validation_cost(self.folder)
         # Envs are seeded seed, seed + 1, ...: a hash keeps runs, and the parts of a resumed run, apart.
-        self.ppo.set_random_seed(int(np.random.SeedSequence([self.recipe.seed, self.progress.steps]).generate_state(1)[0] >> 1))
+        self.ppo.set_random_seed(
+            int(np.random.SeedSequence([self.recipe.seed, self.progress.steps]).generate_state(1)[0] >> 1)
+        )
         if not restored:
             self.networks.standardise_inputs(self._sample_observations())
         self.env.seconds_spent = self.progress.env_seconds
         self._began, self._checkpointed = time.monotonic() - self.progress.seconds, -np.inf
-        with progress_bar("training", 1.0) as self._bar, self.validator.logging_to(self.folder, self.progress.steps):
+        with (
+            progress_bar("training", 1.0) as self._bar,
+            self.validator.logging_to(self.folder, self.progress.steps),
+        ):
             self.ppo.learn(2**62, self)
 
     def _sample_observations(self) -> np.ndarray:
@@ -171,7 +195,9 @@ class _Trainer(BaseCallback):
         is_best = progress.best_cost is None or cost < progress.best_cost
         if is_best:
             progress.best_cost = cost
-            store.save(self.folder, actor, self.description | {"steps": progress.steps, "validation_cost": cost})
+            store.save(
+                self.folder, actor, self.description | {"steps": progress.steps, "validation_cost": cost}
+            )
         self._bar.say(
             f"{progress.steps:>12,} steps {progress.seconds:5.0f} s  validation cost {cost:.4g}"
             f" ({self.validator.against_reference(cost)}){'  saved' if is_best else ''}"

@@ -36,7 +36,9 @@ class Validator:
         """One TensorBoard run for the agent and one for each baseline, so that they share each chart."""
         with contextlib.ExitStack() as stack:
             self._writers = {
-                name: stack.enter_context(SummaryWriter(str(folder / "tensorboard" / name), purge_step=steps + 1 if steps else None))
+                name: stack.enter_context(
+                    SummaryWriter(str(folder / "tensorboard" / name), purge_step=steps + 1 if steps else None)
+                )
                 for name in (_AGENT, *self._baselines)
             }
             yield
@@ -44,12 +46,17 @@ class Validator:
     def validate(self, actor: Actor, progress: Progress, losses: Mapping[str, Any]) -> float:
         """The mean undiscounted cost."""
         watched = _Watched(actor)
-        metrics = mean_metrics(Agent(watched, self._recipe.env_id, self._recipe.env), self._source, self._seeds)
+        metrics = mean_metrics(
+            Agent(watched, self._recipe.env_id, self._recipe.env), self._source, self._seeds
+        )
         for name, values in {_AGENT: metrics, **self._baselines}.items():
             for metric in set(_LOGGED) & set(values):
                 self._writers[name].add_scalar(f"validation/{metric}", values[metric], progress.steps)
         writer = self._writers[_AGENT]
-        for name, value in {**losses, "time/env_share": progress.env_seconds / max(progress.seconds, 1e-9)}.items():
+        for name, value in {
+            **losses,
+            "time/env_share": progress.env_seconds / max(progress.seconds, 1e-9),
+        }.items():
             writer.add_scalar(name, value, progress.steps)
         for name, values in self._choices(np.concatenate(watched.actions)).items():
             writer.add_histogram(f"chosen/{name}", values, progress.steps)
@@ -59,13 +66,18 @@ class Validator:
 
     def against_reference(self, cost: float) -> str:
         reference = self._baselines[self._reference]["cost"]
-        return f"{cost / reference - 1:+.1%} against {self._reference}" if reference else f"{self._reference}: 0"
+        return (
+            f"{cost / reference - 1:+.1%} against {self._reference}" if reference else f"{self._reference}: 0"
+        )
 
     def _choices(self, actions: np.ndarray) -> dict[str, np.ndarray]:
         if self._controls is None:
             return {"slot": actions}
         columns = zip(self._controls.names, actions.reshape(len(actions), -1).T, strict=True)
-        return {name: column if name == "rule" else np.take(self._controls.values[name], column) for name, column in columns}
+        return {
+            name: column if name == "rule" else np.take(self._controls.values[name], column)
+            for name, column in columns
+        }
 
 
 class _Watched:

@@ -55,7 +55,11 @@ class SchedulingVecEnv(VecEnv):
                 "metrics": self._episodes.simulator.metrics(slot),
                 "terminal_observation": observations[slot].copy(),
                 "TimeLimit.truncated": False,
-                "episode": {"r": self._returns.item(slot), "l": self._lengths.item(slot), "t": time.time() - self._created},
+                "episode": {
+                    "r": self._returns.item(slot),
+                    "l": self._lengths.item(slot),
+                    "t": time.time() - self._created,
+                },
             }
             self._begin(slot, observations)
         return observations, rewards, dones, infos
@@ -83,9 +87,13 @@ class SchedulingVecEnv(VecEnv):
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         raise AttributeError(f"cannot set {attr_name!r}: these envs share fixed settings; make a new VecEnv")
 
-    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+    def env_method(
+        self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
+    ) -> list[Any]:
         if method_name != "action_masks":
-            raise AttributeError(f"the native VecEnv has no per-env {method_name!r}; use SB3's make_vec_env for that")
+            raise AttributeError(
+                f"the native VecEnv has no per-env {method_name!r}; use SB3's make_vec_env for that"
+            )
         return list(self.action_masks()[list(self._get_indices(indices))])
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:

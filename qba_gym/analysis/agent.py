@@ -17,7 +17,14 @@ from qba_gym.workloads.source import Source
 
 _BATCH_EPISODES, _BATCH_REQUESTS = 128, 2_000_000
 _HARMLESS_WRAPPERS = (
-    *("Monitor", "RecordEpisodeStatistics", "RecordVideo", "NormalizeReward", "TransformReward", "ClipReward"),
+    *(
+        "Monitor",
+        "RecordEpisodeStatistics",
+        "RecordVideo",
+        "NormalizeReward",
+        "TransformReward",
+        "ClipReward",
+    ),
     *("VecMonitor", "VecCheckNan", "VecVideoRecorder"),
 )
 
@@ -78,10 +85,18 @@ def as_policy(policy: Any) -> Baseline | Agent:
     )
 
 
+def portable(policy: Baseline | Agent) -> Baseline | Agent:
+    """The policy without an SB3 model's env and buffers, to send to another process."""
+    if isinstance(policy, Agent) and _is_sb3_model(policy.policy):
+        return Agent(policy.policy.policy, policy.env_id, policy._options(), policy.wrappers)
+    return policy
+
+
 def play(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterator[tuple[Simulator, int]]:
     """Play one episode per seed. Yields each finished simulation and its slot, valid until the next."""
     # Other policies may keep state, or mistake a batch for one observation, so they play alone.
-    batched = _is_sb3_model(agent.policy) or getattr(agent.policy, "_acts_on_batches", False)
+    batched = _is_sb3_model(agent.policy) or _is_sb3(agent.policy, "policies", "BasePolicy")
+    batched = batched or getattr(agent.policy, "_acts_on_batches", False)
     together = max(1, min(_BATCH_EPISODES, _BATCH_REQUESTS // source.size)) if batched else 1
     for first in range(0, len(seeds), together):
         group = seeds[first : first + together]
@@ -109,11 +124,16 @@ def _play_natively(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterat
     return ((episodes.simulator, slot) for slot in range(len(seeds)))
 
 
-def _play_wrapped(agent: Agent, source: Source, seeds: Sequence[int], batched: bool) -> Iterator[tuple[Simulator, int]]:
+def _play_wrapped(
+    agent: Agent, source: Source, seeds: Sequence[int], batched: bool
+) -> Iterator[tuple[Simulator, int]]:
     envs = [agent.make_env(scenario=source) for _ in seeds]
     cores: list[Episodes] = [env.unwrapped._episodes for env in envs]  # type: ignore[attr-defined]
     _check_spaces(agent, envs[0].observation_space, envs[0].action_space)
-    observations = [env.reset(seed=seed, options={"workload_seed": seed})[0] for env, seed in zip(envs, seeds, strict=True)]
+    observations = [
+        env.reset(seed=seed, options={"workload_seed": seed})[0]
+        for env, seed in zip(envs, seeds, strict=True)
+    ]
     act = _caller(agent.policy)
     offered = {"state": None, "episode_start": np.ones(len(seeds), bool), "deterministic": True}
     playing = set(range(len(seeds)))
@@ -124,14 +144,18 @@ def _play_wrapped(agent: Agent, source: Source, seeds: Sequence[int], batched: b
         actions, offered["state"] = act(_stack(observations) if batched else observations[0], offered)
         offered["episode_start"] = np.zeros(len(seeds), bool)
         for slot in tuple(playing):
-            observations[slot], _, terminated, truncated, _ = envs[slot].step(actions[slot] if batched else actions)
+            observations[slot], _, terminated, truncated, _ = envs[slot].step(
+                actions[slot] if batched else actions
+            )
             if terminated or truncated:
                 playing.remove(slot)
     for env, core in zip(envs, cores, strict=True):
         env.close()
         state = core.simulator[0].state
         if state["finished"] < state["size"]:
-            raise ValueError("a wrapper ended the episode before all requests had finished; remove it for evaluation")
+            raise ValueError(
+                "a wrapper ended the episode before all requests had finished; remove it for evaluation"
+            )
         yield core.simulator, 0
 
 
@@ -150,7 +174,9 @@ def _caller(policy: Any) -> Callable[[Any, Mapping[str, Any]], tuple[Any, Any]]:
     accepted = {*parameters, *(("state", "episode_start", "deterministic") if takes_any else ())}
 
     def call(observation: Any, offered: Mapping[str, Any]) -> tuple[Any, Any]:
-        result = policy.predict(observation, **{key: value for key, value in offered.items() if key in accepted})
+        result = policy.predict(
+            observation, **{key: value for key, value in offered.items() if key in accepted}
+        )
         if not (isinstance(result, tuple) and len(result) == 2):
             raise ValueError("predict must return (action, state), as in SB3; or give Agent a plain function")
         return result
@@ -169,13 +195,19 @@ def _check_spaces(agent: Agent, observation_space: gym.Space[Any], action_space:
 
 
 def _is_sb3_model(policy: Any) -> bool:
-    base_class = sys.modules.get("stable_baselines3.common.base_class")
-    return base_class is not None and isinstance(policy, base_class.BaseAlgorithm)
+    return _is_sb3(policy, "base_class", "BaseAlgorithm")
+
+
+def _is_sb3(value: Any, module: str, name: str) -> bool:
+    """`isinstance` without importing torch: if SB3 is not loaded, nothing is an instance."""
+    return isinstance(value, getattr(sys.modules.get(f"stable_baselines3.common.{module}"), name, ()))
 
 
 def _agent_of_model(model: Any) -> Agent:
     def refuse(reason: str) -> ValueError:
-        return ValueError(f"{reason}, so say how it acts: qba_gym.Agent(model, env_id=..., env_kwargs=..., wrappers=...)")
+        return ValueError(
+            f"{reason}, so say how it acts: qba_gym.Agent(model, env_id=..., env_kwargs=..., wrappers=...)"
+        )
 
     env = model.get_env()
     if env is None:

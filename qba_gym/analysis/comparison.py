@@ -23,15 +23,21 @@ def compare(table: pd.DataFrame, against: str | None = None, *, confidence: floa
     """
     real_number("confidence", confidence, 0.5, 0.9999)
     if not isinstance(table, pd.DataFrame) or table.empty or not {"policy", "seed"} <= set(table.columns):
-        raise ValueError("compare needs a table from qba_gym.evaluate or qba_gym.sweep, with policy and seed columns")
+        raise ValueError(
+            "compare needs a table from qba_gym.evaluate or qba_gym.sweep, with policy and seed columns"
+        )
     if against is not None and against not in set(table["policy"]):
         raise ValueError(unknown("policy to compare against", against, map(str, table["policy"].unique())))
     settings = [name for name in table.columns if "." in name or name == "scenario"]
     metrics = [name for name in table.columns if name in METRICS + SLO_METRICS]
-    metrics += [name for name in table.select_dtypes("number") if name not in (*_IDENTITY, *settings, *metrics)]
+    metrics += [
+        name for name in table.select_dtypes("number") if name not in (*_IDENTITY, *settings, *metrics)
+    ]
     table = table.assign(run=table["run"].fillna(0) if "run" in table else 0)
     if table.duplicated(["policy", "run", "seed", *settings]).any():
-        raise ValueError("the table has a policy and seed twice; give the policies distinct names, or compare them apart")
+        raise ValueError(
+            "the table has a policy and seed twice; give the policies distinct names, or compare them apart"
+        )
     _warn_of_repeats(table, settings)
 
     rows = []
@@ -40,14 +46,18 @@ def compare(table: pd.DataFrame, against: str | None = None, *, confidence: floa
     for _, condition in table.groupby(conditions, sort=False, dropna=False) if conditions else [((), table)]:
         reference = None if against is None else condition[condition["policy"] == against]
         if reference is not None and reference.duplicated(["run", "seed"]).any():
-            raise ValueError(f"{against!r} was swept over its own settings; compare against a policy that was not")
+            raise ValueError(
+                f"{against!r} was swept over its own settings; compare against a policy that was not"
+            )
         for _, group in condition.groupby(variants, sort=False, dropna=False):
             labels = {name: group[name].iloc[0] for name in ("policy", "oracle", *settings) if name in group}
             rows += [labels | row for row in _summarise(group, reference, metrics, confidence)]
     return pd.DataFrame(rows)
 
 
-def interval(samples: np.ndarray, confidence: float = 0.95, run_means: tuple[np.ndarray, ...] = ()) -> tuple[float, float, float]:
+def interval(
+    samples: np.ndarray, confidence: float = 0.95, run_means: tuple[np.ndarray, ...] = ()
+) -> tuple[float, float, float]:
     """The mean of the defined samples and its t interval, widened by the spread between training runs."""
     samples = samples[~np.isnan(samples)]
     if len(samples) < 2:
@@ -58,12 +68,16 @@ def interval(samples: np.ndarray, confidence: float = 0.95, run_means: tuple[np.
     if not variances.sum() > 0:
         return mean, mean, mean
     shares = variances / variances.sum()
-    freedom = 1 / sum(share**2 / (len(source) - 1) for share, source in zip(shares, sources, strict=True))  # Welch
+    freedom = 1 / sum(
+        share**2 / (len(source) - 1) for share, source in zip(shares, sources, strict=True)
+    )  # Welch
     margin = float(stdtrit(freedom, (1 + confidence) / 2) * np.sqrt(variances.sum()))
     return mean, mean - margin, mean + margin
 
 
-def _summarise(group: pd.DataFrame, reference: pd.DataFrame | None, metrics: list[str], confidence: float) -> list[dict[str, Any]]:
+def _summarise(
+    group: pd.DataFrame, reference: pd.DataFrame | None, metrics: list[str], confidence: float
+) -> list[dict[str, Any]]:
     by_sample, by_run = _means(group, metrics)
     if reference is not None:
         if set(group["seed"]) != set(reference["seed"]):
@@ -75,11 +89,16 @@ def _summarise(group: pd.DataFrame, reference: pd.DataFrame | None, metrics: lis
     rows = []
     for metric in metrics:
         values, runs = by_sample[metric].to_numpy(float), by_run[metric].to_numpy(float)
-        row = {"metric": metric, **dict(zip(("mean", "low", "high"), interval(values, confidence, (runs,)), strict=True))}
+        row = {
+            "metric": metric,
+            **dict(zip(("mean", "low", "high"), interval(values, confidence, (runs,)), strict=True)),
+        }
         if reference is not None:
             base = base_by_sample[metric].to_numpy(float)
             is_self = group["policy"].iloc[0] == reference["policy"].iloc[0]
-            paired = interval(values - base, confidence, () if is_self else (runs, base_by_run[metric].to_numpy(float)))
+            paired = interval(
+                values - base, confidence, () if is_self else (runs, base_by_run[metric].to_numpy(float))
+            )
             row |= dict(zip(("difference", "difference_low", "difference_high"), paired, strict=True))
             base_mean = interval(np.where(np.isnan(values), np.nan, base))[0]
             row["change"] = paired[0] / base_mean if base_mean else np.nan
@@ -98,4 +117,6 @@ def _sample_of(table: pd.DataFrame) -> pd.Series:
 
 def _warn_of_repeats(table: pd.DataFrame, settings: list[str]) -> None:
     if table.assign(sample=_sample_of(table)).duplicated(["policy", "run", "sample", *settings]).any():
-        warnings.warn("some seeds repeat the same trace window; each window counts as one sample", stacklevel=3)
+        warnings.warn(
+            "some seeds repeat the same trace window; each window counts as one sample", stacklevel=3
+        )

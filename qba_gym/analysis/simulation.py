@@ -11,7 +11,7 @@ from qba_gym.analysis.agent import Agent, as_policy, play
 from qba_gym.baselines.base import Baseline
 from qba_gym.engine.metrics import METRICS, SLO_METRICS
 from qba_gym.engine.simulator import Simulator
-from qba_gym.scenario import Scenario, resolve
+from qba_gym.scenario import resolve
 from qba_gym.workloads.requests import REPORTING_SEEDS, check_seed
 from qba_gym.workloads.source import Source
 
@@ -83,7 +83,7 @@ def tabulate(
             for seed, metrics in zip(seeds, measure(policy, source, seeds), strict=True):
                 rows.append({**identify(name, run, policy, seed, source), **metrics})
                 on_episode()
-    return as_table(rows, source.scenario)
+    return as_table(rows)
 
 
 def run_episodes(policy: Policy, source: Source, seeds: Sequence[int]) -> Iterator[tuple[Simulator, int]]:
@@ -107,33 +107,51 @@ def measure(policy: Policy, source: Source, seeds: Sequence[int]) -> Iterator[di
 
 def mean_metrics(policy: Policy, source: Source, seeds: Sequence[int]) -> dict[str, float]:
     """Each metric's mean over the distinct episodes in which it is defined."""
-    episodes = list(measure(policy, source, list({source.episode_key(seed): seed for seed in seeds}.values())))
+    episodes = list(
+        measure(policy, source, list({source.episode_key(seed): seed for seed in seeds}.values()))
+    )
     names = dict.fromkeys(name for metrics in episodes for name in metrics)
-    return {name: float(np.mean([metrics[name] for metrics in episodes if name in metrics])) for name in names}
+    return {
+        name: float(np.mean([metrics[name] for metrics in episodes if name in metrics])) for name in names
+    }
 
 
 def identify(name: str, run: int, policy: Policy, seed: int, source: Source) -> dict[str, Any]:
     """The columns that say which episode a row is."""
     window = source.windows.index(seed) if source.windows else None
-    return {"policy": name, "run": run, "oracle": getattr(policy, "oracle", False), "seed": seed, "window": window}
+    return {
+        "policy": name,
+        "run": run,
+        "oracle": getattr(policy, "oracle", False),
+        "seed": seed,
+        "window": window,
+    }
 
 
-def as_table(rows: list[dict[str, Any]], scenario: Scenario, settings: Sequence[str] = ()) -> "pd.DataFrame":
+def as_table(rows: list[dict[str, Any]], settings: Sequence[str] = ()) -> "pd.DataFrame":
     import pandas as pd
 
-    metrics = [*METRICS, *(SLO_METRICS if scenario.objective.slo else ())]
+    metrics = [*METRICS, *(SLO_METRICS if any(SLO_METRICS[0] in row for row in rows) else ())]
     table = pd.DataFrame(rows, columns=["policy", "run", "oracle", *settings, "seed", "window", *metrics])
-    unused = {"run": not table["run"].any(), "oracle": not table["oracle"].any(), "window": table["window"].isna().all()}
+    unused = {
+        "run": not table["run"].any(),
+        "oracle": not table["oracle"].any(),
+        "window": table["window"].isna().all(),
+    }
     return table.drop(columns=[name for name, is_unused in unused.items() if is_unused])
 
 
 def name_policies(policies: Any) -> dict[str, list[Policy]]:
     """Policies by name, each as a list of its training runs. Unnamed baselines name themselves."""
     if not isinstance(policies, Mapping):
-        listed = [as_policy(policy) for policy in (policies if isinstance(policies, list | tuple) else [policies])]
+        listed = [
+            as_policy(policy) for policy in (policies if isinstance(policies, list | tuple) else [policies])
+        ]
         policies = {repr(policy) if isinstance(policy, Baseline) else "agent": policy for policy in listed}
         if len(policies) < len(listed):
-            raise ValueError("these policies cannot be told apart; name them in a dict, such as {'mine': agent}")
+            raise ValueError(
+                "these policies cannot be told apart; name them in a dict, such as {'mine': agent}"
+            )
     named = {}
     for name, runs in policies.items():
         if not isinstance(name, str):

@@ -21,24 +21,36 @@ class BoundBaseline:
     def __init__(self, env: Any, wanted: Mapping[str, Any]) -> None:
         episodes, self._action_wrappers, changes_observations = _look_inside(env)
         self._rule = wanted["rule"]
-        self._observation_rank = len(getattr(env, "single_observation_space", env.observation_space).shape or ())
+        self._observation_rank = len(
+            getattr(env, "single_observation_space", env.observation_space).shape or ()
+        )
         self._constant = None
         if episodes.controls:
             indices = episodes.controls.action_for(wanted)
             self._constant = self._wrap(indices[0] if len(indices) == 1 else indices)
         elif self._rule not in ("FCFS", "PSF"):
-            raise ValueError(f"{episodes.env_id} can express only FCFS and PSF; bind {self._rule} to QBAServing-v0")
+            raise ValueError(
+                f"{episodes.env_id} can express only FCFS and PSF; bind {self._rule} to QBAServing-v0"
+            )
         elif changes_observations:
-            raise ValueError(f"{self._rule} reads {episodes.env_id}'s own observation; remove the wrapper that changes it")
+            raise ValueError(
+                f"{self._rule} reads {episodes.env_id}'s own observation; remove the wrapper that changes it"
+            )
 
     def predict(
         self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
     ) -> tuple[np.ndarray, Any]:
-        sample = np.asarray(next(iter(observation.values())) if isinstance(observation, dict) else observation)
+        sample = np.asarray(
+            next(iter(observation.values())) if isinstance(observation, dict) else observation
+        )
         is_batch = sample.ndim > max(self._observation_rank, 1)
         if self._constant is not None:
-            return (np.repeat(self._constant[None], len(sample), 0) if is_batch else self._constant.copy()), state
-        takes_long = sample[..., _LONG_IS_OLDEST] > 0 if self._rule == "FCFS" else sample[..., _SHORT_PRESENT] == 0
+            return (
+                np.repeat(self._constant[None], len(sample), 0) if is_batch else self._constant.copy()
+            ), state
+        takes_long = (
+            sample[..., _LONG_IS_OLDEST] > 0 if self._rule == "FCFS" else sample[..., _SHORT_PRESENT] == 0
+        )
         slots = takes_long * candidates.PER_CLASS
         return (np.array([self._wrap(slot) for slot in slots]) if is_batch else self._wrap(slots)), state
 
@@ -55,7 +67,9 @@ def _look_inside(env: Any) -> tuple[Episodes, list[FlatAction | BoxAction], bool
         if isinstance(env, FlatAction | BoxAction):
             action_wrappers.append(env)
         elif isinstance(env, gym.ActionWrapper | gym.vector.VectorActionWrapper):
-            raise ValueError(f"cannot tell what actions mean through {type(env).__name__}; bind to the env inside it")
+            raise ValueError(
+                f"cannot tell what actions mean through {type(env).__name__}; bind to the env inside it"
+            )
         changes_observations |= isinstance(env, gym.ObservationWrapper | gym.vector.VectorObservationWrapper)
         changes_observations |= bool(vars(env).get("norm_obs")) or "stacked_obs" in vars(env)
         layers = vars(env)
@@ -63,7 +77,9 @@ def _look_inside(env: Any) -> tuple[Episodes, list[FlatAction | BoxAction], bool
         if inner is None and "remotes" in layers:  # SB3's SubprocVecEnv
             inner = gym.make(_own_wrappers_only(env.get_attr("spec", 0)[0]))
         if inner is None:
-            raise ValueError(f"bind needs a qba-gym env in this process, not {env!r:.80}; make one with gym.make")
+            raise ValueError(
+                f"bind needs a qba-gym env in this process, not {env!r:.80}; make one with gym.make"
+            )
         env = inner
     return env._episodes, action_wrappers, changes_observations
 

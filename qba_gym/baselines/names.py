@@ -33,7 +33,9 @@ def parse_baseline(text: str) -> Baseline:
         try:
             settings[key] = int(value) if value.isdigit() else float(value)
         except ValueError:
-            raise ValueError(f"cannot read {assignment!r} in {text!r}; write it like qba:k=3,gamma=0.9") from None
+            raise ValueError(
+                f"cannot read {assignment!r} in {text!r}; write it like qba:k=3,gamma=0.9"
+            ) from None
     return with_settings(BASELINES[name.strip().lower()], settings)
 
 

@@ -49,7 +49,9 @@ class Priority(Baseline):
             scores = np.asarray(self.fn(waiting, now))
         except (AttributeError, ValueError) as error:
             if not self.oracle and any(name in str(error) for name in ("response_tokens", "true_long")):
-                error.add_note("A real scheduler cannot know this. To use it, declare Priority(fn, oracle=True).")
+                error.add_note(
+                    "A real scheduler cannot know this. To use it, declare Priority(fn, oracle=True)."
+                )
             raise
         if scores.shape != waiting.shape or scores.dtype.kind not in "biuf":
             raise ValueError(

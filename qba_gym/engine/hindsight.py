@@ -48,7 +48,9 @@ def look_ahead(recording: Array, column: int, horizon: float) -> None:
         recording[row, column] = weight * cost + (1 - weight) * recording[row + 1, column]
 
 
-@kernel(SLOTS, array_type("f8", 3), array_type("i8"), array_type("i8"), array_type("f8", 2), array_type("f8", 2))
+@kernel(
+    SLOTS, array_type("f8", 3), array_type("i8"), array_type("i8"), array_type("f8", 2), array_type("f8", 2)
+)
 def compare_now(
     slots: tuple[Array, ...], recordings: Array, rows: Array, cursors: Array, facts: Array, recorded: Array
 ) -> None:

@@ -32,7 +32,11 @@ def measure(slots: tuple[Array, ...], slot: int, slo: SLO | None) -> dict[str, f
     metrics = {"cost": cost / count, "mean_wait": float(wait.sum()) / count}
     for sample in (wait, short, long):
         sample.sort()
-    metrics |= {"p50_wait": _quantile(wait, 0.5), "p99_wait": _quantile(wait, 0.99), "max_wait": wait.item(-1)}
+    metrics |= {
+        "p50_wait": _quantile(wait, 0.5),
+        "p99_wait": _quantile(wait, 0.99),
+        "max_wait": wait.item(-1),
+    }
     for name, sample in (("short_p99_wait", short), ("long_p99_wait", long)):
         if len(sample):
             metrics[name] = _quantile(sample, 0.99)
@@ -71,7 +75,13 @@ def _collect(
 ) -> tuple[float, int, float, int, int, int]:
     sim = sim_in(slots, slot)
     state = sim.state
-    waits, waits_by_class, ttfts, tpots, latencies = samples[0], samples[1], samples[2], samples[3], samples[4]
+    waits, waits_by_class, ttfts, tpots, latencies = (
+        samples[0],
+        samples[1],
+        samples[2],
+        samples[3],
+        samples[4],
+    )
     cost = last_finish = 0.0
     tokens = longs = streamed = attained = 0
     for row in range(len(waits)):

@@ -59,14 +59,18 @@ class Simulator:
             queue_counts=power_of_two if by_queue else 0,
             matches=2 * power_of_two if ranks else 0,
         )
-        rows = (np.zeros((count, length), dtype) for length, dtype in zip(lengths[1:], DTYPES[1:], strict=True))
+        rows = (
+            np.zeros((count, length), dtype) for length, dtype in zip(lengths[1:], DTYPES[1:], strict=True)
+        )
         self.slots: tuple[Array, ...] = (np.zeros(count, STATE), *rows)
         self._blank = _blank_state(scenario, size)
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         self.__dict__.update(stored)
         # Kernels write in place, and an unpickled array may be a read-only or shared buffer.
-        self.slots = tuple(np.array(array).view(dtype) for array, dtype in zip(self.slots, DTYPES, strict=True))
+        self.slots = tuple(
+            np.array(array).view(dtype) for array, dtype in zip(self.slots, DTYPES, strict=True)
+        )
 
     def __getitem__(self, slot: int) -> Sim:
         return Sim(*(array[slot] for array in self.slots))
@@ -84,7 +88,9 @@ class Simulator:
         records["response"] = requests.response_tokens
         records["true_class"] = requests.true_long
         records["predicted_class"] = requests.predicted_long
-        records["predicted_tokens"] = np.nan if requests.predicted_tokens is None else requests.predicted_tokens
+        records["predicted_tokens"] = (
+            np.nan if requests.predicted_tokens is None else requests.predicted_tokens
+        )
         if setting.rule > QBA:
             records["size"] = requests.prompt_tokens if sizes is None else sizes
         _begin.call(self.slots, slot)

@@ -165,7 +165,13 @@ SLOTS = numba.types.Tuple([array_type(STATE), *(array_type(dtype, 2) for dtype i
 def sim_in(slots: tuple[Array, ...], slot: int) -> Sim:
     states, requests, active, order, history, queue_counts, matches = slots
     return Sim(
-        states[slot], requests[slot], active[slot], order[slot], history[slot], queue_counts[slot], matches[slot]
+        states[slot],
+        requests[slot],
+        active[slot],
+        order[slot],
+        history[slot],
+        queue_counts[slot],
+        matches[slot],
     )
 
 

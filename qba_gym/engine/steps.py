@@ -9,7 +9,18 @@ from qba_gym.engine.cost import accrue
 from qba_gym.engine.observe import observe
 from qba_gym.engine.queues import oldest_waiting
 from qba_gym.engine.rules import set_rule
-from qba_gym.engine.state import NEVER, NOBODY, SETTING, SLOTS, Array, Record, Sim, array_type, is_over, sim_in
+from qba_gym.engine.state import (
+    NEVER,
+    NOBODY,
+    SETTING,
+    SLOTS,
+    Array,
+    Record,
+    Sim,
+    array_type,
+    is_over,
+    sim_in,
+)
 
 # In place of an action: carry on with an UNFINISHED step, or only observe.
 CARRY_ON, OBSERVE = -1, -2
@@ -26,9 +37,22 @@ def step_one(envs: Envs, slot: int, action: int, observation: Array) -> tuple[in
     return _step(envs, slot, action, observation)
 
 
-@kernel(_ENVS, array_type("i8", 2), array_type("i8"), array_type("f4", 2), *[array_type("f8")] * 2, array_type("i1"))
+@kernel(
+    _ENVS,
+    array_type("i8", 2),
+    array_type("i8"),
+    array_type("f4", 2),
+    *[array_type("f8")] * 2,
+    array_type("i1"),
+)
 def step_all(
-    envs: Envs, actions: Array, sizes: Array, observations: Array, rewards: Array, elapsed: Array, statuses: Array
+    envs: Envs,
+    actions: Array,
+    sizes: Array,
+    observations: Array,
+    rewards: Array,
+    elapsed: Array,
+    statuses: Array,
 ) -> int:
     """Step every env that is not over. Returns how many did not simply pause, or INVALID, untouched."""
     for slot in range(len(actions)):
@@ -57,7 +81,9 @@ def _step(envs: Envs, slot: int, action: int, observation: Array) -> tuple[int, 
         if action != CARRY_ON:
             _mark_step(state)
             if picks:
-                pick = oldest_waiting(state) if candidates[slot, action] == NOBODY else candidates[slot, action]
+                pick = (
+                    oldest_waiting(state) if candidates[slot, action] == NOBODY else candidates[slot, action]
+                )
             else:
                 set_rule(state, settings[action].rule, settings[action].k, settings[action].gamma)
         status = _advance_step(sim, pick, picks, hold)
@@ -81,4 +107,6 @@ def _mark_step(state: Record) -> None:
 def _advance_step(sim: Sim, pick: int, picks: bool, hold: int) -> int:
     state = sim.state
     batches = BATCHES_PER_CALL if picks or hold else 1
-    return advance(sim, pick, state.batches + batches, NEVER if picks else state.step_started + hold, hold > 0)
+    return advance(
+        sim, pick, state.batches + batches, NEVER if picks else state.step_started + hold, hold > 0
+    )

@@ -54,7 +54,9 @@ class SchedulingEnv(gym.Env[np.ndarray, Any]):
         self._episodes.require_loaded(0)
         return view_of(self._episodes.simulator, 0)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
         [workload_seed] = workload_seeds(options, 1)
         super().reset(seed=seed)
         self._episodes.streams[0] = self.np_random

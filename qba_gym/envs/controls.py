@@ -45,10 +45,15 @@ class Controls:
             if name in controls and name in fixed:
                 raise ValueError(f"{name} is both fixed and in controls (by default, all are); choose one")
         self.names = tuple(name for name in CONTROLS if name in controls)
-        grids = {"rule": RULES, "k": _listed("k_values", k_values), "gamma": _listed("gamma_values", gamma_values)}
+        grids = {
+            "rule": RULES,
+            "k": _listed("k_values", k_values),
+            "gamma": _listed("gamma_values", gamma_values),
+        }
         held = {"rule": "QBA", "k": 5, "gamma": 0.8, **fixed}
         self.values = {
-            name: tuple(map(_CHECKS[name], grids[name] if name in controls else [held[name]])) for name in CONTROLS
+            name: tuple(map(_CHECKS[name], grids[name] if name in controls else [held[name]]))
+            for name in CONTROLS
         }
         self.sizes = tuple(len(self.values[name]) for name in self.names)
         if np.prod(self.sizes) > MAX_ACTIONS:
@@ -57,7 +62,10 @@ class Controls:
 
     def settings(self) -> list[Setting]:
         """The setting of every action, in row-major order."""
-        return [Setting(RULES.index(rule), k, gamma) for rule, k, gamma in itertools.product(*self.values.values())]
+        return [
+            Setting(RULES.index(rule), k, gamma)
+            for rule, k, gamma in itertools.product(*self.values.values())
+        ]
 
     def action_for(self, wanted: Mapping[str, Any]) -> list[int]:
         """The action that sets these values. Controls that are left out do not matter."""
@@ -67,7 +75,10 @@ class Controls:
                 remedy = f"add it to {name}_values" if name in self.names else "change controls or fixed"
                 raise ValueError(f"this env's actions cannot set {name} = {value}, only {offered}; {remedy}")
         values = {"k": self.initial.k, "gamma": self.initial.gamma, **wanted}
-        return [self.values[name].index(values[name]) if values[name] in self.values[name] else 0 for name in self.names]
+        return [
+            self.values[name].index(values[name]) if values[name] in self.values[name] else 0
+            for name in self.names
+        ]
 
 
 def _listed(name: str, values: Any) -> list[Any]:

@@ -41,7 +41,9 @@ class Episodes:
                 raise ValueError(unknown(f"{self.env_id} keyword", key, (*OPTIONS[self.env_id], *KEYWORDS)))
 
         picks = self.env_id == ADMISSION
-        self.controls = None if picks else Controls(**{k: v for k, v in self.options.items() if k in _GRID_OPTIONS})
+        self.controls = (
+            None if picks else Controls(**{k: v for k, v in self.options.items() if k in _GRID_OPTIONS})
+        )
         self._hold = _hold_of(self.options)
         self.observation_names = candidates.NAMES if picks else tuple(observe.SCALES)
         self.action_sizes = np.array(self.controls.sizes if self.controls else [candidates.COUNT], np.int64)
@@ -87,7 +89,9 @@ class Episodes:
         self.simulator.load(slot, requests, self.controls.initial if self.controls else Setting(PICKED))
         self.is_loaded[slot] = True
         # The admission env runs on to its first pick, which takes no time.
-        steps.step_one.call(self.packed, slot, steps.OBSERVE if self.controls else steps.CARRY_ON, observation)
+        steps.step_one.call(
+            self.packed, slot, steps.OBSERVE if self.controls else steps.CARRY_ON, observation
+        )
         return requests
 
     def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, Sequence[int]]:
@@ -96,7 +100,13 @@ class Episodes:
         observations, rewards, elapsed = self.empty_observations(), np.empty(count), np.empty(count)
         statuses = np.empty(count, np.int8)
         unusual = steps.step_all.call(
-            self.packed, self._as_indices(actions), self.action_sizes, observations, rewards, elapsed, statuses
+            self.packed,
+            self._as_indices(actions),
+            self.action_sizes,
+            observations,
+            rewards,
+            elapsed,
+            statuses,
         )
         if unusual == 0:
             return observations, rewards, elapsed, ()
@@ -107,7 +117,9 @@ class Episodes:
         return observations, rewards, elapsed, np.flatnonzero(statuses == OVER).tolist()
 
     def finish_step(self, slot: int, observation: np.ndarray) -> tuple[int, float, float]:
-        while (result := steps.step_one.call(self.packed, slot, steps.CARRY_ON, observation))[0] == UNFINISHED:
+        while (result := steps.step_one.call(self.packed, slot, steps.CARRY_ON, observation))[
+            0
+        ] == UNFINISHED:
             pass
         return result
 
@@ -124,7 +136,9 @@ class Episodes:
 
     def invalid_action(self, action: Any) -> ValueError:
         names = self.controls.names if self.controls else ("candidate",)
-        ranges = ", ".join(f"{name} from 0 to {size - 1}" for name, size in zip(names, self.action_sizes, strict=True))
+        ranges = ", ".join(
+            f"{name} from 0 to {size - 1}" for name, size in zip(names, self.action_sizes, strict=True)
+        )
         each = f" for each of the {self.count} envs" if self.count > 1 else ""
         return ValueError(f"invalid action {action!r:.200}: give whole-number indices ({ranges}){each}")
 
@@ -138,7 +152,9 @@ class Episodes:
             if array.shape != shape[:1] or shape[1] > 1:
                 raise self.invalid_action(actions)
             array = array.reshape(shape)
-        if array.dtype.kind not in "iu" and (array.dtype.kind != "f" or not np.isin(array, range(max(self.action_sizes))).all()):
+        if array.dtype.kind not in "iu" and (
+            array.dtype.kind != "f" or not np.isin(array, range(max(self.action_sizes))).all()
+        ):
             raise self.invalid_action(actions)
         return np.ascontiguousarray(array, np.int64)
 
@@ -152,7 +168,9 @@ def workload_seeds(options: Mapping[str, Any] | None, count: int) -> list[int | 
     if not isinstance(seeds, list | tuple | range | np.ndarray):
         return [None if seeds is None else check_seed(seeds)] * count
     if len(seeds) != count:
-        raise ValueError(f"workload_seed must be one seed, or one for each of the {count} envs, not {len(seeds)}")
+        raise ValueError(
+            f"workload_seed must be one seed, or one for each of the {count} envs, not {len(seeds)}"
+        )
     return [check_seed(seed) for seed in seeds]
 
 

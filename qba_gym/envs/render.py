@@ -48,15 +48,26 @@ def _describe(episodes: Episodes, slot: int) -> tuple[str, list[_Gauge]]:
     gauges = []
     for queue, label, colour in ((SHORT, "short queue", "#0072B2"), (LONG, "long queue", "#D55E00")):
         count = state["waiting"][queue]
-        oldest = f", oldest {state['clock'] - sim.requests['arrival'][state['head'][queue]]:.2f} s" if count else ""
+        oldest = (
+            f", oldest {state['clock'] - sim.requests['arrival'][state['head'][queue]]:.2f} s"
+            if count
+            else ""
+        )
         gauges.append(_Gauge(label, count / _FULL_QUEUE, f"{count:,} waiting{oldest}", colour))
     running, limit, budget = state["running"], state["running_limit"], state["token_budget"]
     decode, prefill, kv = state["decode_charged"], state["prefill_tokens"], state["kv"]
     return title, [
         *gauges,
         _Gauge("running", running / limit, f"{running:,} of {limit:,}", "#009E73"),
-        _Gauge("batch", (decode + prefill) / budget, f"{decode:,} decode + {prefill:,} prefill of {budget:,}", "#E69F00"),
-        _Gauge("KV cache", kv / state["kv_capacity"], f"{kv:,} of {state['kv_capacity']:,} tokens", "#CC79A7"),
+        _Gauge(
+            "batch",
+            (decode + prefill) / budget,
+            f"{decode:,} decode + {prefill:,} prefill of {budget:,}",
+            "#E69F00",
+        ),
+        _Gauge(
+            "KV cache", kv / state["kv_capacity"], f"{kv:,} of {state['kv_capacity']:,} tokens", "#CC79A7"
+        ),
     ]
 
 
@@ -77,6 +88,8 @@ def _as_image(title: str, gauges: list[_Gauge]) -> np.ndarray:
         draw.text((_MARGIN, top), gauge.label, "black", font)
         draw.rectangle((_BAR_LEFT, top, _BAR_LEFT + _BAR_WIDTH, top + 20), "#E8E8E8")
         if gauge.share > 0:
-            draw.rectangle((_BAR_LEFT, top, _BAR_LEFT + min(gauge.share, 1) * _BAR_WIDTH, top + 20), gauge.colour)
+            draw.rectangle(
+                (_BAR_LEFT, top, _BAR_LEFT + min(gauge.share, 1) * _BAR_WIDTH, top + 20), gauge.colour
+            )
         draw.text((_BAR_LEFT + _BAR_WIDTH + _MARGIN, top), gauge.detail, "black", font)
     return np.array(image)

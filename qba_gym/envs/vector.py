@@ -27,7 +27,11 @@ class SchedulingVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
         **keywords: Any,
     ) -> None:
         self._autoreset = AutoresetMode(autoreset_mode)
-        self.metadata = {"render_modes": list(RENDER_MODES), "render_fps": 30, "autoreset_mode": self._autoreset}
+        self.metadata = {
+            "render_modes": list(RENDER_MODES),
+            "render_fps": 30,
+            "autoreset_mode": self._autoreset,
+        }
         self.render_mode = check_render_mode(render_mode)
         self._episodes = episodes = Episodes(env_id, num_envs, keywords)
         self.num_envs = episodes.count
@@ -52,7 +56,9 @@ class SchedulingVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
             super().reset(seed=seed)
             seeds = [None if seed is None else seed + slot for slot in range(self.num_envs)]
         if len(seeds) != self.num_envs or mask.shape != (self.num_envs,):
-            raise ValueError(f"a list of seeds, and reset_mask, need one entry for each of the {self.num_envs} envs")
+            raise ValueError(
+                f"a list of seeds, and reset_mask, need one entry for each of the {self.num_envs} envs"
+            )
 
         episodes, infos = self._episodes, dict[str, Any]()
         observations = episodes.empty_observations()
@@ -101,8 +107,12 @@ class SchedulingVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
         frames = tuple(render(self._episodes, slot, self.render_mode) for slot in range(self.num_envs))
         return frames if self.render_mode else None
 
-    def _begin(self, slot: int, observations: np.ndarray, infos: dict[str, Any], workload_seed: int | None = None) -> None:
-        self._add_info(infos, {"workload_seed": self._episodes.reset(slot, observations[slot], workload_seed).seed}, slot)
+    def _begin(
+        self, slot: int, observations: np.ndarray, infos: dict[str, Any], workload_seed: int | None = None
+    ) -> None:
+        self._add_info(
+            infos, {"workload_seed": self._episodes.reset(slot, observations[slot], workload_seed).seed}, slot
+        )
         self._awaiting_reset.discard(slot)
 
 

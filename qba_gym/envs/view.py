@@ -50,7 +50,9 @@ def view_of(simulator: Simulator, slot: int) -> View:
         waiting=waiting_table(simulator, slot),
         running=_table(simulator, slot, sim.active["request"][: started - finished], _STARTED),
         started=_table(simulator, slot, begun[state["step_started"] : started], _STARTED),
-        finished=_table(simulator, slot, ended[state["step_finished"] : finished], _STARTED | _FINISHED | _TRUTH),
+        finished=_table(
+            simulator, slot, ended[state["step_finished"] : finished], _STARTED | _FINISHED | _TRUTH
+        ),
     )
 
 
@@ -58,10 +60,14 @@ def waiting_table(simulator: Simulator, slot: int, *, with_truth: bool = False) 
     return _table(simulator, slot, simulator.waiting(slot), _TRUTH if with_truth else {})
 
 
-def _table(simulator: Simulator, slot: int, ids: np.ndarray, extra: dict[str, tuple[str, str]]) -> np.recarray:
+def _table(
+    simulator: Simulator, slot: int, ids: np.ndarray, extra: dict[str, tuple[str, str]]
+) -> np.recarray:
     sim, columns = simulator[slot], _KNOWN | extra
     requests = sim.requests.take(ids)
-    table = np.empty(len(ids), [("id", "i8"), ("wait", "f8"), *((name, kind) for name, (_, kind) in columns.items())])
+    table = np.empty(
+        len(ids), [("id", "i8"), ("wait", "f8"), *((name, kind) for name, (_, kind) in columns.items())]
+    )
     table["id"] = ids
     table["wait"] = np.fmin(requests["start"], sim.state["clock"]) - requests["arrival"]
     for name, (field, _) in columns.items():

@@ -48,7 +48,11 @@ class BoxAction(_GridAction):
 
     def action(self, action: Any) -> Any:
         value = np.asarray(action)
-        if value.shape != self._sizes.shape or value.dtype.kind not in "iuf" or not (np.abs(value) <= 1).all():
+        if (
+            value.shape != self._sizes.shape
+            or value.dtype.kind not in "iuf"
+            or not (np.abs(value) <= 1).all()
+        ):
             raise ValueError(f"invalid action {action!r}: give {len(self._sizes)} number(s) from -1 to 1")
         return self._inner(np.minimum(((value + 1) / 2 * self._sizes).astype(np.int64), self._sizes - 1))
 

@@ -1,19 +1,23 @@
 """A scenario's supply of workloads, one for each seed."""
 
-from collections.abc import Hashable
+import copy
+from collections.abc import Hashable, Iterable
 
 from qba_gym.scenario import Engine, Scenario
 from qba_gym.workloads import synthetic
 from qba_gym.workloads.labels import label
 from qba_gym.workloads.requests import MAX_TOKENS, Requests, check_seed, side_stream
-from qba_gym.workloads.windows import Windows
 
 
 class Source:
     def __init__(self, scenario: Scenario) -> None:
         self.scenario = scenario
         workload = scenario.workload
-        self.windows = None if workload.trace is None else Windows(workload)
+        self.windows = None
+        if workload.trace is not None:
+            from qba_gym.workloads.windows import Windows  # pandas and Arrow are slow to import
+
+            self.windows = Windows(workload)
         self.size = self.windows.size if self.windows else workload.requests or synthetic.DEFAULT_REQUESTS
         if workload.warmup >= self.size:
             raise ValueError(
@@ -32,11 +36,25 @@ class Source:
             columns, uniforms = synthetic.generate(workload, seed, *_longest_servable(self.scenario.engine))
         return label(self.scenario, seed, columns, uniforms)
 
+    def narrowed_to(self, seeds: Iterable[int]) -> "Source":
+        """A source for these seeds alone, which a worker can use without the whole trace or its file."""
+        narrow = copy.copy(self)
+        if self.windows:
+            workload = self.scenario.workload.model_copy(update={"trace": self.windows.trace.name})
+            narrow.scenario = self.scenario.model_copy(update={"workload": workload})
+            narrow.windows = self.windows.narrowed_to(seeds, workload)
+        return narrow
+
     def episode_key(self, seed: int) -> Hashable:
         """Equal for seeds that give exactly the same episode."""
         workload, predictor = self.scenario.workload, self.scenario.predictor
         noise = (predictor.short_to_long, predictor.long_to_short, predictor.log_error, predictor.function)
-        if self.windows is None or any(noise) or self.scenario.engine.jitter or isinstance(workload.rate, tuple):
+        if (
+            self.windows is None
+            or any(noise)
+            or self.scenario.engine.jitter
+            or isinstance(workload.rate, tuple)
+        ):
             return seed
         return self.windows.first_row(seed)
 

@@ -68,9 +68,17 @@ def _normal(uniforms: Any, used: int, spare: float) -> tuple[float, int, float]:
     return 0.0, len(uniforms), np.nan
 
 
-@kernel(numba.float64[::1], numba.float64, numba.int64, numba.int64, numba.float64[::1], *[numba.int64[::1]] * 2)
+@kernel(
+    numba.float64[::1], numba.float64, numba.int64, numba.int64, numba.float64[::1], *[numba.int64[::1]] * 2
+)
 def _draw(
-    uniforms: Any, mean_gap: float, max_prompt: int, max_response: int, gaps: Any, prompts: Any, responses: Any
+    uniforms: Any,
+    mean_gap: float,
+    max_prompt: int,
+    max_response: int,
+    gaps: Any,
+    prompts: Any,
+    responses: Any,
 ) -> int:
     """Returns how many uniforms it used: all of them if they ran out."""
     used, spare = 0, np.nan

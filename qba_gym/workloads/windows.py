@@ -2,12 +2,16 @@
 
 import math
 import warnings
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from qba_gym.scenario import MAX_REQUESTS, Workload
 from qba_gym.workloads.requests import MAX_TOKENS, TRAINING_SEEDS, draw_setting
 from qba_gym.workloads.synthetic import MIN_PROMPT
+from qba_gym.workloads.traces.load import at_rate
+from qba_gym.workloads.traces.shared import LARGE_BYTES, open_trace
 
 _GOLDEN_SECTION = 0.381966
 
@@ -16,11 +20,10 @@ class Windows:
     """The split's consecutive runs of `size` requests."""
 
     def __init__(self, workload: Workload) -> None:
-        from qba_gym.workloads.traces.shared import open_trace  # pandas is slow to import
-
         self._workload = workload
-        self._trace = open_trace(workload)
-        rows = len(self._trace.columns["arrival"])
+        self._kept: dict[int, dict[str, np.ndarray]] = {}
+        self.trace = open_trace(workload)
+        rows = len(self.trace.columns["arrival"])
         self._first, end = (round(share * rows) for share in workload.split)
         self._rows = end - self._first
         self.size = workload.requests or self._rows
@@ -36,8 +39,21 @@ class Windows:
         self._stride = max(1, round(self.count * _GOLDEN_SECTION))
         while math.gcd(self._stride, self.count) != 1:
             self._stride += 1
-        if notes := [*self._trace.notes, *self._clipping_notes()]:
-            warnings.warn(f"{self._trace.name}: {'; '.join(notes)}", stacklevel=2)
+        if notes := [*self.trace.notes, *self._clipping_notes()]:
+            warnings.warn(f"{self.trace.name}: {'; '.join(notes)}", stacklevel=2)
+
+    def __getstate__(self) -> dict[str, Any]:
+        is_large = sum(column.nbytes for column in self.trace.columns.values()) >= LARGE_BYTES
+        return {**vars(self), "trace": None if is_large else self.trace}
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        vars(self).update(stored, trace=stored["trace"] or open_trace(stored["_workload"]))
+
+    def narrowed_to(self, seeds: Iterable[int], workload: Workload) -> "Windows":
+        narrow = object.__new__(Windows)
+        kept = {self.first_row(seed): self._window(seed) for seed in seeds}
+        vars(narrow).update(vars(self), _workload=workload, _kept=kept, trace=self.trace._replace(columns={}))
+        return narrow
 
     def first_row(self, seed: int) -> int:
         if seed in TRAINING_SEEDS:  # any offset, so that a short trace still gives varied episodes
@@ -48,19 +64,22 @@ class Windows:
         """Which of the non-overlapping windows this seed's episode starts in."""
         return (self.first_row(seed) - self._first) // self.size
 
-    def rows(self, seed: int) -> dict[str, np.ndarray]:
-        """The seed's window as the trace has it."""
+    def _window(self, seed: int) -> dict[str, np.ndarray]:
         first = self.first_row(seed)
-        return {name: column[first : first + self.size] for name, column in self._trace.columns.items()}
+        if first in self._kept:
+            return dict(self._kept[first])
+        return {name: column[first : first + self.size] for name, column in self.trace.columns.items()}
 
     def take(self, seed: int) -> dict[str, np.ndarray]:
-        workload, columns = self._workload, self.rows(seed)
+        workload, columns = self._workload, self._window(seed)
         arrival = columns["arrival"] - columns["arrival"][0]
         if workload.rate is not None:
             arrival = at_rate(arrival, draw_setting(workload.rate, seed, "rate"))
         columns["arrival"] = arrival
         for name, shortest in self._shortest().items():
-            scaled = np.clip(columns[name] * workload.token_scale, shortest, workload.max_tokens or MAX_TOKENS)
+            scaled = np.clip(
+                columns[name] * workload.token_scale, shortest, workload.max_tokens or MAX_TOKENS
+            )
             columns[name] = scaled.astype(np.int64)
         if "predicted_tokens" in columns:
             columns["predicted_tokens"] = columns["predicted_tokens"] * workload.token_scale
@@ -73,23 +92,13 @@ class Windows:
         scale, longest = self._workload.token_scale, self._workload.max_tokens or MAX_TOKENS
         too_long = too_short = np.zeros(self._rows, bool)
         for name, shortest in self._shortest().items():
-            lengths = self._trace.columns[name][self._first : self._first + self._rows]
+            lengths = self.trace.columns[name][self._first : self._first + self._rows]
             too_long = too_long | (lengths >= (longest + 1) / scale)
             too_short = too_short | (lengths < shortest / scale)
         notes = {
             f"clipped to workload.max_tokens = {longest:,} (None turns this off)": too_long,
             f"raised to {MIN_PROMPT} prompt tokens or 1 response token after scaling": too_short,
         }
-        return [f"{rows.sum():,} of {self._rows:,} requests {note}" for note, rows in notes.items() if rows.any()]
-
-
-def at_rate(arrival: np.ndarray, rate: float) -> np.ndarray:
-    """Times from 0, stretched or compressed so that requests / span is `rate`."""
-    if len(arrival) == 1:
-        return arrival
-    if arrival[-1] == 0:
-        raise ValueError(
-            f"these {len(arrival):,} requests all arrive at once, so no stretch gives them a rate; remove "
-            "the rate, or take more requests"
-        )
-    return arrival * (len(arrival) / rate / arrival[-1])
+        return [
+            f"{rows.sum():,} of {self._rows:,} requests {note}" for note, rows in notes.items() if rows.any()
+        ]

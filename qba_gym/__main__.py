@@ -1,0 +1,3 @@
+from qba_gym.cli import main
+
+main()

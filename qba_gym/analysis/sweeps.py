@@ -1,0 +1,197 @@
+"""Policies over a grid of settings and seeds, in parallel."""
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from qba_gym._checks import unknown
+from qba_gym._files import PathLike
+from qba_gym._progress import progress_bar
+from qba_gym.analysis.agent import portable
+from qba_gym.analysis.blocks import run_block
+from qba_gym.analysis.journal import open_journal
+from qba_gym.analysis.simulation import (
+    Policy,
+    as_table,
+    check_seeds,
+    identify,
+    name_policies,
+    warn_of_repeats,
+)
+from qba_gym.analysis.tables import check_table_path, write_table
+from qba_gym.analysis.workers import run_tasks
+from qba_gym.baselines.names import BASELINES, settings_of, with_settings
+from qba_gym.scenario import SECTIONS, SLO, Scenario, given_settings, resolve
+from qba_gym.workloads.requests import REPORTING_SEEDS
+from qba_gym.workloads.source import Source
+
+MAX_EPISODES = 10_000_000
+_BLOCK_SEEDS, _BLOCK_REQUESTS = 25, 500_000
+_POLICY = "policy."
+_SLO = "objective.slo."
+_GRID_KEYS = (
+    "scenario",
+    *(f"{section}.{key}" for section, model in SECTIONS.items() for key in model.model_fields),
+    *(_SLO + key for key in SLO.model_fields),
+    *dict.fromkeys(_POLICY + key for baseline in BASELINES.values() for key in settings_of(baseline)),
+)
+
+
+class _Variant(NamedTuple):
+    name: str
+    run: int
+    settings: dict[str, Any]
+    policy: Policy
+
+
+def sweep(
+    policies: Any,
+    grid: Mapping[str, Iterable[Any]] | None = None,
+    seeds: Iterable[int] = REPORTING_SEEDS,
+    *,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    jobs: int | None = None,
+    cluster: str | None = None,
+    progress: bool = True,
+    **scenario: Any,
+) -> pd.DataFrame:
+    """`evaluate` at every point of a grid such as `{"workload.rate": [28, 32], "policy.k": [2, 5]}`.
+
+    The table gains a column for each key. A `policy.` key applies to the baselines that have that setting.
+    The work runs on `jobs` local processes (default: all cores), or on the Dask scheduler at `cluster`.
+    With `out` (.csv or .parquet) the table is saved, and an interrupted sweep resumes when called again.
+    """
+    path = None if out is None else check_table_path(out, overwrite)
+    seeds, axes = check_seeds(seeds), _check_grid(grid)
+    named = name_policies(policies)
+    if math.prod(map(len, axes.values())) * len(seeds) * len(named) > MAX_EPISODES:
+        raise ValueError(f"this sweep has over {MAX_EPISODES:,} episodes; use a smaller grid or fewer seeds")
+    variants = _variants(named, {key: values for key, values in axes.items() if key.startswith(_POLICY)})
+    points = _points({key: values for key, values in axes.items() if not key.startswith(_POLICY)})
+    sources = [Source(_scenario_at(point, scenario)) for point in points]
+    warn_of_repeats(sources[0], seeds)
+    blocks = [(point, block) for point, source in enumerate(sources) for block in _blocks(source, seeds)]
+    runnable = [portable(variant.policy) for variant in variants]
+
+    with contextlib.ExitStack() as stack:
+        labels = [variant[:3] for variant in variants]
+        journal = path and stack.enter_context(open_journal(path, [labels, runnable, sources, seeds]))
+        results = dict(journal.finished) if journal else {}
+        tasks = {
+            key: functools.partial(run_block, sources[point].narrowed_to(block), runnable, block)
+            for key, (point, block) in enumerate(blocks)
+            if key not in results
+        }
+        with progress_bar("simulating", len(blocks), progress) as bar:
+            bar.show(len(results))
+            for key, result in run_tasks(tasks, jobs, cluster):
+                results[key] = result
+                if journal:
+                    journal.add(key, result)
+                bar.advance()
+
+        rows: dict[tuple[int, int], list[dict[str, Any]]] = {}
+        for key, (point, block) in enumerate(blocks):
+            for position, (name, run, settings, policy) in enumerate(variants):
+                rows.setdefault((point, position), []).extend(
+                    {
+                        **identify(name, run, policy, seed, sources[point]),
+                        **points[point],
+                        **settings,
+                        **metrics,
+                    }
+                    for seed, metrics in zip(block, results[key][position], strict=True)
+                )
+        table = as_table([row for group in rows.values() for row in group], list(axes))
+        if path:
+            write_table(table, path)
+    return table
+
+
+def _check_grid(grid: Mapping[str, Iterable[Any]] | None) -> dict[str, list[Any]]:
+    if not isinstance(grid, Mapping | None):
+        raise ValueError(f"grid must be a dict such as {{'workload.rate': [28, 32]}}, not {grid!r:.80}")
+    axes = {}
+    for key, values in (grid or {}).items():
+        if key not in _GRID_KEYS:
+            meant = [known for known in _GRID_KEYS if known.endswith(f".{key}")]
+            raise ValueError(
+                f"write the grid key {key!r} as {meant[0]!r}"
+                if meant
+                else unknown("grid key", key, _GRID_KEYS)
+            )
+        if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+            raise ValueError(f"the grid's {key} must be a list of values, not {values!r:.80}")
+        axes[key] = [_cell(key, value) for value in itertools.islice(values, MAX_EPISODES + 1)]
+        if not 0 < len(set(axes[key])) == len(axes[key]):
+            raise ValueError(f"the grid's {key} must list one or more values, each once")
+    return axes
+
+
+def _cell(key: str, value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, list | tuple):
+        return tuple(_cell(key, item) for item in value)
+    if hasattr(value, "__fspath__"):
+        return str(value)
+    if not isinstance(value, int | float | str | None):
+        raise ValueError(
+            f"the grid's {key} must hold numbers, names or paths, not {type(value).__name__} objects"
+        )
+    return value
+
+
+def _points(axes: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def _variants(policies: Mapping[str, Sequence[Policy]], axes: Mapping[str, list[Any]]) -> list[_Variant]:
+    variants = []
+    for name, runs in policies.items():
+        for run, policy in enumerate(runs):
+            own = {
+                key: values
+                for key, values in axes.items()
+                if key.removeprefix(_POLICY) in settings_of(policy)
+            }
+            for point in _points(own):
+                settings = {key.removeprefix(_POLICY): value for key, value in point.items()}
+                variants.append(
+                    _Variant(name, run, point, with_settings(policy, settings) if point else policy)
+                )
+    for key in axes:
+        if not any(key in variant.settings for variant in variants):
+            raise ValueError(f"none of these policies has the setting {key}; remove it from the grid")
+    return variants
+
+
+def _scenario_at(point: Mapping[str, Any], keywords: Mapping[str, Any]) -> Scenario:
+    """The call's keywords with a grid point over them. They are merged first, as each may need the other."""
+    merged = dict(keywords)
+    for key, value in point.items():
+        section, _, setting = key.partition(".")
+        if key == "scenario":
+            merged[key] = value
+        elif not key.startswith(_SLO):
+            merged[section] = {**given_settings(section, merged.get(section)), setting: value}
+    scenario = resolve(**merged)
+    limits = {key.removeprefix(_SLO): value for key, value in point.items() if key.startswith(_SLO)}
+    return (
+        resolve(scenario, objective={"slo": {**dict(scenario.objective.slo or {}), **limits}})
+        if limits
+        else scenario
+    )
+
+
+def _blocks(source: Source, seeds: list[int]) -> list[list[int]]:
+    """The same for any number of workers, so that results and journals are too."""
+    size = max(1, min(_BLOCK_SEEDS, _BLOCK_REQUESTS // source.size))
+    return [seeds[first : first + size] for first in range(0, len(seeds), size)]

@@ -1,0 +1,33 @@
+"""Result tables as files."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from qba_gym._files import PathLike, check_new, replacing
+
+FORMAT_VERSION = 1
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def check_table_path(path: PathLike, overwrite: bool) -> Path:
+    if Path(path).suffix.lower() not in (".csv", ".parquet"):
+        raise ValueError(f"cannot tell the format of {path}; end its name in .csv or .parquet")
+    return check_new(path, overwrite)
+
+
+def write_table(table: pd.DataFrame, path: Path, float_format: str | None = None) -> None:
+    with replacing(path) as scratch:
+        if path.suffix.lower() == ".parquet":
+            mixed = {name: "string" for name, kind in table.dtypes.items() if kind == "object"}
+            stored = table.astype(mixed)
+            stored.attrs = {"format_version": FORMAT_VERSION}
+            stored.to_parquet(scratch, index=False)
+        else:
+            text = {name: table[name].map(_inert) for name in table.select_dtypes(exclude=["number", "bool"])}
+            table.assign(**text).to_csv(scratch, index=False, float_format=float_format)
+
+
+def _inert(value: object) -> object:
+    """A spreadsheet would run a name such as =1+1 as a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value

@@ -1,0 +1,69 @@
+"""Running tasks in this process, on local cores or on a Dask cluster."""
+
+import importlib.util
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any
+
+import joblib
+
+from qba_gym._checks import whole_number
+
+_ATTEMPTS = 3
+_CONNECT_SECONDS = 10
+_WORKER_SECONDS = 60
+
+Tasks = Mapping[int, Callable[[], Any]]
+
+
+def run_tasks(tasks: Tasks, jobs: int | None, cluster: str | None) -> Iterator[tuple[int, Any]]:
+    """Yield each task's key and result as it finishes. The tasks of a worker that dies run again."""
+    if cluster is not None:
+        return _on_cluster(tasks, cluster)
+    jobs = joblib.cpu_count() if jobs in (None, -1) else whole_number("jobs", jobs, 1, 1024)
+    return _on_cores(tasks, jobs if len(tasks) > 1 else 1)
+
+
+def _keyed(key: int, task: Callable[[], Any]) -> tuple[int, Any]:
+    return key, task()
+
+
+def _on_cores(tasks: Tasks, jobs: int) -> Iterator[tuple[int, Any]]:
+    remaining = dict(tasks)
+    for _ in range(_ATTEMPTS):
+        parallel = joblib.Parallel(jobs, return_as="generator_unordered", batch_size=1, max_nbytes=None)
+        try:
+            for key, result in parallel([joblib.delayed(_keyed)(*item) for item in remaining.items()]):
+                del remaining[key]
+                yield key, result
+            return
+        except BrokenProcessPool:
+            continue
+    raise OSError(f"worker processes died {_ATTEMPTS} times, perhaps for lack of memory; use fewer jobs")
+
+
+def _on_cluster(tasks: Tasks, address: str) -> Iterator[tuple[int, Any]]:
+    if not importlib.util.find_spec("distributed"):
+        raise ModuleNotFoundError(
+            "a cluster needs Dask; in the qba-gym folder, run: pip install '.[cluster]'"
+        )
+    if not isinstance(address, str) or not address.strip():
+        raise ValueError(
+            f"cluster must be a Dask scheduler's address, such as 'tcp://host:8786', not {address!r}"
+        )
+    import distributed
+
+    try:
+        client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except OSError:
+        raise OSError(
+            f"no Dask scheduler answers at {address}; start `dask scheduler`, or check the address"
+        ) from None
+    with client:
+        try:
+            client.wait_for_workers(1, timeout=_WORKER_SECONDS)
+        except TimeoutError:
+            raise OSError(f"the cluster at {address} has no workers; start `dask worker {address}`") from None
+        futures = [client.submit(_keyed, *item, pure=False) for item in tasks.items()]
+        for future in distributed.as_completed(futures, loop=client.loop):
+            yield future.result()

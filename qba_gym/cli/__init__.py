@@ -1,0 +1,59 @@
+"""The `qba-gym` command. Each command imports what it needs, so that `--help` is instant."""
+
+import re
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+import qba_gym
+from qba_gym.cli import experiments, policies, traffic
+
+app = typer.Typer(
+    help="Simulate, compare and learn request schedulers for LLM serving.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _command in (
+    *(policies.evaluate, policies.tune, policies.train),
+    *(experiments.sweep, experiments.paper, experiments.bench),
+    *(traffic.trace, traffic.calibrate, traffic.capacity),
+):
+    app.command()(_command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(qba_gym.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    shown: set[str] = set()
+
+    def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+        if str(message) not in shown:
+            shown.add(str(message))
+            print(f"warning: {message}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show_warning
+        try:
+            app()
+        except (ValueError, OSError, ModuleNotFoundError) as error:
+            message = re.sub(r"^\[Errno \w+\] ", "", str(error))
+            sys.exit(f"error: {message}")
+        except MemoryError:
+            sys.exit("error: out of memory; use fewer requests, seeds or envs")

@@ -1,0 +1,101 @@
+"""Commands that run many episodes: sweeps, the paper and the benchmark."""
+
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from qba_gym.cli import options, output
+from qba_gym.cli.options import Jobs, Json, Overwrite, Policies, Seeds, with_scenario
+
+Cluster = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler, as in tcp://host:8786.")
+]
+
+
+@with_scenario
+def sweep(
+    policies: Policies = None,
+    grid: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=VALUES", help="An axis, as in workload.rate=26:40:2 or policy.k=2,5,8. Repeatable."
+        ),
+    ] = None,
+    seeds: Seeds = "42-141",
+    out: Annotated[
+        Path | None,
+        typer.Option(help="Save every episode (.csv or .parquet). Run again to resume after a stop."),
+    ] = None,
+    jobs: Jobs = None,
+    cluster: Cluster = None,
+    as_json: Json = False,
+    overwrite: Overwrite = False,
+    *,
+    keywords: dict[str, Any],
+) -> None:
+    """Run policies over a grid of scenario or policy settings."""
+    from qba_gym.analysis import comparison, sweeps
+
+    axes, checked_seeds = options.parse_grid(grid), options.parse_seeds(seeds)
+    named = options.parse_policies(policies, keywords)
+    table = sweeps.sweep(
+        named, axes, checked_seeds, out=out, overwrite=overwrite, jobs=jobs, cluster=cluster, **keywords
+    )
+    with warnings.catch_warnings(action="ignore"):  # repeated windows have just been reported
+        summary = comparison.compare(table)
+    output.print_json(summary) if as_json else output.print_comparison(summary, None)
+    if out:
+        output.say_saved(out)
+
+
+def paper(
+    out: Annotated[Path, typer.Option(help="The folder for the tables and figures.")] = Path("runs/paper"),
+    trace: Annotated[
+        str,
+        typer.Option(
+            help="The trace for Table II, or 'none'. The paper samples Azure's 2024 conversation file."
+        ),
+    ] = "azure2023-conv",
+    agent: Annotated[
+        list[str] | None, typer.Option(help="Add an agent or baseline to the figures. Repeatable.")
+    ] = None,
+    seeds: Seeds = "42-141",
+    requests: Annotated[int, typer.Option(help="Requests an episode.")] = 5000,
+    jobs: Jobs = None,
+    cluster: Cluster = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Reproduce the paper: the surrogate, Figures 2–5 and Table II."""
+    from qba_gym.analysis.paper.report import reproduce
+
+    extra = options.parse_policies(agent, {}) if agent else {}
+    source = None if trace.lower() == "none" else trace
+    for path in reproduce(out, extra, options.parse_seeds(seeds), requests, source, jobs, cluster, overwrite):
+        output.say_saved(path)
+
+
+def bench(
+    seconds: Annotated[float, typer.Option(min=0.01, max=600, help="How long to measure each figure.")] = 2.0,
+    as_json: Json = False,
+) -> None:
+    """Measure speed on one core, against CartPole-v1 in the same run."""
+    from qba_gym.analysis import bench as benchmark
+
+    figures = benchmark.bench(seconds)
+    contests = {
+        "serving_steps": ("QBAServing-v0, steps", "cartpole_steps"),
+        "admission_steps": ("QBAAdmission-v0, steps", "cartpole_steps"),
+        "serving_vector_steps": ("QBAServing-v0 × 64, steps", "cartpole_vector_steps"),
+        "simulate_batches": ("simulate, batches", "cartpole_steps"),
+    }
+    ratios = {name: figures[name] / figures[rival] for name, (_, rival) in contests.items()}
+    if as_json:
+        return output.print_json(figures | {f"{name}_ratio": ratio for name, ratio in ratios.items()})
+    rows = [
+        [label, f"{figures[name]:,.0f}", f"{figures[rival]:,.0f}", f"{ratios[name]:.1f}×"]
+        for name, (label, rival) in contests.items()
+    ]
+    note = f"Warm start: {figures['warm_start_seconds']:.2f} s. Memory: {figures['bytes_per_request']:.0f} bytes a request."
+    output.print_table(["", "per second", "CartPole steps", "ratio"], rows, note)

@@ -1,0 +1,186 @@
+"""Options that several commands share, and the parsing of their values."""
+
+import functools
+import inspect
+import re
+import tomllib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+SEEDS_HELP = "Workload seeds: ranges with both ends, or single seeds, separated by commas."
+POLICIES_HELP = (
+    "Baselines (fcfs, psf, aa, qba, hrrn, shortest-prompt, shortest-predicted, oracle-sjf), with settings as in "
+    "qba:k=3,gamma=0.9, or qba:tuned for the best on the validation seeds; shipped agents such as ppo-k; a training "
+    "run's folder; or a folder of runs of one recipe.  [default: fcfs psf aa qba]"
+)
+_MAX_LISTED = 1_000_000
+
+Policies = Annotated[list[str] | None, typer.Argument(help=POLICIES_HELP, show_default=False)]
+Seeds = Annotated[str, typer.Option(help=SEEDS_HELP)]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace output files that exist.")]
+Jobs = Annotated[int | None, typer.Option(help="Worker processes.  [default: all cores]", show_default=False)]
+Plot = Annotated[Path | None, typer.Option(help="Save a plot (.png, .pdf or .svg).")]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="OURS=THEIRS", help="Name the log's columns, as in arrival=ts,prompt_tokens=in. Repeatable."
+    ),
+]
+TimeUnit = Annotated[str | None, typer.Option(help="The unit of the log's times: s, ms, us or ns.")]
+
+
+def _section(name: str, example: str) -> Any:
+    return Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help=f"Set the {name}, as in {example}. Repeatable."),
+    ]
+
+
+_SCENARIO_OPTIONS = {
+    "scenario": Annotated[str | None, typer.Option(help="A preset's name or a TOML file.  [default: paper]")],
+    "trace": Annotated[
+        str | None, typer.Option(help="Replay a request log, or azure2023-conv or azure2023-code.")
+    ],
+    "rate": Annotated[
+        float | None, typer.Option(help="Requests a second.  [default: 32, or the trace's own]")
+    ],
+    "requests": Annotated[
+        int | None, typer.Option(help="Requests an episode.  [default: 5000, or the whole trace]")
+    ],
+    "workload": _section("workload", "token_scale=0.44 or split=[0.7,1]"),
+    "predictor": _section("predictor", "long_to_short=0.2"),
+    "engine": _section("engine", "kv_overflow=preempt"),
+    "objective": _section("objective", "slo.ttft=2"),
+}
+
+
+def with_scenario(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the scenario's options. It receives them as the library's keywords, in `keywords`."""
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        given = {name: value for name in _SCENARIO_OPTIONS if (value := arguments.pop(name)) is not None}
+        shortcuts = {name: given.pop(name) for name in ("trace", "rate", "requests") if name in given}
+        keywords = {
+            name: value if name == "scenario" else parse_settings(value) for name, value in given.items()
+        }
+        if twice := set(shortcuts) & set(keywords.get("workload", ())):
+            raise ValueError(f"--{min(twice)} is also set through --workload; keep one")
+        if shortcuts:
+            keywords["workload"] = keywords.get("workload", {}) | shortcuts
+        command(**arguments, keywords=keywords)
+
+    own = [
+        parameter for name, parameter in inspect.signature(command).parameters.items() if name != "keywords"
+    ]
+    added = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+        for name, kind in _SCENARIO_OPTIONS.items()
+    ]
+    run.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
+    return run
+
+
+def assignments(texts: Iterable[str] | None) -> dict[str, str]:
+    """Each KEY=VALUE, where one text may hold several, separated by commas."""
+    pairs: dict[str, str] = {}
+    for text in texts or ():
+        for part in [text] if re.search(r"[{'\"]", text) else re.split(r",(?=\s*[A-Za-z_][\w.]*=)", text):
+            key, equals, value = (piece.strip() for piece in part.partition("="))
+            if not (key and equals and value):
+                raise ValueError(f"cannot read {part!r}; write KEY=VALUE")
+            if key in pairs:
+                raise ValueError(f"{key} is given twice; keep one")
+            pairs[key] = value
+    return pairs
+
+
+def parse_settings(texts: Iterable[str]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for key, text in assignments(texts).items():
+        outer, dot, inner = key.partition(".")
+        if not dot:
+            settings[key] = parse_value(text)
+        elif isinstance(settings.setdefault(outer, {}), dict):
+            settings[outer][inner] = text if outer == "columns" else parse_value(text)
+        else:
+            raise ValueError(f"{outer} is given twice; keep one")
+    return settings
+
+
+def parse_value(text: str) -> Any:
+    """A TOML value, a Python spelling of one, or else the text itself."""
+    spelled = {"none": "none", "true": True, "false": False}
+    if text.lower() in spelled:
+        return spelled[text.lower()]
+    tidied = re.sub(r"(?<![\d\w])\.(?=\d)", "0.", text)
+    for candidate in (tidied, f"[{tidied.strip('()')}]" if re.search(r"\d\s*,\s*\d", text) else text):
+        try:
+            return tomllib.loads(f"value = {candidate}")["value"]
+        except tomllib.TOMLDecodeError:
+            continue
+    return text
+
+
+def parse_grid(texts: Iterable[str] | None) -> dict[str, list[Any]]:
+    """KEY=a,b,c, where an item may be a range with both ends, FIRST:LAST or FIRST:LAST:STEP."""
+    grid = {}
+    for key, listed in assignments(texts).items():
+        grid[key] = [value for item in listed.strip("[]").split(",") for value in _expand(item.strip())]
+    return grid
+
+
+def _expand(item: str) -> list[Any]:
+    parts = [parse_value(part) for part in item.split(":")]
+    if len(parts) not in (2, 3) or not all(isinstance(part, int | float) for part in parts):
+        return [parse_value(item)]
+    first, last, step = [*parts, 1][:3]
+    if not step > 0 or not 0 <= (last - first) / step < _MAX_LISTED:
+        raise ValueError(f"cannot read the range {item!r}; write FIRST:LAST or FIRST:LAST:STEP, rising")
+    return [round(first + index * step, 12) for index in range(int((last - first) / step + 1e-9) + 1)]
+
+
+def parse_seeds(text: str) -> list[int]:
+    seeds: list[int] = []
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*(\d{1,10})(?:\s*(?:[-–:]|\.\.)\s*(\d{1,10}))?\s*", part)
+        if not match or not 0 <= int(match[2] or match[1]) - int(match[1]) < _MAX_LISTED:
+            raise ValueError(
+                f"cannot read the seeds {text!r}; write a range such as 42-141, or a list such as 1,2,3"
+            )
+        seeds += range(int(match[1]), int(match[2] or match[1]) + 1)
+    return seeds
+
+
+def parse_policies(texts: list[str] | None, keywords: dict[str, Any]) -> dict[str, Any]:
+    from qba_gym._checks import unknown
+    from qba_gym.agents import store
+    from qba_gym.baselines import names
+
+    policies: dict[str, Any] = {}
+    for text in dict.fromkeys(texts) if texts else names.PAPER_RULES:
+        if names.names_a_baseline(text) and text.endswith(":tuned"):
+            from qba_gym.analysis.tuning import tune
+
+            policy: Any = tune(names.parse_baseline(text.removesuffix(":tuned")), **keywords).best
+            label = f"{names.label_of(policy)} tuned"
+        elif names.names_a_baseline(text):
+            policy = names.parse_baseline(text)
+            label = names.label_of(policy)
+        elif text in store.shipped_names() or Path(text).exists():
+            runs = (
+                sorted(Path(text).glob(f"*/{store.DESCRIPTION}")) if text not in store.shipped_names() else []
+            )
+            policy = [store.load(run) for run in runs or [text]]  # type: ignore[list-item]
+            label = Path(text).resolve().name if Path(text).resolve().name not in policies else text
+        else:
+            raise ValueError(
+                f"{unknown('policy', text, [*names.BASELINES, *store.shipped_names()])}, or give a run's folder"
+            )
+        policies[label] = policy
+    return policies

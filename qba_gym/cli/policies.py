@@ -1,0 +1,165 @@
+"""Commands that compare, tune and train policies."""
+
+import dataclasses
+import sys
+import time
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from qba_gym.cli import options, output
+from qba_gym.cli.options import Jobs, Json, Overwrite, Plot, Policies, Seeds, with_scenario
+
+_BEST_SHOWN = 10
+
+
+@with_scenario
+def evaluate(
+    policies: Policies = None,
+    seeds: Seeds = "42-141",
+    against: Annotated[
+        str | None, typer.Option(help="The policy to compare with.  [default: QBA, or the first]")
+    ] = None,
+    as_json: Json = False,
+    csv: Annotated[
+        Path | None, typer.Option(help="Save every metric of every episode (.csv or .parquet).")
+    ] = None,
+    plot: Plot = None,
+    overwrite: Overwrite = False,
+    *,
+    keywords: dict[str, Any],
+) -> None:
+    """Compare policies on the same workloads."""
+    from qba_gym._progress import progress_bar
+    from qba_gym.analysis import plots, simulation, tables
+    from qba_gym.analysis.comparison import compare
+    from qba_gym.scenario import resolve
+    from qba_gym.workloads.source import Source
+
+    csv, plot = (
+        csv and tables.check_table_path(csv, overwrite),
+        plot and plots.check_plot_path(plot, overwrite),
+    )
+    checked_seeds, source = simulation.check_seeds(options.parse_seeds(seeds)), Source(resolve(**keywords))
+    named = simulation.name_policies(options.parse_policies(policies, keywords))
+    against = _reference(against, list(named), policies or list(named))
+    with progress_bar("evaluating", sum(map(len, named.values())) * len(checked_seeds)) as bar:
+        table = simulation.tabulate(named, checked_seeds, source, bar.advance)
+    with warnings.catch_warnings(action="ignore"):  # repeated windows have just been reported
+        summary = compare(table, against)
+    output.print_json(summary) if as_json else output.print_comparison(summary, against)
+    if csv:
+        tables.write_table(table, csv)
+        output.say_saved(csv)
+    if plot:
+        plots.save_figure(plots.trade_off_figure(summary), plot)
+        output.say_saved(plot)
+
+
+def _reference(wanted: str | None, labels: list[str], typed: list[str]) -> str:
+    from qba_gym._checks import unknown
+
+    if wanted is None:
+        return "QBA" if "QBA" in labels else labels[0]
+    spellings = dict(zip(dict.fromkeys(typed), labels, strict=False)) | {label: label for label in labels}
+    for spelling, label in spellings.items():
+        if spelling.lower() == wanted.lower():
+            return label
+    raise ValueError(unknown("policy for --against", wanted, labels))
+
+
+@with_scenario
+def tune(
+    baseline: Annotated[
+        str, typer.Argument(help="qba, aa or hrrn, with any settings to hold, as in qba:gamma=0.9.")
+    ] = "qba",
+    grid: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUES", help="Values to try, as in k=1:20 or gamma=0.8,0.9. Repeatable."),
+    ] = None,
+    metric: Annotated[
+        str, typer.Option(help="The metric to optimise, such as p99_ttft or goodput.")
+    ] = "cost",
+    seeds: Seeds = "1000-1099",
+    jobs: Jobs = None,
+    as_json: Json = False,
+    csv: Annotated[Path | None, typer.Option(help="Save every setting's means (.csv or .parquet).")] = None,
+    overwrite: Overwrite = False,
+    *,
+    keywords: dict[str, Any],
+) -> None:
+    """Find a baseline's best fixed settings on the validation seeds: the answer to "which k?"."""
+    from qba_gym.analysis import tables, tuning
+    from qba_gym.baselines.names import parse_baseline, settings_of
+
+    csv = csv and tables.check_table_path(csv, overwrite)
+    start = parse_baseline(baseline)
+    held = options.assignments(filter(None, [baseline.partition(":")[2]]))
+    axes = options.parse_grid(grid) or {
+        key: tuning.DEFAULT_GRID[key] for key in settings_of(start) if key not in held
+    }
+    if held and not axes:
+        raise ValueError(f"{baseline} holds every setting, so there is nothing to tune; leave one out")
+    tuned = tuning.tune(start, axes, metric=metric, seeds=options.parse_seeds(seeds), jobs=jobs, **keywords)
+    best = dataclasses.asdict(tuned.best)  # type: ignore[call-overload]
+    if as_json:
+        output.print_json({"best": best, "metric": metric, "score": tuned.score, "table": tuned.table})
+    else:
+        shown = [name for name in dict.fromkeys([metric, "cost", *output.COLUMNS]) if name in tuned.table]
+        rows = [
+            [*(f"{row[key]:g}" for key in axes), *(output.number(row[name], name) for name in shown)]
+            for _, row in tuned.table.head(_BEST_SHOWN).iterrows()
+        ]
+        spelled = (
+            f"{baseline.partition(':')[0]}:{','.join(f'{key}={value:g}' for key, value in best.items())}"
+        )
+        note = f"Best {metric} of {len(tuned.table)} settings, on seeds {seeds}: {spelled}"
+        output.print_table([*axes, *(output.COLUMNS.get(name, name) for name in shown)], rows, note)
+    if csv:
+        tables.write_table(tuned.table, csv)
+        output.say_saved(csv)
+
+
+@with_scenario
+def train(
+    recipe: Annotated[
+        Path | None, typer.Argument(help="A TOML recipe.  [default: the agent sets QBA's k]")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A new folder for the run.  [default: runs/<date and time>]")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="The training seed.  [default: the recipe's]")] = None,
+    steps: Annotated[
+        int | None, typer.Option(help="Train for this many env steps.  [default: the recipe's]")
+    ] = None,
+    minutes: Annotated[float | None, typer.Option(help="Train for this long instead.")] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Continue the run in --out from its last checkpoint.")
+    ] = False,
+    as_json: Json = False,
+    *,
+    keywords: dict[str, Any],
+) -> None:
+    """Train a PPO agent, and keep its best checkpoint by validation cost."""
+    from qba_gym import agents
+    from qba_gym._files import read_json
+    from qba_gym.agents.store import DESCRIPTION
+
+    if resume and out is None:
+        raise ValueError("--resume needs the run's folder; add --out FOLDER")
+    out = (out or Path("runs") / time.strftime("%Y%m%d-%H%M%S")).expanduser()
+    try:
+        agents.train(recipe, out=out, seed=seed, steps=steps, minutes=minutes, resume=resume, **keywords)
+    except KeyboardInterrupt:
+        if out.exists():
+            print(f"stopped; continue with: qba-gym train --out {out} --resume", file=sys.stderr)
+        raise
+    description = read_json(out / DESCRIPTION)
+    if as_json:
+        output.print_json({"folder": str(out), **description})
+    else:
+        print(f"The agent in {out} has validation cost {description['validation_cost']:.4g}.")
+        print(f"Compare it (add any scenario options): qba-gym evaluate qba qba:tuned {out}")
+        print(f"See its training: tensorboard --logdir {out}")

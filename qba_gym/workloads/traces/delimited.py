@@ -1,0 +1,139 @@
+"""CSV and its relatives. Arrow reads while the rows are clean, and Python's csv takes over where they are not."""
+
+import csv
+import itertools
+import re
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.csv
+
+from qba_gym._files import encoding_of
+from qba_gym.workloads.traces import streams
+from qba_gym.workloads.traces.errors import TraceError
+from qba_gym.workloads.traces.formats import find_layout, plain, unrecognised
+from qba_gym.workloads.traces.tables import CHUNK_ROWS, Chunk, Table
+
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN = 100  # lines
+_PADDING_AFTER_QUOTE = re.compile(rf'" +(?=[{_DELIMITERS}\r\n]|$)')
+_BLOCK = 16 << 20
+_TIME_TYPES = (pa.timestamp("ns", "UTC"), pa.timestamp("ns"), pa.int64(), pa.float64())
+
+
+def from_delimited(path: Path, columns: Mapping[str, str]) -> Table:
+    streams.check_limits(path)
+    csv.field_size_limit(max(csv.field_size_limit(), streams.MAX_LINE_BYTES))
+    widest: list[str] = []
+    for number, line in itertools.islice(streams.numbered_lines(path), _HEADER_WITHIN):
+        for delimiter in _DELIMITERS:
+            header = next(csv.reader([line[: 1 << 16]], delimiter=delimiter, skipinitialspace=True), [])
+            if layout := find_layout(header, columns):
+                reader = _Reader(path, delimiter, header, number, layout.positions)
+                return Table(header, layout, reader.chunks, "line", delimiter)
+            if sum(map(bool, header)) > sum(map(bool, widest)):
+                widest = header
+    if not any(name.strip() for name in widest):
+        raise TraceError("it is empty")
+    raise unrecognised(widest, columns)
+
+
+class _Reader:
+    def __init__(
+        self, path: Path, delimiter: str, header: list[str], header_line: int, positions: dict[str, int]
+    ) -> None:
+        self._path, self._delimiter, self._header = path, delimiter, header
+        self._lines_read, self._positions = header_line, positions
+
+    def chunks(self, roles: Iterable[str]) -> Iterator[Chunk]:
+        positions = {role: self._positions[role] for role in roles}
+        head = streams.head_of(self._path)
+        # Semicolons suggest decimal commas, where Arrow would misread 1.500.
+        is_plain = (
+            encoding_of(head) != "utf-16"
+            and self._delimiter != ";"
+            and b"\r" not in head[:-1].replace(b"\r\n", b"")
+        )
+        if not is_plain or not (yield from self._clean_chunks(positions)):
+            yield from self._careful_chunks(positions)
+
+    def _clean_chunks(self, positions: dict[str, int]) -> Generator[Chunk, None, bool]:
+        """Returns whether it reached the end of the file."""
+        time_types = list(_TIME_TYPES)
+        with streams.open_bytes(self._path) as file:
+            for _ in range(self._lines_read):
+                file.readline()
+            buffer = bytearray(_BLOCK)
+            while size := file.readinto(buffer):  # type: ignore[attr-defined]
+                buffer[size:] = file.readline()
+                if b'"' in buffer:  # a quoted cell may span lines
+                    return False
+                while (table := self._parse(buffer, positions, time_types[0])) is None:
+                    del time_types[0]
+                    if not time_types:
+                        return False
+                first = self._lines_read + 1
+                self._lines_read += len(table)
+                yield Chunk(
+                    {role: table[str(at)] for role, at in positions.items()}, range(first, first + len(table))
+                )
+                buffer = bytearray(_BLOCK)
+        return True
+
+    def _parse(self, block: bytearray, positions: dict[str, int], time_type: Any) -> Any:
+        kinds = {"arrival": time_type, "prompt_tokens": pa.int32(), "response_tokens": pa.int32()}
+        types = {str(at): kinds.get(role, pa.string()) for role, at in positions.items()}
+        try:
+            return pyarrow.csv.read_csv(
+                pa.py_buffer(block),
+                pyarrow.csv.ReadOptions(column_names=[str(at) for at in range(len(self._header))]),
+                pyarrow.csv.ParseOptions(delimiter=self._delimiter, ignore_empty_lines=False),
+                pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types), null_values=[]),
+            )
+        except pa.ArrowInvalid:
+            return None
+
+    def _careful_chunks(self, positions: dict[str, int]) -> Iterator[Chunk]:
+        rows = self._rows(list(positions.values()))
+        while batch := list(itertools.islice(rows, CHUNK_ROWS)):
+            lines, *cells = zip(*batch, strict=True)
+            yield Chunk(
+                {role: pa.array(column, pa.string()) for role, column in zip(positions, cells, strict=True)},
+                lines,
+            )
+
+    def _rows(self, positions: list[int]) -> Iterator[tuple[Any, ...]]:
+        width = max(at for at, name in enumerate(self._header) if name.strip()) + 1
+        names = [plain(self._header[at]) for at in positions]
+        with streams.open_text(self._path) as file:
+            lines = itertools.islice(file, self._lines_read, None)
+            reader = csv.reader(
+                map(_unpadded, lines), delimiter=self._delimiter, skipinitialspace=True, strict=True
+            )
+            line = self._lines_read + 1
+            try:
+                for row in reader:
+                    start, line = line, self._lines_read + reader.line_num + 1
+                    if not "".join(row).strip(" \t\xa0\x1a") or row[0].startswith("#"):
+                        continue
+                    if "".join(row[width:]).strip():
+                        raise TraceError(
+                            f"line {start:,} has {len(row)} values, but the header names {width}; quote any value "
+                            f"that holds {self._delimiter!r}"
+                        )
+                    cells = [row[at][:200] if at < len(row) else "" for at in positions]
+                    if (
+                        cells[0][:1].isdigit() or list(map(plain, cells)) != names
+                    ):  # joined files repeat the header
+                        yield start, *cells
+            except csv.Error as error:
+                raise TraceError(
+                    f"line {line:,} is not valid CSV ({error}); look for a stray quote"
+                ) from None
+
+
+def _unpadded(line: str) -> str:
+    """Strict CSV, which reports an unclosed quote, allows no spaces after a closing one."""
+    return _PADDING_AFTER_QUOTE.sub('"', line) if '" ' in line else line

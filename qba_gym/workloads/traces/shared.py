@@ -1,0 +1,82 @@
+"""One copy of a trace for all envs and workers: large ones are parsed once, then memory-mapped."""
+
+import contextlib
+import functools
+import hashlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import filelock
+import pandas as pd
+import pyarrow as pa
+
+from qba_gym._files import replacing
+from qba_gym.scenario import Workload
+from qba_gym.workloads.traces.load import with_arrivals
+from qba_gym.workloads.traces.public import cache_folder
+from qba_gym.workloads.traces.reading import Options, Trace, locate, read_trace
+
+LARGE_BYTES = 8 << 20
+_KEPT_FILES = 4
+
+
+def open_trace(workload: Workload) -> Trace:
+    options = Options(workload.columns, workload.time_unit, workload.day_first, workload.decimal)
+    has_rate = workload.rate is not None
+    if isinstance(workload.trace, pd.DataFrame):
+        trace = with_arrivals(read_trace(workload.trace, options), has_rate)
+        if sum(column.nbytes for column in trace.columns.values()) < LARGE_BYTES:
+            return trace
+        return _mapped(f"{content_digest(trace)} {trace.notes}", lambda: trace)
+    path = locate(workload.trace)
+    status = path.stat()
+    identity = (str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return _open_file(workload.trace, identity, json.dumps(options), has_rate)
+
+
+def content_digest(trace: Trace) -> str:
+    digest = hashlib.sha256(",".join(trace.columns).encode())
+    for column in trace.columns.values():
+        digest.update(column.data)
+    return digest.hexdigest()
+
+
+@functools.lru_cache(_KEPT_FILES)
+def _open_file(source: str, identity: tuple[Any, ...], options: str, has_rate: bool) -> Trace:
+    def read() -> Trace:
+        return with_arrivals(read_trace(source, Options(*json.loads(options))), has_rate)
+
+    return read() if identity[1] < LARGE_BYTES else _mapped(f"{source} {identity} {options} {has_rate}", read)
+
+
+def _mapped(key: str, read: Callable[[], Trace]) -> Trace:
+    """The trace from the disk cache; from memory if the cache cannot be written."""
+    reader_code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    path = cache_folder() / "parsed" / f"{hashlib.sha256(key.encode() + reader_code).hexdigest()[:24]}.arrow"
+    trace = None
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(path.with_name(".lock")):  # workers wait for the first one to parse
+            with contextlib.suppress(OSError, pa.ArrowInvalid):
+                return _map(path)
+            trace = read()
+            _store(trace, path)
+            return _map(path)
+    return trace or read()
+
+
+def _store(trace: Trace, path: Path) -> None:
+    by_age = sorted(path.parent.glob("*.arrow"), key=lambda stored: stored.stat().st_mtime)
+    for outdated in by_age[: 1 - _KEPT_FILES]:
+        outdated.unlink()
+    table = pa.table(trace.columns, metadata={"trace": json.dumps(trace._replace(columns={}))})
+    with replacing(path) as scratch, pa.ipc.new_file(str(scratch), table.schema) as writer:
+        writer.write(table)
+
+
+def _map(path: Path) -> Trace:
+    batch = pa.ipc.open_file(pa.memory_map(str(path))).get_batch(0)
+    columns = {name: batch[name].to_numpy(zero_copy_only=False) for name in batch.schema.names}
+    return Trace(*json.loads(batch.schema.metadata[b"trace"]))._replace(columns=columns)

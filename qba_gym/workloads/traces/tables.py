@@ -1,0 +1,84 @@
+"""Any container of requests as a header and chunks of Arrow columns."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from qba_gym.workloads.traces.formats import Layout, find_layout, unrecognised
+from qba_gym.workloads.traces.streams import check_rows
+
+CHUNK_ROWS = 1 << 17
+
+
+class Chunk(NamedTuple):
+    columns: dict[str, Any]  # an Arrow array for each role
+    places: Sequence[int]  # each row's line or row number
+
+
+class Table(NamedTuple):
+    header: Sequence[Any]
+    layout: Layout
+    chunks: Callable[[Iterable[str]], Iterable[Chunk]]  # for these roles
+    place: str = "row"
+    delimiter: str = ","
+
+
+def layout_of(header: Sequence[Any], columns: Mapping[str, str]) -> Layout:
+    layout = find_layout(header, columns)
+    if layout is None:
+        raise unrecognised(header, columns)
+    return layout
+
+
+def as_arrow(values: Any) -> Any:
+    """Values of one type keep it. A mixture becomes text, which the cell parsers sort out."""
+    try:
+        array = pa.array(values, from_pandas=True)
+        if not pa.types.is_nested(array.type):
+            return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+    except (pa.ArrowException, OverflowError, UnicodeError, TypeError, ValueError):
+        pass
+    return pa.array(
+        [None if value is None else str(value)[:200].encode(errors="replace") for value in values],
+        pa.string(),
+    )
+
+
+def from_columns(
+    header: Sequence[Any], column_at: Callable[[int], Any], rows: int, columns: Mapping[str, str]
+) -> Table:
+    """A table that is already in memory."""
+    check_rows(rows)
+    layout = layout_of(header, columns)
+
+    def chunks(roles: Iterable[str]) -> Iterable[Chunk]:
+        yield Chunk({role: as_arrow(column_at(layout.positions[role])) for role in roles}, range(1, rows + 1))
+
+    return Table(header, layout, chunks)
+
+
+def from_frame(frame: Any, columns: Mapping[str, str]) -> Table:
+    if frame.index.name is not None and frame.index.name not in frame.columns:
+        frame = frame.reset_index()
+    return from_columns(list(frame.columns), lambda position: frame.iloc[:, position], len(frame), columns)
+
+
+def from_parquet(source: Any, columns: Mapping[str, str]) -> Table:
+    file = pq.ParquetFile(source)
+    check_rows(file.metadata.num_rows)
+    header = file.schema_arrow.names
+    layout = layout_of(header, columns)
+
+    def chunks(roles: Iterable[str]) -> Iterable[Chunk]:
+        names, first = {role: header[layout.positions[role]] for role in roles}, 1
+        with file:
+            for batch in file.iter_batches(CHUNK_ROWS, columns=list(set(names.values()))):
+                check_rows(first + len(batch) - 1)
+                yield Chunk(
+                    {role: batch[name] for role, name in names.items()}, range(first, first + len(batch))
+                )
+                first += len(batch)
+
+    return Table(header, layout, chunks)

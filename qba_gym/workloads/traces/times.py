@@ -1,0 +1,138 @@
+"""The time column: dates in any usual spelling, or numbers in a known unit."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from qba_gym.workloads.traces.errors import TraceError
+from qba_gym.workloads.traces.formats import Format
+from qba_gym.workloads.traces.numerals import Numerals, as_numpy, as_text, is_numeric, looks_numeric, require
+
+PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+
+_DAY_AND_MONTH = r"^(\d{1,2})[/.-] ?(\d{1,2})[/.-] ?(\d{4}|\d\d)\b,?"
+_HAS_DATE = r"^\d{4}[/.-]\d\d?[/.-]\d\d?|^\d{8}T|(?:\d\d?[ -])?[A-Za-z]{3,9}\.?[ -]\d\d?\b.*\d{4}|\d[ -][A-Za-z]{3,9}\.?,?[ -]\d\d"
+_OFFSET = r"\d:?\d\d(?:\.\d+)?(?: ?[AaPp][Mm])? ?(?:Z|[+-]\d\d(?::?\d\d)?)$"
+_NOT_A_DATE = "should be a date with a time, such as 2024-05-12 09:30:00.25"
+# Unix times of this century, in seconds and in milliseconds, that a unit would make absurd.
+_SUSPECT_STARTS = {"s": [(1e11, np.inf)], "ms": [(1.2e9, 2.5e9), (1e14, np.inf)]}
+
+
+class Times:
+    """Collects the time column chunk by chunk, keeping both orders of day and month until one fails."""
+
+    def __init__(self, numerals: Numerals, day_first: bool | None) -> None:
+        self._numerals = numerals
+        self._readings: dict[bool, list[np.ndarray]] = {
+            order: [] for order in (False, True) if day_first in (None, order)
+        }
+        self._zone: str | None = None
+        self.are_dates: bool | None = None
+
+    def add(self, cells: Any) -> None:
+        if pa.types.is_timestamp(cells.type) or pa.types.is_duration(cells.type):
+            if cells.null_count:
+                require(as_numpy(cells.is_valid()), _NOT_A_DATE)
+            zone = getattr(cells.type, "tz", None)
+            self._check_alike(True, np.array(["offset" if zone else ""]))
+            in_nanoseconds = (
+                pa.timestamp("ns", zone) if pa.types.is_timestamp(cells.type) else pa.duration("ns")
+            )
+            readings = dict.fromkeys(self._readings, as_numpy(cells.cast(in_nanoseconds).cast(pa.int64())))
+        elif is_numeric(cells) or looks_numeric(as_text(cells)).mean() >= 0.5:
+            self._check_alike(False, np.array([""]))
+            readings = dict.fromkeys(self._readings, self._numerals.reals(cells))
+        else:
+            readings = self._dates(as_text(cells).to_pandas())
+        self._readings = {order: self._readings[order] for order in readings}
+        for order, values in readings.items():
+            self._readings[order].append(values)
+
+    def collected(self) -> np.ndarray:
+        """Nanoseconds for dates; otherwise the numbers as written."""
+        first, *others = self._readings.values()
+        self._readings = {}
+        for other in others:
+            shift = other[0][0] - first[0][0]
+            if any(
+                (a is not b or shift) and (b - a != shift).any() for a, b in zip(first, other, strict=True)
+            ):
+                raise TraceError(
+                    "its dates could be day/month or month/day; say which with day_first=True or day_first=False"
+                )
+        return np.concatenate(first)
+
+    def _check_alike(self, are_dates: bool, zones: np.ndarray) -> None:
+        if self.are_dates is None:
+            self.are_dates, self._zone = are_dates, zones[0]
+        require(
+            np.array([are_dates == self.are_dates]),
+            "mixes dates and numbers with the rows above; use one kind",
+        )
+        require(
+            zones == self._zone,
+            "gives its time zone differently from the first row; give all rows an offset such as +01:00, or none",
+        )
+
+    def _dates(self, text: pd.Series) -> dict[bool, np.ndarray]:
+        text = text.str.replace(r"[\s\xa0\u202f]+", " ", regex=True).str.replace(
+            r"(:\d\d),(\d)", r"\1.\2", regex=True
+        )
+        text = text.str.replace(r" ?(?:UTC|GMT)(?:([+-]\d\d:?\d\d))$", r"\1", regex=True).str.replace(
+            r" ?(?:UTC|GMT)$", "Z", regex=True
+        )
+        named_zone = text.str.extract(r"[\dM] ([A-Z]{3,5})$", expand=False).fillna(
+            ""
+        )  # one name throughout cancels out
+        text = text.str.replace(r"([\dM]) [A-Z]{3,5}$", r"\1", regex=True)
+        has_order = text.str.match(_DAY_AND_MONTH)
+        orders = list(self._readings)
+        if len(orders) == 2 and text.str.match(r"\d\d?\. ?\d\d?\.").all():  # dotted dates put the day first
+            orders = [True]
+        readings = {
+            order: _parse(_year_first(text, order)) for order in (orders if has_order.any() else orders[:1])
+        }
+        viable = {order: times for order, times in readings.items() if times.notna().all()}
+        if not viable:
+            require(max((times.notna().to_numpy() for times in readings.values()), key=np.sum), _NOT_A_DATE)
+        has_offset = text.str.contains(_OFFSET) & text.str.contains(r":|\dT\d")
+        self._check_alike(True, np.where(has_offset, "offset", named_zone.to_numpy(str)))
+        values = {order: times.astype("int64").to_numpy() for order, times in viable.items()}
+        return values if has_order.any() else dict.fromkeys(orders, values[orders[0]])
+
+
+def unit_of(format: Format, numbers: np.ndarray) -> str:
+    """The unit that the format gives these times, unless they cast doubt on it."""
+    remedy = "say which with time_unit='s', 'ms', 'us' or 'ns'"
+    if format.unit is None:
+        raise TraceError(f"its times are numbers in an unknown unit; {remedy} (or save them as dates)")
+    is_suspect = any(low <= numbers.min() <= high for low, high in _SUSPECT_STARTS.get(format.unit, ()))
+    if is_suspect or (format.whole_times and (numbers % 1).any()):
+        raise TraceError(
+            f"{format.name} times are in {format.unit}, but these look like another unit; {remedy}"
+        )
+    return format.unit
+
+
+def _year_first(text: pd.Series, day_first: bool) -> pd.Series:
+    text = text.str.replace(_DAY_AND_MONTH, r"\3-\2-\1" if day_first else r"\3-\1-\2", regex=True)
+    return text.str.replace(r"^(\d\d-\d\d?-\d\d?\b)", r"20\1", regex=True)
+
+
+def _parse(text: pd.Series) -> pd.Series:
+    """NaT wherever the text is no whole date. Left alone, the parser would fill gaps from today's."""
+    text = text.where(text.str.contains(_HAS_DATE) & ~text.str.match(r"\d{4}-(?:1[3-9]|[2-9]\d)-"))
+    with warnings.catch_warnings(action="ignore"):
+        times = _in_nanoseconds(pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce"))
+        if (rest := times.isna() & text.notna()).any():
+            times[rest] = _in_nanoseconds(
+                pd.to_datetime(text[rest], format="mixed", utc=True, errors="coerce")
+            )
+    return times
+
+
+def _in_nanoseconds(times: pd.Series) -> pd.Series:
+    return times.where(times.dt.year.between(1900, 2200)).dt.as_unit("ns")

@@ -1,0 +1,62 @@
+"""Random small scenarios, and ways to play them."""
+
+import numpy as np
+import pandas as pd
+from hypothesis import strategies as st
+
+
+def random_scenario(seed, kv_overflow=None, most_requests=60):
+    """Tight caches, tiny budgets, ties and idle gaps. Every request can fit."""
+    rng = np.random.default_rng(seed)
+    count, block = int(rng.integers(1, most_requests + 1)), int(rng.choice([1, 2, 3, 8]))
+    gaps = rng.exponential(rng.choice([0.001, 0.01, 0.1]), count) * (rng.random(count) < rng.choice([0.5, 1]))
+    arrival = np.cumsum(gaps).round(rng.choice([3, 12]))
+    prompt, response = (rng.integers(1, rng.choice([3, 20, 70]), count) for _ in range(2))
+    trace = pd.DataFrame(
+        {"arrival": arrival - arrival[0], "prompt_tokens": prompt, "response_tokens": response}
+    )
+    trace["true_long"], trace["predicted_long"] = rng.random((2, count)) < rng.choice([0, 0.2, 0.5, 0.5, 1])
+    trace["predicted_tokens"] = rng.integers(1, 30, count).astype(float)
+
+    mode, safety = kv_overflow or str(rng.choice(["count", "preempt"])), float(rng.choice([0.5, 0.7, 1.0]))
+    least = int((prompt + np.minimum(response, block)).max() / safety) + 1
+    if mode == "preempt":
+        least = max(least, int((prompt + response).max()))
+    engine = {
+        "token_budget": block * int(rng.integers(1, 12)) + int(rng.integers(0, block)),
+        "decode_block": block,
+        "kv_capacity": int(least * rng.choice([1, 1.3, 2, 4, 50])),
+        "kv_safety": safety,
+        "kv_overflow": mode,
+        "max_running": None if rng.random() < 0.6 else int(rng.integers(1, 20)),
+        "aging_reference": str(rng.choice(["history", "queue"])),
+        "knee_tokens": int(rng.integers(0, 30)),
+        "time_per_kv_token": float(rng.choice([0, 1e-5])),
+        "concurrency_slowdown": float(rng.choice([0, 0.05])),
+        "jitter": float(rng.choice([0, 0, 0.3])),
+    }
+    return {"workload": {"trace": trace}, "engine": engine}
+
+
+def scenarios(**options):
+    return st.integers(0, 2**32).map(lambda seed: random_scenario(seed, **options))
+
+
+def trace_of(*rows):
+    """A workload of (arrival, prompt, response) rows."""
+    return {
+        "trace": pd.DataFrame(rows, columns=["arrival", "prompt_tokens", "response_tokens"]),
+        "max_tokens": None,
+    }
+
+
+def play(env, act, workload_seed=42):
+    """Returns the episode's return, its metrics, and its finished requests in arrival order."""
+    observation, _ = env.reset(options={"workload_seed": workload_seed})
+    total, terminated, finished = 0.0, False, []
+    while not terminated:
+        observation, reward, terminated, truncated, info = env.step(act(observation))
+        assert not truncated
+        total += reward
+        finished.append(env.unwrapped.view.finished)
+    return total, info["metrics"], pd.DataFrame(np.concatenate(finished)).sort_values("id", ignore_index=True)
