@@ -106,6 +106,7 @@ class Engine(Settings):
     decode_block: Count = 8
     kv_capacity: Annotated[Whole, Field(ge=1, le=10**12)] = 8192
     kv_safety: Annotated[Share, Field(gt=0)] = 0.7
+    kv_packing: Annotated[Real, Field(ge=0.5, le=2)] = 1.0
     max_running: OrNone[Count] = None
     kv_overflow: Literal["count", "preempt"] = "count"
     aging_reference: Literal["history", "queue"] = "history"
@@ -127,12 +128,16 @@ class Engine(Settings):
         return self
 
     @property
-    def running_limit(self) -> int:
+    def _running_limit(self) -> int:
         return self.max_running or self.token_budget // self.decode_block
 
     @property
-    def kv_safe(self) -> float:
-        return self.kv_safety * self.kv_capacity
+    def _kv_limit(self) -> int:
+        return int(self.kv_capacity * self.kv_packing)
+
+    @property
+    def _kv_safe(self) -> float:
+        return self.kv_safety * self._kv_limit
 
 
 class SLO(Settings):

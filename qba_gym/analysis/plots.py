@@ -76,14 +76,13 @@ def save_figure(figure: Figure, path: Path) -> None:
         figure.savefig(scratch, dpi=200, metadata={"CreationDate": None} if path.suffix == ".pdf" else None)
 
 
-def display_names(summary: pd.DataFrame) -> pd.Series:
+def marked(name: str, is_oracle: bool) -> str:
+    return f"{name} (oracle)" if is_oracle and "oracle" not in name.lower() else name
+
+
+def display_names(summary: pd.DataFrame) -> list[str]:
     """Policy names, with every oracle marked as one."""
-    names = summary["policy"].astype(str)
-    if "oracle" not in summary:
-        return names
-    return names.where(
-        ~summary["oracle"].astype(bool) | names.str.contains("oracle", case=False), names + " (oracle)"
-    )
+    return [marked(row["policy"], row.get("oracle", False)) for row in summary.to_dict("records")]
 
 
 def trade_off_figure(summary: pd.DataFrame) -> Figure:

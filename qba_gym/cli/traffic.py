@@ -1,3 +1,180 @@
-def trace() -> None: ...
-def calibrate() -> None: ...
-def capacity() -> None: ...
+"""Commands for your own traffic and hardware: inspect a log, fit the engine, find its capacity."""
+
+import dataclasses
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from qba_gym.cli import options, output
+from qba_gym.cli.options import Columns, Json, Overwrite, Plot, Policies, Seeds, TimeUnit, with_scenario
+
+
+def trace(
+    file: Annotated[str, typer.Argument(help="A request log, or azure2023-conv or azure2023-code.")],
+    columns: Columns = None,
+    time_unit: TimeUnit = None,
+    day_first: Annotated[
+        bool | None, typer.Option("--day-first/--month-first", help="How to read dates such as 01/02/2024.")
+    ] = None,
+    decimal: Annotated[str | None, typer.Option(help="The log's decimal mark: . or ,")] = None,
+    scenario: Annotated[
+        str, typer.Option(help="The preset or TOML file whose engine to compare with.")
+    ] = "paper",
+    engine: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="Set the engine, as in kv_capacity=40000. Repeatable."),
+    ] = None,
+    plot: Plot = None,
+    as_json: Json = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Describe a request log, and suggest the rate and token_scale that suit an engine."""
+    from qba_gym.analysis import plots, trace_report
+    from qba_gym.scenario import resolve
+    from qba_gym.workloads.traces import public, reading
+
+    plot = plot and plots.check_plot_path(plot, overwrite)
+    resolved = resolve(scenario, engine=options.parse_settings(engine or ()))
+    read = reading.read_trace(
+        file, reading.Options(options.assignments(columns) or None, time_unit, day_first, decimal)
+    )
+    if read.notes:
+        warnings.warn(f"{read.name}: {'; '.join(read.notes)}", stacklevel=1)
+    report = trace_report.describe(read, resolved) | (
+        {"credit": public.CREDIT} if file in public.PUBLIC else {}
+    )
+    output.print_json(report) if as_json else output.print_table(
+        ["", ""], _trace_rows(report, trace_report.TARGET_LOAD)
+    )
+    if plot:
+        plots.save_figure(trace_report.trace_figure(read), plot)
+        output.say_saved(plot)
+
+
+def _trace_rows(report: dict[str, Any], target_load: float) -> list[tuple[str, str]]:
+    unit = {None: "no times", "dates": "times as dates"}.get(
+        report["time_unit"], f"times in {report['time_unit']}"
+    )
+    span = f" over {report['span']:,.1f} s" if "span" in report else ""
+    rows = [("format", f"{report['format']}, {unit}"), ("requests", f"{report['requests']:,}{span}")]
+    if "rate" in report:
+        rows.append(("rate", f"{output.number(report['rate'])} requests/s"))
+        rows.append(("burstiness", f"c² = {output.number(report['arrival_cv2'])} (Poisson is 1)"))
+    if report.get("tied_share", 0) > 0.01:
+        rows.append(
+            (
+                "ties",
+                f"{report['tied_share']:.0%} share a time with the request before; rounded times make false bursts",
+            )
+        )
+    for name in ("prompt_tokens", "response_tokens"):
+        rows.append(
+            (name.replace("_", " "), "  ".join(f"{key} {value:,.0f}" for key, value in report[name].items()))
+        )
+    if "rate" in report:
+        load = report["offered_load"]
+        rows.append(
+            (
+                "offered load",
+                f"{load:.1%} of what the engine can serve" if load else "some requests can never fit",
+            )
+        )
+    rate, scale = report["suggested"]["rate"], report["suggested"]["token_scale"]
+    if rate:
+        rows.append(
+            ("suggested", f"--rate {rate:g} --workload token_scale={scale:g}  (about {target_load:.0%} load)")
+        )
+    return rows + ([("credit", report["credit"])] if "credit" in report else [])
+
+
+def calibrate(
+    log: Annotated[Path, typer.Argument(help="A per-request log with first-token and finish times.")],
+    token_budget: Annotated[int, typer.Option(help="vLLM's --max-num-batched-tokens.")],
+    max_running: Annotated[int, typer.Option(help="vLLM's --max-num-seqs.")],
+    kv_capacity: Annotated[
+        int | None, typer.Option(help="The GPU KV cache size in tokens.  [default: no limit]")
+    ] = None,
+    holdout: Annotated[
+        float, typer.Option(help="The share of requests, from the end, left out of the fit.")
+    ] = 0.5,
+    columns: Columns = None,
+    time_unit: TimeUnit = None,
+    out: Annotated[Path | None, typer.Option(help="Save the fitted scenario (.toml).")] = None,
+    plot: Plot = None,
+    as_json: Json = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Fit the batch-time model to a measured vLLM run."""
+    from qba_gym._files import check_new
+    from qba_gym.analysis import calibration, fitting, plots
+
+    out, plot = out and check_new(out, overwrite), plot and plots.check_plot_path(plot, overwrite)
+    limits = {"token_budget": token_budget, "max_running": max_running, "kv_capacity": kv_capacity}
+    fit = calibration.calibrate(
+        log, **limits, holdout=holdout, columns=options.assignments(columns) or None, time_unit=time_unit
+    )  # type: ignore[arg-type]
+    if as_json:
+        output.print_json(
+            {
+                "engine": dict(fit.engine),
+                "errors": fit.errors,
+                "measured": fit.measured,
+                "simulated": fit.simulated,
+            }
+        )
+    else:
+        rows = [
+            [name, output.number(fit.measured[name]), output.number(fit.simulated[name]), f"{error:+.1%}"]
+            for name, error in fit.errors.items()
+        ]
+        fitted = "\n".join(f"{name} = {getattr(fit.engine, name):.4g}" for name in fitting.COEFFICIENTS)
+        output.print_table(["left out of the fit", "measured (s)", "simulated (s)", "error"], rows, fitted)
+    if out:
+        fit.scenario.save(out, overwrite=overwrite)
+        output.say_saved(out)
+    if plot:
+        plots.save_figure(fit.plot(), plot)
+        output.say_saved(plot)
+
+
+@with_scenario
+def capacity(
+    policies: Policies = None,
+    slo: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=SECONDS", help="Limits on ttft, tpot and latency, as in ttft=2,tpot=0.05."),
+    ] = None,
+    target: Annotated[float, typer.Option(help="The share of requests that must meet every limit.")] = 0.9,
+    seeds: Seeds = "42-141",
+    as_json: Json = False,
+    *,
+    keywords: dict[str, Any],
+) -> None:
+    """Find the highest request rate at which each policy attains an SLO."""
+    from qba_gym._progress import progress_bar
+    from qba_gym.analysis import plots, simulation
+    from qba_gym.analysis import slo as search
+
+    if slo:
+        keywords["objective"] = keywords.get("objective", {}) | {"slo": options.parse_settings(slo)}
+    checked_seeds, results = options.parse_seeds(seeds), {}
+    named = simulation.name_policies(options.parse_policies(policies, keywords))
+    with progress_bar("searching", len(named)) as bar:
+        for name, runs in named.items():
+            for run, policy in enumerate(runs):
+                label = plots.marked(name, getattr(policy, "oracle", False)) + f" (run {run})" * (
+                    len(runs) > 1
+                )
+                results[label] = search.capacity(policy, target, checked_seeds, **keywords)
+            bar.advance()
+    if as_json:
+        output.print_json(
+            [
+                {"policy": name, **dataclasses.asdict(found), "statement": str(found)}
+                for name, found in results.items()
+            ]
+        )
+    else:
+        output.print_table(["", ""], [(name, str(found)) for name, found in results.items()])

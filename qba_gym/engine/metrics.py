@@ -6,7 +6,7 @@ import numpy as np
 from qba_gym._compile import kernel
 from qba_gym.engine.cost import cost_of
 from qba_gym.engine.state import LONG, SLOTS, Array, array_type, sim_in
-from qba_gym.scenario import SLO
+from qba_gym.scenario import Scenario
 
 _TIMES = ("ttft", "tpot", "latency")
 _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
@@ -19,9 +19,9 @@ METRICS = (
 HIGHER_IS_BETTER = ("throughput", "utilization", *SLO_METRICS)
 
 
-def measure(slots: tuple[Array, ...], slot: int, slo: SLO | None) -> dict[str, float]:
+def measure(slots: tuple[Array, ...], slot: int, scenario: Scenario) -> dict[str, float]:
     """The metrics that are defined for this episode."""
-    state = slots[0][slot]
+    state, slo = slots[0][slot], scenario.objective.slo
     count = int(state["size"] - state["warmup"])
     samples = np.empty((5, count))
     limits = [getattr(slo, time, None) or np.inf for time in _TIMES]
@@ -50,7 +50,7 @@ def measure(slots: tuple[Array, ...], slot: int, slo: SLO | None) -> dict[str, f
     if span > 0:
         metrics["throughput"] = tokens / span
     metrics["utilization"] = int(state["charged_tokens"]) / (batches * int(state["token_budget"]))
-    metrics["kv_peak"] = int(state["kv_peak"])
+    metrics["kv_peak"] = round(int(state["kv_peak"]) / scenario.engine.kv_packing)
     metrics["kv_overflow_rate"] = int(state["overflows"]) / batches
     metrics["preemptions"] = int(state["preemptions"])
     metrics["promotions"] = int(state["promotions"])

@@ -53,7 +53,7 @@ class Simulator:
         lengths = Sim(
             state=None,
             requests=size,
-            active=min(size, engine.running_limit + engine.token_budget) + 1,
+            active=min(size, engine._running_limit + engine.token_budget) + 1,
             order=size,
             history=nodes_needed(0 if by_queue else size),
             queue_counts=power_of_two if by_queue else 0,
@@ -102,7 +102,7 @@ class Simulator:
         return status
 
     def metrics(self, slot: int) -> dict[str, float]:
-        return metrics.measure(self.slots, slot, self.scenario.objective.slo)
+        return metrics.measure(self.slots, slot, self.scenario)
 
     def waiting(self, slot: int) -> np.ndarray:
         """The indices of the requests that have arrived and not started, oldest first."""
@@ -115,9 +115,9 @@ class Simulator:
 def check_runnable(engine: Engine, requests: Requests) -> None:
     """Refuse a workload that would never finish, or not in any reasonable time."""
     prompt, response = requests.prompt_tokens, requests.response_tokens
-    needs = [(prompt + np.minimum(response, engine.decode_block), engine.kv_safe, "kv_safety × kv_capacity")]
+    needs = [(prompt + np.minimum(response, engine.decode_block), engine._kv_safe, "kv_safety × kv_capacity")]
     if engine.kv_overflow == "preempt":
-        needs.append((prompt + response, engine.kv_capacity, "kv_capacity"))
+        needs.append((prompt + response, engine._kv_limit, "kv_capacity"))
     for tokens, limit, name in needs:
         worst = int(tokens.argmax())
         if tokens[worst] > limit:
@@ -136,10 +136,16 @@ def check_runnable(engine: Engine, requests: Requests) -> None:
 
 def _blank_state(scenario: Scenario, size: int) -> np.ndarray:
     state = np.zeros((), STATE)
+    engine = scenario.engine
     for name in CONFIG_FIELDS:
-        state[name] = getattr(scenario.engine, name)
-    state["preempts"] = scenario.engine.kv_overflow == "preempt"
-    state["ages_by_queue"] = scenario.engine.aging_reference == "queue"
+        state[name] = getattr(engine, name)
+    state["running_limit"], state["kv_capacity"], state["kv_safe"] = (
+        engine._running_limit,
+        engine._kv_limit,
+        engine._kv_safe,
+    )
+    state["preempts"] = engine.kv_overflow == "preempt"
+    state["ages_by_queue"] = engine.aging_reference == "queue"
     state["tail_weight"] = scenario.objective.short_tail_weight, scenario.objective.long_tail_weight
     state["size"], state["warmup"], state["next_finish"] = size, scenario.workload.warmup, NEVER
     return state

@@ -30,9 +30,6 @@ _PER_CLASS_SUM = ("f8", 2)
 CONFIG_FIELDS = {
     "token_budget": "i8",
     "decode_block": "i8",
-    "running_limit": "i8",
-    "kv_capacity": "i8",
-    "kv_safe": "f8",
     "base_time": "f8",
     "time_per_token": "f8",
     "knee_tokens": "f8",
@@ -43,6 +40,9 @@ CONFIG_FIELDS = {
 
 STATE = _record(
     **CONFIG_FIELDS,
+    running_limit="i8",
+    kv_capacity="i8",
+    kv_safe="f8",
     preempts="?",
     ages_by_queue="?",
     tail_weight=_PER_CLASS_SUM,

@@ -61,8 +61,8 @@ class Source:
 
 def _longest_servable(engine: Engine) -> tuple[int, int]:
     """The generator's tail has no end, so without `max_tokens` it stops at what the engine can hold."""
-    prompt, response = int(engine.kv_safe) - engine.decode_block, MAX_TOKENS
+    prompt, response = int(engine._kv_safe) - engine.decode_block, MAX_TOKENS
     if engine.kv_overflow == "preempt":
-        prompt = min(prompt, engine.kv_capacity // 2)
-        response = engine.kv_capacity - prompt
+        prompt = min(prompt, engine._kv_limit // 2)
+        response = engine._kv_limit - prompt
     return min(max(prompt, 1), MAX_TOKENS), min(response, MAX_TOKENS)

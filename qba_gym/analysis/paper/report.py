@@ -1,0 +1,65 @@
+"""The whole reproduction, written into one folder."""
+
+import functools
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from qba_gym._files import check_new
+from qba_gym.analysis.paper import experiments, figures
+from qba_gym.analysis.plots import marked, save_figure
+from qba_gym.analysis.sweeps import sweep
+from qba_gym.analysis.tables import write_table
+from qba_gym.baselines.names import PAPER_RULES
+from qba_gym.workloads.traces.errors import TraceError
+from qba_gym.workloads.traces.public import PUBLIC
+
+
+def reproduce(
+    folder: Path,
+    extra: Mapping[str, Any],
+    seeds: Sequence[int],
+    requests: int,
+    trace: str | None,
+    jobs: int | None,
+    cluster: str | None,
+    overwrite: bool,
+) -> list[Path]:
+    """Returns the files written. Every path, and the trace, is checked before the first episode."""
+    files = [
+        "curves.csv",
+        "surrogate.csv",
+        *(f"{name}.{kind}" for name in figures.PANELS for kind in ("png", "pdf")),
+    ]
+    try:
+        protocol = trace and experiments.trace_protocol(trace, seeds, requests)
+    except TraceError as error:
+        if trace not in PUBLIC:
+            raise
+        warnings.warn(f"Table II is left out: {error}", stacklevel=2)
+        protocol = None
+    paths = {
+        name: check_new(folder / name, overwrite) for name in (*files, *(["table2.csv"] if protocol else []))
+    }
+    policies = {
+        marked(name, getattr(policy, "oracle", False)): policy
+        for name, policy in {**PAPER_RULES, **extra}.items()
+    }
+    run = functools.partial(sweep, jobs=jobs, cluster=cluster)
+
+    tables = {
+        "curves.csv": experiments.curves(run, policies, seeds, requests),
+        "surrogate.csv": experiments.formula_waits(),
+    }
+    if protocol:
+        tables["table2.csv"] = experiments.trace_table(run, policies, *protocol).assign(
+            trace=Path(str(trace)).name
+        )
+    for name, table in tables.items():
+        write_table(table, paths[name], "%.6g")
+    for name in figures.PANELS:
+        figure = figures.draw(name, tables["curves.csv"], tables["surrogate.csv"])
+        for kind in ("png", "pdf"):
+            save_figure(figure, paths[f"{name}.{kind}"])
+    return list(paths.values())

@@ -1,0 +1,96 @@
+"""The highest request rate at which a policy attains an SLO."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from qba_gym._checks import real_number
+from qba_gym.analysis.agent import as_policy
+from qba_gym.analysis.comparison import interval
+from qba_gym.analysis.simulation import check_seeds, measure, run_episodes, warn_of_repeats
+from qba_gym.scenario import resolve
+from qba_gym.workloads.requests import REPORTING_SEEDS
+from qba_gym.workloads.source import Source
+
+_FLOOD_RATE = 1e6
+_LOWEST, _HIGHEST = 2.0**-12, 2.0**4  # of the saturation rate
+_PRECISION = 1.002
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """In requests a second. `rate` is None if no rate attains the SLO, and infinite if every rate does.
+
+    `low` and `high` are where the 95% interval of attainment crosses the target (NaN with one workload).
+    `saturation` is the rate at which the server finishes requests when all of them are waiting.
+    """
+
+    rate: float | None
+    low: float
+    high: float
+    saturation: float
+    target: float
+
+    def __str__(self) -> str:
+        goal = f"the SLO for {self.target * 100:g}% of requests"
+        if self.rate is None:
+            return f"No rate attains {goal}, not even on an almost idle server; relax its limits."
+        ceiling = f"the server finishes only about {self.saturation:.3g} requests/s"
+        if math.isinf(self.rate):
+            return f"Every rate attains {goal} in an episode this short, but {ceiling}; tighten the SLO, or use more requests."
+        spread = (
+            "one workload, so no interval"
+            if math.isnan(self.low)
+            else f"95% interval {self.low:.3g} to {self.high:.3g}"
+        )
+        caveat = f" That cannot last: {ceiling}, so use more requests." if self.rate > self.saturation else ""
+        return f"{self.rate:.3g} requests/s ({spread}) attains {goal}.{caveat}"
+
+
+def capacity(
+    policy: Any, target: float = 0.9, seeds: Iterable[int] = REPORTING_SEEDS, **scenario: Any
+) -> Capacity:
+    """The highest rate at which mean `slo_attainment` is at least `target`. The SLO is `objective.slo`."""
+    policy, seeds, target = as_policy(policy), check_seeds(seeds), real_number("target", target, 1e-6, 1)
+    base = resolve(**scenario)
+    if base.objective.slo is None:
+        raise ValueError("capacity needs an SLO; set objective.slo, such as {'ttft': 2.0, 'tpot': 0.05}")
+    flooded = Source(resolve(base, workload={"rate": _FLOOD_RATE}))
+    warn_of_repeats(flooded, seeds)
+    samples = [flooded.windows.index(seed) if flooded.windows else seed for seed in seeds]
+    distinct = list(dict(zip(samples, seeds, strict=True)).values())
+    spans = [simulator[slot].state["clock"] for simulator, slot in run_episodes(policy, flooded, distinct)]
+    saturation = flooded.size / float(np.mean(spans))
+
+    @functools.cache
+    def attainment(rate: float) -> tuple[float, float, float]:
+        with warnings.catch_warnings(action="ignore"):  # the trace's warnings have been given
+            source = Source(resolve(base, workload={"rate": max(rate, 1e-6)}))
+        shares = pd.Series([metrics["slo_attainment"] for metrics in measure(policy, source, seeds)])
+        return interval(shares.groupby(samples).mean().to_numpy())
+
+    rate = _highest(lambda rate: attainment(rate)[0] >= target, saturation)
+    if not 0 < rate < math.inf or len(distinct) < 2:
+        return Capacity(rate or None, math.nan, math.nan, saturation, target)
+    low = _highest(lambda rate: attainment(rate)[1] >= target, saturation)
+    high = _highest(lambda rate: attainment(rate)[2] >= target, saturation)
+    return Capacity(rate, min(low, rate), max(high, rate), saturation, target)
+
+
+def _highest(attains: Callable[[float], bool], saturation: float) -> float:
+    """Bisection on a log scale, which takes attainment to fall as the rate rises. 0 if no rate attains."""
+    low, high = saturation * _LOWEST, saturation * _HIGHEST
+    if attains(high):
+        return math.inf
+    if not attains(low):
+        return 0.0
+    while high / low > _PRECISION:
+        middle = math.sqrt(low * high)
+        low, high = (middle, high) if attains(middle) else (low, middle)
+    return low

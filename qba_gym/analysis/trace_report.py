@@ -1,0 +1,103 @@
+"""What a trace holds, and how it would load an engine."""
+
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from qba_gym.analysis.plots import STYLES, new_figure
+from qba_gym.analysis.simulation import simulate
+from qba_gym.baselines import FCFS
+from qba_gym.scenario import Scenario
+from qba_gym.workloads.traces.formats import CORE
+from qba_gym.workloads.traces.reading import Trace
+
+TARGET_LOAD = 0.9
+_SAMPLE = 5000
+_PLOTTED = 1_000_000
+
+
+def describe(trace: Trace, scenario: Scenario) -> dict[str, Any]:
+    columns = trace.columns
+    count = len(columns["prompt_tokens"])
+    report: dict[str, Any] = {"format": trace.format, "time_unit": trace.unit, "requests": count}
+    if "arrival" in columns:
+        gaps, span = np.diff(columns["arrival"]), float(columns["arrival"][-1])
+        report |= {"span": span, "tied_share": float((gaps == 0).sum() / max(len(gaps), 1))}
+        if span > 0:
+            report |= {"rate": count / span, "arrival_cv2": float(gaps.var() / gaps.mean() ** 2)}
+    for name in CORE[1:]:
+        levels = dict(
+            zip(
+                ("min", "p50", "p90", "p99", "max"),
+                np.quantile(columns[name], [0, 0.5, 0.9, 0.99, 1]),
+                strict=True,
+            )
+        )
+        report[name] = {"sum": int(columns[name].sum()), "mean": float(columns[name].mean()), **levels}
+
+    scale = _suitable_scale(trace, scenario)
+    saturation = _saturation(trace, scenario, scale)
+    report["suggested"] = {"token_scale": scale, "rate": saturation and _two_digits(TARGET_LOAD * saturation)}
+    as_it_is = saturation if scale == 1 else _saturation(trace, scenario, 1.0)
+    report["offered_load"] = report["rate"] / as_it_is if as_it_is and "rate" in report else None
+    return report
+
+
+def _suitable_scale(trace: Trace, scenario: Scenario) -> float:
+    """The largest scale, up to 1, at which every request fits and under 1% of them are clipped."""
+    engine, longest = scenario.engine, scenario.workload.max_tokens or math.inf
+    prompt, response = (trace.columns[name] for name in CORE[1:])
+    scales = [1.0, longest / np.quantile(np.maximum(prompt, response), 0.99)]
+    room = engine._kv_safe - engine.decode_block
+    if longest > room:
+        scales.append(room / prompt.max())
+    if engine.kv_overflow == "preempt" and 2 * longest > engine.kv_capacity:
+        scales.append(engine._kv_limit / (prompt + response).max())
+    return _two_digits(max(min(scales), 1e-9))
+
+
+def _saturation(trace: Trace, scenario: Scenario, scale: float) -> float | None:
+    """Requests a second that FCFS finishes when an even sample of them all wait. None if some cannot fit."""
+    count = len(trace.columns["prompt_tokens"])
+    rows = np.linspace(0, count - 1, min(count, _SAMPLE)).astype(int)
+    rows = np.resize(np.random.default_rng(0).permutation(rows), _SAMPLE)
+    sample = pd.DataFrame({"arrival": 0.0, **{name: trace.columns[name][rows] for name in CORE[1:]}})
+    workload = {"trace": sample, "token_scale": scale, "max_tokens": scenario.workload.max_tokens}
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return (
+                _SAMPLE
+                / simulate(FCFS(), workload=workload, engine=dict(scenario.engine)).requests["finish"].max()
+            )
+    except ValueError:
+        return None
+
+
+def _two_digits(value: float) -> float:
+    """Rounded down."""
+    places = 1 - math.floor(math.log10(value))
+    return round(math.floor(value * 10**places) / 10**places, places)
+
+
+def trace_figure(trace: Trace) -> Figure:
+    columns = trace.columns
+    span = columns["arrival"][-1] if "arrival" in columns else 0
+    figure, axes = new_figure(3 if span else 2)
+    if span:
+        counts, edges = np.histogram(columns["arrival"], min(120, len(columns["arrival"])))
+        axes[0].stairs(counts / np.diff(edges), edges, color=STYLES["QBA"].color)
+        axes[0].set(xlabel="Time (s)", ylabel="Arrival rate (requests/s)", ylim=0)
+    stride = max(1, len(columns["prompt_tokens"]) // _PLOTTED)
+    prompt, response = (columns[name][::stride] for name in CORE[1:])
+    for label, lengths, style in (("prompt", prompt, STYLES["QBA"]), ("response", response, STYLES["PSF"])):
+        axes[-2].ecdf(lengths, compress=True, label=label, color=style.color, linestyle=style.linestyle)
+    axes[-2].set(xscale="log", xlabel="Length (tokens)", ylabel="Share of requests at or below")
+    axes[-2].legend(frameon=False)
+    shown = slice(None, None, max(1, len(prompt) // _SAMPLE))
+    axes[-1].scatter(prompt[shown], response[shown], s=5, alpha=0.3, linewidths=0, color=STYLES["QBA"].color)
+    axes[-1].set(xscale="log", yscale="log", xlabel="Prompt (tokens)", ylabel="Response (tokens)")
+    return figure
