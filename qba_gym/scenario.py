@@ -155,10 +155,11 @@ class SLO(Settings):
 
 
 class Objective(Settings):
-    """A request that waits w seconds costs w + α w², with α the tail weight of its true class."""
+    """A request that waits w seconds costs w + α w^tail_power, with α the tail weight of its true class."""
 
     short_tail_weight: NonNegative = 0.5
     long_tail_weight: NonNegative = 1.0
+    tail_power: Annotated[Whole, Field(ge=2, le=4)] = 2
     slo: OrNone[SLO] = None
 
 

@@ -45,7 +45,8 @@ def jitter_normal(seed, batch):
 
 
 class Oracle:
-    def __init__(self, table, engine, seed=42):
+    def __init__(self, table, engine, tail_power=2, seed=42):
+        self.tail_power = tail_power
         columns = ["arrival", "prompt_tokens", "response_tokens", "true_long", "predicted_long"]
         columns += ["predicted_tokens"] * ("predicted_tokens" in table)
         self.requests = [Request(i, *row) for i, row in enumerate(table[columns].itertuples(index=False))]

@@ -36,7 +36,10 @@ def test_both_checkers_pass_without_warnings(env_id, keywords):
 
 
 def test_the_prefixed_id_works_without_an_import_and_loads_no_torch():
-    code = "import gymnasium, sys; gymnasium.make('qba_gym:QBAServing-v0').reset(); assert not {'torch', 'pandas'} & set(sys.modules)"
+    code = (
+        "import gymnasium, sys; gymnasium.make('qba_gym:QBAServing-v0').reset(); assert not "
+        "{'torch', 'pandas'} & set(sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -11,6 +11,7 @@ from oracle import Oracle
 from scenarios import play, scenarios
 
 import qba_gym
+from qba_gym._quantiles import quantiles
 from qba_gym.baselines import AA, FCFS, HRRN, PSF, QBA, OracleSJF, Priority, ShortestPredicted, ShortestPrompt
 from qba_gym.scenario import Engine
 
@@ -23,7 +24,7 @@ paper_rules = st.one_of(st.just(FCFS()), st.just(PSF()), st.builds(AA, gammas), 
 
 
 def oracle_for(scenario):
-    return Oracle(scenario["workload"]["trace"], Engine(**scenario["engine"]))
+    return Oracle(scenario["workload"]["trace"], Engine(**scenario["engine"]), **scenario["objective"])
 
 
 def assert_matches(oracle, requests, metrics):
@@ -35,7 +36,7 @@ def assert_matches(oracle, requests, metrics):
     assert metrics["kv_overflow_rate"] == oracle.overflows / oracle.batches
     assert metrics["utilization"] == oracle.charged / (oracle.batches * oracle.engine.token_budget)
     stalls = [(r.start - r.arrival + r.time_evicted, 1.0 if r.true_long else 0.5) for r in oracle.requests]
-    assert metrics["cost"] == pytest.approx(np.mean([wait + alpha * wait**2 for wait, alpha in stalls]))
+    assert metrics["cost"] == pytest.approx(np.mean([wait + alpha * wait**oracle.tail_power for wait, alpha in stalls]))
 
 
 @settings(max_examples=400)
@@ -193,3 +194,10 @@ def test_a_hard_limit_holds_and_everything_finishes(scenario, policy):
     tokens = requests["prompt_tokens"].sum() + requests["response_tokens"].sum()
     assert run.metrics["throughput"] * requests["finish"].max() == pytest.approx(tokens)
     assert (run.metrics["preemptions"] > 0) == (requests["time_evicted"].sum() > 1e-12)
+
+
+@settings(max_examples=300)
+@given(st.lists(st.integers(0, 5) | st.floats(0, 100), min_size=1), st.lists(st.floats(0, 1), min_size=1))
+def test_quantiles_by_selection_are_numpys(values, levels):
+    found = quantiles(np.array(values, float), np.sort(levels))
+    assert found == pytest.approx(np.quantile(values, sorted(levels)), abs=1e-12)

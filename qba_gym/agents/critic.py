@@ -65,16 +65,18 @@ class CriticVecEnv(SchedulingVecEnv):
 
     def _begin(self, slot: int, observations: np.ndarray, workload_seed: int | None = None) -> Requests:
         requests = super()._begin(slot, observations, workload_seed)
-        twin, recording = self._reference._load(self.scenario, requests), self._recordings[slot]
+        twin, recording = (
+            self._reference._load(self.scenario, requests, observed=True),
+            self._recordings[slot],
+        )
         is_over, rows = False, 0
         while not is_over:
             is_over, rows = hindsight.record.call(twin.slots, recording, rows)
         hindsight.look_ahead.call(recording[:rows], NEAR_COST, self._horizon / 8)
         hindsight.look_ahead.call(recording[:rows], FAR_COST, self._horizon)
         self._rows[slot], self._cursors[slot] = rows, 0
-        self._fact_units[slot, WORK_FACTS] = work_of.py_func(
-            requests.prompt_tokens, requests.response_tokens
-        ).mean()  # type: ignore[attr-defined]
+        work = work_of.py_func(requests.prompt_tokens, requests.response_tokens)  # type: ignore[attr-defined]
+        self._fact_units[slot, WORK_FACTS] = work.mean()
         return requests
 
     def _with_hidden_facts(self, visible: Any) -> np.ndarray:
@@ -98,7 +100,7 @@ class CriticVecEnv(SchedulingVecEnv):
 
 
 class ScaledRolloutBuffer(RolloutBuffer):
-    """Values and advantages in the env's `value_unit`, so that a few overloaded moments do not drown the rest."""
+    """Values and advantages in the env's `value_unit`, so that overloaded moments do not drown the rest."""
 
     def __init__(self, *args: Any, env: CriticVecEnv, emphasis: float, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

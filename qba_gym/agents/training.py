@@ -165,7 +165,7 @@ class _Trainer(BaseCallback):
             self.ppo.learn(2**62, self)
 
     def _sample_observations(self) -> np.ndarray:
-        observations = [self.env.reset()]
+        observations: list[Any] = [self.env.reset()]
         for _ in range(_SAMPLE_STEPS):
             observations.append(self.env.step(self.ppo.predict(observations[-1])[0])[0])
         return np.concatenate(observations)

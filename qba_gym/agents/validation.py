@@ -58,8 +58,8 @@ class Validator:
             "time/env_share": progress.env_seconds / max(progress.seconds, 1e-9),
         }.items():
             writer.add_scalar(name, value, progress.steps)
-        for name, values in self._choices(np.concatenate(watched.actions)).items():
-            writer.add_histogram(f"chosen/{name}", values, progress.steps)
+        for name, chosen in self._choices(np.concatenate(watched.actions)).items():
+            writer.add_histogram(f"chosen/{name}", chosen, progress.steps)
         for writer in self._writers.values():
             writer.flush()
         return metrics["cost"]

@@ -25,7 +25,7 @@ class SchedulingVecEnv(VecEnv):
         self.num_envs = episodes.count
         self.scenario, self.observation_names = episodes.source.scenario, episodes.observation_names
         super().__init__(episodes.count, episodes.observation_space(), episodes.action_space())
-        self.metadata = {"render_modes": list(RENDER_MODES), "render_fps": 30}
+        self.metadata = {"render_modes": list(RENDER_MODES)}
         self._returns, self._lengths = np.zeros(count), np.zeros(count, np.int64)
         self._created = time.time()
 

@@ -46,8 +46,8 @@ class Agent:
     ) -> None:
         if isinstance(policy, type) or not (hasattr(policy, "predict") or callable(policy)):
             raise ValueError(
-                f"an Agent needs an object with predict, or a function of the observation, not {policy!r:.80}. "
-                "Baselines need no Agent: pass them as they are"
+                "an Agent needs an object with predict, or a function of the observation, not "
+                f"{policy!r:.80}. Baselines need no Agent: pass them as they are"
             )
         self.policy = policy
         self.env_id = check_env_id(env_id)
@@ -80,8 +80,8 @@ def as_policy(policy: Any) -> Baseline | Agent:
     if isinstance(policy, type) and issubclass(policy, Baseline):
         raise ValueError(f"{policy.__name__} is a class; call it, as in {policy.__name__}()")
     raise ValueError(
-        f"{policy!r:.80} is not a policy. Give a baseline such as QBA() (unbound), qba_gym.agents.load(name), "
-        "or qba_gym.Agent(policy, env_id=..., env_kwargs=...)"
+        f"{policy!r:.80} is not a policy. Give a baseline such as QBA() (unbound), "
+        "qba_gym.agents.load(name), or qba_gym.Agent(policy, env_id=..., env_kwargs=...)"
     )
 
 
@@ -215,8 +215,9 @@ def _agent_of_model(model: Any) -> Agent:
     while hasattr(env, "venv"):
         if getattr(env, "norm_obs", False):
             raise ValueError(
-                "this model was trained on normalised observations; pass qba_gym.Agent(lambda obs: model.predict("
-                "venv.normalize_obs(obs), deterministic=True)[0], env_id=..., env_kwargs=...)"
+                "this model was trained on normalised observations; pass qba_gym.Agent(lambda "
+                "obs: model.predict(venv.normalize_obs(obs), deterministic=True)[0], env_id=..., "
+                "env_kwargs=...)"
             )
         if type(env).__name__ not in (*_HARMLESS_WRAPPERS, "VecNormalize"):
             raise refuse(f"this model was trained through {type(env).__name__}")
@@ -226,7 +227,7 @@ def _agent_of_model(model: Any) -> Agent:
     spec = None if getattr(env, "closed", False) else env.get_attr("spec", 0)[0]
     if spec is None or not str(spec.entry_point).startswith("qba_gym."):
         raise refuse("this model's env is closed, or was not made by gym.make with a qba-gym id")
-    wrappers = []
+    wrappers: list[Any] = []
     for wrapper in spec.additional_wrappers:
         if wrapper.entry_point.startswith("qba_gym."):
             wrappers.append(load_env_creator(wrapper.entry_point))

@@ -17,7 +17,10 @@ from qba_gym.envs.episodes import ADMISSION, SERVING, Episodes
 
 _CARTPOLE = "CartPole-v1"
 _ENVS, _ACTIONS, _ROUNDS = 64, 1000, 10
-_WARM_START = f"import gymnasium as gym; env = gym.make('qba_gym:{SERVING}'); env.reset(); env.step(env.action_space.sample())"
+_WARM_START = (
+    f"import gymnasium as gym; env = gym.make('qba_gym:{SERVING}'); env.reset(); "
+    "env.step(env.action_space.sample())"
+)
 
 Work = Callable[[], int]  # does a little, and returns how much
 

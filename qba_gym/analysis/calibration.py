@@ -89,7 +89,7 @@ def calibrate(
     the requests is left out of the fit, and gives the errors; with 0, they are errors on the fitted requests.
     """
     real_number("holdout", holdout, 0, 0.95)
-    limits = {
+    limits: dict[str, Any] = {
         "token_budget": token_budget,
         "max_running": max_running,
         "kv_capacity": _UNLIMITED_KV if kv_capacity is None else kv_capacity,
@@ -103,7 +103,8 @@ def calibrate(
     split = count - round(count * holdout)
     if split < _MIN_FITTED:
         raise ValueError(
-            f"{trace.name} leaves {split} requests to fit, and at least {_MIN_FITTED} are needed; use a longer log or a lower holdout"
+            f"{trace.name} leaves {split} requests to fit, and at least {_MIN_FITTED} are needed; "
+            "use a longer log or a lower holdout"
         )
     replay(engine, requests)  # refuses limits that some request cannot fit in
 
@@ -120,8 +121,8 @@ def calibrate(
 
     if loose := problem.undetermined(engine):
         warnings.warn(
-            f"this log cannot determine {', '.join(loose)}, so trust the fit only near the logged load; a log "
-            "with both light and heavy load, and varied lengths, would pin it down",
+            f"this log cannot determine {', '.join(loose)}, so trust the fit only near the logged "
+            "load; a log with both light and heavy load, and varied lengths, would pin it down",
             stacklevel=2,
         )
     if abs(errors[worst := max(errors, key=lambda name: abs(errors[name]))]) > _POOR_FIT:
@@ -130,7 +131,7 @@ def calibrate(
             "kv_capacity, and that the log holds all the requests of one replica",
             stacklevel=2,
         )
-    return Calibration(engine, errors, *figures, (measured, simulated), first_held_out)  # type: ignore[call-arg]
+    return Calibration(engine, errors, figures[0], figures[1], (measured, simulated), first_held_out)
 
 
 def _measurements(trace: Trace) -> tuple[Requests, np.ndarray]:
@@ -145,7 +146,8 @@ def _measurements(trace: Trace) -> tuple[Requests, np.ndarray]:
     if missing := [name for name in ("arrival", "first_token", "finish") if name not in columns]:
         raise TraceError(
             f"{trace.name}: calibration needs each request's {' and '.join(missing)} time. Give the columns "
-            "arrival, first_token and finish (or ttft and latency), or save vLLM's benchmark with --save-detailed"
+            "arrival, first_token and finish (or ttft and latency), or save vLLM's benchmark "
+            "with --save-detailed"
         )
     nobody = np.zeros(len(columns["arrival"]), bool)
     requests = Requests(
@@ -154,24 +156,19 @@ def _measurements(trace: Trace) -> tuple[Requests, np.ndarray]:
     measured = times_of(requests, columns["first_token"], columns["finish"])
     if (is_wrong := (measured[0] <= 0) | (measured[1] < -1e-9)).any():
         raise TraceError(
-            f"{trace.name}: request {is_wrong.argmax() + 1} (in arrival order) has its first token before its "
-            "arrival or after its finish; all times must be on one clock"
+            f"{trace.name}: request {is_wrong.argmax() + 1} (in arrival order) has its first "
+            "token before its arrival or after its finish; all times must be on one clock"
         )
     return requests, measured
 
 
 def _first(requests: Requests, count: int) -> Requests:
-    return requests._replace(
-        **{
-            name: column[:count]
-            for name, column in requests._asdict().items()
-            if isinstance(column, np.ndarray)
-        }
-    )
+    columns: list[Any] = [requests.seed, *(column[:count] for column in requests[1:-1]), None]
+    return Requests(*columns)
 
 
 def _figures(times: np.ndarray, response_tokens: np.ndarray) -> dict[str, float]:
-    figures = {}
+    figures: dict[str, float] = {}
     for name, values in zip(TIMES, times, strict=True):
         if len(values := values[response_tokens > 1] if name == "tpot" else values):
             figures |= {f"mean_{name}": float(values.mean()), f"p99_{name}": float(np.quantile(values, 0.99))}

@@ -82,8 +82,8 @@ def _summarise(
     if reference is not None:
         if set(group["seed"]) != set(reference["seed"]):
             raise ValueError(
-                f"{group['policy'].iloc[0]!r} and {reference['policy'].iloc[0]!r} ran on different seeds, so they "
-                "cannot be paired; evaluate them together"
+                f"{group['policy'].iloc[0]!r} and {reference['policy'].iloc[0]!r} ran on "
+                "different seeds, so they cannot be paired; evaluate them together"
             )
         base_by_sample, base_by_run = _means(reference, metrics)
     rows = []

@@ -1,7 +1,7 @@
 """The search for engine coefficients under which a simulation replays a measured run."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from scipy import optimize
@@ -17,7 +17,8 @@ _MAX_KNEE = 512
 _PACKING = (0.98, 1.02)
 _WORTH_PACKING = 0.8  # packing must cut the error to this share, or it stays at 1
 # The search is bounded by work, not by the clock, so that it gives the same answer on every machine.
-_WORK, _MAX_EVALUATIONS, _POPULATION, _GENERATIONS = 1.2e9, 54_000, 15, 120
+_WORK, _MAX_EVALUATIONS, _POPULATION, _GENERATIONS = 3e9, 54_000, 15, 120
+_REFINEMENTS, _STEP_WIDTHS = 150, (0.03, 0.01, 1e-3, 1e-4, 1e-7)
 _NOISE_FLOOR = 0.001
 
 Bounds = dict[str, tuple[float, float]]
@@ -49,7 +50,7 @@ class Problem:
     def solve(self) -> Engine:
         middle = self._with({name: (low + high) / 2 for name, (low, high) in self._bounds.items()})
         state = replay(middle, self._requests)[1]
-        work = state["batches"] + 60 * state["size"] + 8000
+        work = state["batches"] + 80 * state["size"] + 40_000
         evaluations = int(min(_WORK / work, _MAX_EVALUATIONS))
         best = self._search(self._bounds, evaluations // 4)
         # Which requests get evicted turns on the last few hundred tokens of the cache.
@@ -118,10 +119,8 @@ class Problem:
             for seed in range(restarts)
         ]
         start = min(runs, key=lambda run: run.fun).x
-        options = {"maxfev": max(50, evaluations // 20), "xatol": 1e-6, "fatol": 1e-9}
-        return engine_at(
-            optimize.minimize(error_at, start, method="Nelder-Mead", bounds=box, options=options).x
-        )
+        visited = _refine(lambda point: self._residuals(engine_at(point)), start, min(evaluations // 30, _REFINEMENTS))
+        return engine_at(min(visited, key=error_at))
 
     def _with(self, coefficients: Mapping[str, float]) -> Engine:
         return self._engine.model_copy(update=coefficients)
@@ -132,6 +131,25 @@ class Problem:
 
     def _error(self, engine: Engine) -> float:
         return _rms(self._residuals(engine))
+
+
+def _refine(residuals: Callable[[np.ndarray], np.ndarray], point: np.ndarray, steps: int) -> list[np.ndarray]:
+    """Gauss–Newton steps in the unit box that discount requests scheduled differently. Returns every point.
+
+    SciPy's solvers stop at the first step that makes the error jump, which here is almost any.
+    """
+    visited = [point]
+    for step in range(steps):
+        here, width = residuals(point), _STEP_WIDTHS[step * len(_STEP_WIDTHS) // steps]
+        nudges = np.diag(np.where(point < 0.5, width, -width))
+        slopes = np.column_stack([(residuals(point + nudge) - here) / nudge.sum() for nudge in nudges])
+        typical = np.median(np.abs(here)) + 1e-15
+        size = np.abs(slopes).max(axis=1)
+        weights = 1 / np.hypot(1, here / typical) / np.hypot(1, size / (3 * np.median(size) + 1e-15))
+        change = np.linalg.lstsq(slopes * weights[:, None], -here * weights, rcond=1e-6)[0]
+        point = np.clip(point + change.clip(-0.1, 0.1), 0, 1)
+        visited.append(point)
+    return visited
 
 
 def _rms(values: np.ndarray) -> float:

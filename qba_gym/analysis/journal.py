@@ -40,8 +40,8 @@ class Journal:
             raise ValueError(f"{path} is damaged; delete it to start this sweep again") from None
         if settings != fingerprint:
             raise ValueError(
-                f"{path} holds an unfinished sweep with other policies, grid, seeds or scenario; repeat those to "
-                "resume it, choose another output, or delete it"
+                f"{path} holds an unfinished sweep with other policies, grid, seeds or scenario; "
+                "repeat those to resume it, choose another output, or delete it"
             )
         with path.open("rb+") as file:
             file.truncate(len(whole))

@@ -40,7 +40,7 @@ _OTHER_COLOURS, _OTHER_MARKERS = ("#D55E00", "#CC79A7", "#56B4E9"), "*PXph<>"
 def styles_for(names: Iterable[str]) -> dict[str, Style]:
     """A rule keeps its colour in every figure, whatever its settings."""
     colours, markers = itertools.cycle(_OTHER_COLOURS), itertools.cycle(_OTHER_MARKERS)
-    styles = {}
+    styles: dict[str, Style] = {}
     for name in dict.fromkeys(names):
         family = next((rule for rule in STYLES if name.upper().replace("(", " ").split()[:1] == [rule]), None)
         style = STYLES[family] if family else Style(next(colours), next(markers))

@@ -43,7 +43,10 @@ class Capacity:
             return f"No rate attains {goal}, not even on an almost idle server; relax its limits."
         ceiling = f"the server finishes only about {self.saturation:.3g} requests/s"
         if math.isinf(self.rate):
-            return f"Every rate attains {goal} in an episode this short, but {ceiling}; tighten the SLO, or use more requests."
+            return (
+                f"Every rate attains {goal} in an episode this short, but {ceiling}; tighten the SLO, "
+                "or use more requests."
+            )
         spread = (
             "one workload, so no interval"
             if math.isnan(self.low)

@@ -94,7 +94,7 @@ def trace_figure(trace: Trace) -> Figure:
     stride = max(1, len(columns["prompt_tokens"]) // _PLOTTED)
     prompt, response = (columns[name][::stride] for name in CORE[1:])
     for label, lengths, style in (("prompt", prompt, STYLES["QBA"]), ("response", response, STYLES["PSF"])):
-        axes[-2].ecdf(lengths, compress=True, label=label, color=style.color, linestyle=style.linestyle)
+        axes[-2].ecdf(lengths, label=label, color=style.color, linestyle=style.linestyle)
     axes[-2].set(xscale="log", xlabel="Length (tokens)", ylabel="Share of requests at or below")
     axes[-2].legend(frameon=False)
     shown = slice(None, None, max(1, len(prompt) // _SAMPLE))

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from qba_gym.engine.simulator import Setting, Simulator
-from qba_gym.engine.state import QBA
 from qba_gym.scenario import Scenario
 from qba_gym.workloads.requests import Requests
 
@@ -30,10 +29,9 @@ class Baseline(abc.ABC):
         """What a ranking rule orders by, if not the prompt length."""
         return None
 
-    def _load(self, scenario: Scenario, requests: Requests) -> Simulator:
-        setting = self._setting()
-        simulator = Simulator(scenario, len(requests.arrival), ranks=setting.rule > QBA)
-        simulator.load(0, requests, setting, self._sizes(requests))
+    def _load(self, scenario: Scenario, requests: Requests, *, observed: bool = False) -> Simulator:
+        simulator = Simulator(scenario, len(requests.arrival), self._setting(), observed=observed)
+        simulator.load(0, requests, self._sizes(requests))
         return simulator
 
     def _run(self, scenario: Scenario, requests: Requests) -> Simulator:

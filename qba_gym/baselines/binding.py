@@ -61,7 +61,7 @@ class BoundBaseline:
 
 
 def _look_inside(env: Any) -> tuple[Episodes, list[FlatAction | BoxAction], bool]:
-    """Peel off Gymnasium's and SB3's layers. Returns the core, our action wrappers, and whether observations change."""
+    """The core under all layers, our action wrappers among them, and whether any changes observations."""
     action_wrappers, changes_observations = [], False
     while not isinstance(vars(env).get("_episodes"), Episodes):
         if isinstance(env, FlatAction | BoxAction):

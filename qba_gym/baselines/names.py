@@ -9,7 +9,7 @@ from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.paper_rules import AA, FCFS, PSF, QBA
 from qba_gym.baselines.ranked import HRRN, OracleSJF, ShortestPredicted, ShortestPrompt
 
-PAPER_RULES = {"FCFS": FCFS(), "PSF": PSF(), "AA": AA(), "QBA": QBA()}
+PAPER_RULES: dict[str, FCFS | PSF | AA | QBA] = {"FCFS": FCFS(), "PSF": PSF(), "AA": AA(), "QBA": QBA()}
 BASELINES: dict[str, Baseline] = {
     **{name.lower(): rule for name, rule in PAPER_RULES.items()},
     "hrrn": HRRN(),

@@ -17,7 +17,7 @@ from qba_gym.workloads.requests import Requests
 
 @dataclass(frozen=True)
 class Priority(Baseline):
-    """Before each admission, `fn(waiting, now)` scores the queue. The highest goes next; at a tie, the oldest.
+    """Before each admission, `fn(waiting, now)` scores the queue. The oldest of the highest goes next.
 
     `waiting` is a read-only record array, oldest first, with `id`, `arrival`, `wait`, `prompt_tokens`,
     `predicted_long` and `predicted_tokens`. `oracle=True` adds `response_tokens` and `true_long`, and marks

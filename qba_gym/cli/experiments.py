@@ -97,5 +97,8 @@ def bench(
         [label, f"{figures[name]:,.0f}", f"{figures[rival]:,.0f}", f"{ratios[name]:.1f}×"]
         for name, (label, rival) in contests.items()
     ]
-    note = f"Warm start: {figures['warm_start_seconds']:.2f} s. Memory: {figures['bytes_per_request']:.0f} bytes a request."
+    note = (
+        f"Warm start: {figures['warm_start_seconds']:.2f} s. Memory: "
+        f"{figures['bytes_per_request']:.0f} bytes a request."
+    )
     output.print_table(["", "per second", "CartPole steps", "ratio"], rows, note)

@@ -12,9 +12,10 @@ import typer
 
 SEEDS_HELP = "Workload seeds: ranges with both ends, or single seeds, separated by commas."
 POLICIES_HELP = (
-    "Baselines (fcfs, psf, aa, qba, hrrn, shortest-prompt, shortest-predicted, oracle-sjf), with settings as in "
-    "qba:k=3,gamma=0.9, or qba:tuned for the best on the validation seeds; shipped agents such as ppo-k; a training "
-    "run's folder; or a folder of runs of one recipe.  [default: fcfs psf aa qba]"
+    "Baselines (fcfs, psf, aa, qba, hrrn, shortest-prompt, shortest-predicted, oracle-sjf), with "
+    "settings as in qba:k=3,gamma=0.9, or qba:tuned for the best on the validation seeds; "
+    "shipped agents such as ppo-k; a training run's folder; or a folder of runs of one recipe.  "
+    "[default: fcfs psf aa qba]"
 )
 _MAX_LISTED = 1_000_000
 
@@ -180,7 +181,8 @@ def parse_policies(texts: list[str] | None, keywords: dict[str, Any]) -> dict[st
             label = Path(text).resolve().name if Path(text).resolve().name not in policies else text
         else:
             raise ValueError(
-                f"{unknown('policy', text, [*names.BASELINES, *store.shipped_names()])}, or give a run's folder"
+                f"{unknown('policy', text, [*names.BASELINES, *store.shipped_names()])}, or give "
+                "a run's folder"
             )
         policies[label] = policy
     return policies

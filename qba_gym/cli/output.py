@@ -90,7 +90,10 @@ def print_comparison(summary: Any, against: str | None) -> None:
         *(COLUMNS[name] for name in shown),
     ]
     samples = summary["samples"].max()
-    note = f"Means over {samples} workload{'s' * (int(samples) > 1)}; times in seconds; short and long are the true classes."
+    note = (
+        f"Means over {samples} workload{'s' * (int(samples) > 1)}; times in seconds; short and long "
+        "are the true classes."
+    )
     print_table(
         header, rows, note + ("\nBrackets hold the paired 95% interval." if against and samples > 1 else "")
     )

@@ -98,7 +98,7 @@ def tune(
     start = parse_baseline(baseline)
     held = options.assignments(filter(None, [baseline.partition(":")[2]]))
     axes = options.parse_grid(grid) or {
-        key: tuning.DEFAULT_GRID[key] for key in settings_of(start) if key not in held
+        key: list(tuning.DEFAULT_GRID[key]) for key in settings_of(start) if key not in held
     }
     if held and not axes:
         raise ValueError(f"{baseline} holds every setting, so there is nothing to tune; leave one out")

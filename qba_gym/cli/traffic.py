@@ -66,7 +66,8 @@ def _trace_rows(report: dict[str, Any], target_load: float) -> list[tuple[str, s
         rows.append(
             (
                 "ties",
-                f"{report['tied_share']:.0%} share a time with the request before; rounded times make false bursts",
+                f"{report['tied_share']:.0%} share a time with the request before; rounded times "
+                "make false bursts",
             )
         )
     for name in ("prompt_tokens", "response_tokens"):
@@ -111,10 +112,14 @@ def calibrate(
     from qba_gym.analysis import calibration, fitting, plots
 
     out, plot = out and check_new(out, overwrite), plot and plots.check_plot_path(plot, overwrite)
-    limits = {"token_budget": token_budget, "max_running": max_running, "kv_capacity": kv_capacity}
+    limits: dict[str, Any] = {
+        "token_budget": token_budget,
+        "max_running": max_running,
+        "kv_capacity": kv_capacity,
+    }
     fit = calibration.calibrate(
         log, **limits, holdout=holdout, columns=options.assignments(columns) or None, time_unit=time_unit
-    )  # type: ignore[arg-type]
+    )
     if as_json:
         output.print_json(
             {

@@ -6,7 +6,7 @@ All progress is in the state, so a driver can stop between any two admissions.
 import numpy as np
 
 from qba_gym._compile import inlined
-from qba_gym.engine.cost import end_stall
+from qba_gym.engine.cost import count_stalled
 from qba_gym.engine.queues import start_request
 from qba_gym.engine.running import (
     begin_running,
@@ -16,7 +16,7 @@ from qba_gym.engine.running import (
     stamp_first_tokens,
 )
 from qba_gym.engine.state import SHORT, Record, Sim, count_interrupted, count_waiting
-from qba_gym.engine.timing import batch_time
+from qba_gym.engine.timing import batch_time, is_time_variable
 
 
 @inlined
@@ -24,11 +24,11 @@ def open_batch(sim: Sim) -> bool:
     """Schedule the decoding. Returns whether the gate lets anything prefill."""
     state = sim.state
     state.debt |= state.quota >= state.k
-    decode = decode_tokens(sim)
     evicted = False
-    while state.preempts and state.kv + decode > state.kv_capacity:
-        decode -= evict_newest(sim)
+    while state.preempts and state.kv + decode_tokens(state) > state.kv_capacity:
+        evict_newest(sim)
         evicted = True
+    decode = decode_tokens(state)
     state.forming = True
     state.decoding = state.running
     state.decode_charged = min(decode, state.token_budget)
@@ -77,7 +77,7 @@ def admit(sim: Sim, index: int) -> bool:
         start_request(sim, index)
     elif not np.isnan(entry.evicted_at):
         request.stalled += state.clock - entry.evicted_at
-        end_stall(state, request.true_class, request.stalled)
+        count_stalled(state, request.true_class, request.stalled, -1)
         entry.evicted_at = np.nan
 
     chunk = min(prefill, prefill_budget(state))
@@ -135,8 +135,9 @@ def coast(state: Record, batch_limit: int) -> bool:
     horizon = np.inf if is_blocked and state.arrived > state.warmup else state.next_arrival
 
     clock, kv, batch, overflows = state.clock, state.kv, first, 0
+    time, time_varies = batch_time(state, charged, running, kv, batch), is_time_variable(state)
     while batch < last and clock < horizon:
-        clock += batch_time(state, charged, running, kv, batch)
+        clock += batch_time(state, charged, running, kv, batch) if time_varies else time
         kv += decode
         overflows += kv >= state.kv_capacity
         batch += 1

@@ -4,14 +4,14 @@ import numba
 
 from qba_gym._compile import inlined, kernel
 from qba_gym.engine.advance import BATCHES_PER_CALL, OVER, PAUSED, advance
-from qba_gym.engine.cost import accrue
+from qba_gym.engine.cost import WAITS, accrue
 from qba_gym.engine.running import tokens_left
 from qba_gym.engine.state import LONG, NOBODY, SHORT, SLOTS, Array, Sim, array_type, sim_in, work_of
 
 # The columns of a recording: these, then the facts.
 CLOCK, COST, NEAR_COST, FAR_COST = range(4)
 FIRST_FACT = 4
-COUNT_FACTS, WAIT_FACTS, WORK_FACTS = slice(0, 2), slice(2, 4), slice(4, 8)
+WORK_FACTS = slice(4, 8)
 FACTS = 8
 STARTS_PER_ROW = 3
 
@@ -22,7 +22,7 @@ def rows_needed(requests: int) -> int:
 
 @kernel(SLOTS, array_type("f8", 2), numba.int64)
 def record(slots: tuple[Array, ...], recording: Array, rows: int) -> tuple[bool, int]:
-    """Run slot 0 for a while, adding a row every few starts. Returns whether it is over, and the row count."""
+    """Run for a while, adding a row every few starts. Returns whether it is over, and the row count."""
     sim = sim_in(slots, 0)
     state = sim.state
     status, batch_limit = PAUSED, state.batches + BATCHES_PER_CALL
@@ -81,8 +81,8 @@ def _facts(sim: Sim) -> tuple[float, ...]:
     return (
         float(state.stalled[SHORT]),
         float(state.stalled[LONG]),
-        state.stalled_wait[SHORT],
-        state.stalled_wait[LONG],
+        state.stalled_sums[WAITS, SHORT],
+        state.stalled_sums[WAITS, LONG],
         short_work,
         long_work,
         running_work,

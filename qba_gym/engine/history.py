@@ -2,7 +2,7 @@
 
 In a leaf, `key` holds sorted values. In an inner node, `key[j]` separates child j from child j + 1, and
 `upto[j]` counts the values under children 0 to j. Padding (infinite keys, repeated totals) lets every
-search be a fixed-length count without branches.
+search take the same steps, without branches.
 """
 
 import numpy as np
@@ -11,6 +11,7 @@ from qba_gym._compile import inlined
 from qba_gym.engine.state import FAN_OUT, Array, Record
 
 _HALF = FAN_OUT // 2
+_GROUP = 4
 
 
 def nodes_needed(values: int) -> int:
@@ -35,8 +36,8 @@ def add_to_history(state: Record, nodes: Array, value: float) -> None:
         if nodes[node.child[slot]].used == FAN_OUT:
             _split(state, nodes, node, slot, level == 1)
             slot += value >= node.key[slot]
-        for j in range(FAN_OUT):
-            node.upto[j] += j >= slot
+        for j in range(np.uint64(slot), np.uint64(FAN_OUT)):
+            node.upto[j] += 1
         node = nodes[node.child[slot]]
     below = -np.inf
     for j in range(FAN_OUT):
@@ -60,9 +61,13 @@ def history_at(state: Record, nodes: Array, rank: int) -> float:
 
 @inlined
 def _count_up_to(values: Array, bound: float | np.int32) -> int:
-    count = 0
-    for j in range(FAN_OUT):
-        count += values[j] <= bound
+    """For sorted values whose last is above the bound. Two rounds of independent tests beat bisection."""
+    first = 0
+    for j in range(_GROUP - 1, FAN_OUT - 1, _GROUP):
+        first += _GROUP * (values[j] <= bound)
+    count = first
+    for j in range(_GROUP - 1):
+        count += values[first + j] <= bound
     return count
 
 

@@ -4,12 +4,14 @@ import numba
 import numpy as np
 
 from qba_gym._compile import kernel
+from qba_gym._quantiles import quantiles
 from qba_gym.engine.cost import cost_of
 from qba_gym.engine.state import LONG, SLOTS, Array, array_type, sim_in
 from qba_gym.scenario import Scenario
 
 _TIMES = ("ttft", "tpot", "latency")
 _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
+_TIME_LEVELS, _WAIT_LEVELS = np.array(list(_PERCENTILES.values())), np.array([0.5, 0.99, 1.0])
 SLO_METRICS = ("slo_attainment", "goodput")
 METRICS = (
     *("cost", "mean_wait", "p50_wait", "p99_wait", "max_wait", "short_p99_wait", "long_p99_wait"),
@@ -30,21 +32,15 @@ def measure(slots: tuple[Array, ...], slot: int, scenario: Scenario) -> dict[str
     short, long, tpot = by_class[: count - longs], by_class[count - longs :], tpot[:streamed]
 
     metrics = {"cost": cost / count, "mean_wait": float(wait.sum()) / count}
-    for sample in (wait, short, long):
-        sample.sort()
-    metrics |= {
-        "p50_wait": _quantile(wait, 0.5),
-        "p99_wait": _quantile(wait, 0.99),
-        "max_wait": wait.item(-1),
-    }
+    metrics["p50_wait"], metrics["p99_wait"], metrics["max_wait"] = quantiles(wait, _WAIT_LEVELS)
     for name, sample in (("short_p99_wait", short), ("long_p99_wait", long)):
         if len(sample):
-            metrics[name] = _quantile(sample, 0.99)
+            [metrics[name]] = quantiles(sample, _TIME_LEVELS[-1:])
     for time, sample in zip(_TIMES, (ttft, tpot, latency), strict=True):
         if len(sample):
             metrics[f"mean_{time}"] = float(sample.sum()) / len(sample)
-            sample.sort()
-            metrics |= {f"{name}_{time}": _quantile(sample, level) for name, level in _PERCENTILES.items()}
+            for name, value in zip(_PERCENTILES, quantiles(sample, _TIME_LEVELS), strict=True):
+                metrics[f"{name}_{time}"] = value
 
     batches = int(state["batches"] - state["warmup_batches"])
     if span > 0:
@@ -60,13 +56,6 @@ def measure(slots: tuple[Array, ...], slot: int, scenario: Scenario) -> dict[str
         if span > 0:
             metrics["goodput"] = attained / span
     return metrics
-
-
-def _quantile(ordered: np.ndarray, level: float) -> float:
-    # np.quantile's overhead alone would be a third of an episode's time.
-    rank, fraction = divmod((len(ordered) - 1) * level, 1)
-    low, high = ordered.item(int(rank)), ordered.item(min(int(rank) + 1, len(ordered) - 1))
-    return low + (high - low) * fraction
 
 
 @kernel(SLOTS, numba.int64, array_type("f8", 2), numba.float64, numba.float64, numba.float64)

@@ -73,7 +73,7 @@ def _raw_values(sim: Sim) -> tuple[float, ...]:
         _arrival_rate(sim, _RECENT_ARRIVALS),
         _arrival_rate(sim, _SLOW_ARRIVALS),
         state.arrived_long / state.arrived,
-    )  # fmt: skip  # noqa: RUF005 (Numba cannot unpack into a tuple)
+    )  # fmt: skip
 
 
 @inlined

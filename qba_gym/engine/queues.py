@@ -4,7 +4,7 @@ import numpy as np
 
 from qba_gym._compile import inlined
 from qba_gym.engine.aging import mark_queued
-from qba_gym.engine.cost import begin_stall, cost_of, end_stall
+from qba_gym.engine.cost import cost_of, count_stalled
 from qba_gym.engine.history import add_to_history
 from qba_gym.engine.ranking import set_leaf
 from qba_gym.engine.state import LONG, NOBODY, SHORT, Record, Sim, work_of
@@ -45,8 +45,8 @@ def start_request(sim: Sim, index: int) -> None:
     _unlink(sim, request)
     request.start = state.clock
     request.stalled = state.clock - request.arrival
-    end_stall(state, request.true_class, request.stalled)
-    if not state.ages_by_queue:
+    count_stalled(state, request.true_class, request.stalled, -1)
+    if state.keeps_history:
         add_to_history(state, sim.history, request.stalled)
         state.threshold_known = False
     entry = sim.active[state.started - state.finished]
@@ -64,9 +64,10 @@ def oldest_waiting(state: Record) -> int:
 def _enqueue(sim: Sim, index: int) -> None:
     state, request = sim.state, sim.requests[index]
     _tally(state, request, 1)
-    waited = state.clock - request.arrival
-    begin_stall(state, request.true_class, waited)
-    state.cost += cost_of(state, request.true_class, waited)
+    if state.is_observed:
+        waited = state.clock - request.arrival
+        count_stalled(state, request.true_class, waited, 1)
+        state.cost += cost_of(state, request.true_class, waited)
     mark_queued(sim, index, 1)
     if len(sim.matches):
         is_long = request.predicted_class == LONG
@@ -93,9 +94,10 @@ def _unlink(sim: Sim, request: Record) -> None:
 def _tally(state: Record, request: Record, change: int) -> None:
     queue = request.predicted_class
     state.waiting[queue] += change
-    state.waiting_arrival_sum[queue] += change * request.arrival
-    state.waiting_prompt_sum[queue] += change * request.prompt
-    state.waiting_work[queue] += change * work_of(request.prompt, request.response)
+    if state.is_observed:
+        state.waiting_arrival_sum[queue] += change * request.arrival
+        state.waiting_prompt_sum[queue] += change * request.prompt
+        state.waiting_work[queue] += change * work_of(request.prompt, request.response)
 
 
 @inlined

@@ -8,26 +8,20 @@ import numpy as np
 
 from qba_gym._compile import inlined
 from qba_gym.engine.aging import mark_queued
-from qba_gym.engine.cost import begin_stall
+from qba_gym.engine.cost import count_stalled
 from qba_gym.engine.state import NEVER, Record, Sim
 
 
 @inlined
-def decode_tokens(sim: Sim) -> int:
+def decode_tokens(state: Record) -> int:
     """What the running requests really generate in this batch."""
-    state = sim.state
-    tokens = state.running * state.decode_block
-    if state.next_finish == state.batches:
-        for position in range(state.running):
-            entry = sim.active[position]
-            tokens -= (state.decode_block - entry.last_tokens) * (entry.last_batch == state.batches)
-    return tokens
+    return state.running * state.decode_block - state.next_shortfall * (state.next_finish == state.batches)
 
 
 @inlined
 def tokens_left(state: Record, entry: Record) -> int:
     """The response that a running request has yet to generate, before this batch."""
-    return (entry.last_batch - state.batches) * state.decode_block + entry.last_tokens
+    return (entry.last_batch + 1 - state.batches) * state.decode_block - entry.shortfall
 
 
 @inlined
@@ -39,25 +33,23 @@ def begin_running(sim: Sim) -> None:
     remaining = request.response - entry.generated
     later_batches = (remaining - 1) // state.decode_block
     entry.last_batch = state.batches + later_batches
-    entry.last_tokens = remaining - later_batches * state.decode_block
-    state.next_finish = min(state.next_finish, entry.last_batch)
+    entry.shortfall = (later_batches + 1) * state.decode_block - remaining
+    state.next_finish, state.next_shortfall = _sooner(state.next_finish, state.next_shortfall, entry)
     state.prefilled = 0
     _count_running(state, request, 1)
     mark_queued(sim, entry.request, -1)
 
 
 @inlined
-def evict_newest(sim: Sim) -> int:
-    """Free the continuation's KV, or else the newest running request's. Returns the decode tokens spared."""
+def evict_newest(sim: Sim) -> None:
+    """Free the continuation's KV, or else the newest running request's."""
     state = sim.state
     was_running = state.prefilled == 0
     entry = sim.active[state.running - was_running]
     request = sim.requests[entry.request]
-    spared = 0
     if was_running:
-        left = tokens_left(state, entry)
-        spared = min(left, state.decode_block)
-        entry.generated = request.response - left
+        entry.generated = request.response - tokens_left(state, entry)
+        state.next_shortfall -= entry.shortfall * (entry.last_batch == state.next_finish)
         state.kv -= request.prompt + entry.generated
         _count_running(state, request, -1)
         mark_queued(sim, entry.request, 1)
@@ -65,25 +57,33 @@ def evict_newest(sim: Sim) -> int:
         state.kv -= state.prefilled
         state.prefilled = 0
     entry.evicted_at = state.clock
-    begin_stall(state, request.true_class, request.stalled)
+    count_stalled(state, request.true_class, request.stalled, 1)
     state.preemptions += 1
-    return spared
 
 
 @inlined
 def retire_finished(sim: Sim) -> None:
     state, active = sim.state, sim.active
-    running, kept, next_finish = state.running, 0, NEVER
-    for position in range(state.started - state.finished):
+    batch, running, first = state.batches, state.running, state.finished
+    kept, next_finish, shortfall = 0, NEVER, 0
+    # Which request ends is unpredictable, so this writes each one to both lists and advances one of them.
+    for position in range(running):
         entry = active[position]
-        if position < running:
-            if entry.last_batch == state.batches:
-                _finish(sim, entry.request)
-                continue
-            next_finish = min(next_finish, entry.last_batch)
-        active[kept] = entry
-        kept += 1
-    state.next_finish = next_finish
+        sim.order[first + position - kept].finished = entry.request
+        stays = entry.last_batch != batch
+        entry.last_batch = entry.last_batch if stays else NEVER
+        next_finish, shortfall = _sooner(next_finish, shortfall, entry)
+        _copy(entry, active[kept])
+        kept += stays
+    for position in range(running, state.started - first):
+        _copy(active[position], active[position - running + kept])
+    state.next_finish, state.next_shortfall = next_finish, shortfall
+    state.finished += running - kept
+    for rank in range(first, state.finished):
+        request = sim.requests[sim.order[rank].finished]
+        request.finish = state.clock
+        state.kv -= request.prompt + request.response
+        _count_running(state, request, -1)
 
 
 @inlined
@@ -95,13 +95,19 @@ def stamp_first_tokens(sim: Sim) -> None:
 
 
 @inlined
-def _finish(sim: Sim, index: int) -> None:
-    state, request = sim.state, sim.requests[index]
-    request.finish = state.clock
-    state.kv -= request.prompt + request.response
-    sim.order[state.finished].finished = index
-    state.finished += 1
-    _count_running(state, request, -1)
+def _sooner(next_finish: int, shortfall: int, entry: Record) -> tuple[int, int]:
+    """The next batch in which a request ends, and the tokens that it falls short of full blocks by."""
+    shortfall = shortfall * (next_finish <= entry.last_batch) + entry.shortfall * (
+        entry.last_batch <= next_finish
+    )
+    return min(next_finish, entry.last_batch), shortfall
+
+
+@inlined
+def _copy(source: Record, target: Record) -> None:
+    # Numba would assign a whole record byte by byte.
+    target.last_batch, target.shortfall = source.last_batch, source.shortfall
+    target.request, target.generated, target.evicted_at = source.request, source.generated, source.evicted_at
 
 
 @inlined

@@ -1,5 +1,6 @@
 """Python's handle on a set of simulations: it allocates them, loads workloads and runs them."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numba
@@ -11,6 +12,7 @@ from qba_gym.engine.advance import BATCHES_PER_CALL, UNFINISHED, advance
 from qba_gym.engine.history import clear_history, nodes_needed
 from qba_gym.engine.queues import link_classes, take_arrivals
 from qba_gym.engine.state import (
+    AA,
     CONFIG_FIELDS,
     DTYPES,
     NEVER,
@@ -23,12 +25,14 @@ from qba_gym.engine.state import (
     array_type,
     sim_in,
 )
-from qba_gym.scenario import Engine, Scenario
+from qba_gym.scenario import Engine, Objective, Scenario
 from qba_gym.workloads.requests import Requests
 
 MAX_SLOTS = 16_384
 MAX_TOTAL_REQUESTS = 50_000_000
 MAX_BATCHES = 10**10
+
+_COLUMN_TYPES = ("f8", "i8", "i8", "?", "?", "f8", "f8")
 
 
 class Setting(NamedTuple):
@@ -38,9 +42,14 @@ class Setting(NamedTuple):
 
 
 class Simulator:
-    """`count` simulations of `size` requests each. `ranks` adds the tournament that rules past QBA need."""
+    """`count` simulations of `size` requests each, which begin under `setting`.
 
-    def __init__(self, scenario: Scenario, size: int, count: int = 1, *, ranks: bool = False) -> None:
+    Unless they are `observed`, they keep only what that one rule needs.
+    """
+
+    def __init__(
+        self, scenario: Scenario, size: int, setting: Setting, count: int = 1, *, observed: bool = False
+    ) -> None:
         if count * size > MAX_TOTAL_REQUESTS:
             raise ValueError(
                 f"{count:,} envs of {size:,} requests exceed the limit of {MAX_TOTAL_REQUESTS:,} requests "
@@ -48,22 +57,27 @@ class Simulator:
             )
         self.scenario = scenario
         engine = scenario.engine
-        by_queue = engine.aging_reference == "queue"
+        ages = observed or setting.rule in (AA, QBA)
+        by_queue, by_history = (ages and engine.aging_reference == name for name in ("queue", "history"))
         power_of_two = 1 << size.bit_length()
         lengths = Sim(
             state=None,
             requests=size,
             active=min(size, engine._running_limit + engine.token_budget) + 1,
             order=size,
-            history=nodes_needed(0 if by_queue else size),
+            history=nodes_needed(size if by_history else 0),
             queue_counts=power_of_two if by_queue else 0,
-            matches=2 * power_of_two if ranks else 0,
+            matches=2 * power_of_two if setting.rule > QBA else 0,
         )
+        allocate = np.zeros if observed else np.empty  # envs get pickled, so they hold no stray memory
         rows = (
-            np.zeros((count, length), dtype) for length, dtype in zip(lengths[1:], DTYPES[1:], strict=True)
+            allocate((count, length), dtype) for length, dtype in zip(lengths[1:], DTYPES[1:], strict=True)
         )
         self.slots: tuple[Array, ...] = (np.zeros(count, STATE), *rows)
-        self._blank = _blank_state(scenario, size)
+        self._blank = blank = _blank_state(engine, scenario.objective).copy()
+        blank["size"], blank["warmup"], blank["is_observed"] = size, scenario.workload.warmup, observed
+        blank["ages_by_queue"], blank["keeps_history"] = by_queue, by_history
+        blank["rule"], blank["k"], blank["gamma"] = setting
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         self.__dict__.update(stored)
@@ -75,25 +89,18 @@ class Simulator:
     def __getitem__(self, slot: int) -> Sim:
         return Sim(*(array[slot] for array in self.slots))
 
-    def load(self, slot: int, requests: Requests, setting: Setting, sizes: np.ndarray | None = None) -> None:
+    def load(self, slot: int, requests: Requests, sizes: np.ndarray | None = None) -> None:
         """Begin an episode. `sizes` are what a ranking rule orders by; the default is prompt length."""
         check_runnable(self.scenario.engine, requests)
-        states, records = self.slots[0], self.slots[1][slot]
-        states[slot] = self._blank
-        state = states[slot]
-        state["rule"], state["k"], state["gamma"] = setting
-        state["jitter_seed"] = requests.seed
-        records["arrival"] = requests.arrival
-        records["prompt"] = requests.prompt_tokens
-        records["response"] = requests.response_tokens
-        records["true_class"] = requests.true_long
-        records["predicted_class"] = requests.predicted_long
-        records["predicted_tokens"] = (
-            np.nan if requests.predicted_tokens is None else requests.predicted_tokens
+        given = (*requests[1:], sizes)
+        columns = tuple(
+            np.ascontiguousarray(() if values is None else values, kind)
+            for values, kind in zip(given, _COLUMN_TYPES, strict=True)
         )
-        if setting.rule > QBA:
-            records["size"] = requests.prompt_tokens if sizes is None else sizes
-        _begin.call(self.slots, slot)
+        size = self.slots[1].shape[1]
+        assert all(values is None or len(values) == size for values in given), "kernels do not check bounds"
+        self.slots[0][slot] = self._blank[0]
+        _begin.call(self.slots, slot, requests.seed, columns)
 
     def run(self, slot: int, pick: int = NOBODY) -> int:
         """Run to the end (OVER), or under the rule PICKED until the next pick is needed (PAUSED)."""
@@ -134,9 +141,9 @@ def check_runnable(engine: Engine, requests: Requests) -> None:
         )
 
 
-def _blank_state(scenario: Scenario, size: int) -> np.ndarray:
-    state = np.zeros((), STATE)
-    engine = scenario.engine
+@functools.lru_cache(16)
+def _blank_state(engine: Engine, objective: Objective) -> np.ndarray:
+    state = np.zeros(1, STATE)
     for name in CONFIG_FIELDS:
         state[name] = getattr(engine, name)
     state["running_limit"], state["kv_capacity"], state["kv_safe"] = (
@@ -145,17 +152,22 @@ def _blank_state(scenario: Scenario, size: int) -> np.ndarray:
         engine._kv_safe,
     )
     state["preempts"] = engine.kv_overflow == "preempt"
-    state["ages_by_queue"] = engine.aging_reference == "queue"
-    state["tail_weight"] = scenario.objective.short_tail_weight, scenario.objective.long_tail_weight
-    state["size"], state["warmup"], state["next_finish"] = size, scenario.workload.warmup, NEVER
+    state["tail_weight"] = objective.short_tail_weight, objective.long_tail_weight
+    state["tail_power"], state["next_finish"] = objective.tail_power, NEVER
     return state
 
 
-@kernel(SLOTS, numba.int64)
-def _begin(slots: tuple[Array, ...], slot: int) -> None:
+@kernel(SLOTS, numba.int64, numba.uint64, numba.types.Tuple([array_type(kind) for kind in _COLUMN_TYPES]))
+def _begin(slots: tuple[Array, ...], slot: int, seed: int, columns: tuple[Array, ...]) -> None:
     sim = sim_in(slots, slot)
+    sim.state.jitter_seed = seed
+    arrival, prompt, response, true_long, predicted_long, predicted_tokens, sizes = columns
     for index in range(len(sim.requests)):
         request = sim.requests[index]
+        request.arrival, request.prompt, request.response = arrival[index], prompt[index], response[index]
+        request.true_class, request.predicted_class = true_long[index], predicted_long[index]
+        request.predicted_tokens = predicted_tokens[index] if len(predicted_tokens) else np.nan
+        request.size = sizes[index] if len(sizes) else prompt[index]
         request.start = request.first_token = request.finish = np.nan
     for node in range(len(sim.matches)):
         sim.matches[node].winner, sim.matches[node].expiry = NOBODY, np.inf

@@ -45,7 +45,10 @@ STATE = _record(
     kv_safe="f8",
     preempts="?",
     ages_by_queue="?",
+    is_observed="?",  # by an env, which needs the running cost and the queues' sums
+    keeps_history="?",
     tail_weight=_PER_CLASS_SUM,
+    tail_power="i8",
     size="i8",
     warmup="i8",
     jitter_seed="u8",
@@ -78,6 +81,7 @@ STATE = _record(
     running_prompt_sum="i8",
     prefilled="i8",
     next_finish="i8",
+    next_shortfall="i8",
     kv="i8",
     # The batch being formed, or the last one.
     forming="?",
@@ -90,7 +94,7 @@ STATE = _record(
     cost="f8",
     cost_clock="f8",
     stalled=_PER_CLASS_COUNT,
-    stalled_wait=_PER_CLASS_SUM,
+    stalled_sums=("f8", (3, 2)),
     # The history of waits.
     history_root="i8",
     history_height="i8",
@@ -129,7 +133,7 @@ ACTIVE = _record(
     last_batch="i8",  # knowing when it will finish spares a running request any work per batch
     evicted_at="f8",
     request="i4",
-    last_tokens="i4",
+    shortfall="i4",  # of its last block, against a full one
     generated="i4",  # as of its last admission or eviction
 )
 

@@ -18,6 +18,12 @@ def batch_time(state: Record, tokens: int, decoding: int, kv: int, batch: int) -
 
 
 @inlined
+def is_time_variable(state: Record) -> bool:
+    """Whether batches of the same tokens and requests can differ in time."""
+    return state.jitter > 0 or state.time_per_kv_token > 0
+
+
+@inlined
 def _normal(seed: np.uint64, batch: int) -> float:
     radius = np.sqrt(-2 * np.log(1 - _uniform(seed, 2 * batch)))
     return radius * np.cos(2 * np.pi * _uniform(seed, 2 * batch + 1))

@@ -40,7 +40,7 @@ class SchedulingEnv(gym.Env[np.ndarray, Any]):
             if len(parts) == 1:
                 self._all_actions[flat] = flat
 
-    @property  # type: ignore[override]
+    @property
     def spec(self) -> EnvSpec | None:
         return self._spec
 

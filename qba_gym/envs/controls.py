@@ -22,7 +22,7 @@ def _check_rule(rule: Any) -> str:
     return rule.upper()
 
 
-_CHECKS = {"rule": _check_rule, "k": check_k, "gamma": check_gamma}
+_CHECKS: dict[str, Any] = {"rule": _check_rule, "k": check_k, "gamma": check_gamma}
 
 
 class Controls:
@@ -50,7 +50,7 @@ class Controls:
             "k": _listed("k_values", k_values),
             "gamma": _listed("gamma_values", gamma_values),
         }
-        held = {"rule": "QBA", "k": 5, "gamma": 0.8, **fixed}
+        held: dict[str, Any] = {"rule": "QBA", "k": 5, "gamma": 0.8, **fixed}
         self.values = {
             name: tuple(map(_CHECKS[name], grids[name] if name in controls else [held[name]]))
             for name in CONTROLS

@@ -49,7 +49,8 @@ class Episodes:
         self.action_sizes = np.array(self.controls.sizes if self.controls else [candidates.COUNT], np.int64)
         shared = rest.get("scenario")  # evaluation passes its open Source, so that a trace is read once
         self.source = shared if isinstance(shared, Source) else Source(resolve(**rest))
-        self.simulator = Simulator(self.source.scenario, self.source.size, count, ranks=picks)
+        setting = self.controls.initial if self.controls else Setting(PICKED)
+        self.simulator = Simulator(self.source.scenario, self.source.size, setting, count, observed=True)
         self.candidates = np.full((count, candidates.COUNT if picks else 0), -1, np.int64)
         self.streams: list[Any] = [None] * count
         self.is_loaded = np.zeros(count, bool)
@@ -86,7 +87,7 @@ class Episodes:
                 self.streams[slot] = np.random.default_rng()
             workload_seed = int(self.streams[slot].integers(TRAINING_SEEDS.start, TRAINING_SEEDS.stop))
         requests = self.source.draw(workload_seed)
-        self.simulator.load(slot, requests, self.controls.initial if self.controls else Setting(PICKED))
+        self.simulator.load(slot, requests)
         self.is_loaded[slot] = True
         # The admission env runs on to its first pick, which takes no time.
         steps.step_one.call(
@@ -112,7 +113,7 @@ class Episodes:
             return observations, rewards, elapsed, ()
         if unusual == steps.INVALID:
             raise self.invalid_action(actions)
-        for slot in np.flatnonzero(statuses == UNFINISHED):
+        for slot in np.flatnonzero(statuses == UNFINISHED).tolist():
             statuses[slot], rewards[slot], elapsed[slot] = self.finish_step(slot, observations[slot])
         return observations, rewards, elapsed, np.flatnonzero(statuses == OVER).tolist()
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from qba_gym._quantiles import quantiles
 from qba_gym.scenario import Predictor, Scenario
 from qba_gym.workloads.requests import Requests, draw_setting, side_stream
 
@@ -15,8 +16,8 @@ def label(scenario: Scenario, seed: int, columns: dict[str, np.ndarray], uniform
     prompt, response = columns["prompt_tokens"], columns["response_tokens"]
     cutoff = workload.long_tokens
     if cutoff is None:
-        cutoff = float(np.quantile(response, workload.long_quantile))
-    true_long = columns["true_long"] if "true_long" in columns else response > cutoff
+        [cutoff] = quantiles(response.astype(float), np.array([workload.long_quantile], float))
+    true_long = columns.get("true_long", response > cutoff)
 
     tokens = _predict_tokens(predictor, seed, prompt, response)
     if tokens is not None:

@@ -1,4 +1,4 @@
-"""CSV and its relatives. Arrow reads while the rows are clean, and Python's csv takes over where they are not."""
+"""CSV and its relatives. Arrow reads while the rows are clean; then Python's csv takes over."""
 
 import csv
 import itertools
@@ -120,8 +120,8 @@ class _Reader:
                         continue
                     if "".join(row[width:]).strip():
                         raise TraceError(
-                            f"line {start:,} has {len(row)} values, but the header names {width}; quote any value "
-                            f"that holds {self._delimiter!r}"
+                            f"line {start:,} has {len(row)} values, but the header names {width}; "
+                            f"quote any value that holds {self._delimiter!r}"
                         )
                     cells = [row[at][:200] if at < len(row) else "" for at in positions]
                     if (

@@ -118,13 +118,13 @@ def unrecognised(header: Sequence[object], columns: Mapping[str, str]) -> TraceE
         lengths = {plain(name) in names: name for name in (format.prompt_tokens, format.response_tokens)}
         if len(lengths) == 2:
             return TraceError(
-                f"it has {lengths[True]} but no {lengths[False]}, and a simulation needs both lengths; add that "
-                "column, or name another with columns="
+                f"it has {lengths[True]} but no {lengths[False]}, and a simulation needs both "
+                "lengths; add that column, or name another with columns="
             )
     if sum(name.isdigit() for name in names) > len(names) / 2:
         return TraceError(
-            f"it has no header row (it begins {found}); add one that names the columns. If this is a ServeGen "
-            "chunk-N-trace.csv, it is a rate table and holds no requests"
+            f"it has no header row (it begins {found}); add one that names the columns. If this "
+            "is a ServeGen chunk-N-trace.csv, it is a rate table and holds no requests"
         )
     return TraceError(
         f"its columns ({found}) match no known format; name them with "

@@ -54,7 +54,8 @@ def _parse(text: str, first_line: int) -> Any:
         return json.loads(text.rstrip())
     except json.JSONDecodeError as error:
         raise TraceError(
-            f"line {first_line + error.lineno - 1:,} is not valid JSON ({error.msg}, at character {error.colno}); correct or remove it"
+            f"line {first_line + error.lineno - 1:,} is not valid JSON ({error.msg}, at character "
+            f"{error.colno}); correct or remove it"
         ) from None
     except (RecursionError, ValueError):
         raise TraceError(
@@ -70,7 +71,8 @@ def _from_arrays(arrays: dict[str, list[Any]], columns: Mapping[str, str]) -> Ta
     def column_at(position: int) -> list[Any]:
         if len(values[position]) != rows:
             raise TraceError(
-                f"{header[position]} has {len(values[position]):,} entries for {rows:,} requests; save the result again"
+                f"{header[position]} has {len(values[position]):,} entries for {rows:,} requests; "
+                "save the result again"
             )
         if position == positions.get("decode_time"):  # a list of gaps for each request
             return [

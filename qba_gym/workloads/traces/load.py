@@ -48,7 +48,8 @@ def with_arrivals(trace: Trace, has_rate: bool) -> Trace:
         return trace
     if not has_rate:
         raise TraceError(
-            f"{trace.name}: it has lengths but no known time column; give a rate in requests a second, or name "
+            f"{trace.name}: it has lengths but no known time column; give a rate in requests a "
+            "second, or name "
             "the column with columns={'arrival': ...}"
         )
     arrival = np.cumsum(side_stream(0, "arrivals").exponential(size=len(trace.columns["prompt_tokens"])))

@@ -103,7 +103,8 @@ class Numerals:
         ):
             require(
                 agree,
-                "could have a decimal mark or a thousands separator; say which with decimal='.' or decimal=','",
+                "could have a decimal mark or a thousands separator; say which with decimal='.' "
+                "or decimal=','",
             )
         return readings[self._seen or "."]
 

@@ -56,7 +56,7 @@ def locate(source: Any) -> Path:
             raise TraceError(
                 f"a trace must be a path, a public trace's name or a DataFrame, not {source!r:.80}"
             )
-        path = public.fetch(source) if source in public.PUBLIC else Path(source).expanduser()  # type: ignore[arg-type]
+        path = public.fetch(source) if source in public.PUBLIC else Path(source).expanduser()
         if not path.exists():
             raise TraceError(
                 f"there is no such file; give a file's path, or one of {', '.join(public.PUBLIC)}"
@@ -126,10 +126,6 @@ class _Collector:
         self._failed = 0
 
     def add(self, chunk: Chunk) -> None:
-        if self._table.place == "row":  # a spreadsheet's empty rows reach DataFrames as rows of NaN
-            is_filled = [cells.is_valid() for cells in chunk.columns.values()]
-            if all(cells.null_count for cells in chunk.columns.values()):
-                chunk = _keep(chunk, np.any([numerals.as_numpy(valid) for valid in is_filled], axis=0))
         rows = len(chunk.places)
         if "error" in chunk.columns:
             chunk = _keep(
@@ -199,8 +195,9 @@ class _Collector:
             if gaps.max() > _LONGEST_GAP:
                 odd_one = gaps.argmax() + (gaps.argmax() + 1 >= len(times) / 2)
                 raise TraceError(
-                    f"{self._where(np.concatenate(self._places)[rows][odd_one], 'arrival')}: this time is over a year "
-                    "from its neighbour; do not mix epoch and relative times, and check time_unit"
+                    f"{self._where(np.concatenate(self._places)[rows][odd_one], 'arrival')}: this "
+                    "time is over a year from its neighbour; do not mix epoch and relative "
+                    "times, and check time_unit"
                 )
         times -= origin
         columns["arrival"] = times / per_second
@@ -213,16 +210,20 @@ class _Collector:
             ]
         if are_dates and (ties := np.count_nonzero(times[1:] == times[:-1])) > len(times) / 2:
             notes.append(
-                f"{ties:,} of {len(times):,} times repeat the one before: if they were rounded, these bursts are false"
+                f"{ties:,} of {len(times):,} times repeat the one before: if they were rounded, "
+                "these bursts are false"
             )
         return "dates" if are_dates else unit
 
     def _where(self, place: int, role: str) -> str:
-        return f"{self._table.place} {place}, column {str(self._table.header[self._table.layout.positions[role]]).strip()!r}"
+        return (
+            f"{self._table.place} {place}, column "
+            f"{str(self._table.header[self._table.layout.positions[role]]).strip()!r}"
+        )
 
 
 def _keep(chunk: Chunk, mask: np.ndarray) -> Chunk:
     return Chunk(
         {role: cells.filter(pa.array(mask, pa.bool_())) for role, cells in chunk.columns.items()},
         np.asarray(chunk.places)[mask],
-    )  # type: ignore[arg-type]
+    )

@@ -51,11 +51,13 @@ def check_limits(path: Path, max_line_bytes: int = MAX_LINE_BYTES, max_bytes: in
             first_end = block.find(newline)
             if size > max_bytes:
                 raise TraceError(
-                    f"it unpacks to over {max_bytes >> 20:,} MB, the limit for its kind; split it, or save it as Parquet"
+                    f"it unpacks to over {max_bytes >> 20:,} MB, the limit for its kind; split "
+                    "it, or save it as Parquet"
                 )
             if line_bytes + (len(block) if first_end < 0 else first_end) > max_line_bytes:
                 raise TraceError(
-                    f"line {lines + 1:,} is over the limit of {max_line_bytes >> 20} MB; write one request a line"
+                    f"line {lines + 1:,} is over the limit of {max_line_bytes >> 20} MB; write "
+                    "one request a line"
                 )
             line_bytes = line_bytes + len(block) if first_end < 0 else len(block) - block.rfind(newline)
             lines += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord(newline)))

@@ -62,7 +62,14 @@ def from_columns(
 def from_frame(frame: Any, columns: Mapping[str, str]) -> Table:
     if frame.index.name is not None and frame.index.name not in frame.columns:
         frame = frame.reset_index()
-    return from_columns(list(frame.columns), lambda position: frame.iloc[:, position], len(frame), columns)
+    table = from_columns(list(frame.columns), lambda position: frame.iloc[:, position], len(frame), columns)
+    if not frame.iloc[:, table.layout.positions["prompt_tokens"]].hasnans:
+        return table
+    # A spreadsheet's empty rows arrive as rows of NaN.
+    filled = frame.notna().any(axis=1).to_numpy()
+    kept = from_columns(table.header, lambda position: frame.iloc[filled, position], len(frame), columns)
+    places = (filled.nonzero()[0] + 1).tolist()
+    return kept._replace(chunks=lambda roles: (chunk._replace(places=places) for chunk in kept.chunks(roles)))
 
 
 def from_parquet(source: Any, columns: Mapping[str, str]) -> Table:

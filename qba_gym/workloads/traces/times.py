@@ -14,7 +14,8 @@ from qba_gym.workloads.traces.numerals import Numerals, as_numpy, as_text, is_nu
 PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 _DAY_AND_MONTH = r"^(\d{1,2})[/.-] ?(\d{1,2})[/.-] ?(\d{4}|\d\d)\b,?"
-_HAS_DATE = r"^\d{4}[/.-]\d\d?[/.-]\d\d?|^\d{8}T|(?:\d\d?[ -])?[A-Za-z]{3,9}\.?[ -]\d\d?\b.*\d{4}|\d[ -][A-Za-z]{3,9}\.?,?[ -]\d\d"
+_MONTH = r"[A-Za-z]{3,9}\.?"
+_HAS_DATE = rf"^\d{{4}}[/.-]\d\d?[/.-]\d\d?|^\d{{8}}T|{_MONTH}[ -]\d\d?\b.*\d{{4}}|\d[ -]{_MONTH},?[ -]\d\d"
 _OFFSET = r"\d:?\d\d(?:\.\d+)?(?: ?[AaPp][Mm])? ?(?:Z|[+-]\d\d(?::?\d\d)?)$"
 _NOT_A_DATE = "should be a date with a time, such as 2024-05-12 09:30:00.25"
 # Unix times of this century, in seconds and in milliseconds, that a unit would make absurd.
@@ -61,7 +62,8 @@ class Times:
                 (a is not b or shift) and (b - a != shift).any() for a, b in zip(first, other, strict=True)
             ):
                 raise TraceError(
-                    "its dates could be day/month or month/day; say which with day_first=True or day_first=False"
+                    "its dates could be day/month or month/day; say which with day_first=True or "
+                    "day_first=False"
                 )
         return np.concatenate(first)
 
@@ -74,7 +76,8 @@ class Times:
         )
         require(
             zones == self._zone,
-            "gives its time zone differently from the first row; give all rows an offset such as +01:00, or none",
+            "gives its time zone differently from the first row; give all rows an offset such as "
+            "+01:00, or none",
         )
 
     def _dates(self, text: pd.Series) -> dict[bool, np.ndarray]:

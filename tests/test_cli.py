@@ -1,0 +1,117 @@
+import json
+import shutil
+
+import pandas as pd
+import pytest
+from conftest import ROOT
+
+import qba_gym
+from qba_gym.baselines import QBA
+
+QUICK = ["--requests", "200", "--seeds", "1-4"]
+
+
+def test_evaluate_prints_saves_and_keeps_existing_files(cli, tmp_path):
+    scenario = ["--rate", "60", "--predictor", "long_to_short=.2,short_to_long=0.1", "--objective", "slo.ttft=1", *QUICK]
+    done = cli("evaluate", "qba:k=3", "oracle-sjf", "ppo-k", *scenario, "--csv", "t.csv", "--plot", "p.png", "--json")
+    keywords = {"workload": {"requests": 200, "rate": 60}, "predictor": {"long_to_short": 0.2, "short_to_long": 0.1}}
+    expected = qba_gym.evaluate(QBA(k=3), range(1, 5), **keywords)["cost"]
+    assert json.loads(done.stdout)[0]["mean"] == pytest.approx(expected.mean())
+    assert pd.read_csv("t.csv").query("policy == 'QBA(k=3)'")["cost"].tolist() == pytest.approx(expected.tolist())
+    assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+
+    saved = (tmp_path / "t.csv").read_bytes()
+    assert "already exists" in cli("evaluate", *QUICK, "--csv", "t.csv").stderr
+    assert (tmp_path / "t.csv").read_bytes() == saved
+    assert cli("evaluate", *QUICK, "--csv", "t.csv", "--overwrite").stdout.count("%]") == 3
+
+
+def test_a_users_name_stays_text(cli, tmp_path):
+    name = r"_[bold]$\frac$"
+    shutil.copytree(ROOT / "agents/trained/ppo-k", tmp_path / name)
+    done = cli("evaluate", "qba", name, *QUICK, "--plot", "p.svg", "--csv", "t.csv")
+    assert name in done.stdout
+    assert "[bold]" in (tmp_path / "p.svg").read_text()
+    assert set(pd.read_csv("t.csv")["run"]) == {0, 1, 2}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("evaluate qbaa", "Did you mean 'qba'"),
+        ("evaluate qba:kk=1", "Did you mean 'k'"),
+        ("evaluate qba:k=x", "write it like"),
+        ("evaluate --against nobody", "--against"),
+        ("evaluate --seeds 9-1", "cannot read the seeds"),
+        ("evaluate --engine jitter", "KEY=VALUE"),
+        ("evaluate --rate nan", "workload.rate"),
+        ("evaluate --trace missing.csv", "no such file"),
+        ("evaluate --plot p.txt", ".png"),
+        ("evaluate --csv /dev/null/t.csv", "not a writable folder"),
+        ("tune fcfs", "no settings"),
+        ("train missing.toml", "cannot read"),
+        ("train --resume", "--out"),
+        ("sweep --grid workload.rate=40:26", "rising"),
+        ("capacity", "needs an SLO"),
+        ("trace .", "folder"),
+    ],
+)
+def test_bad_input_gets_one_line(cli, tmp_path, arguments, message):
+    done = cli(*arguments.split())
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr.splitlines()[-1].startswith("error: ")
+    assert message in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_evaluate_and_train_on_a_real_trace(cli, azure):
+    scenario = ["--trace", azure, "--rate", "32", "--requests", "500", "--workload", "token_scale=0.44"]
+    trained = cli("train", "--steps", "1", "--out", "run", *scenario, "--workload", "split=(0,0.7)")
+    assert "validation cost" in trained.stdout
+    done = cli("evaluate", "qba", "run", *scenario, "--workload", "split=0.7,1")
+    assert "Means over 11 workloads" in done.stdout
+    assert done.stderr.count("repeat the same 11 window") == 1
+
+
+def test_tune_sweep_and_capacity(cli):
+    best = json.loads(cli("tune", "qba:gamma=0.5", "--rate", "60", "--jobs", "1", *QUICK, "--json").stdout)["best"]
+    tuned = qba_gym.tune(QBA(gamma=0.5), {"k": [1, 2, 3, 4, 5, 6, 8, 10, 12, 14]}, seeds=range(1, 5), workload={"requests": 200, "rate": 60})
+    assert QBA(**best) == tuned.best
+    assert "Best cost of 8 settings" in cli("tune", "aa", *QUICK).stdout
+    assert cli("sweep", "aa", "--grid", "policy.gamma=0.5:0.7:0.1", *QUICK, "--out", "s.csv").returncode == 0
+    assert pd.read_csv("s.csv")["policy.gamma"].unique().tolist() == [0.5, 0.6, 0.7]
+    printed = cli("capacity", "qba", "--slo", "ttft=0.2,latency=5", *QUICK).stdout
+    assert str(qba_gym.capacity(QBA(), seeds=range(1, 5), workload={"requests": 200}, objective={"slo": {"ttft": 0.2, "latency": 5}})) in printed
+
+
+def test_paper_writes_every_figure_and_table(cli, azure, tmp_path):
+    done = cli("paper", "--out", "paper", "--trace", azure, "--agent", "oracle-sjf", "--jobs", "1", *QUICK)
+    assert done.returncode == 0
+    assert len(list((tmp_path / "paper").glob("figure[2-5].p*"))) == 8
+    curves = pd.read_csv("paper/curves.csv").set_index(["axis", "policy", "value", "metric"])
+    expected = qba_gym.evaluate(QBA(k=8), range(1, 5), workload={"requests": 200})["p99_wait"].mean()
+    assert curves.loc["policy.k", "QBA", 8, "p99_wait"]["mean"] == pytest.approx(expected, rel=1e-5)
+
+    row = pd.read_csv("paper/table2.csv").set_index("policy").loc["QBA"]
+    with pytest.warns(UserWarning, match="clipped|raised"):
+        windows = qba_gym.evaluate(QBA(), range(1, 5), workload={"trace": azure, "requests": 200, "rate": 32, "token_scale": 0.44})
+    assert (row["mean_wait"], row["p99_ttft"]) == pytest.approx((windows["mean_wait"].mean(), windows["p99_ttft"].median()), rel=1e-5)
+    assert (row["windows"], row["trace"]) == (4, azure.name)
+
+
+@pytest.mark.filterwarnings("ignore:.*requests (clipped|raised)")
+@pytest.mark.parametrize("name", ["azure2023_conv.csv", "mooncake_conversation.jsonl", "vidur_arxiv_lengths_only.csv"])
+def test_trace_suggests_a_load_that_suits_the_engine(cli, shared, name, tmp_path):
+    path = shared / "traces" / name
+    report = json.loads(cli("trace", path, "--json", "--plot", "t.png").stdout)
+    assert f"--rate {report['suggested']['rate']:g} " in cli("trace", path).stdout
+    assert (tmp_path / "t.png").exists()
+    run = qba_gym.simulate(QBA(), workload={"trace": path, **report["suggested"]})
+    flooded = qba_gym.simulate(QBA(), workload={"trace": path, **report["suggested"], "rate": 1e6})
+    assert run.metrics["utilization"] / flooded.metrics["utilization"] == pytest.approx(0.9, abs=0.04)
+
+
+def test_bench_reports_every_figure(cli):
+    figures = json.loads(cli("bench", "--seconds", "0.01", "--json").stdout)
+    assert figures["serving_steps_ratio"] == figures["serving_steps"] / figures["cartpole_steps"]
+    assert 0 < figures["bytes_per_request"] < 200

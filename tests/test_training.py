@@ -1,0 +1,199 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import safetensors
+import torch
+from conftest import ROOT
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import qba_gym
+from qba_gym.agents.critic import CriticVecEnv
+from qba_gym.agents.networks import Networks
+from qba_gym.agents.recipe import read_recipe
+from qba_gym.baselines import QBA
+
+TINY = """
+steps = 2048
+validations = 4
+validation_episodes = 4
+[workload]
+requests = 150
+rate = 60
+[ppo]
+envs = 8
+rollout_steps = 16
+batch_size = 64
+"""
+SMALL = {"workload": {"requests": 150, "rate": 60}}
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    (tmp_path / "tiny.toml").write_text(TINY)
+    return tmp_path / "tiny.toml"
+
+
+def progress_of(folder):
+    with safetensors.safe_open(folder / "checkpoint.safetensors", "np") as file:
+        return json.loads(file.metadata()["run"])["progress"]
+
+
+@pytest.mark.parametrize("env_id", ["QBAServing-v0", "QBAAdmission-v0"])
+def test_training_keeps_the_best_validated_checkpoint_and_logs_it(recipe, tmp_path, env_id):
+    recipe.write_text(f'env_id = "{env_id}"\n{TINY}')
+    agent = qba_gym.agents.train(recipe, out=tmp_path / "run", seed=3)
+    saved = json.loads((tmp_path / "run/agent.json").read_text())
+    assert (saved["format_version"], saved["env_id"], saved["seed"]) == (1, env_id, 3)
+    assert saved["scenario"]["workload"]["rate"] == 60
+    assert saved["versions"]["torch"] == torch.__version__
+
+    logs = {name: EventAccumulator(str(tmp_path / "run/tensorboard" / name)).Reload() for name in ("agent", "QBA")}
+    costs = {name: [event.value for event in log.Scalars("validation/cost")] for name, log in logs.items()}
+    table = qba_gym.evaluate({"agent": agent, "QBA": QBA()}, range(1000, 1004), **SMALL)
+    assert len(costs["agent"]) == 5
+    assert table.groupby("policy")["cost"].mean().to_dict() == pytest.approx({name: min(values) for name, values in costs.items()})
+    assert logs["agent"].Tags()["histograms"] == ["chosen/k" if env_id == "QBAServing-v0" else "chosen/slot"]
+
+
+def test_a_seed_repeats_a_run_and_training_beats_the_reference(recipe, tmp_path):
+    recipe.write_text(TINY.replace("envs = 8", "envs = 64").replace("batch_size = 64", "batch_size = 256").replace("rate = 60", "rate = 40"))
+    keywords = {"steps": 150_000, "workload": {"requests": 600, "rate": 40}}
+    agent = qba_gym.agents.train(recipe, out=tmp_path / "run", **keywords)
+    summary = qba_gym.compare(qba_gym.evaluate({"ppo": agent, "qba": QBA()}, workload=keywords["workload"]), "qba")
+    assert summary.iloc[0]["difference_high"] < 0
+    twins = [qba_gym.agents.train(recipe, out=tmp_path / name, steps=2048).policy.weights for name in "ab"]
+    np.testing.assert_equal(*twins)
+
+
+@pytest.mark.parametrize("picks", [False, True])
+def test_actions_do_not_depend_on_hidden_facts(picks):
+    env = CriticVecEnv("QBAAdmission-v0" if picks else "QBAServing-v0", 32, SMALL, QBA(), horizon=50)
+    env.seed(0)
+    observations = env.reset()
+    for _ in range(40):
+        observations = env.step(np.zeros((32, *env.action_space.shape), int))[0]
+    torch.manual_seed(0)
+    networks = Networks(observations.shape[1], [16] if picks else [4, 10, 8], env.visible, picks, [16, 16], [16])
+    networks.standardise_inputs(observations)
+    scrambled = observations.copy()
+    scrambled[:, env.visible :] = np.random.default_rng(0).normal(size=scrambled[:, env.visible :].shape)
+    (logits, values), (other_logits, other_values) = (networks(torch.as_tensor(batch)) for batch in (observations, scrambled))
+    assert torch.equal(logits, other_logits)
+    assert (values != other_values).all()
+
+    actions, _ = networks.export().predict(observations[:, : env.visible])
+    expected = [part.argmax(1) for part in logits.split(networks.action_sizes, 1)]
+    assert actions.reshape(32, -1).T.tolist() == [part.tolist() for part in expected]
+
+
+def test_the_trainers_return_is_the_saving_over_the_reference():
+    env = CriticVecEnv("QBAServing-v0", 1, {"controls": ["k"], "step_on": "choice", **SMALL}, QBA(), horizon=50)
+    env.set_options({"workload_seed": 42})
+    env.reset()
+    total, done = 0.0, False
+    while not done:
+        _, [reward], [done], _ = env.step(np.array([0]))
+        total += reward
+    costs = [qba_gym.simulate(QBA(k), **SMALL).metrics["cost"] for k in (5, 1)]
+    assert total == pytest.approx(150 * (costs[0] - costs[1]))
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+def test_stopped_training_resumes_from_its_checkpoint(recipe, tmp_path, stop):
+    recipe.write_text(TINY.replace("steps = 2048", "steps = 40960").replace("validations = 4", "validations = 40"))
+    folder = tmp_path / "run"
+    command = [sys.executable, "-m", "qba_gym", "train", recipe, "--out", folder]
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    while not (folder / "checkpoint.safetensors").exists() or progress_of(folder)["steps"] < 8192:
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.02)
+    process.send_signal(signal.SIGSTOP)
+    with pytest.raises(ValueError, match="another process"):
+        qba_gym.agents.train(out=folder, resume=True)
+    process.send_signal(stop)
+    process.send_signal(signal.SIGCONT)
+    errors = process.communicate(timeout=30)[1]
+    assert "Traceback" not in errors
+    assert ("--resume" in errors) == (stop == signal.SIGINT)
+
+    stopped = progress_of(folder)
+    assert stopped["steps"] < 40960
+    qba_gym.agents.load(folder)
+    with pytest.raises(ValueError, match="other settings"):
+        qba_gym.agents.train(recipe, out=folder, resume=True, seed=9)
+    resumed = subprocess.run([*command, "--resume"], capture_output=True, text=True, check=True)
+    assert int(resumed.stderr.split(" steps")[0].split()[-1].replace(",", "")) > stopped["steps"]
+    assert progress_of(folder)["steps"] == 40960
+    assert progress_of(folder)["best_cost"] <= stopped["best_cost"]
+    with safetensors.safe_open(folder / "checkpoint.safetensors", "np") as file:
+        assert {file.get_tensor(name).item() for name in file.keys() if name.endswith(".step")} == {40960 / 64 * 2}  # noqa: SIM118
+
+
+def test_an_existing_run_is_never_overwritten_and_a_bad_recipe_writes_nothing(recipe, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/notes.txt").write_text("mine")
+    with pytest.raises(ValueError, match="already exists"):
+        qba_gym.agents.train(recipe, out=tmp_path / "run")
+    with pytest.raises(ValueError, match="no training run"):
+        qba_gym.agents.train(out=tmp_path / "run", resume=True)
+    for addition, message in [("epoch = 3", "Did you mean 'epochs'"), ("[env]\ncontrol = ['k']", "Did you mean 'controls'"), ("[engine]\nkv_capacity = 9", "never fit")]:
+        recipe.write_text(TINY + addition)
+        with pytest.raises(ValueError, match=message):
+            qba_gym.agents.train(recipe, out=tmp_path / "new")
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["notes.txt", "run", "tiny.toml"]
+
+
+def test_training_without_the_extra_says_what_to_install(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(ModuleNotFoundError, match=r"needs torch.*\[train\]"):
+        qba_gym.agents.train(out=tmp_path)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "agents").glob("*.toml")), ids=lambda path: path.stem)
+def test_each_shipped_agent_is_its_recipes_best_run_and_beats_qba(path):
+    recipe, _ = read_recipe(path, {}, {})
+    shipped = ROOT / "qba_gym/agents/shipped" / path.stem
+    runs = [json.loads(run.read_text()) for run in (path.parent / "trained" / path.stem).glob("*/agent.json")]
+    assert len(runs) == 3
+    assert json.loads((shipped / "agent.json").read_text()) == min(runs, key=lambda run: run["validation_cost"])
+    assert sum(file.stat().st_size for file in shipped.iterdir()) < 1e6
+    agent = qba_gym.agents.load(path.stem)
+    assert (agent.env_id, agent.env_kwargs) == (recipe.env_id, recipe.env)
+    summary = qba_gym.compare(qba_gym.evaluate({"agent": agent, "qba": QBA()}, range(42, 62)), "qba")
+    assert summary.iloc[0]["difference_high"] < 0
+
+
+def test_acting_needs_no_torch():
+    code = "import sys, qba_gym; qba_gym.simulate(qba_gym.agents.load('ppo-k')); assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def edit_description(folder, **changes):
+    (folder / "agent.json").write_text(json.dumps(json.loads((folder / "agent.json").read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: edit_description(folder, format_version=2), "upgrade qba-gym"),
+        (lambda folder: edit_description(folder, env_kwargs={}), "do not fit"),
+        (lambda folder: edit_description(folder, weights_sha256="../x"), "damaged"),
+        (lambda folder: (folder / "agent.json").write_text('{"format_ver'), "damaged"),
+        (lambda folder: (folder / "agent.json").write_text("{}"), "lacks 'weights_sha256'"),
+        (lambda folder: (folder / "agent.json").unlink(), "has no agent.json"),
+        (lambda folder: next(folder.glob("weights*")).write_bytes(b"\x80\x04N."), "checksum"),
+        (lambda folder: next(folder.glob("weights*")).unlink(), "damaged"),
+        (shutil.rmtree, "unknown agent"),
+    ],
+)
+def test_a_damaged_or_newer_agent_is_refused(tmp_path, damage, message):
+    folder = shutil.copytree(ROOT / "qba_gym/agents/shipped/ppo-k", tmp_path / "agent")
+    damage(folder)
+    with pytest.raises(ValueError, match=message):
+        qba_gym.agents.load(folder)
