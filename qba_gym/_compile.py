@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import inspect
+import pickle
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -42,7 +43,12 @@ class Kernel:
             try:
                 dispatcher = numba.njit(function, cache=True, **_OPTIONS)
                 return dispatcher.compile(self._signature)
-            except (RuntimeError, OSError):  # nowhere to cache, or the disk is full
+            except (
+                RuntimeError,
+                OSError,
+                EOFError,
+                pickle.UnpicklingError,
+            ):  # no cache, a full or a damaged one
                 return numba.njit(function, **_OPTIONS).compile(self._signature)
 
 

@@ -35,6 +35,8 @@ def _read_settings(path: Path, kind: str, parse: Callable[[str], Any]) -> dict[s
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     if len(content) > _MAX_SETTINGS_BYTES:
         raise ValueError(f"{path} is over 16 MB, so it is not a settings file; give a {kind} file")
+    if not content.strip():
+        raise ValueError(f"{path} is empty; write its settings, or restore it")
     try:
         settings = parse(content.decode(encoding_of(content)))
     except UnicodeError:
@@ -71,17 +73,25 @@ def check_new(path: PathLike, overwrite: bool = False) -> Path:
 
 
 @contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = f"could not write {path}: {error.strerror or error}; check the free space and permissions"
+        raise OSError(error.errno, reason) from error
+
+
+@contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` only once it is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".partial-{secrets.token_hex(4)}{path.suffix}")
     try:
-        yield scratch
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, f"could not write {path}: {error.strerror or error}") from error
+        with writing(path):
+            yield scratch
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
+            scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
 

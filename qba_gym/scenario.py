@@ -257,7 +257,7 @@ def _load(scenario: PathLike) -> Scenario:
     if isinstance(scenario, str) and (preset := _preset(scenario)):
         return preset
     path = Path(scenario).expanduser()
-    if not path.suffix and not path.exists():
+    if not path.suffix and not path.is_file():
         raise ValueError(f"{unknown('scenario', os.fspath(scenario), preset_names())}, or give a TOML file")
     return _read(path)
 

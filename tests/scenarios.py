@@ -35,7 +35,11 @@ def random_scenario(seed, kv_overflow=None, most_requests=60):
         "concurrency_slowdown": float(rng.choice([0, 0.05])),
         "jitter": float(rng.choice([0, 0, 0.3])),
     }
-    return {"workload": {"trace": trace}, "engine": engine, "objective": {"tail_power": int(rng.integers(2, 5))}}
+    return {
+        "workload": {"trace": trace},
+        "engine": engine,
+        "objective": {"tail_power": int(rng.integers(2, 5))},
+    }
 
 
 def scenarios(**options):

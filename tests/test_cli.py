@@ -12,12 +12,27 @@ QUICK = ["--requests", "200", "--seeds", "1-4"]
 
 
 def test_evaluate_prints_saves_and_keeps_existing_files(cli, tmp_path):
-    scenario = ["--rate", "60", "--predictor", "long_to_short=.2,short_to_long=0.1", "--objective", "slo.ttft=1", *QUICK]
-    done = cli("evaluate", "qba:k=3", "oracle-sjf", "ppo-k", *scenario, "--csv", "t.csv", "--plot", "p.png", "--json")
-    keywords = {"workload": {"requests": 200, "rate": 60}, "predictor": {"long_to_short": 0.2, "short_to_long": 0.1}}
+    scenario = [
+        "--rate",
+        "60",
+        "--predictor",
+        "long_to_short=.2,short_to_long=0.1",
+        "--objective",
+        "slo.ttft=1",
+        *QUICK,
+    ]
+    done = cli(
+        "evaluate", "qba:k=3", "oracle-sjf", "ppo-k", *scenario, "--csv", "t.csv", "--plot", "p.png", "--json"
+    )
+    keywords = {
+        "workload": {"requests": 200, "rate": 60},
+        "predictor": {"long_to_short": 0.2, "short_to_long": 0.1},
+    }
     expected = qba_gym.evaluate(QBA(k=3), range(1, 5), **keywords)["cost"]
     assert json.loads(done.stdout)[0]["mean"] == pytest.approx(expected.mean())
-    assert pd.read_csv("t.csv").query("policy == 'QBA(k=3)'")["cost"].tolist() == pytest.approx(expected.tolist())
+    assert pd.read_csv("t.csv").query("policy == 'QBA(k=3)'")["cost"].tolist() == pytest.approx(
+        expected.tolist()
+    )
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
 
     saved = (tmp_path / "t.csv").read_bytes()
@@ -74,14 +89,31 @@ def test_evaluate_and_train_on_a_real_trace(cli, azure):
 
 
 def test_tune_sweep_and_capacity(cli):
-    best = json.loads(cli("tune", "qba:gamma=0.5", "--rate", "60", "--jobs", "1", *QUICK, "--json").stdout)["best"]
-    tuned = qba_gym.tune(QBA(gamma=0.5), {"k": [1, 2, 3, 4, 5, 6, 8, 10, 12, 14]}, seeds=range(1, 5), workload={"requests": 200, "rate": 60})
+    best = json.loads(cli("tune", "qba:gamma=0.5", "--rate", "60", "--jobs", "1", *QUICK, "--json").stdout)[
+        "best"
+    ]
+    tuned = qba_gym.tune(
+        QBA(gamma=0.5),
+        {"k": [1, 2, 3, 4, 5, 6, 8, 10, 12, 14]},
+        seeds=range(1, 5),
+        workload={"requests": 200, "rate": 60},
+    )
     assert QBA(**best) == tuned.best
     assert "Best cost of 8 settings" in cli("tune", "aa", *QUICK).stdout
     assert cli("sweep", "aa", "--grid", "policy.gamma=0.5:0.7:0.1", *QUICK, "--out", "s.csv").returncode == 0
     assert pd.read_csv("s.csv")["policy.gamma"].unique().tolist() == [0.5, 0.6, 0.7]
     printed = cli("capacity", "qba", "--slo", "ttft=0.2,latency=5", *QUICK).stdout
-    assert str(qba_gym.capacity(QBA(), seeds=range(1, 5), workload={"requests": 200}, objective={"slo": {"ttft": 0.2, "latency": 5}})) in printed
+    assert (
+        str(
+            qba_gym.capacity(
+                QBA(),
+                seeds=range(1, 5),
+                workload={"requests": 200},
+                objective={"slo": {"ttft": 0.2, "latency": 5}},
+            )
+        )
+        in printed
+    )
 
 
 def test_paper_writes_every_figure_and_table(cli, azure, tmp_path):
@@ -94,13 +126,19 @@ def test_paper_writes_every_figure_and_table(cli, azure, tmp_path):
 
     row = pd.read_csv("paper/table2.csv").set_index("policy").loc["QBA"]
     with pytest.warns(UserWarning, match="clipped|raised"):
-        windows = qba_gym.evaluate(QBA(), range(1, 5), workload={"trace": azure, "requests": 200, "rate": 32, "token_scale": 0.44})
-    assert (row["mean_wait"], row["p99_ttft"]) == pytest.approx((windows["mean_wait"].mean(), windows["p99_ttft"].median()), rel=1e-5)
+        windows = qba_gym.evaluate(
+            QBA(), range(1, 5), workload={"trace": azure, "requests": 200, "rate": 32, "token_scale": 0.44}
+        )
+    assert (row["mean_wait"], row["p99_ttft"]) == pytest.approx(
+        (windows["mean_wait"].mean(), windows["p99_ttft"].median()), rel=1e-5
+    )
     assert (row["windows"], row["trace"]) == (4, azure.name)
 
 
 @pytest.mark.filterwarnings("ignore:.*requests (clipped|raised)")
-@pytest.mark.parametrize("name", ["azure2023_conv.csv", "mooncake_conversation.jsonl", "vidur_arxiv_lengths_only.csv"])
+@pytest.mark.parametrize(
+    "name", ["azure2023_conv.csv", "mooncake_conversation.jsonl", "vidur_arxiv_lengths_only.csv"]
+)
 def test_trace_suggests_a_load_that_suits_the_engine(cli, shared, name, tmp_path):
     path = shared / "traces" / name
     report = json.loads(cli("trace", path, "--json", "--plot", "t.png").stdout)

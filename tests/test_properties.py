@@ -36,7 +36,9 @@ def assert_matches(oracle, requests, metrics):
     assert metrics["kv_overflow_rate"] == oracle.overflows / oracle.batches
     assert metrics["utilization"] == oracle.charged / (oracle.batches * oracle.engine.token_budget)
     stalls = [(r.start - r.arrival + r.time_evicted, 1.0 if r.true_long else 0.5) for r in oracle.requests]
-    assert metrics["cost"] == pytest.approx(np.mean([wait + alpha * wait**oracle.tail_power for wait, alpha in stalls]))
+    assert metrics["cost"] == pytest.approx(
+        np.mean([wait + alpha * wait**oracle.tail_power for wait, alpha in stalls])
+    )
 
 
 @settings(max_examples=400)

@@ -31,9 +31,20 @@ def test_requests_that_each_need_the_whole_cache_take_turns():
 
 def test_a_victim_stands_still_keeps_its_first_token_and_is_charged():
     # Both hold 50 tokens after 10 batches. The second then waits out the first's 20, and has 20 to go.
-    run = qba_gym.simulate(FCFS(), workload=trace_of((0, 40, 30), (0, 40, 30)), engine=TINY_CACHE | {"time_per_token": 0, "base_time": 1})
-    assert run.requests[["start", "first_token", "finish", "time_evicted"]].to_numpy().tolist() == [[0, 1, 30, 0], [0, 1, 50, 20]]
-    assert (run.metrics["preemptions"], run.metrics["max_wait"], run.metrics["throughput"]) == (1, 0, 140 / 50)
+    run = qba_gym.simulate(
+        FCFS(),
+        workload=trace_of((0, 40, 30), (0, 40, 30)),
+        engine=TINY_CACHE | {"time_per_token": 0, "base_time": 1},
+    )
+    assert run.requests[["start", "first_token", "finish", "time_evicted"]].to_numpy().tolist() == [
+        [0, 1, 30, 0],
+        [0, 1, 50, 20],
+    ]
+    assert (run.metrics["preemptions"], run.metrics["max_wait"], run.metrics["throughput"]) == (
+        1,
+        0,
+        140 / 50,
+    )
     assert run.metrics["cost"] == (20 + 0.5 * 20**2) / 2
 
 
@@ -46,17 +57,26 @@ def test_packing_changes_what_fits_but_not_the_caches_size():
 @pytest.mark.filterwarnings("ignore:this log cannot determine")
 @pytest.mark.parametrize(
     ("name", "limits"),
-    [("rtx4090_llama31_8b", {"max_running": 256, "kv_capacity": 41408}), ("rtxpro6000x2_qwen3_32b", {"max_running": 128})],
+    [
+        ("rtx4090_llama31_8b", {"max_running": 256, "kv_capacity": 41408}),
+        ("rtxpro6000x2_qwen3_32b", {"max_running": 128}),
+    ],
 )
 def test_calibration_predicts_the_left_out_half_of_real_runs(shared, name, limits):
     path = shared / f"vllm-runs/{name}.jsonl"
     fit = qba_gym.calibrate(path, token_budget=2048, **limits)
     log = [json.loads(line) for line in path.read_text().splitlines()][150:]
-    measured = [[row[key] for row in log] for key in ("queued_ts", "first_token_ts", "last_token_ts", "output_toks")]
+    measured = [
+        [row[key] for row in log] for key in ("queued_ts", "first_token_ts", "last_token_ts", "output_toks")
+    ]
 
     def figures(arrival, first, last, tokens):
         times = {"ttft": first - arrival, "tpot": (last - first) / (tokens - 1), "latency": last - arrival}
-        return {f"{kind}_{time}": np.mean(x) if kind == "mean" else np.quantile(x, 0.99) for time, x in times.items() for kind in ("mean", "p99")}
+        return {
+            f"{kind}_{time}": np.mean(x) if kind == "mean" else np.quantile(x, 0.99)
+            for time, x in times.items()
+            for kind in ("mean", "p99")
+        }
 
     def errors_of(scenario):
         requests = qba_gym.simulate(FCFS(), scenario=scenario, workload={"trace": path}).requests[150:]
@@ -101,14 +121,22 @@ def test_left_out_requests_do_not_reach_the_fit_and_a_poor_fit_warns(simulated_l
 
 def test_identical_lone_requests_determine_nothing(monkeypatch):
     monkeypatch.setattr(fitting, "_MAX_EVALUATIONS", 3000)
-    log = qba_gym.simulate(FCFS(), workload=trace_of(*[(10 * index, 50, 20) for index in range(30)]), engine=TINY_CACHE | LIMITS | KNOWN)
+    log = qba_gym.simulate(
+        FCFS(),
+        workload=trace_of(*[(10 * index, 50, 20) for index in range(30)]),
+        engine=TINY_CACHE | LIMITS | KNOWN,
+    )
     with pytest.warns(UserWarning, match="cannot determine.*time_per_token"):
         qba_gym.calibrate(log.requests, **LIMITS)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [(lambda log: log.drop(columns="finish"), "needs each request's finish"), (lambda log: log[:12], "at least 10"), (lambda log: log.assign(arrival=log["arrival"] + 1e9), "one clock")],
+    [
+        (lambda log: log.drop(columns="finish"), "needs each request's finish"),
+        (lambda log: log[:12], "at least 10"),
+        (lambda log: log.assign(arrival=log["arrival"] + 1e9), "one clock"),
+    ],
 )
 def test_an_unusable_log_is_refused(simulated_log, change, message):
     with pytest.raises(ValueError, match=message):
@@ -119,7 +147,9 @@ def test_capacity_is_where_attainment_crosses_the_target():
     seeds, objective = range(10), {"slo": {"ttft": 0.5}}
     found = qba_gym.capacity(QBA(), 0.9, seeds, objective=objective, workload={"requests": 1000})
     below, above = (
-        qba_gym.evaluate(QBA(), seeds, objective=objective, workload={"requests": 1000, "rate": found.rate * factor})["slo_attainment"].mean()
+        qba_gym.evaluate(
+            QBA(), seeds, objective=objective, workload={"requests": 1000, "rate": found.rate * factor}
+        )["slo_attainment"].mean()
         for factor in (1, 1.05)
     )
     assert below >= 0.9 > above
@@ -127,8 +157,12 @@ def test_capacity_is_where_attainment_crosses_the_target():
     assert "95% interval" in str(found)
 
 
-@pytest.mark.parametrize(("limit", "rate", "statement"), [(0.001, None, "No rate attains"), (1000, math.inf, "Every rate attains")])
+@pytest.mark.parametrize(
+    ("limit", "rate", "statement"), [(0.001, None, "No rate attains"), (1000, math.inf, "Every rate attains")]
+)
 def test_capacity_says_when_there_is_no_such_rate(limit, rate, statement):
-    found = qba_gym.capacity(QBA(), seeds=range(3), objective={"slo": {"ttft": limit}}, workload={"requests": 100})
+    found = qba_gym.capacity(
+        QBA(), seeds=range(3), objective={"slo": {"ttft": limit}}, workload={"requests": 100}
+    )
     assert found.rate == rate
     assert str(found).startswith(statement)

@@ -91,6 +91,7 @@ def test_a_scenario_file_finds_its_trace_beside_itself(tmp_path, encoding):
         ("[engine]\nbudget = 1", "engine setting 'budget'"),
         ("[engine", "not TOML"),
         ("format_version = 2", "upgrade"),
+        ("", "is empty"),
         ('scenario = "mine.toml"', "unknown preset"),
     ],
 )

@@ -18,8 +18,12 @@ def test_the_authors_calibration_and_promotion_counts(fitted):
     figures = (*fitted.service, fitted.simulated_wait, fitted.mean_wait(FCFS(), 30))
     assert figures == pytest.approx((0.33327364, 0.14879920, 1.27299553, 0.15188933), abs=5e-9)
     assert fitted.servers == 11
-    assert [run[1:] for run in fitted.promotions[AA()]] == [(count, 750) for count in (256, 340, 363, 513, 705)]
-    assert [run[1:] for run in fitted.promotions[QBA()]] == [(count, 750) for count in (225, 297, 334, 527, 652)]
+    assert [run[1:] for run in fitted.promotions[AA()]] == [
+        (count, 750) for count in (256, 340, 363, 513, 705)
+    ]
+    assert [run[1:] for run in fitted.promotions[QBA()]] == [
+        (count, 750) for count in (225, 297, 334, 527, 652)
+    ]
 
 
 def test_the_closure_interpolates_holds_its_ends_and_is_capped(fitted):
@@ -55,17 +59,32 @@ def test_m_m_n(servers, load):
 
 def test_one_server_gives_cobhams_priority_waits():
     residual = 3 * 0.4 / 2
-    assert surrogate.priority_waits(3, Moments(0.25, 0.4), 1, 0.3) == pytest.approx((residual / 0.7, residual / (0.7 * 0.25)))
+    assert surrogate.priority_waits(3, Moments(0.25, 0.4), 1, 0.3) == pytest.approx(
+        (residual / 0.7, residual / (0.7 * 0.25))
+    )
 
 
 def test_service_moments_follow_equations_1_to_4():
     p, d = np.random.default_rng(0).integers(1, 500, (2, 100))
-    square = 4 + 2 * 2 * (3 * p.mean() + 5 * d.mean()) + 9 * (p * p).mean() + 25 * (d * d).mean() + 30 * (p * d).mean()
-    assert surrogate.service_moments(p, d, 2, 3, 5) == pytest.approx((2 + 3 * p.mean() + 5 * d.mean(), square))
+    square = (
+        4
+        + 2 * 2 * (3 * p.mean() + 5 * d.mean())
+        + 9 * (p * p).mean()
+        + 25 * (d * d).mean()
+        + 30 * (p * d).mean()
+    )
+    assert surrogate.service_moments(p, d, 2, 3, 5) == pytest.approx(
+        (2 + 3 * p.mean() + 5 * d.mean(), square)
+    )
     assert surrogate.service_moments([129], [9], 1, 10, 100, chunk=128, block=8).mean == 221
 
 
 def test_parallelism_and_predicted_rates():
-    assert (surrogate.effective_parallelism(128, 8), surrogate.effective_parallelism(128, 8, 11.7)) == (16, 11)
-    assert surrogate.predicted_rates(100, 0.2, short_to_long=0.1, long_to_short=0.4) == pytest.approx((80, 20))
+    assert (surrogate.effective_parallelism(128, 8), surrogate.effective_parallelism(128, 8, 11.7)) == (
+        16,
+        11,
+    )
+    assert surrogate.predicted_rates(100, 0.2, short_to_long=0.1, long_to_short=0.4) == pytest.approx(
+        (80, 20)
+    )
     assert surrogate.predicted_rates(100, 0.2, long_to_short=0.5) == pytest.approx((90, 10))

@@ -57,16 +57,37 @@ def test_serial_joblib_and_dask_agree_even_if_a_worker_dies(tmp_path):
 
     serial = run("serial", jobs=1)
     pd.testing.assert_frame_equal(run("joblib", jobs=2), serial, check_exact=True)
-    loopback = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
-    with LocalCluster(n_workers=2, threads_per_worker=1, local_directory=tmp_path / "scratch", **loopback) as cluster:
-        pd.testing.assert_frame_equal(run("dask", cluster=cluster.scheduler_address), serial, check_exact=True)
+    loopback = {
+        "host": "127.0.0.1",
+        "protocol": "tcp://",
+        "dashboard_address": None,
+        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
+    }
+    with LocalCluster(
+        n_workers=2, threads_per_worker=1, local_directory=tmp_path / "scratch", **loopback
+    ) as cluster:
+        pd.testing.assert_frame_equal(
+            run("dask", cluster=cluster.scheduler_address), serial, check_exact=True
+        )
     assert (tmp_path / "joblib").exists()
     assert (tmp_path / "dask").exists()
 
 
 def test_a_killed_sweep_keeps_its_work_and_resumes_only_under_the_same_settings(tmp_path):
     out, journal = tmp_path / "table.parquet", tmp_path / "table.parquet.unfinished"
-    command = [sys.executable, "-m", "qba_gym", "sweep", "qba", "--grid", "workload.rate=20:40", "--seeds", "0-49", "--jobs", "1"]
+    command = [
+        sys.executable,
+        "-m",
+        "qba_gym",
+        "sweep",
+        "qba",
+        "--grid",
+        "workload.rate=20:40",
+        "--seeds",
+        "0-49",
+        "--jobs",
+        "1",
+    ]
     process = subprocess.Popen([*command, "--out", out])
     while not journal.exists() or journal.read_text().count("\n") < 4:
         assert process.poll() is None
@@ -75,7 +96,9 @@ def test_a_killed_sweep_keeps_its_work_and_resumes_only_under_the_same_settings(
     process.wait()
     assert not out.exists()
     # A marked result shows that finished work is read back, and half a line that a kill can cut one.
-    journal.write_text(journal.read_text().replace('"preemptions": 0', '"preemptions": 77', 1) + '{"task": 40, "res')
+    journal.write_text(
+        journal.read_text().replace('"preemptions": 0', '"preemptions": 77', 1) + '{"task": 40, "res'
+    )
 
     arguments = ({"QBA": QBA()}, {"workload.rate": range(20, 41)}, range(50))
     for other in [({"QBA": QBA(4)}, *arguments[1:]), (*arguments[:2], range(51))]:
@@ -126,5 +149,9 @@ def test_the_notebooks_run(path, tmp_path, monkeypatch):
     [sizes] = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]
     sizes.source += "\nREQUESTS, SEEDS, STEPS = 200, range(42, 45), 20_000"
     monkeypatch.chdir(tmp_path)
-    nbclient.NotebookClient(notebook, timeout=200, config=Config({"KernelManager": {"transport": "ipc"}})).execute()
-    assert any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ()))
+    nbclient.NotebookClient(
+        notebook, timeout=200, config=Config({"KernelManager": {"transport": "ipc"}})
+    ).execute()
+    assert any(
+        "image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())
+    )

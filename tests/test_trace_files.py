@@ -24,7 +24,9 @@ FRAME = pd.read_csv(io.StringIO(CSV))
 
 
 def dated(*times):
-    return "TIMESTAMP,ContextTokens,GeneratedTokens\n" + "".join(f'"{t}",{p},{r}\n' for t, (_, p, r) in zip(times, EXPECTED, strict=False))
+    return "TIMESTAMP,ContextTokens,GeneratedTokens\n" + "".join(
+        f'"{t}",{p},{r}\n' for t, (_, p, r) in zip(times, EXPECTED, strict=False)
+    )
 
 
 SAME = {
@@ -34,7 +36,8 @@ SAME = {
     "cr": CSV.replace("\n", "\r"),
     "gzip": gzip.compress(CSV.encode()),
     "parquet": FRAME.to_parquet(),
-    "semicolons": "sep=;\n" + CSV.replace(",", ";").replace(".", ",").replace("1024", "1.024").replace("2000", "2.000"),
+    "semicolons": "sep=;\n"
+    + CSV.replace(",", ";").replace(".", ",").replace("1024", "1.024").replace("2000", "2.000"),
     "header spelling": CSV.replace(HEADER, " Arrived At , NUM_PREFILL_TOKENS,num decode tokens\n"),
     "title and blanks": "Requests, May\n,,\n\n" + CSV.replace("\n1.5", "\n\n,,\n# lunch\n1.5") + "\n\n",
     "number spellings": HEADER + '0.00,"1,024",10.0\n 1.5e0 ,374.00,"2,000"\n"86,402.25",+12,7\n',
@@ -42,16 +45,21 @@ SAME = {
     "trailing commas": CSV.replace("\n", ",\n").replace(",\n", "\n", 1),
     "joined files": CSV.replace("1.5", HEADER + "1.5"),
     "text over lines": FRAME.assign(prompt='say "hi",\n5,6,7').to_csv(index=False),
+    "hash ids": FRAME.set_axis(["#1", "#2", "#3"]).to_csv(sep=";"),
     "epoch": HEADER + "1700000000,1024,10\n1700000001.5,374,2000\n1700086402.25,12,7\n",
     "servegen": CSV.replace(HEADER, "timestamp,input_tokens,output_tokens\n"),
     "offsets": dated("2024-05-12T00:00:00Z", "2024-05-12 02:00:01.5+02:00", "2024-05-12 19:00:02.25 -0500"),
     "us dates": dated("5/12/2024 11:00:00 PM", "5/12/2024 11:00:01.5 PM", "5/13/2024 11:00:02.25 PM"),
     "day first": dated("12/05/24 23:00:00", "12/05/24 23:00:01,5", "13/05/24 23:00:02,25"),
     "dotted dates": dated("01.02.2024 09:00:00", "01.02.2024 09:00:01.5", "02.02.2024 09:00:02.25"),
-    "month names": dated("May 12, 2024 09:00:00 CEST", "12 May 2024 09:00:01.5 CEST", "13-May-2024 09:00:02.25 CEST"),
+    "month names": dated(
+        "May 12, 2024 09:00:00 CEST", "12 May 2024 09:00:01.5 CEST", "13-May-2024 09:00:02.25 CEST"
+    ),
     "jsonl utf-16": JSONL.replace("\n", "\r\n\r\n").encode("utf-16"),
     "jsonl gzip": gzip.compress(JSONL.encode("utf-8-sig")),
-    "jsonl spellings": JSONL.replace("1024", '"1,024"').replace("374", "374.0").replace('"timestamp": 0', '"Timestamp": "0"'),
+    "jsonl spellings": JSONL.replace("1024", '"1,024"')
+    .replace("374", "374.0")
+    .replace('"timestamp": 0', '"Timestamp": "0"'),
     "json list": json.dumps(RECORDS, indent=2),
     "json wrapped": json.dumps({"note": "x", "requests": RECORDS}, indent=2),
     "json columns": FRAME.to_json(),
@@ -75,7 +83,9 @@ def test_a_resaved_file_gives_the_clean_result(load, name):
 
 def test_dataframes_with_dates_text_and_empty_rows():
     times = pd.Timestamp("2024-05-12", tz="Europe/Paris") + pd.to_timedelta(FRAME["arrived_at"], unit="s")
-    frame = pd.DataFrame({"TIMESTAMP": times, "ContextTokens": ["1,024", 374, 12.0], "GeneratedTokens": [10, 2000, 7]})
+    frame = pd.DataFrame(
+        {"TIMESTAMP": times, "ContextTokens": ["1,024", 374, 12.0], "GeneratedTokens": [10, 2000, 7]}
+    )
     for table in (frame, frame.reindex([0, 9, 1, 2]), frame.set_index("TIMESTAMP"), FRAME):
         before = table.copy()
         assert load_trace(table).to_numpy().tolist() == EXPECTED
@@ -85,12 +95,33 @@ def test_dataframes_with_dates_text_and_empty_rows():
 @pytest.mark.parametrize(
     ("content", "message", "options"),
     [
-        (dated("01/02/2024 09:00:00", "01/02/2024 09:00:01.5", "02/02/2024 09:00:02.25"), "day_first=True", {"day_first": True}),
-        (CSV.replace(HEADER, "t,in,out\n"), "columns=", {"columns": {"arrival": "t", "prompt_tokens": "in", "response_tokens": "out"}, "time_unit": "s"}),
+        (
+            dated("01/02/2024 09:00:00", "01/02/2024 09:00:01.5", "02/02/2024 09:00:02.25"),
+            "day_first=True",
+            {"day_first": True},
+        ),
+        (
+            CSV.replace(HEADER, "t,in,out\n"),
+            "columns=",
+            {"columns": {"arrival": "t", "prompt_tokens": "in", "response_tokens": "out"}, "time_unit": "s"},
+        ),
         (CSV.replace(HEADER, "TIMESTAMP,ContextTokens,GeneratedTokens\n"), "time_unit=", {"time_unit": "s"}),
-        (CSV.replace(HEADER, "timestamp,input_length,output_length\n"), "look like another unit", {"time_unit": "s"}),
-        (HEADER + "1700000000000,1024,10\n1700000001500,374,2000\n1700086402250,12,7\n", "look like another unit", {"time_unit": "ms"}),
-        (HEADER.replace(",", ";") + "0;1024;10\n1.500;374;2000\n86.402.250;12;7\n".replace("86.402.250", "86.402"), "decimal=", None),
+        (
+            CSV.replace(HEADER, "timestamp,input_length,output_length\n"),
+            "look like another unit",
+            {"time_unit": "s"},
+        ),
+        (
+            HEADER + "1700000000000,1024,10\n1700000001500,374,2000\n1700086402250,12,7\n",
+            "look like another unit",
+            {"time_unit": "ms"},
+        ),
+        (
+            HEADER.replace(",", ";")
+            + "0;1024;10\n1.500;374;2000\n86.402.250;12;7\n".replace("86.402.250", "86.402"),
+            "decimal=",
+            None,
+        ),
     ],
 )
 def test_what_is_ambiguous_is_refused_with_the_option_that_settles_it(load, content, message, options):
@@ -112,12 +143,16 @@ def test_a_named_time_column_needs_its_unit(load):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (CSV.replace("374", "many"), "log: line 3, column 'num_prefill_tokens': 'many' should be a whole number"),
+        (
+            CSV.replace("374", "many"),
+            "log: line 3, column 'num_prefill_tokens': 'many' should be a whole number",
+        ),
         ("title\n\n" + CSV.replace("374", "-374"), "line 5, column 'num_prefill_tokens': -374"),
         (CSV.replace("374", "3.745"), "line 3, column 'num_prefill_tokens': '3.745'"),
         (CSV.replace("374", "1e30"), "line 3"),
         (CSV.replace("1.5", "nan"), "line 3, column 'arrived_at'"),
         (CSV.replace("1.5", ""), "line 3, column 'arrived_at': an empty cell"),
+        (CSV.replace("1.5", "#DIV/0!"), "line 3, column 'arrived_at': '#DIV/0!'"),
         (CSV[:-3], "line 4, column 'num_decode_tokens': an empty cell"),
         (CSV.replace("1024", "1,024"), "line 2 has 4 values"),
         (CSV.replace("\n", ",x\n").replace("10,x", '10,"x'), "line 2 is not valid CSV"),
@@ -150,14 +185,22 @@ def test_lines_are_counted_across_the_fast_and_the_careful_reader(load, monkeypa
 
 
 def test_failed_requests_are_dropped_with_one_warning_and_duplicates_are_kept(load):
-    benchmark = {"start_times": [7, 8, 8, 9, 9], "input_lens": [5] * 5, "output_lens": [0, 3, 3, 4, 4], "errors": ["", "", "", "timeout", None]}
+    benchmark = {
+        "start_times": [7, 8, 8, 9, 9],
+        "input_lens": [5] * 5,
+        "output_lens": [0, 3, 3, 4, 4],
+        "errors": ["", "", "", "timeout", None],
+    }
     with pytest.warns(UserWarning, match="dropped 2 of 5") as caught:
         assert load(json.dumps(benchmark)) == [[0, 5, 3], [0, 5, 3], [1, 5, 4]]
     assert len(caught) == 1
 
 
 def test_close_arrivals_stay_apart_and_rounded_dates_are_pointed_out(load):
-    rows = [{"arrival_time_ns": 1_700_000_000_000_000_000 + late, "input_toks": 5, "output_toks": 5} for late in (0, 1)]
+    rows = [
+        {"arrival_time_ns": 1_700_000_000_000_000_000 + late, "input_toks": 5, "output_toks": 5}
+        for late in (0, 1)
+    ]
     assert [row[0] for row in load(json.dumps(rows))] == [0, 1e-9]
     with pytest.warns(UserWarning, match="bursts are false"):
         load(dated(*["5/13/2024 9:00"] * 3))
@@ -173,9 +216,16 @@ def test_a_higher_rate_compresses_time(load):
 )
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_a_bomb_is_refused_in_little_memory(tmp_path, piece, megabytes, message):
-    (tmp_path / "bomb.gz").write_bytes(gzip.compress(HEADER.encode()) + gzip.compress(piece * (2**20 // len(piece))) * megabytes)
-    code = "import qba_gym\ntry: qba_gym.load_trace('bomb.gz')\nexcept qba_gym.TraceError as e: print(e, open('/proc/self/status').read())"
-    printed = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+    (tmp_path / "bomb.gz").write_bytes(
+        gzip.compress(HEADER.encode()) + gzip.compress(piece * (2**20 // len(piece))) * megabytes
+    )
+    code = (
+        "import qba_gym\ntry: qba_gym.load_trace('bomb.gz')\nexcept qba_gym.TraceError as e: "
+        "print(e, open('/proc/self/status').read())"
+    )
+    printed = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True
+    ).stdout
     assert message in printed
     assert int(printed.split("VmHWM:")[1].split()[0]) < 400_000
 
@@ -194,7 +244,27 @@ def test_the_size_limits(load, monkeypatch):
 @pytest.mark.parametrize("name", SAME)
 def test_a_mangled_file_gives_a_sound_trace_or_our_own_error(load, name):
     original = SAME[name].encode() if isinstance(SAME[name], str) else SAME[name]
-    pieces = [b"", b",", b";", b'"', b"\n", b"\r", b"\0", b"-", b".", b"e999", b"9" * 25, b"{", b"[", b"]", b"null", b"\xff", b"\\ud800", b" ", b"/"]
+    pieces = [
+        b"",
+        b",",
+        b";",
+        b'"',
+        b"\n",
+        b"\r",
+        b"\0",
+        b"-",
+        b".",
+        b"e999",
+        b"9" * 25,
+        b"{",
+        b"[",
+        b"]",
+        b"null",
+        b"\xff",
+        b"\\ud800",
+        b" ",
+        b"/",
+    ]
     rng = random.Random(name)
     for _ in range(60):
         content = bytearray(original)

@@ -51,13 +51,27 @@ def test_each_public_file_gives_its_rows(shared, name):
     if path.suffix == ".json":
         rows = list(zip(*map(json.loads(lines[0]).get, columns), strict=True))
     else:
-        records = map(json.loads, lines) if path.suffix == ".jsonl" else csv.DictReader(lines, delimiter=",\t"[path.suffix == ".tsv"])
+        records = (
+            map(json.loads, lines)
+            if path.suffix == ".jsonl"
+            else csv.DictReader(lines, delimiter=",\t"[path.suffix == ".tsv"])
+        )
         rows = [[record[column] for column in columns] for record in records]
-    seconds = (lambda time: float(time) / per_second) if per_second else lambda time: datetime.fromisoformat(time).timestamp()
-    expected = np.array(sorted(([seconds(time), int(p), int(r)] for time, p, r in rows if int(r)), key=lambda row: row[0]))
+    seconds = (
+        (lambda time: float(time) / per_second)
+        if per_second
+        else lambda time: datetime.fromisoformat(time).timestamp()
+    )
+    expected = np.array(
+        sorted(([seconds(time), int(p), int(r)] for time, p, r in rows if int(r)), key=lambda row: row[0])
+    )
     expected[:, 0] -= expected[0, 0]
     trace = load_trace(path)
-    assert trace.dtypes.to_dict() == {"arrival": "float64", "prompt_tokens": "int64", "response_tokens": "int64"}
+    assert trace.dtypes.to_dict() == {
+        "arrival": "float64",
+        "prompt_tokens": "int64",
+        "response_tokens": "int64",
+    }
     np.testing.assert_allclose(trace, expected, rtol=0, atol=2e-6)
 
 
@@ -76,13 +90,18 @@ def test_the_other_public_files_are_refused_with_the_cause(shared, name, cause):
 
 
 def test_the_azure_and_vidur_copies_agree(shared, azure):
-    np.testing.assert_allclose(load_trace(azure), load_trace(shared / "traces/vidur_splitwise_conv.csv"), rtol=0, atol=1e-9)
+    np.testing.assert_allclose(
+        load_trace(azure), load_trace(shared / "traces/vidur_splitwise_conv.csv"), rtol=0, atol=1e-9
+    )
 
 
 def test_lengths_without_times_take_a_rate(shared):
     path = shared / "traces/vidur_arxiv_lengths_only.csv"
     trace = load_trace(path, rate=4)
-    assert (len(trace), trace["prompt_tokens"].sum()) == (28257, pd.read_csv(path)["num_prefill_tokens"].sum())
+    assert (len(trace), trace["prompt_tokens"].sum()) == (
+        28257,
+        pd.read_csv(path)["num_prefill_tokens"].sum(),
+    )
     assert trace["arrival"].iloc[-1] == pytest.approx(28257 / 4)
     assert np.diff(trace["arrival"]).std() == pytest.approx(1 / 4, rel=0.03)
 
@@ -97,7 +116,9 @@ def publisher(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(public, "BASE_URL", f"http://127.0.0.1:{server.server_port}/")
-        monkeypatch.setitem(public.PUBLIC, "azure2023-conv", ("conv.csv", hashlib.sha256(content).hexdigest()))
+        monkeypatch.setitem(
+            public.PUBLIC, "azure2023-conv", ("conv.csv", hashlib.sha256(content).hexdigest())
+        )
         yield server
         server.shutdown()
 
@@ -105,7 +126,9 @@ def publisher(tmp_path, monkeypatch):
 def test_a_public_trace_is_downloaded_once(publisher, tmp_path):
     assert load_trace("azure2023-conv")["prompt_tokens"].tolist() == [374]
     (tmp_path / "conv.csv").unlink()
-    assert qba_gym.simulate(QBA(), workload={"trace": "azure2023-conv"}).requests["response_tokens"].tolist() == [44]
+    assert qba_gym.simulate(QBA(), workload={"trace": "azure2023-conv"}).requests[
+        "response_tokens"
+    ].tolist() == [44]
 
 
 def test_a_changed_download_is_not_kept(publisher, tmp_path):
@@ -118,10 +141,15 @@ def test_a_changed_download_is_not_kept(publisher, tmp_path):
 def test_offline_the_error_gives_the_address_and_the_place(publisher):
     publisher.shutdown()
     publisher.server_close()
-    with pytest.raises(TraceError, match=f"fetch {public.BASE_URL}conv.csv and save it as {public.cache_folder()}"):
+    with pytest.raises(
+        TraceError, match=f"fetch {public.BASE_URL}conv.csv and save it as {public.cache_folder()}"
+    ):
         load_trace("azure2023-conv")
 
 
 def test_the_checksums_are_those_of_the_published_files(shared):
     for name, (_, checksum) in public.PUBLIC.items():
-        assert hashlib.sha256((shared / f"traces/{name.replace('-', '_')}.csv").read_bytes()).hexdigest() == checksum
+        assert (
+            hashlib.sha256((shared / f"traces/{name.replace('-', '_')}.csv").read_bytes()).hexdigest()
+            == checksum
+        )

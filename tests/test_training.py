@@ -53,19 +53,29 @@ def test_training_keeps_the_best_validated_checkpoint_and_logs_it(recipe, tmp_pa
     assert saved["scenario"]["workload"]["rate"] == 60
     assert saved["versions"]["torch"] == torch.__version__
 
-    logs = {name: EventAccumulator(str(tmp_path / "run/tensorboard" / name)).Reload() for name in ("agent", "QBA")}
+    logs = {
+        name: EventAccumulator(str(tmp_path / "run/tensorboard" / name)).Reload() for name in ("agent", "QBA")
+    }
     costs = {name: [event.value for event in log.Scalars("validation/cost")] for name, log in logs.items()}
     table = qba_gym.evaluate({"agent": agent, "QBA": QBA()}, range(1000, 1004), **SMALL)
     assert len(costs["agent"]) == 5
-    assert table.groupby("policy")["cost"].mean().to_dict() == pytest.approx({name: min(values) for name, values in costs.items()})
+    assert table.groupby("policy")["cost"].mean().to_dict() == pytest.approx(
+        {name: min(values) for name, values in costs.items()}
+    )
     assert logs["agent"].Tags()["histograms"] == ["chosen/k" if env_id == "QBAServing-v0" else "chosen/slot"]
 
 
 def test_a_seed_repeats_a_run_and_training_beats_the_reference(recipe, tmp_path):
-    recipe.write_text(TINY.replace("envs = 8", "envs = 64").replace("batch_size = 64", "batch_size = 256").replace("rate = 60", "rate = 40"))
+    recipe.write_text(
+        TINY.replace("envs = 8", "envs = 64")
+        .replace("batch_size = 64", "batch_size = 256")
+        .replace("rate = 60", "rate = 40")
+    )
     keywords = {"steps": 150_000, "workload": {"requests": 600, "rate": 40}}
     agent = qba_gym.agents.train(recipe, out=tmp_path / "run", **keywords)
-    summary = qba_gym.compare(qba_gym.evaluate({"ppo": agent, "qba": QBA()}, workload=keywords["workload"]), "qba")
+    summary = qba_gym.compare(
+        qba_gym.evaluate({"ppo": agent, "qba": QBA()}, workload=keywords["workload"]), "qba"
+    )
     assert summary.iloc[0]["difference_high"] < 0
     twins = [qba_gym.agents.train(recipe, out=tmp_path / name, steps=2048).policy.weights for name in "ab"]
     np.testing.assert_equal(*twins)
@@ -79,11 +89,15 @@ def test_actions_do_not_depend_on_hidden_facts(picks):
     for _ in range(40):
         observations = env.step(np.zeros((32, *env.action_space.shape), int))[0]
     torch.manual_seed(0)
-    networks = Networks(observations.shape[1], [16] if picks else [4, 10, 8], env.visible, picks, [16, 16], [16])
+    networks = Networks(
+        observations.shape[1], [16] if picks else [4, 10, 8], env.visible, picks, [16, 16], [16]
+    )
     networks.standardise_inputs(observations)
     scrambled = observations.copy()
     scrambled[:, env.visible :] = np.random.default_rng(0).normal(size=scrambled[:, env.visible :].shape)
-    (logits, values), (other_logits, other_values) = (networks(torch.as_tensor(batch)) for batch in (observations, scrambled))
+    (logits, values), (other_logits, other_values) = (
+        networks(torch.as_tensor(batch)) for batch in (observations, scrambled)
+    )
     assert torch.equal(logits, other_logits)
     assert (values != other_values).all()
 
@@ -93,7 +107,9 @@ def test_actions_do_not_depend_on_hidden_facts(picks):
 
 
 def test_the_trainers_return_is_the_saving_over_the_reference():
-    env = CriticVecEnv("QBAServing-v0", 1, {"controls": ["k"], "step_on": "choice", **SMALL}, QBA(), horizon=50)
+    env = CriticVecEnv(
+        "QBAServing-v0", 1, {"controls": ["k"], "step_on": "choice", **SMALL}, QBA(), horizon=50
+    )
     env.set_options({"workload_seed": 42})
     env.reset()
     total, done = 0.0, False
@@ -106,10 +122,17 @@ def test_the_trainers_return_is_the_saving_over_the_reference():
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
 def test_stopped_training_resumes_from_its_checkpoint(recipe, tmp_path, stop):
-    recipe.write_text(TINY.replace("steps = 2048", "steps = 40960").replace("validations = 4", "validations = 40"))
+    recipe.write_text(
+        TINY.replace("steps = 2048", "steps = 40960").replace("validations = 4", "validations = 40")
+    )
     folder = tmp_path / "run"
     command = [sys.executable, "-m", "qba_gym", "train", recipe, "--out", folder]
-    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    process = subprocess.Popen(
+        command,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
     while not (folder / "checkpoint.safetensors").exists() or progress_of(folder)["steps"] < 8192:
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.02)
@@ -132,7 +155,9 @@ def test_stopped_training_resumes_from_its_checkpoint(recipe, tmp_path, stop):
     assert progress_of(folder)["steps"] == 40960
     assert progress_of(folder)["best_cost"] <= stopped["best_cost"]
     with safetensors.safe_open(folder / "checkpoint.safetensors", "np") as file:
-        assert {file.get_tensor(name).item() for name in file.keys() if name.endswith(".step")} == {40960 / 64 * 2}  # noqa: SIM118
+        assert {file.get_tensor(name).item() for name in file.keys() if name.endswith(".step")} == {
+            40960 / 64 * 2
+        }
 
 
 def test_an_existing_run_is_never_overwritten_and_a_bad_recipe_writes_nothing(recipe, tmp_path):
@@ -142,7 +167,11 @@ def test_an_existing_run_is_never_overwritten_and_a_bad_recipe_writes_nothing(re
         qba_gym.agents.train(recipe, out=tmp_path / "run")
     with pytest.raises(ValueError, match="no training run"):
         qba_gym.agents.train(out=tmp_path / "run", resume=True)
-    for addition, message in [("epoch = 3", "Did you mean 'epochs'"), ("[env]\ncontrol = ['k']", "Did you mean 'controls'"), ("[engine]\nkv_capacity = 9", "never fit")]:
+    for addition, message in [
+        ("epoch = 3", "Did you mean 'epochs'"),
+        ("[env]\ncontrol = ['k']", "Did you mean 'controls'"),
+        ("[engine]\nkv_capacity = 9", "never fit"),
+    ]:
         recipe.write_text(TINY + addition)
         with pytest.raises(ValueError, match=message):
             qba_gym.agents.train(recipe, out=tmp_path / "new")
@@ -161,7 +190,9 @@ def test_each_shipped_agent_is_its_recipes_best_run_and_beats_qba(path):
     shipped = ROOT / "qba_gym/agents/shipped" / path.stem
     runs = [json.loads(run.read_text()) for run in (path.parent / "trained" / path.stem).glob("*/agent.json")]
     assert len(runs) == 3
-    assert json.loads((shipped / "agent.json").read_text()) == min(runs, key=lambda run: run["validation_cost"])
+    assert json.loads((shipped / "agent.json").read_text()) == min(
+        runs, key=lambda run: run["validation_cost"]
+    )
     assert sum(file.stat().st_size for file in shipped.iterdir()) < 1e6
     agent = qba_gym.agents.load(path.stem)
     assert (agent.env_id, agent.env_kwargs) == (recipe.env_id, recipe.env)
@@ -170,7 +201,10 @@ def test_each_shipped_agent_is_its_recipes_best_run_and_beats_qba(path):
 
 
 def test_acting_needs_no_torch():
-    code = "import sys, qba_gym; qba_gym.simulate(qba_gym.agents.load('ppo-k')); assert 'torch' not in sys.modules"
+    code = (
+        "import sys, qba_gym; qba_gym.simulate(qba_gym.agents.load('ppo-k')); assert 'torch' not in "
+        "sys.modules"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -12,11 +12,22 @@ from qba_gym.workloads.traces import shared as shared_traces
 
 def numbered(rows):
     """A trace whose prompt lengths tell its rows apart."""
-    return pd.DataFrame({"arrival": np.arange(rows) * 0.1 + 50, "prompt_tokens": np.arange(rows) % 4000 + 1, "response_tokens": 9})
+    return pd.DataFrame(
+        {
+            "arrival": np.arange(rows) * 0.1 + 50,
+            "prompt_tokens": np.arange(rows) % 4000 + 1,
+            "response_tokens": 9,
+        }
+    )
 
 
 def rows_of(seed, **workload):
-    return (qba_gym.simulate(FCFS(), seed, workload={"trace": numbered(100), **workload}).requests["prompt_tokens"] - 1).tolist()
+    return (
+        qba_gym.simulate(FCFS(), seed, workload={"trace": numbered(100), **workload}).requests[
+            "prompt_tokens"
+        ]
+        - 1
+    ).tolist()
 
 
 def test_a_trace_is_replayed_whole_from_zero_at_its_own_pace():
@@ -56,7 +67,9 @@ def test_repeated_windows_are_not_independent_samples(predictor):
     with pytest.warns(UserWarning, match="counts as one sample"):
         cost = qba_gym.compare(table).iloc[0]
     assert cost["samples"] == 3
-    assert cost["high"] - cost["mean"] == pytest.approx(4.302653 * table.groupby("window")["cost"].mean().sem())
+    assert cost["high"] - cost["mean"] == pytest.approx(
+        4.302653 * table.groupby("window")["cost"].mean().sem()
+    )
     assert table["cost"][11] == qba_gym.simulate(QBA(), 11, **keywords).metrics["cost"]
 
 
@@ -68,7 +81,10 @@ def test_an_edited_file_is_read_again(tmp_path):
 
 def test_envs_and_workers_share_one_copy_of_a_large_trace(tmp_path, monkeypatch):
     numbered(600_000).to_csv(tmp_path / "large.csv")
-    envs = [gym.make("QBAServing-v0", workload={"trace": tmp_path / "large.csv", "requests": 100}) for _ in range(2)]
+    envs = [
+        gym.make("QBAServing-v0", workload={"trace": tmp_path / "large.csv", "requests": 100})
+        for _ in range(2)
+    ]
     first, second = (env._episodes.source.windows.trace.columns["arrival"] for env in envs)
     assert np.shares_memory(first, second)
     assert not first.flags.owndata

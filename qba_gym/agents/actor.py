@@ -13,7 +13,9 @@ Weights = Mapping[str, Any]
 INPUT_LIMIT = 5.0
 _CONTEXT, _FEATURES = len(candidates.CONTEXT), len(candidates.FEATURES)
 _EMPTY_SLOT_LOGIT = -1e9
-_DIRECT_GAIN = 10.0  # good scores are nearly linear in the features, and steep; this lets that part learn first
+DIRECT_GAIN = (
+    10.0  # good scores are nearly linear in the features, and steep; this lets that part learn first
+)
 
 
 def weight_shapes(
@@ -43,7 +45,7 @@ def logits(weights: Weights, observations: Any, library: Any) -> Any:
     features = _standardise(slots[rows, columns], weights, "candidate")
     scores = _later_layers(weights, first[rows] + features @ weights["candidate_weight"], library)
     result = library.full_like(slots[:, :, 0], _EMPTY_SLOT_LOGIT)
-    result[rows, columns] = (scores + _DIRECT_GAIN * features @ weights["direct_weight"])[:, 0]
+    result[rows, columns] = (scores + DIRECT_GAIN * features @ weights["direct_weight"])[:, 0]
     return result
 
 

@@ -1,6 +1,7 @@
 """The SB3 policy that the trainer uses: an actor on the env's observation, a critic on everything."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +12,11 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
 from qba_gym.agents import actor
+from qba_gym.baselines import HRRN
 from qba_gym.engine import candidates
 
 _MIN_SPREAD = 0.02
+_SHARPNESS = 8.0
 
 
 class HindsightPolicy(ActorCriticPolicy):
@@ -92,6 +95,19 @@ class Networks(nn.Module):
             spread = values.std(0)
             mean.copy_(values.mean(0))
             gain.copy_(torch.where(spread > 1e-6, 1 / spread.clamp(min=_MIN_SPREAD), 0))
+
+    @torch.no_grad()
+    def start_from(self, rule: HRRN) -> None:
+        """Make the scorer a softened copy of this rule, whose log score is linear in the features."""
+        slopes = {
+            "wait": candidates.LOG_MAX_WAIT,
+            "prompt": -rule.exponent * candidates.LOG_MAX_TOKENS,
+            "predicted_long": math.log(rule.long_weight),
+        }
+        for name, slope in slopes.items():
+            feature = candidates.FEATURES.index(name)
+            if gain := self.actor["candidate_gain"][feature].item():
+                self.actor["direct_weight"][feature] = _SHARPNESS * slope / (gain * actor.DIRECT_GAIN)
 
     def export(self) -> actor.Actor:
         weights = {name: weight.detach().numpy().copy() for name, weight in self.actor.items()}

@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 
 from qba_gym._checks import Count, NonNegative, Positive, Settings, Share, Whole
 from qba_gym._files import PathLike, check_version, read_toml
+from qba_gym.baselines import HRRN
 from qba_gym.baselines.names import parse_baseline
 from qba_gym.envs.episodes import SERVING, check_env_id
 from qba_gym.scenario import KEYWORDS, Scenario, from_file_data, resolve
@@ -36,9 +37,10 @@ class Recipe(Settings):
     env_id: str = SERVING
     env: dict[str, Any] = Field(default={"controls": ["k"], "step_on": "choice"})
     seed: Annotated[Whole, Field(ge=0, lt=2**31)] = 0
-    steps: Annotated[Whole, Field(ge=1)] = 20_000_000
+    steps: Annotated[Whole, Field(ge=1)] = 8_000_000
     minutes: Positive | None = None
     reference: str = "qba"
+    start_from_reference: bool = False
     validations: Count = 20
     validation_episodes: Annotated[Count, Field(le=100)] = 100
     ppo: PPO = Field(default_factory=PPO)
@@ -52,7 +54,9 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
-        parse_baseline(self.reference)
+        reference = parse_baseline(self.reference)
+        if self.start_from_reference and (self.env_id == SERVING or not isinstance(reference, HRRN)):
+            raise ValueError("start_from_reference needs QBAAdmission-v0 and an hrrn reference")
         if misplaced := set(self.env) & set(KEYWORDS):
             raise ValueError(f"move {misplaced.pop()} out of [env], to the top of the recipe")
         return self

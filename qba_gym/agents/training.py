@@ -155,7 +155,7 @@ class _Trainer(BaseCallback):
             int(np.random.SeedSequence([self.recipe.seed, self.progress.steps]).generate_state(1)[0] >> 1)
         )
         if not restored:
-            self.networks.standardise_inputs(self._sample_observations())
+            self._initialise()
         self.env.seconds_spent = self.progress.env_seconds
         self._began, self._checkpointed = time.monotonic() - self.progress.seconds, -np.inf
         with (
@@ -163,6 +163,14 @@ class _Trainer(BaseCallback):
             self.validator.logging_to(self.folder, self.progress.steps),
         ):
             self.ppo.learn(2**62, self)
+
+    def _initialise(self) -> None:
+        rule = parse_baseline(self.recipe.reference) if self.recipe.start_from_reference else None
+        if rule:  # once to sample the states that the rule visits, and again in the scales found there
+            self.networks.start_from(rule)
+        self.networks.standardise_inputs(self._sample_observations())
+        if rule:
+            self.networks.start_from(rule)
 
     def _sample_observations(self) -> np.ndarray:
         observations: list[Any] = [self.env.reset()]

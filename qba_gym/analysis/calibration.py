@@ -79,22 +79,25 @@ def calibrate(
     token_budget: int,
     max_running: int,
     kv_capacity: int | None = None,
+    base_time: float | None = None,
     holdout: float = 0.5,
     columns: Mapping[str, str] | None = None,
     time_unit: str | None = None,
 ) -> Calibration:
     """Fit the batch-time model to a log (a file or DataFrame) of a vLLM server that ran FCFS from idle.
 
-    The limits are the server's own; without `kv_capacity`, memory never binds. The last `holdout` share of
-    the requests is left out of the fit, and gives the errors; with 0, they are errors on the fitted requests.
+    The limits are the server's own; without `kv_capacity`, memory never binds. `base_time`, if you have
+    measured it as a lone request's time per output token, is not fitted. The last `holdout` share of the
+    requests is left out of the fit, and gives the errors; with 0, they are errors on the fitted requests.
     """
     real_number("holdout", holdout, 0, 0.95)
+    known: dict[str, Any] = {} if base_time is None else {"base_time": base_time}
     limits: dict[str, Any] = {
         "token_budget": token_budget,
         "max_running": max_running,
         "kv_capacity": _UNLIMITED_KV if kv_capacity is None else kv_capacity,
     }
-    engine = Engine(**limits, decode_block=1, kv_safety=1.0, kv_overflow="preempt")
+    engine = Engine(**limits, **known, decode_block=1, kv_safety=1.0, kv_overflow="preempt")
     trace = read_trace(log, Options(columns, time_unit), timings=True)
     requests, measured = _measurements(trace)
     if trace.notes:
@@ -110,7 +113,9 @@ def calibrate(
 
     fitted = min(split, _MAX_FITTED)
     overlapping = np.searchsorted(requests.arrival, (requests.arrival + measured[-1])[:fitted].max(), "right")
-    problem = Problem(engine, _first(requests, min(int(overlapping), 3 * fitted)), measured[:, :fitted])
+    problem = Problem(
+        engine, _first(requests, min(int(overlapping), 3 * fitted)), measured[:, :fitted], known
+    )
     engine = Engine(**dict(problem.solve()))
     simulated, first_held_out = replay(engine, requests)[0], split % count
     figures = [
@@ -122,7 +127,8 @@ def calibrate(
     if loose := problem.undetermined(engine):
         warnings.warn(
             f"this log cannot determine {', '.join(loose)}, so trust the fit only near the logged "
-            "load; a log with both light and heavy load, and varied lengths, would pin it down",
+            "load; a log with both light and heavy load, and varied lengths, would pin it down, "
+            "and so would a measured base_time",
             stacklevel=2,
         )
     if abs(errors[worst := max(errors, key=lambda name: abs(errors[name]))]) > _POOR_FIT:

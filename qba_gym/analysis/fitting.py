@@ -1,7 +1,7 @@
 """The search for engine coefficients under which a simulation replays a measured run."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 from scipy import optimize
@@ -40,12 +40,19 @@ _SCENARIO = Scenario()
 
 
 class Problem:
-    """Least squares on the times of the first requests, `measured`. Later ones are only load."""
+    """Least squares on the times of the first requests, `measured`. Later ones are only load.
 
-    def __init__(self, engine: Engine, requests: Requests, measured: np.ndarray) -> None:
+    The `known` coefficients keep their values in `engine`.
+    """
+
+    def __init__(
+        self, engine: Engine, requests: Requests, measured: np.ndarray, known: Collection[str]
+    ) -> None:
         self._engine, self._requests, self._measured = engine, requests, measured
         self._scale = np.maximum(measured.mean(axis=1, keepdims=True), 1e-9)
-        self._bounds = self._plausible_bounds()
+        self._bounds = {
+            name: bounds for name, bounds in self._plausible_bounds().items() if name not in known
+        }
 
     def solve(self) -> Engine:
         middle = self._with({name: (low + high) / 2 for name, (low, high) in self._bounds.items()})
@@ -119,7 +126,9 @@ class Problem:
             for seed in range(restarts)
         ]
         start = min(runs, key=lambda run: run.fun).x
-        visited = _refine(lambda point: self._residuals(engine_at(point)), start, min(evaluations // 30, _REFINEMENTS))
+        visited = _refine(
+            lambda point: self._residuals(engine_at(point)), start, min(evaluations // 30, _REFINEMENTS)
+        )
         return engine_at(min(visited, key=error_at))
 
     def _with(self, coefficients: Mapping[str, float]) -> Engine:

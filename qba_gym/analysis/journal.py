@@ -13,7 +13,7 @@ import filelock
 import numpy as np
 
 from qba_gym._checks import Settings
-from qba_gym._files import check_version, write_file
+from qba_gym._files import check_version, write_file, writing
 from qba_gym.analysis.agent import Agent
 from qba_gym.baselines.base import Baseline
 from qba_gym.workloads.source import Source
@@ -47,7 +47,7 @@ class Journal:
             file.truncate(len(whole))
 
     def add(self, task: int, results: Any) -> None:
-        with self.path.open("a") as file:
+        with writing(self.path), self.path.open("a") as file:
             file.write(json.dumps({"task": task, "results": results}) + "\n")
 
 

@@ -97,6 +97,9 @@ def calibrate(
     kv_capacity: Annotated[
         int | None, typer.Option(help="The GPU KV cache size in tokens.  [default: no limit]")
     ] = None,
+    base_time: Annotated[
+        float | None, typer.Option(help="A lone request's seconds per output token.  [default: fitted]")
+    ] = None,
     holdout: Annotated[
         float, typer.Option(help="The share of requests, from the end, left out of the fit.")
     ] = 0.5,
@@ -118,7 +121,12 @@ def calibrate(
         "kv_capacity": kv_capacity,
     }
     fit = calibration.calibrate(
-        log, **limits, holdout=holdout, columns=options.assignments(columns) or None, time_unit=time_unit
+        log,
+        **limits,
+        base_time=base_time,
+        holdout=holdout,
+        columns=options.assignments(columns) or None,
+        time_unit=time_unit,
     )
     if as_json:
         output.print_json(
@@ -135,7 +143,11 @@ def calibrate(
             for name, error in fit.errors.items()
         ]
         fitted = "\n".join(f"{name} = {getattr(fit.engine, name):.4g}" for name in fitting.COEFFICIENTS)
-        output.print_table(["left out of the fit", "measured (s)", "simulated (s)", "error"], rows, fitted)
+        output.print_table(
+            ["left out of the fit" if holdout else "all requests", "measured (s)", "simulated (s)", "error"],
+            rows,
+            fitted,
+        )
     if out:
         fit.scenario.save(out, overwrite=overwrite)
         output.say_saved(out)

@@ -21,7 +21,7 @@ NAMES = (*CONTEXT, *(f"slot{slot}_{feature}" for slot in range(COUNT) for featur
 
 _QUEUE_SIZE, _CONTEXT_SIZE, _FEATURE_COUNT = queue_observation.SIZE, len(CONTEXT), len(FEATURES)
 # On log scales, rules such as wait / prompt are linear.
-_WAIT_UNIT, _LOG_MAX_WAIT, _LOG_MAX_TOKENS = 0.01, np.log1p(1e5), np.log1p(2.0**20)
+_WAIT_UNIT, LOG_MAX_WAIT, LOG_MAX_TOKENS = 0.01, np.log1p(1e5), np.log1p(2.0**20)
 
 
 @inlined
@@ -72,7 +72,7 @@ def _features(sim: Sim, index: int) -> tuple[float, ...]:
     return (
         1.0,
         float(request.predicted_class),
-        min(np.log1p((state.clock - request.arrival) / _WAIT_UNIT) / _LOG_MAX_WAIT, 1.0),
+        min(np.log1p((state.clock - request.arrival) / _WAIT_UNIT) / LOG_MAX_WAIT, 1.0),
         _log_tokens(request.prompt),
         0.0 if np.isnan(request.predicted_tokens) else _log_tokens(request.predicted_tokens),
         # A whole block of first tokens is assumed: the true number would reveal a short response.
@@ -82,4 +82,4 @@ def _features(sim: Sim, index: int) -> tuple[float, ...]:
 
 @inlined
 def _log_tokens(tokens: float) -> float:
-    return min(np.log(1.0 + tokens) / _LOG_MAX_TOKENS, 1.0)
+    return min(np.log(1.0 + tokens) / LOG_MAX_TOKENS, 1.0)

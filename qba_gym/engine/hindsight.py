@@ -4,7 +4,7 @@ import numba
 
 from qba_gym._compile import inlined, kernel
 from qba_gym.engine.advance import BATCHES_PER_CALL, OVER, PAUSED, advance
-from qba_gym.engine.cost import WAITS, accrue
+from qba_gym.engine.cost import accrue
 from qba_gym.engine.running import tokens_left
 from qba_gym.engine.state import LONG, NOBODY, SHORT, SLOTS, Array, Sim, array_type, sim_in, work_of
 
@@ -81,8 +81,8 @@ def _facts(sim: Sim) -> tuple[float, ...]:
     return (
         float(state.stalled[SHORT]),
         float(state.stalled[LONG]),
-        state.stalled_sums[WAITS, SHORT],
-        state.stalled_sums[WAITS, LONG],
+        state.stalled_sums[state.tail_power - 2, SHORT],  # with the count, this gives the cost per second
+        state.stalled_sums[state.tail_power - 2, LONG],
         short_work,
         long_work,
         running_work,

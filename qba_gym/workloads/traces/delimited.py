@@ -116,7 +116,7 @@ class _Reader:
             try:
                 for row in reader:
                     start, line = line, self._lines_read + reader.line_num + 1
-                    if not "".join(row).strip(" \t\xa0\x1a") or row[0].startswith("#"):
+                    if not "".join(row).strip(" \t\xa0\x1a") or _is_remark(row, width):
                         continue
                     if "".join(row[width:]).strip():
                         raise TraceError(
@@ -132,6 +132,11 @@ class _Reader:
                 raise TraceError(
                     f"line {line:,} is not valid CSV ({error}); look for a stray quote"
                 ) from None
+
+
+def _is_remark(row: list[str], width: int) -> bool:
+    """A comment or a Markdown fence. A full row that begins with #N/A or an id such as #12 is neither."""
+    return row[0].startswith("# ") or (len(row) < width and row[0].startswith(("#", "```")))
 
 
 def _unpadded(line: str) -> str:

@@ -12,7 +12,7 @@ from qba_gym.workloads.traces.errors import TraceError
 from qba_gym.workloads.traces.formats import find_layout, plain
 from qba_gym.workloads.traces.tables import CHUNK_ROWS, Chunk, Table, as_arrow, from_columns, layout_of
 
-COMMENTS = ("#", "//")
+COMMENTS = ("#", "//", "```")
 _KEYS_WITHIN = 1000  # records
 _plain = functools.lru_cache(1024)(plain)
 

@@ -1,0 +1,60 @@
+"""Every `python` and `sh` sample in the manual runs as written, and every link leads somewhere."""
+
+import re
+import shlex
+import shutil
+import tomllib
+
+import pytest
+from conftest import ROOT
+
+from qba_gym.engine.metrics import METRICS
+from qba_gym.scenario import SECTIONS, preset_names, resolve
+from qba_gym.workloads.traces import public
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SAMPLE = re.compile(r"^```(python|sh|toml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if SAMPLE.search(page.read_text())], ids=lambda page: page.stem
+)
+def test_samples_run(page, cli, shared, azure, tmp_path):
+    shutil.copy(
+        azure, public.cache_folder() / public.PUBLIC["azure2023-conv"][0]
+    )  # so that nothing is downloaded
+    shutil.copy(azure, tmp_path / "traffic.csv")
+    shutil.copy(shared / "vllm-runs/rtx4090_llama31_8b.jsonl", tmp_path / "run.jsonl")
+    namespace = {}
+    for language, code in SAMPLE.findall(page.read_text()):
+        if language == "python":
+            exec(compile(code, page.name, "exec"), namespace)
+        elif language == "toml":
+            resolve(**tomllib.loads(code))
+        else:
+            for line in code.replace("\\\n", " ").splitlines():
+                program, *arguments = shlex.split(line, comments=True)
+                done = cli(*arguments)
+                assert (program, done.returncode) == ("qba-gym", 0), done.stderr
+
+
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "agents/results.md", ROOT / "baselines/claims.md"], ids=lambda page: page.name
+)
+def test_links_resolve(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]
+
+
+def test_every_setting_preset_and_metric_is_documented():
+    text = "".join(page.read_text() for page in PAGES)
+    names = [*(key for section in SECTIONS.values() for key in section.model_fields), *preset_names()]
+    names += [metric for metric in METRICS if not metric.endswith(("ttft", "tpot", "latency"))]
+    assert [name for name in names if f"`{name}`" not in text] == []

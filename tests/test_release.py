@@ -1,0 +1,157 @@
+"""The wheel, the stored formats, and machines that misbehave."""
+
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import zipfile
+
+import pandas as pd
+import pytest
+from conftest import ROOT
+
+import qba_gym
+from qba_gym.baselines import AA, QBA
+
+V1 = ROOT / "tests/fixtures/v1"
+DRAW = "from qba_gym.workloads.twister import uniforms; print(uniforms(42, 1)[0])"
+FIRST_DRAW = "0.3745401188473625"
+
+
+def python(code, **options):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, **options)
+
+
+def test_the_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT],
+        check=True,
+        capture_output=True,
+    )
+    [wheel] = tmp_path.glob("*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {name.split("/")[0] for name in names} == {"qba_gym", f"qba_gym-{qba_gym.__version__}.dist-info"}
+    assert {"py.typed", "LICENSE"} <= {name.split("/")[-1] for name in names}
+    site = tmp_path / "site"
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-index", "--target", site, wheel],
+        check=True,
+    )
+    code = (
+        "import sys; sys.modules['torch'] = None; import qba_gym; "
+        "print(qba_gym.__file__, qba_gym.simulate(qba_gym.agents.load('ppo-k'), "
+        "scenario='bursty').metrics['cost'])"
+    )
+    printed = python(code, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, check=True)
+    cost = qba_gym.simulate(qba_gym.agents.load("ppo-k"), scenario="bursty").metrics["cost"]
+    assert printed.stdout.split() == [str(site / "qba_gym/__init__.py"), str(cost)]
+    assert printed.stderr.count("compiling the engine") == 1
+
+
+def test_version_1_agents_and_scenarios_open():
+    scenario = {"scenario": V1 / "scenario.toml"}
+    costs = [
+        qba_gym.simulate(qba_gym.agents.load(V1 / name), **scenario).metrics["cost"]
+        for name in ("run", "admission-agent")
+    ]
+    assert costs == pytest.approx([0.63680861, 0.570386839])
+
+
+def test_a_version_1_recipe_and_run_resume(tmp_path):
+    folder = shutil.copytree(V1 / "run", tmp_path / "run")
+    before = (folder / "checkpoint.safetensors").read_bytes()
+    qba_gym.agents.train(V1 / "recipe.toml", out=folder, resume=True)
+    assert (folder / "checkpoint.safetensors").read_bytes() != before
+
+
+def test_a_version_1_sweep_resumes_and_its_table_opens(tmp_path):
+    shutil.copy(V1 / "sweep.parquet.unfinished", tmp_path)
+    policies = {"qba": QBA(), "aa": AA(), "ppo": qba_gym.agents.load(V1 / "run")}
+    table = qba_gym.sweep(
+        policies,
+        {"workload.rate": [40, 60]},
+        range(2),
+        out=tmp_path / "sweep.parquet",
+        scenario=V1 / "scenario.toml",
+    )
+    stored = pd.read_parquet(V1 / "sweep.parquet")
+    assert stored.attrs == {"format_version": 1}
+    pd.testing.assert_frame_equal(
+        qba_gym.compare(table[stored.columns], "qba"), qba_gym.compare(stored, "qba")
+    )
+
+
+def test_processes_that_compile_at_once_share_one_cache(tmp_path):
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    racers = [
+        subprocess.Popen([sys.executable, "-c", DRAW], env=environment, stdout=subprocess.PIPE, text=True)
+        for _ in range(3)
+    ]
+    assert [racer.communicate()[0].strip() for racer in racers] == [FIRST_DRAW] * 3
+    later = python(DRAW, env=environment)
+    assert (later.stdout.strip(), later.stderr) == (FIRST_DRAW, "")
+
+    for file in tmp_path.rglob("*.nb[ci]"):  # as a power cut may leave them
+        file.write_bytes(file.read_bytes()[:40])
+    assert python(DRAW, env=environment).stdout.strip() == FIRST_DRAW
+
+
+def test_it_runs_with_nowhere_to_cache(tmp_path):
+    # Permissions do not stop root, but a file in each cache folder's place does.
+    shutil.copytree(ROOT / "qba_gym", tmp_path / "qba_gym", ignore=shutil.ignore_patterns("__pycache__"))
+    (tmp_path / "qba_gym/workloads/__pycache__").touch()
+    nowhere = {"HOME": os.devnull, "XDG_CACHE_HOME": os.devnull, "NUMBA_CACHE_DIR": ""}
+    assert python(DRAW, cwd=tmp_path, env=os.environ | nowhere).stdout.strip() == FIRST_DRAW
+    assert not list(tmp_path.rglob("*.nbi"))
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        "evaluate --csv old.csv",
+        "evaluate --csv old.parquet",
+        "evaluate --plot old.png",
+        "sweep --jobs 1 --out old.csv",
+    ],
+)
+def test_a_full_disk_gives_an_error_and_keeps_the_earlier_result(tmp_path, option):
+    earlier = tmp_path / option.split()[-1]
+    earlier.write_text("earlier")
+    command = [sys.executable, "-B", "-m", "qba_gym", *option.split(), "--overwrite", "--requests", "50"]
+    done = subprocess.run(
+        command,
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000)),
+    )
+    assert "Traceback" not in done.stderr
+    assert done.stderr.splitlines()[-1].startswith(f"error: could not write {earlier.name}")
+    assert earlier.read_text() == "earlier"
+    assert not list(tmp_path.glob(".partial*"))
+
+
+@pytest.mark.parametrize("policy", ["qba", "ppo-k"])
+def test_ctrl_c_stops_a_run_that_would_take_minutes(tmp_path, policy):
+    (tmp_path / "long.csv").write_text("arrival,prompt_tokens,response_tokens\n" + "0,1,1000000000\n" * 9)
+    settings = "--workload max_tokens=none --engine decode_block=1,max_running=1,jitter=0.1 --seeds 1,2"
+    command = [sys.executable, "-m", "qba_gym", "evaluate", policy, "--trace", "long.csv", *settings.split()]
+    qba_gym.simulate(qba_gym.agents.load("ppo-k"))  # so that the signal meets the engine, not the compiler
+    process = subprocess.Popen(
+        command,
+        cwd=tmp_path,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    try:
+        assert "repeat the same" in process.stderr.readline()
+        time.sleep(2)
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.communicate(timeout=20)[1]
+        assert process.returncode == 130
+    finally:
+        process.kill()
