@@ -26,6 +26,16 @@ COLUMNS = {
 AGENTS = ["ppo-k", "ppo-k-gamma", "ppo-full", "ppo-robust", "ppo-admit", "ppo-admit-fair"]
 ERRORS = [(0, 0), (0.4, 0), (0, 0.4), (0.2, 0.2)]
 K_VALUES = [1, 2, 3, 4, 5, 6, 8, 10, 12, 14]
+NOTES = {
+    "The paper's scenario": "Baselines are tuned on seeds 1000–1099.",
+    "Across training seeds": "Means over three runs of each recipe; intervals cover runs and workloads.",
+    "Under a hard KV limit": 'The same agents with `kv_overflow="preempt"`; baselines are tuned again.',
+    "ppo-robust across loads, errors, bursts and drift": "Errors are short-to-long, then long-to-short.",
+    "Held-out Azure windows": (
+        "The 2023 conversation trace at λ = 32 with lengths × 0.44, in windows of 1,000. Baselines are tuned "
+        "on its first 30%, and all are scored on the 13 windows of the rest. No agent has seen it."
+    ),
+}
 
 
 def markdown(rows):
@@ -196,19 +206,10 @@ def main(trace="azure2023-conv"):
     held_out = [{"workload": azure | {"split": split}} for split in ((0, 0.3), (0.3, 1))]
     sections = {
         "The paper's scenario": markdown(rows),
-        "Across training seeds": ("Means over three runs of each recipe; their intervals cover runs and "
-        "workloads.\n\n")
-        + markdown(across_training_seeds(table.drop(columns="oracle"), tuned)),
-        "Under a hard KV limit": 'The same agents with `kv_overflow="preempt"`; the baselines are tuned again.\n\n'
-        + markdown(comparison(hard_limit, hard_limit)[0]),
-        "ppo-robust across loads, errors, bursts and drift": "Errors are short-to-long, long-to-short.\n\n"
-        + robustness(),
-        "Held-out Azure windows": (("The 2023 conversation trace at λ = 32 with lengths × 0.44, in windows "
-        "of 1,000. ")
-        "Baselines ")
-        "are tuned on its first 30%, and all are scored on the 13 windows of the rest. "
-        "No agent has seen it.\n\n"
-        + markdown(comparison(*held_out)[0]),
+        "Across training seeds": markdown(across_training_seeds(table.drop(columns="oracle"), tuned)),
+        "Under a hard KV limit": markdown(comparison(hard_limit, hard_limit)[0]),
+        "ppo-robust across loads, errors, bursts and drift": robustness(),
+        "Held-out Azure windows": markdown(comparison(*held_out)[0]),
     }
     header = (
         "# Results\n\nWritten by `python agents/results.py`; [the manual](../docs/results.md) "
@@ -217,7 +218,7 @@ def main(trace="azure2023-conv"):
         "the share of batches that end at or over capacity.\n"
     )
     (HERE / "results.md").write_text(
-        header + "".join(f"\n## {title}\n\n{text}\n" for title, text in sections.items())
+        header + "".join(f"\n## {title}\n\n{NOTES[title]}\n\n{text}\n" for title, text in sections.items())
     )
 
 

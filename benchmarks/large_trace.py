@@ -1,4 +1,7 @@
-"""Load a generated Azure-2024-sized trace, against pyarrow. Usage: python benchmarks/large_trace.py FILE.csv"""
+"""Load a generated Azure-2024-sized trace, against pyarrow.
+
+Usage: python benchmarks/large_trace.py FILE.csv
+"""
 
 import subprocess
 import sys

@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 import pytest
-import safetensors
+import safetensors.numpy
 import torch
 from conftest import ROOT
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -154,10 +154,8 @@ def test_stopped_training_resumes_from_its_checkpoint(recipe, tmp_path, stop):
     assert int(resumed.stderr.split(" steps")[0].split()[-1].replace(",", "")) > stopped["steps"]
     assert progress_of(folder)["steps"] == 40960
     assert progress_of(folder)["best_cost"] <= stopped["best_cost"]
-    with safetensors.safe_open(folder / "checkpoint.safetensors", "np") as file:
-        assert {file.get_tensor(name).item() for name in file.keys() if name.endswith(".step")} == {
-            40960 / 64 * 2
-        }
+    tensors = safetensors.numpy.load_file(folder / "checkpoint.safetensors")
+    assert {tensor.item() for name, tensor in tensors.items() if name.endswith(".step")} == {40960 / 64 * 2}
 
 
 def test_an_existing_run_is_never_overwritten_and_a_bad_recipe_writes_nothing(recipe, tmp_path):

@@ -101,7 +101,7 @@ def allen_cunneen(rate: float, service: Moments, servers: int, arrival_cv2: floa
 
 
 def priority_waits(rate: float, service: Moments, servers: int, priority_load: float) -> tuple[float, float]:
-    """Equations 9 and 10: the mean waits of the first class, whose load is `priority_load`, and of the rest."""
+    """Equations 9 and 10: the mean waits of the first class, of load `priority_load`, and of the rest."""
     wait = allen_cunneen(rate, service, servers)
     load = rate * service[0] / servers
     first = (1 - load) * wait / (1 - real_number("priority_load", priority_load, 0, load + 1e-12))
