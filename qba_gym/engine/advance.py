@@ -4,14 +4,13 @@ import numpy as np
 
 from qba_gym._compile import inlined
 from qba_gym.engine.batch import (
-    admission_possible,
     admit,
-    coast,
     has_room,
     open_batch,
     prefill_budget,
     run_batch,
 )
+from qba_gym.engine.coasting import admission_possible, coast
 from qba_gym.engine.queues import take_arrivals
 from qba_gym.engine.ranking import best_ranked
 from qba_gym.engine.rules import next_request, promotion_threshold
@@ -42,7 +41,7 @@ def advance(sim: Sim, pick: int, batch_limit: int, started_target: int, needs_ch
     """
     state = sim.state
     while True:
-        if state.forming or not coast(state, batch_limit):
+        if state.forming or not coast(sim, batch_limit, state.started < started_target):
             if (state.forming or open_batch(sim)) and _fill_batch(sim, pick):
                 return PAUSED
             pick = NOBODY

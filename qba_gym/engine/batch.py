@@ -15,8 +15,8 @@ from qba_gym.engine.running import (
     retire_finished,
     stamp_first_tokens,
 )
-from qba_gym.engine.state import SHORT, Record, Sim, count_interrupted, count_waiting
-from qba_gym.engine.timing import batch_time, is_time_variable
+from qba_gym.engine.state import SHORT, Record, Sim, count_interrupted
+from qba_gym.engine.timing import batch_time
 
 
 @inlined
@@ -107,45 +107,3 @@ def run_batch(sim: Sim) -> None:
         retire_finished(sim)
     state.batches += 1
     state.forming = False
-
-
-@inlined
-def admission_possible(state: Record) -> bool:
-    """False if, until a request finishes or is evicted, no order of the queue could admit anything."""
-    decode = state.running * state.decode_block
-    has_memory = state.kv + decode < state.kv_safe or (state.preempts and count_interrupted(state) > 0)
-    return has_memory and state.running < state.running_limit and decode < state.token_budget
-
-
-@inlined
-def coast(state: Record, batch_limit: int) -> bool:
-    """Run the batches that only decode, with the arithmetic of `run_batch`. Returns whether any ran."""
-    is_blocked = not admission_possible(state)
-    if not is_blocked and count_waiting(state) + count_interrupted(state) > 0:
-        return False
-    running, first = state.running, state.batches
-    decode = running * state.decode_block
-    charged = min(decode, state.token_budget)
-    last = min(state.next_finish, batch_limit)
-    if state.preempts:
-        last = min(last, first + (state.kv_capacity - state.kv) // max(decode, 1))
-    if last <= first:
-        return False
-    # Arrivals change nothing while admission is blocked, unless one of them ends the warm-up.
-    horizon = np.inf if is_blocked and state.arrived > state.warmup else state.next_arrival
-
-    clock, kv, batch, overflows = state.clock, state.kv, first, 0
-    time, time_varies = batch_time(state, charged, running, kv, batch), is_time_variable(state)
-    while batch < last and clock < horizon:
-        clock += batch_time(state, charged, running, kv, batch) if time_varies else time
-        kv += decode
-        overflows += kv >= state.kv_capacity
-        batch += 1
-
-    state.clock, state.kv, state.batches = clock, kv, batch
-    state.kv_peak = max(state.kv_peak, kv)
-    state.overflows += overflows
-    state.charged_tokens += charged * (batch - first)
-    state.debt |= state.quota >= state.k
-    state.decoding, state.decode_charged, state.prefill_tokens = running, charged, 0
-    return True

@@ -4,6 +4,7 @@ import numpy as np
 
 from qba_gym._compile import inlined
 from qba_gym.engine.aging import aging_threshold
+from qba_gym.engine.running import prefill_left
 from qba_gym.engine.state import LONG, SHORT, Array, Sim, count_interrupted
 
 # Each entry is x / (x + scale): bounded for any load, and 0.5 where x equals the scale.
@@ -53,10 +54,6 @@ def _raw_values(sim: Sim) -> tuple[float, ...]:
     short, long = _queue_values(sim, SHORT), _queue_values(sim, LONG)
     threshold = aging_threshold(sim)
     continues = state.prefilled > 0
-    prefill_left = 0
-    if continues:
-        entry = sim.active[state.running]
-        prefill_left = sim.requests[entry.request].prompt + entry.generated - state.prefilled
     next_long = sim.requests[sim.requests[state.head[LONG]].younger].prompt if state.waiting[LONG] > 1 else 0
     return short + long + (
         float(next_long),
@@ -64,7 +61,7 @@ def _raw_values(sim: Sim) -> tuple[float, ...]:
         state.running / state.running_limit,
         float(state.running_long),
         state.running_prompt_sum / state.kv_capacity,
-        float(prefill_left),
+        float(prefill_left(sim) if continues else 0),
         float(count_interrupted(state) - continues),
         float(state.quota),
         1.0 if state.debt else 0.0,

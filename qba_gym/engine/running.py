@@ -25,6 +25,13 @@ def tokens_left(state: Record, entry: Record) -> int:
 
 
 @inlined
+def prefill_left(sim: Sim) -> int:
+    """What the first interrupted request has yet to prefill."""
+    entry = sim.active[sim.state.running]
+    return sim.requests[entry.request].prompt + entry.generated - sim.state.prefilled
+
+
+@inlined
 def begin_running(sim: Sim) -> None:
     """The first interrupted request has completed its prompt, and emits a block in this batch."""
     state = sim.state

@@ -132,13 +132,13 @@ REQUEST = _record(
 ACTIVE = _record(
     last_batch="i8",  # knowing when it will finish spares a running request any work per batch
     evicted_at="f8",
-    request="i4",
+    request="u4",
     shortfall="i4",  # of its last block, against a full one
     generated="i4",  # as of its last admission or eviction
 )
 
-ORDER = _record(started="i4", finished="i4")
-HISTORY_NODE = _record(key=("f8", FAN_OUT), upto=("i4", FAN_OUT), child=("i4", FAN_OUT), used="i8")
+ORDER = _record(started="u4", finished="u4")
+HISTORY_NODE = _record(key=("f8", FAN_OUT), upto=("i4", FAN_OUT), child=("u4", FAN_OUT), used="i8")
 MATCH = _record(expiry="f8", winner="i4")
 SETTING = _record(rule="i8", k="i8", gamma="f8")
 
