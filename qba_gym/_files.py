@@ -14,6 +14,11 @@ PathLike = str | os.PathLike[str]
 _MAX_SETTINGS_BYTES = 16 << 20
 
 
+def as_path(path: PathLike) -> Path:
+    """With ~ expanded where it names a home. `Path.expanduser` raises on a file such as ~$log.csv."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def encoding_of(head: bytes) -> str:
     """The codec that a file's byte-order mark announces; UTF-8 without one."""
     return "utf-16" if head[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
@@ -61,7 +66,7 @@ def check_version(stored: Mapping[str, Any], newest: int, path: Path) -> None:
 
 def check_new(path: PathLike, overwrite: bool = False) -> Path:
     """Fail now, before any long work, if `path` could not be written or would replace a file."""
-    path = Path(path).expanduser()
+    path = as_path(path)
     if path.is_dir():
         raise ValueError(f"{path} is a folder; give a file name")
     if path.exists() and not overwrite:

@@ -10,7 +10,7 @@ import tomli_w
 from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, field_validator, model_validator
 
 from qba_gym._checks import Count, NonNegative, Positive, Real, Settings, Share, Whole, unknown
-from qba_gym._files import PathLike, check_new, check_version, read_toml, write_file
+from qba_gym._files import PathLike, as_path, check_new, check_version, read_toml, write_file
 
 __all__ = ["SLO", "Engine", "Objective", "Predictor", "Scenario", "Workload"]
 
@@ -80,7 +80,10 @@ class Workload(Settings):
         )
         for key in unused:
             if getattr(self, key) != Workload.model_fields[key].default:
-                raise ValueError(f"{key} applies only to {needs}; remove it, or change workload.trace")
+                raise ValueError(
+                    f"{key} applies only to {needs}; remove it (a preset may have set it), or "
+                    "change workload.trace"
+                )
         return self
 
 
@@ -197,6 +200,8 @@ def resolve(scenario: PathLike | Scenario = "paper", **sections: Any) -> Scenari
                 raise ValueError(f"{name} belongs inside {owners[0]}: write {owners[0]}={{{name!r}: ...}}")
             raise ValueError(unknown("keyword", name, KEYWORDS))
         if settings := given_settings(name, given):
+            if isinstance(settings.get("slo"), Mapping):  # its limits layer like any other settings
+                settings = {**settings, "slo": {**dict(base.objective.slo or {}), **settings["slo"]}}
             changed[name] = SECTIONS[name](**{**dict(getattr(base, name)), **settings})
     return base.model_copy(update=changed) if changed else base
 
@@ -216,7 +221,7 @@ def from_file_data(data: Mapping[str, Any], path: Path) -> Scenario:
     def beside(name: Any) -> Any:
         # A bare word that is no file here names a preset or a public trace.
         is_file = isinstance(name, str) and (Path(name).suffix or (path.parent / name).is_file())
-        return os.fspath(path.parent.absolute() / Path(name).expanduser()) if is_file else name
+        return os.fspath(path.parent.absolute() / as_path(name)) if is_file else name
 
     data = dict(data)
     if isinstance(data.get("workload"), dict) and "trace" in data["workload"]:
@@ -242,13 +247,13 @@ def as_plain_data(scenario: Scenario) -> dict[str, Any]:
         return "none" if value is None else list(value) if isinstance(value, tuple) else value
 
     data = plain(scenario)
-    if trace is not None and Path(trace).expanduser().is_file():
-        data["workload"]["trace"] = os.fspath(Path(trace).expanduser().absolute())
+    if trace is not None and as_path(trace).is_file():
+        data["workload"]["trace"] = os.fspath(as_path(trace).absolute())
     return data
 
 
 def preset_names() -> list[str]:
-    return sorted(path.stem for path in PRESETS.glob("*.toml"))
+    return ["paper", *sorted(path.stem for path in PRESETS.glob("*.toml"))]
 
 
 def _load(scenario: PathLike) -> Scenario:
@@ -256,7 +261,7 @@ def _load(scenario: PathLike) -> Scenario:
         raise ValueError(f"scenario must be a preset's name or a TOML file's path, not {scenario!r:.80}")
     if isinstance(scenario, str) and (preset := _preset(scenario)):
         return preset
-    path = Path(scenario).expanduser()
+    path = as_path(scenario)
     if not path.suffix and not path.is_file():
         raise ValueError(f"{unknown('scenario', os.fspath(scenario), preset_names())}, or give a TOML file")
     return _read(path)

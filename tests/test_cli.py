@@ -6,7 +6,8 @@ import pytest
 from conftest import ROOT
 
 import qba_gym
-from qba_gym.baselines import QBA
+from qba_gym.baselines import FCFS, QBA
+from qba_gym.baselines.names import label_of
 
 QUICK = ["--requests", "200", "--seeds", "1-4"]
 
@@ -69,6 +70,7 @@ def test_a_users_name_stays_text(cli, tmp_path):
         ("sweep --grid workload.rate=40:26", "rising"),
         ("capacity", "needs an SLO"),
         ("trace .", "folder"),
+        ("trace ~$log.csv", "no such file"),
     ],
 )
 def test_bad_input_gets_one_line(cli, tmp_path, arguments, message):
@@ -86,6 +88,38 @@ def test_evaluate_and_train_on_a_real_trace(cli, azure):
     done = cli("evaluate", "qba", "run", *scenario, "--workload", "split=0.7,1")
     assert "Means over 11 workloads" in done.stdout
     assert done.stderr.count("repeat the same 11 window") == 1
+
+
+def test_typed_policies_keep_their_identity(cli):
+    arguments = ["qba", "qba:k=5", "fcfs", "psf", ROOT / "agents/trained/ppo-k", "ppo-k", "--against", "fcfs"]
+    costs = pd.DataFrame(json.loads(cli("evaluate", *arguments, *QUICK, "--json").stdout)).query(
+        "metric == 'cost'"
+    )
+    assert costs["runs"].tolist() == [1, 1, 1, 3, 1]
+    assert costs.loc[costs["difference"] == 0, "policy"].tolist() == ["FCFS"]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_tuned_holds_given_settings_and_stays_out_of_the_scored_split(cli, azure):
+    workload = {"trace": azure, "requests": 3000, "rate": 40, "token_scale": 0.44}
+    grid = {"k": [1, 2, 3, 4, 5, 6, 8, 10, 12, 14]}
+    before, scored = (
+        qba_gym.tune(QBA(gamma=0.5), grid, workload=workload | {"split": split}).best
+        for split in ((0, 0.5), (0.5, 1))
+    )
+    settings = [f"--workload={key}={value}" for key, value in workload.items()]
+    printed = cli("evaluate", "qba:gamma=0.5:tuned", *settings, "--workload=split=0.5,1").stdout
+    assert before != scored
+    assert f"{label_of(before)} tuned" in printed
+
+
+def test_trace_judges_the_load_of_unclipped_requests(cli, shared):
+    path = shared / "traces/mooncake_conversation.jsonl"
+    assert json.loads(cli("trace", path, "--json").stdout)["offered_load"] is None
+    assert (
+        json.loads(cli("trace", path, "--engine", "kv_capacity=200000", "--json").stdout)["offered_load"]
+        > 1.3
+    )
 
 
 def test_tune_sweep_and_capacity(cli):
@@ -144,9 +178,10 @@ def test_trace_suggests_a_load_that_suits_the_engine(cli, shared, name, tmp_path
     report = json.loads(cli("trace", path, "--json", "--plot", "t.png").stdout)
     assert f"--rate {report['suggested']['rate']:g} " in cli("trace", path).stdout
     assert (tmp_path / "t.png").exists()
-    run = qba_gym.simulate(QBA(), workload={"trace": path, **report["suggested"]})
-    flooded = qba_gym.simulate(QBA(), workload={"trace": path, **report["suggested"], "rate": 1e6})
-    assert run.metrics["utilization"] / flooded.metrics["utilization"] == pytest.approx(0.9, abs=0.04)
+    flooded = qba_gym.simulate(FCFS(), workload={"trace": path, **report["suggested"], "rate": 1e6}).requests
+    assert report["suggested"]["rate"] * flooded["finish"].max() / len(flooded) == pytest.approx(
+        0.9, abs=0.04
+    )
 
 
 def test_bench_reports_every_figure(cli):

@@ -4,6 +4,7 @@ import json
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 from scenarios import trace_of
 
@@ -117,6 +118,19 @@ def test_left_out_requests_do_not_reach_the_fit_and_a_poor_fit_warns(simulated_l
     slower = simulated_log.assign(finish=simulated_log["finish"] + 30 * (simulated_log.index >= 60))
     with pytest.warns(UserWarning, match="fit is poor"):
         assert qba_gym.calibrate(slower, **LIMITS).engine == qba_gym.calibrate(simulated_log, **LIMITS).engine
+
+
+def test_a_log_may_give_its_moments_as_dates_and_a_known_base_time_is_kept(simulated_log, monkeypatch):
+    monkeypatch.setattr(fitting, "_MAX_EVALUATIONS", 3000)
+    moments = ("arrival", "first_token", "finish")
+    log = simulated_log.assign(
+        **{name: pd.to_datetime(simulated_log[name] + 1e6, unit="s") for name in moments}
+    )
+    fit = qba_gym.calibrate(log, **LIMITS, base_time=0.011, holdout=0)
+    assert fit.engine.base_time == 0.011
+    assert fit.measured["mean_latency"] == pytest.approx(
+        (simulated_log["finish"] - simulated_log["arrival"]).mean()
+    )
 
 
 def test_identical_lone_requests_determine_nothing(monkeypatch):

@@ -99,3 +99,12 @@ def test_a_loaded_model_needs_its_env_named(tmp_path):
         qba_gym.simulate(qba_gym.Agent(loaded))
     named = qba_gym.Agent(loaded, env_kwargs={"controls": ["k"]})
     assert qba_gym.simulate(named, **SMALL).metrics == qba_gym.simulate(model, **SMALL).metrics
+
+
+def test_an_agent_takes_the_env_that_its_policy_knows():
+    venv = qba_gym.agents.make_vec_env("QBAServing-v0", 2, step_on="choice")
+    assert qba_gym.Agent(PPO("MlpPolicy", venv, **QUICK)).env_kwargs == {"step_on": "choice"}
+    with pytest.raises(ValueError, match="normalised observations"):
+        qba_gym.Agent(PPO("MlpPolicy", VecNormalize(venv), **QUICK), env_kwargs={"step_on": "choice"})
+    bound = QBA().bind(FlatAction(gym.make("QBAServing-v0", k_values=range(5, 15))))
+    assert qba_gym.simulate(qba_gym.Agent(bound), **SMALL).metrics == qba_gym.simulate(QBA(), **SMALL).metrics

@@ -156,3 +156,9 @@ def test_numeric_predictions_decide_the_label():
 def test_a_bad_predictor_is_named(predictor, message):
     with pytest.raises(ValueError, match=message):
         qba_gym.simulate(ShortestPredicted(), predictor=predictor)
+
+
+def test_slo_limits_layer():
+    base = resolve(objective={"slo": {"ttft": 2, "latency": 9}})
+    slo = resolve(base, objective={"slo": {"tpot": 1, "latency": None}}).objective.slo
+    assert dict(slo) == {"ttft": 2, "tpot": 1, "latency": None}

@@ -45,6 +45,12 @@ SAME = {
     "trailing commas": CSV.replace("\n", ",\n").replace(",\n", "\n", 1),
     "joined files": CSV.replace("1.5", HEADER + "1.5"),
     "text over lines": FRAME.assign(prompt='say "hi",\n5,6,7').to_csv(index=False),
+    "named offsets": dated(
+        "2024-03-31 01:59:59 GMT+1", "2024-03-31 03:00:00.5 UTC+02", "2024-04-01 06:30:01.25 GMT+5:30"
+    ),
+    "thousands dots": "timestamp\tinput_length\toutput_length\n"
+    "0\t1.024\t10\n1.500\t374\t2.000\n86.402.250\t12\t7\n",
+    "omitted remarks": CSV.replace(HEADER, HEADER.strip() + ",remark\n").replace("2000", "2000,slow"),
     "hash ids": FRAME.set_axis(["#1", "#2", "#3"]).to_csv(sep=";"),
     "epoch": HEADER + "1700000000,1024,10\n1700000001.5,374,2000\n1700086402.25,12,7\n",
     "servegen": CSV.replace(HEADER, "timestamp,input_tokens,output_tokens\n"),
@@ -153,7 +159,10 @@ def test_a_named_time_column_needs_its_unit(load):
         (CSV.replace("1.5", "nan"), "line 3, column 'arrived_at'"),
         (CSV.replace("1.5", ""), "line 3, column 'arrived_at': an empty cell"),
         (CSV.replace("1.5", "#DIV/0!"), "line 3, column 'arrived_at': '#DIV/0!'"),
-        (CSV[:-3], "line 4, column 'num_decode_tokens': an empty cell"),
+        (CSV[:-3], "line 4 has 2 values"),
+        (CSV.replace("\n", ",9\n").replace("1.5,", ""), "line 3 has 3 values"),
+        (CSV.replace("\n", ",\n").replace("374", "1,374"), "line 3 has 5 values"),
+        (dated("23-11-16 23:59:59", "23-11-17 00:00:01"), "two-digit year"),
         (CSV.replace("1024", "1,024"), "line 2 has 4 values"),
         (CSV.replace("\n", ",x\n").replace("10,x", '10,"x'), "line 2 is not valid CSV"),
         (CSV.replace("1.5", "1700000000"), "line 3, column 'arrived_at': this time is over a year"),
@@ -194,6 +203,17 @@ def test_failed_requests_are_dropped_with_one_warning_and_duplicates_are_kept(lo
     with pytest.warns(UserWarning, match="dropped 2 of 5") as caught:
         assert load(json.dumps(benchmark)) == [[0, 5, 3], [0, 5, 3], [1, 5, 4]]
     assert len(caught) == 1
+
+
+def test_any_log_may_mark_its_failures(load):
+    failed = {"timestamp": 7, "input_length": 5, "output_length": None, "error": "timeout"}
+    with pytest.warns(UserWarning, match="dropped 1 of 4"):
+        assert load(JSONL + json.dumps(failed)) == EXPECTED
+
+
+def test_a_rate_does_not_silently_replace_unrecognised_times(load):
+    with pytest.warns(UserWarning, match="'created_at' is not read"):
+        load(CSV.replace("arrived_at", "created_at"), rate=1)
 
 
 def test_close_arrivals_stay_apart_and_rounded_dates_are_pointed_out(load):

@@ -83,7 +83,7 @@ def test_a_seed_repeats_a_run_and_training_beats_the_reference(recipe, tmp_path)
 
 @pytest.mark.parametrize("picks", [False, True])
 def test_actions_do_not_depend_on_hidden_facts(picks):
-    env = CriticVecEnv("QBAAdmission-v0" if picks else "QBAServing-v0", 32, SMALL, QBA(), horizon=50)
+    env = CriticVecEnv("QBAAdmission-v0" if picks else "QBAServing-v0", 32, SMALL, QBA(), discount=0.98)
     env.seed(0)
     observations = env.reset()
     for _ in range(40):
@@ -108,7 +108,7 @@ def test_actions_do_not_depend_on_hidden_facts(picks):
 
 def test_the_trainers_return_is_the_saving_over_the_reference():
     env = CriticVecEnv(
-        "QBAServing-v0", 1, {"controls": ["k"], "step_on": "choice", **SMALL}, QBA(), horizon=50
+        "QBAServing-v0", 1, {"controls": ["k"], "step_on": "choice", **SMALL}, QBA(), discount=0.98
     )
     env.set_options({"workload_seed": 42})
     env.reset()

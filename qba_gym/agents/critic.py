@@ -29,16 +29,17 @@ _IDLE_WAIT_BATCHES = 30  # keeps the unit of values above zero when nothing queu
 
 
 class CriticVecEnv(SchedulingVecEnv):
-    """Observations are the env's own followed by hidden facts. `horizon` is the discount's, in requests."""
+    """Observations are the env's own followed by hidden facts."""
 
     def __init__(
-        self, env_id: str, count: int, keywords: Mapping[str, Any], reference: Baseline, horizon: float
+        self, env_id: str, count: int, keywords: Mapping[str, Any], reference: Baseline, discount: float
     ) -> None:
         super().__init__(env_id, count, keywords)
         self.visible = len(self.observation_names)
         self.observation_space = spaces.Box(-np.inf, np.inf, (self.visible + _HIDDEN,), np.float32)
         self.seconds_spent = 0.0
-        self._reference, self._horizon = reference, horizon
+        self._reference = reference
+        self._horizon = max(self._episodes.hold, 1) / (1 - discount)  # in requests
         self._recordings = np.zeros(
             (count, hindsight.rows_needed(self._episodes.source.size), FIRST_FACT + FACTS)
         )
@@ -86,7 +87,8 @@ class CriticVecEnv(SchedulingVecEnv):
         self._reference_cost = recorded[:, COST]
         own = (facts / self._fact_units).astype(np.float32)
         reference = (recorded[:, FIRST_FACT:] / self._fact_units).astype(np.float32)
-        to_come = np.minimum((slots[0]["size"] - slots[0]["arrived"]) / (2 * self._horizon), 1)
+        states = self._episodes.simulator.states
+        to_come = np.minimum((states["size"] - states["arrived"]) / (2 * self._horizon), 1)
         columns = [
             visible,
             np.log(own + 1),

@@ -1,13 +1,12 @@
 """A training recipe: the env, the scenario and PPO's settings, as a TOML file."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from qba_gym._checks import Count, NonNegative, Positive, Settings, Share, Whole
-from qba_gym._files import PathLike, check_version, read_toml
+from qba_gym._files import PathLike, as_path, check_version, read_toml
 from qba_gym.baselines import HRRN
 from qba_gym.baselines.names import parse_baseline
 from qba_gym.envs.episodes import SERVING, check_env_id
@@ -35,7 +34,7 @@ class PPO(Settings):
 
 class Recipe(Settings):
     env_id: str = SERVING
-    env: dict[str, Any] = Field(default={"controls": ["k"], "step_on": "choice"})
+    env: dict[str, Any] = Field(default_factory=dict)
     seed: Annotated[Whole, Field(ge=0, lt=2**31)] = 0
     steps: Annotated[Whole, Field(ge=1)] = 8_000_000
     minutes: Positive | None = None
@@ -50,7 +49,11 @@ class Recipe(Settings):
     @model_validator(mode="before")
     @classmethod
     def _default_options(cls, values: Any) -> Any:
-        return values if check_env_id(values.get("env_id", SERVING)) == SERVING else {"env": {}, **values}
+        is_serving = check_env_id(values.get("env_id", SERVING)) == SERVING
+        options = values.get("env", {"controls": ["k"]} if is_serving else {})
+        if is_serving and isinstance(options, dict) and "step_on" not in options:
+            options = {**options, "step_on": "choice"}
+        return {**values, "env": options}
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
@@ -68,7 +71,7 @@ def read_recipe(
     """A recipe and its scenario, with a caller's changes to each."""
     recipe, scenario = Recipe(), resolve()
     if path is not None:
-        path = Path(path).expanduser()
+        path = as_path(path)
         data = read_toml(path)
         check_version(data, FORMAT_VERSION, path)
         data.pop("format_version", None)

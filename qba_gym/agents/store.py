@@ -12,7 +12,7 @@ import numpy as np
 import safetensors.numpy
 
 from qba_gym._checks import unknown
-from qba_gym._files import PathLike, check_version, read_json, write_file
+from qba_gym._files import PathLike, as_path, check_version, read_json, write_file
 from qba_gym.agents.actor import Actor, weight_shapes
 from qba_gym.analysis.agent import Agent
 from qba_gym.envs.episodes import Episodes
@@ -30,7 +30,7 @@ def shipped_names() -> list[str]:
 
 def load(name: PathLike) -> Agent:
     """A shipped agent by its name, or the best checkpoint in a training run's folder."""
-    folder = SHIPPED / name if isinstance(name, str) and name in shipped_names() else Path(name).expanduser()
+    folder = SHIPPED / name if isinstance(name, str) and name in shipped_names() else as_path(name)
     if folder.name == DESCRIPTION:
         folder = folder.parent
     if not folder.exists():

@@ -13,7 +13,7 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
-from qba_gym._files import PathLike
+from qba_gym._files import PathLike, as_path
 from qba_gym._progress import progress_bar
 from qba_gym.agents import run_folder, store
 from qba_gym.agents.critic import CriticVecEnv, ScaledRolloutBuffer
@@ -39,7 +39,7 @@ def train_run(
     changes: Mapping[str, Any],
     keywords: Mapping[str, Any],
 ) -> Agent:
-    folder = Path(out).expanduser()
+    folder = as_path(out)
     changes = {name: value for name, value in changes.items() if value is not None}
     if not resume:
         recipe, scenario = read_recipe(recipe_path, changes, keywords)
@@ -96,20 +96,20 @@ class _Trainer(BaseCallback):
         super().__init__()
         self.recipe, self.folder, self.progress = recipe, folder, Progress()
         ppo, picks = recipe.ppo, recipe.env_id == ADMISSION
-        self.description = {
+        self.description: dict[str, Any] = {
             "env_id": recipe.env_id,
             "env_kwargs": recipe.env,
             "actor_layers": ppo.actor_layers,
+            "scenario": as_plain_data(scenario),
+            "seed": recipe.seed,
         }
-        self.description |= {"scenario": as_plain_data(scenario), "seed": recipe.seed}  # type: ignore[dict-item]
         source = Source(scenario)
-        requests_per_step = recipe.env.get("hold", 4) if recipe.env.get("step_on") == "choice" else 1
         self.env = CriticVecEnv(
             recipe.env_id,
             ppo.envs,
             {**recipe.env, "scenario": source},
             parse_baseline(recipe.reference),
-            horizon=requests_per_step / (1 - ppo.discount),
+            ppo.discount,
         )
         self.validator = Validator(recipe, source, self.env._episodes.controls)
         self.ppo = stable_baselines3.PPO(

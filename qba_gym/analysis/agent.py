@@ -1,32 +1,21 @@
 """A policy together with the env that it acts in."""
 
 import inspect
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.envs.registration import load_env_creator
 
+from qba_gym.analysis import sb3_models
 from qba_gym.baselines.base import Baseline
+from qba_gym.baselines.binding import BoundBaseline
 from qba_gym.engine.simulator import Simulator
 from qba_gym.envs.episodes import SERVING, Episodes, check_env_id
 from qba_gym.scenario import KEYWORDS
 from qba_gym.workloads.source import Source
 
 _BATCH_EPISODES, _BATCH_REQUESTS = 128, 2_000_000
-_HARMLESS_WRAPPERS = (
-    *(
-        "Monitor",
-        "RecordEpisodeStatistics",
-        "RecordVideo",
-        "NormalizeReward",
-        "TransformReward",
-        "ClipReward",
-    ),
-    *("VecMonitor", "VecCheckNan", "VecVideoRecorder"),
-)
 
 
 class Agent:
@@ -49,6 +38,14 @@ class Agent:
                 "an Agent needs an object with predict, or a function of the observation, not "
                 f"{policy!r:.80}. Baselines need no Agent: pass them as they are"
             )
+        is_model = sb3_models.is_model(policy)
+        if is_model and not wrappers:
+            sb3_models.refuse_normalised(policy)
+        if env_kwargs is None and not wrappers:  # a policy that knows its env is not put in the default one
+            if isinstance(policy, BoundBaseline):
+                env_id, env_kwargs, wrappers = policy._acts_in
+            elif is_model and policy.get_env() is not None:
+                env_id, env_kwargs, wrappers = sb3_models.env_of(policy)
         self.policy = policy
         self.env_id = check_env_id(env_id)
         self.env_kwargs = dict(env_kwargs or {})
@@ -75,8 +72,8 @@ class Agent:
 def as_policy(policy: Any) -> Baseline | Agent:
     if isinstance(policy, Baseline | Agent):
         return policy
-    if _is_sb3_model(policy):
-        return _agent_of_model(policy)
+    if sb3_models.is_model(policy):
+        return Agent(policy, *sb3_models.env_of(policy))
     if isinstance(policy, type) and issubclass(policy, Baseline):
         raise ValueError(f"{policy.__name__} is a class; call it, as in {policy.__name__}()")
     raise ValueError(
@@ -87,7 +84,7 @@ def as_policy(policy: Any) -> Baseline | Agent:
 
 def portable(policy: Baseline | Agent) -> Baseline | Agent:
     """The policy without an SB3 model's env and buffers, to send to another process."""
-    if isinstance(policy, Agent) and _is_sb3_model(policy.policy):
+    if isinstance(policy, Agent) and sb3_models.is_model(policy.policy):
         return Agent(policy.policy.policy, policy.env_id, policy._options(), policy.wrappers)
     return policy
 
@@ -95,7 +92,7 @@ def portable(policy: Baseline | Agent) -> Baseline | Agent:
 def play(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterator[tuple[Simulator, int]]:
     """Play one episode per seed. Yields each finished simulation and its slot, valid until the next."""
     # Other policies may keep state, or mistake a batch for one observation, so they play alone.
-    batched = _is_sb3_model(agent.policy) or _is_sb3(agent.policy, "policies", "BasePolicy")
+    batched = sb3_models.is_model(agent.policy) or sb3_models.is_policy_network(agent.policy)
     batched = batched or getattr(agent.policy, "_acts_on_batches", False)
     together = max(1, min(_BATCH_EPISODES, _BATCH_REQUESTS // source.size)) if batched else 1
     for first in range(0, len(seeds), together):
@@ -192,45 +189,3 @@ def _check_spaces(agent: Agent, observation_space: gym.Space[Any], action_space:
                 f"the policy's {name} is {trained_on}, but its env's is {space}; give Agent the env_id, "
                 "env_kwargs and wrappers that it was trained with"
             )
-
-
-def _is_sb3_model(policy: Any) -> bool:
-    return _is_sb3(policy, "base_class", "BaseAlgorithm")
-
-
-def _is_sb3(value: Any, module: str, name: str) -> bool:
-    """`isinstance` without importing torch: if SB3 is not loaded, nothing is an instance."""
-    return isinstance(value, getattr(sys.modules.get(f"stable_baselines3.common.{module}"), name, ()))
-
-
-def _agent_of_model(model: Any) -> Agent:
-    def refuse(reason: str) -> ValueError:
-        return ValueError(
-            f"{reason}, so say how it acts: qba_gym.Agent(model, env_id=..., env_kwargs=..., wrappers=...)"
-        )
-
-    env = model.get_env()
-    if env is None:
-        raise refuse("this model has no env attached")
-    while hasattr(env, "venv"):
-        if getattr(env, "norm_obs", False):
-            raise ValueError(
-                "this model was trained on normalised observations; pass qba_gym.Agent(lambda "
-                "obs: model.predict(venv.normalize_obs(obs), deterministic=True)[0], env_id=..., "
-                "env_kwargs=...)"
-            )
-        if type(env).__name__ not in (*_HARMLESS_WRAPPERS, "VecNormalize"):
-            raise refuse(f"this model was trained through {type(env).__name__}")
-        env = env.venv
-    if isinstance(episodes := vars(env).get("_episodes"), Episodes):
-        return Agent(model, episodes.env_id, episodes.options)
-    spec = None if getattr(env, "closed", False) else env.get_attr("spec", 0)[0]
-    if spec is None or not str(spec.entry_point).startswith("qba_gym."):
-        raise refuse("this model's env is closed, or was not made by gym.make with a qba-gym id")
-    wrappers: list[Any] = []
-    for wrapper in spec.additional_wrappers:
-        if wrapper.entry_point.startswith("qba_gym."):
-            wrappers.append(load_env_creator(wrapper.entry_point))
-        elif wrapper.name not in _HARMLESS_WRAPPERS:
-            raise refuse(f"this model was trained through {wrapper.name}")
-    return Agent(model, spec.id, spec.kwargs, wrappers)

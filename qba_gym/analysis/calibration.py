@@ -83,6 +83,8 @@ def calibrate(
     holdout: float = 0.5,
     columns: Mapping[str, str] | None = None,
     time_unit: str | None = None,
+    day_first: bool | None = None,
+    decimal: str | None = None,
 ) -> Calibration:
     """Fit the batch-time model to a log (a file or DataFrame) of a vLLM server that ran FCFS from idle.
 
@@ -98,7 +100,7 @@ def calibrate(
         "kv_capacity": _UNLIMITED_KV if kv_capacity is None else kv_capacity,
     }
     engine = Engine(**limits, **known, decode_block=1, kv_safety=1.0, kv_overflow="preempt")
-    trace = read_trace(log, Options(columns, time_unit), timings=True)
+    trace = read_trace(log, Options(columns, time_unit, day_first, decimal), timings=True)
     requests, measured = _measurements(trace)
     if trace.notes:
         warnings.warn(f"{trace.name}: {'; '.join(trace.notes)}", stacklevel=2)

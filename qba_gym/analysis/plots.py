@@ -10,6 +10,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from qba_gym._files import PathLike, check_new, replacing
+from qba_gym.analysis.tables import display_names
 
 AXIS_LABELS = {
     "mean_wait": "Mean wait (s)",
@@ -74,15 +75,6 @@ def check_plot_path(path: PathLike, overwrite: bool) -> Path:
 def save_figure(figure: Figure, path: Path) -> None:
     with replacing(path) as scratch, matplotlib.rc_context({"pdf.fonttype": 42}):
         figure.savefig(scratch, dpi=200, metadata={"CreationDate": None} if path.suffix == ".pdf" else None)
-
-
-def marked(name: str, is_oracle: bool) -> str:
-    return f"{name} (oracle)" if is_oracle and "oracle" not in name.lower() else name
-
-
-def display_names(summary: pd.DataFrame) -> list[str]:
-    """Policy names, with every oracle marked as one."""
-    return [marked(row["policy"], row.get("oracle", False)) for row in summary.to_dict("records")]
 
 
 def trade_off_figure(summary: pd.DataFrame) -> Figure:

@@ -27,7 +27,7 @@ class Run:
 
     def __init__(self, simulator: Simulator, slot: int) -> None:
         self.metrics: dict[str, float] = simulator.metrics(slot)
-        self._records = simulator.slots[1][slot]
+        self._records = simulator[slot].requests
         self._preempts = simulator.scenario.engine.kv_overflow == "preempt"
 
     def __repr__(self) -> str:

@@ -12,6 +12,7 @@ from scipy.special import gammaincc, gammaln, xlogy
 from qba_gym._checks import real_number, whole_number
 from qba_gym.analysis.simulation import simulate
 from qba_gym.baselines import AA, FCFS, PSF, QBA
+from qba_gym.engine.simulator import DEFAULT_GAMMA, DEFAULT_K
 from qba_gym.scenario import resolve
 
 __all__ = [
@@ -145,8 +146,8 @@ def fit(
     rate: float = 30,
     closure_rates: tuple[float, ...] = _CLOSURE_RATES,
     *,
-    k: int = 5,
-    gamma: float = 0.8,
+    k: int = DEFAULT_K,
+    gamma: float = DEFAULT_GAMMA,
     seed: int = 42,
     **scenario: Any,
 ) -> Surrogate:

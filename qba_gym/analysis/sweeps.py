@@ -76,7 +76,8 @@ def sweep(
     variants = _variants(named, {key: values for key, values in axes.items() if key.startswith(_POLICY)})
     points = _points({key: values for key, values in axes.items() if not key.startswith(_POLICY)})
     sources = [Source(_scenario_at(point, scenario)) for point in points]
-    warn_of_repeats(sources[0], seeds)
+    for source in sources:
+        warn_of_repeats(source, seeds)
     blocks = [(point, block) for point, source in enumerate(sources) for block in _blocks(source, seeds)]
     runnable = [portable(variant.policy) for variant in variants]
 
@@ -182,13 +183,8 @@ def _scenario_at(point: Mapping[str, Any], keywords: Mapping[str, Any]) -> Scena
             merged[key] = value
         elif not key.startswith(_SLO):
             merged[section] = {**given_settings(section, merged.get(section)), setting: value}
-    scenario = resolve(**merged)
     limits = {key.removeprefix(_SLO): value for key, value in point.items() if key.startswith(_SLO)}
-    return (
-        resolve(scenario, objective={"slo": {**dict(scenario.objective.slo or {}), **limits}})
-        if limits
-        else scenario
-    )
+    return resolve(resolve(**merged), objective={"slo": limits} if limits else None)
 
 
 def _blocks(source: Source, seeds: list[int]) -> list[list[int]]:

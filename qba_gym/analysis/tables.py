@@ -1,4 +1,4 @@
-"""Result tables as files."""
+"""Result tables: the names that they show, and their files."""
 
 from pathlib import Path
 
@@ -8,6 +8,15 @@ from qba_gym._files import PathLike, check_new, replacing
 
 FORMAT_VERSION = 1
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def marked(name: str, is_oracle: bool) -> str:
+    return f"{name} (oracle)" if is_oracle and "oracle" not in name.lower() else name
+
+
+def display_names(summary: pd.DataFrame) -> list[str]:
+    """Policy names, with every oracle marked as one."""
+    return [marked(row["policy"], row.get("oracle", False)) for row in summary.to_dict("records")]
 
 
 def check_table_path(path: PathLike, overwrite: bool) -> Path:

@@ -40,9 +40,9 @@ def describe(trace: Trace, scenario: Scenario) -> dict[str, Any]:
         report[name] = {"sum": int(columns[name].sum()), "mean": float(columns[name].mean()), **levels}
 
     scale = _suitable_scale(trace, scenario)
-    saturation = _saturation(trace, scenario, scale)
+    saturation = _saturation(trace, scenario, scale, scenario.workload.max_tokens)
     report["suggested"] = {"token_scale": scale, "rate": saturation and _two_digits(TARGET_LOAD * saturation)}
-    as_it_is = saturation if scale == 1 else _saturation(trace, scenario, 1.0)
+    as_it_is = _saturation(trace, scenario, 1.0, None)
     report["offered_load"] = report["rate"] / as_it_is if as_it_is and "rate" in report else None
     return report
 
@@ -60,21 +60,19 @@ def _suitable_scale(trace: Trace, scenario: Scenario) -> float:
     return _two_digits(max(min(scales), 1e-9))
 
 
-def _saturation(trace: Trace, scenario: Scenario, scale: float) -> float | None:
+def _saturation(trace: Trace, scenario: Scenario, scale: float, max_tokens: int | None) -> float | None:
     """Requests a second that FCFS finishes when an even sample of them all wait. None if some cannot fit."""
     count = len(trace.columns["prompt_tokens"])
     rows = np.linspace(0, count - 1, min(count, _SAMPLE)).astype(int)
     rows = np.resize(np.random.default_rng(0).permutation(rows), _SAMPLE)
     sample = pd.DataFrame({"arrival": 0.0, **{name: trace.columns[name][rows] for name in CORE[1:]}})
-    workload = {"trace": sample, "token_scale": scale, "max_tokens": scenario.workload.max_tokens}
+    workload = {"trace": sample, "token_scale": scale, "max_tokens": max_tokens}
     try:
         with warnings.catch_warnings(action="ignore"):
-            return (
-                _SAMPLE
-                / simulate(FCFS(), workload=workload, engine=dict(scenario.engine)).requests["finish"].max()
-            )
+            run = simulate(FCFS(), workload=workload, engine=dict(scenario.engine))
     except ValueError:
         return None
+    return _SAMPLE / run.requests["finish"].max()
 
 
 def _two_digits(value: float) -> float:

@@ -21,6 +21,11 @@ class BoundBaseline:
     def __init__(self, env: Any, wanted: Mapping[str, Any]) -> None:
         episodes, self._action_wrappers, changes_observations = _look_inside(env)
         self._rule = wanted["rule"]
+        self._acts_in = (
+            episodes.env_id,
+            episodes.options,
+            [type(wrapper) for wrapper in reversed(self._action_wrappers)],
+        )
         self._observation_rank = len(
             getattr(env, "single_observation_space", env.observation_space).shape or ()
         )

@@ -7,7 +7,7 @@ from typing import Any
 from qba_gym._checks import check_gamma, check_k
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.binding import BoundBaseline
-from qba_gym.engine.simulator import Setting
+from qba_gym.engine.simulator import DEFAULT_GAMMA, DEFAULT_K, Setting
 from qba_gym.envs.controls import RULES
 
 
@@ -41,7 +41,7 @@ class PSF(PaperRule):
 class AA(PaperRule):
     """Aggressive aging: every long request that has waited past the `gamma` quantile goes first."""
 
-    gamma: float = 0.8
+    gamma: float = DEFAULT_GAMMA
     _rule = "AA"
 
     def __post_init__(self) -> None:
@@ -52,8 +52,8 @@ class AA(PaperRule):
 class QBA(PaperRule):
     """Quota-based aging: short first, with one aged long request promoted for every `k` short ones."""
 
-    k: int = 5
-    gamma: float = 0.8
+    k: int = DEFAULT_K
+    gamma: float = DEFAULT_GAMMA
     _rule = "QBA"
 
     def __post_init__(self) -> None:

@@ -32,12 +32,16 @@ class Priority(Baseline):
         if not callable(self.fn):
             raise ValueError(f"Priority needs a function fn(waiting, now), not {self.fn!r:.80}")
 
+    def __repr__(self) -> str:
+        """Without the function's address, since this names the policy in tables."""
+        return f"Priority({getattr(self.fn, '__name__', type(self.fn).__name__)})"
+
     def _setting(self) -> Setting:
         return Setting(PICKED)
 
     def _run(self, scenario: Scenario, requests: Requests) -> Simulator:
         simulator = self._load(scenario, requests)
-        clock, pick = simulator.slots[0]["clock"], NOBODY
+        clock, pick = simulator.states["clock"], NOBODY
         while simulator.run(0, pick) == PAUSED:
             waiting = waiting_table(simulator, 0, with_truth=self.oracle)
             ids = waiting["id"].copy()  # the engine trusts the pick, so `fn` must not be able to alter it

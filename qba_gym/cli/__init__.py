@@ -10,6 +10,11 @@ import typer
 import qba_gym
 from qba_gym.cli import experiments, policies, traffic
 
+_READING_OPTIONS = (
+    ". On the command line, write that as in --workload columns.arrival=NAME,time_unit=ms; trace and "
+    "calibrate have --columns arrival=NAME, --time-unit, --day-first and --decimal"
+)
+
 app = typer.Typer(
     help="Simulate, compare and learn request schedulers for LLM serving.",
     no_args_is_help=True,
@@ -54,6 +59,10 @@ def main() -> None:
             app()
         except (ValueError, OSError, ModuleNotFoundError) as error:
             message = re.sub(r"^\[Errno \w+\] ", "", str(error))
+            if isinstance(error, qba_gym.TraceError) and re.search(
+                r"(columns|time_unit|day_first|decimal)=", message
+            ):
+                message += _READING_OPTIONS
             sys.exit(f"error: {message}")
         except MemoryError:
             sys.exit("error: out of memory; use fewer requests, seeds or envs")

@@ -37,9 +37,10 @@ def sweep(
 ) -> None:
     """Run policies over a grid of scenario or policy settings."""
     from qba_gym.analysis import comparison, sweeps
+    from qba_gym.cli.policy_names import TypedPolicies
 
     axes, checked_seeds = options.parse_grid(grid), options.parse_seeds(seeds)
-    named = options.parse_policies(policies, keywords)
+    named = TypedPolicies(policies, keywords).by_label
     table = sweeps.sweep(
         named, axes, checked_seeds, out=out, overwrite=overwrite, jobs=jobs, cluster=cluster, **keywords
     )
@@ -69,8 +70,9 @@ def paper(
 ) -> None:
     """Reproduce the paper: the surrogate, Figures 2–5 and Table II."""
     from qba_gym.analysis.paper.report import reproduce
+    from qba_gym.cli.policy_names import TypedPolicies
 
-    extra = options.parse_policies(agent, {}) if agent else {}
+    extra = TypedPolicies(agent, {}).by_label if agent else {}
     source = None if trace.lower() == "none" else trace
     for path in reproduce(out, extra, options.parse_seeds(seeds), requests, source, jobs, cluster, overwrite):
         output.say_saved(path)

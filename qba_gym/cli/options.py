@@ -34,6 +34,12 @@ Columns = Annotated[
 TimeUnit = Annotated[str | None, typer.Option(help="The unit of the log's times: s, ms, us or ns.")]
 
 
+DayFirst = Annotated[
+    bool | None, typer.Option("--day-first/--month-first", help="How to read dates such as 01/02/2024.")
+]
+Decimal = Annotated[str | None, typer.Option(help="The log's decimal mark: . or ,")]
+
+
 def _section(name: str, example: str) -> Any:
     return Annotated[
         list[str] | None,
@@ -52,7 +58,7 @@ _SCENARIO_OPTIONS = {
     "requests": Annotated[
         int | None, typer.Option(help="Requests an episode.  [default: 5000, or the whole trace]")
     ],
-    "workload": _section("workload", "token_scale=0.44 or split=[0.7,1]"),
+    "workload": _section("workload", "token_scale=0.44, split=0.7,1 or columns.arrival=sent"),
     "predictor": _section("predictor", "long_to_short=0.2"),
     "engine": _section("engine", "kv_overflow=preempt"),
     "objective": _section("objective", "slo.ttft=2"),
@@ -156,33 +162,3 @@ def parse_seeds(text: str) -> list[int]:
             )
         seeds += range(int(match[1]), int(match[2] or match[1]) + 1)
     return seeds
-
-
-def parse_policies(texts: list[str] | None, keywords: dict[str, Any]) -> dict[str, Any]:
-    from qba_gym._checks import unknown
-    from qba_gym.agents import store
-    from qba_gym.baselines import names
-
-    policies: dict[str, Any] = {}
-    for text in dict.fromkeys(texts) if texts else names.PAPER_RULES:
-        if names.names_a_baseline(text) and text.endswith(":tuned"):
-            from qba_gym.analysis.tuning import tune
-
-            policy: Any = tune(names.parse_baseline(text.removesuffix(":tuned")), **keywords).best
-            label = f"{names.label_of(policy)} tuned"
-        elif names.names_a_baseline(text):
-            policy = names.parse_baseline(text)
-            label = names.label_of(policy)
-        elif text in store.shipped_names() or Path(text).exists():
-            runs = (
-                sorted(Path(text).glob(f"*/{store.DESCRIPTION}")) if text not in store.shipped_names() else []
-            )
-            policy = [store.load(run) for run in runs or [text]]  # type: ignore[list-item]
-            label = Path(text).resolve().name if Path(text).resolve().name not in policies else text
-        else:
-            raise ValueError(
-                f"{unknown('policy', text, [*names.BASELINES, *store.shipped_names()])}, or give "
-                "a run's folder"
-            )
-        policies[label] = policy
-    return policies

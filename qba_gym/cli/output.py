@@ -69,7 +69,7 @@ def number(value: float, metric: str = "") -> str:
 
 def print_comparison(summary: Any, against: str | None) -> None:
     """A `compare` table, with a row for each policy and setting."""
-    from qba_gym.analysis.plots import display_names
+    from qba_gym.analysis.tables import display_names
 
     summary = summary.assign(policy=display_names(summary), is_reference=summary["policy"] == against)
     labels = [name for name in summary.columns if name in ("policy", "scenario") or "." in name]
@@ -89,9 +89,10 @@ def print_comparison(summary: Any, against: str | None) -> None:
         *([f"cost against\n{against}"] if against else []),
         *(COLUMNS[name] for name in shown),
     ]
-    samples = summary["samples"].max()
+    fewest, samples = summary.loc[summary["metric"] == "cost", "samples"].agg(["min", "max"])
+    counted = str(samples) if fewest == samples else f"{fewest} to {samples}"
     note = (
-        f"Means over {samples} workload{'s' * (int(samples) > 1)}; times in seconds; short and long "
+        f"Means over {counted} workload{'s' * (int(samples) > 1)}; times in seconds; short and long "
         "are the true classes."
     )
     print_table(

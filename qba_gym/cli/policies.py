@@ -35,16 +35,15 @@ def evaluate(
     from qba_gym._progress import progress_bar
     from qba_gym.analysis import plots, simulation, tables
     from qba_gym.analysis.comparison import compare
+    from qba_gym.cli.policy_names import TypedPolicies
     from qba_gym.scenario import resolve
     from qba_gym.workloads.source import Source
 
-    csv, plot = (
-        csv and tables.check_table_path(csv, overwrite),
-        plot and plots.check_plot_path(plot, overwrite),
-    )
+    csv = csv and tables.check_table_path(csv, overwrite)
+    plot = plot and plots.check_plot_path(plot, overwrite)
     checked_seeds, source = simulation.check_seeds(options.parse_seeds(seeds)), Source(resolve(**keywords))
-    named = simulation.name_policies(options.parse_policies(policies, keywords))
-    against = _reference(against, list(named), policies or list(named))
+    typed = TypedPolicies(policies, keywords)
+    named, against = simulation.name_policies(typed.by_label), typed.reference(against)
     with progress_bar("evaluating", sum(map(len, named.values())) * len(checked_seeds)) as bar:
         table = simulation.tabulate(named, checked_seeds, source, bar.advance)
     with warnings.catch_warnings(action="ignore"):  # repeated windows have just been reported
@@ -56,18 +55,6 @@ def evaluate(
     if plot:
         plots.save_figure(plots.trade_off_figure(summary), plot)
         output.say_saved(plot)
-
-
-def _reference(wanted: str | None, labels: list[str], typed: list[str]) -> str:
-    from qba_gym._checks import unknown
-
-    if wanted is None:
-        return "QBA" if "QBA" in labels else labels[0]
-    spellings = dict(zip(dict.fromkeys(typed), labels, strict=False)) | {label: label for label in labels}
-    for spelling, label in spellings.items():
-        if spelling.lower() == wanted.lower():
-            return label
-    raise ValueError(unknown("policy for --against", wanted, labels))
 
 
 @with_scenario
@@ -92,16 +79,11 @@ def tune(
 ) -> None:
     """Find a baseline's best fixed settings on the validation seeds: the answer to "which k?"."""
     from qba_gym.analysis import tables, tuning
-    from qba_gym.baselines.names import parse_baseline, settings_of
+    from qba_gym.baselines.names import parse_baseline
+    from qba_gym.cli.policy_names import free_settings
 
     csv = csv and tables.check_table_path(csv, overwrite)
-    start = parse_baseline(baseline)
-    held = options.assignments(filter(None, [baseline.partition(":")[2]]))
-    axes = options.parse_grid(grid) or {
-        key: list(tuning.DEFAULT_GRID[key]) for key in settings_of(start) if key not in held
-    }
-    if held and not axes:
-        raise ValueError(f"{baseline} holds every setting, so there is nothing to tune; leave one out")
+    start, axes = parse_baseline(baseline), options.parse_grid(grid) or free_settings(baseline)
     tuned = tuning.tune(start, axes, metric=metric, seeds=options.parse_seeds(seeds), jobs=jobs, **keywords)
     best = dataclasses.asdict(tuned.best)  # type: ignore[call-overload]
     if as_json:
@@ -144,12 +126,12 @@ def train(
 ) -> None:
     """Train a PPO agent, and keep its best checkpoint by validation cost."""
     from qba_gym import agents
-    from qba_gym._files import read_json
+    from qba_gym._files import as_path, read_json
     from qba_gym.agents.store import DESCRIPTION
 
     if resume and out is None:
         raise ValueError("--resume needs the run's folder; add --out FOLDER")
-    out = (out or Path("runs") / time.strftime("%Y%m%d-%H%M%S")).expanduser()
+    out = as_path(out or Path("runs") / time.strftime("%Y%m%d-%H%M%S"))
     try:
         agents.train(recipe, out=out, seed=seed, steps=steps, minutes=minutes, resume=resume, **keywords)
     except KeyboardInterrupt:

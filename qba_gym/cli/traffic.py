@@ -1,6 +1,7 @@
 """Commands for your own traffic and hardware: inspect a log, fit the engine, find its capacity."""
 
 import dataclasses
+import math
 import warnings
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,17 +9,26 @@ from typing import Annotated, Any
 import typer
 
 from qba_gym.cli import options, output
-from qba_gym.cli.options import Columns, Json, Overwrite, Plot, Policies, Seeds, TimeUnit, with_scenario
+from qba_gym.cli.options import (
+    Columns,
+    DayFirst,
+    Decimal,
+    Json,
+    Overwrite,
+    Plot,
+    Policies,
+    Seeds,
+    TimeUnit,
+    with_scenario,
+)
 
 
 def trace(
     file: Annotated[str, typer.Argument(help="A request log, or azure2023-conv or azure2023-code.")],
     columns: Columns = None,
     time_unit: TimeUnit = None,
-    day_first: Annotated[
-        bool | None, typer.Option("--day-first/--month-first", help="How to read dates such as 01/02/2024.")
-    ] = None,
-    decimal: Annotated[str | None, typer.Option(help="The log's decimal mark: . or ,")] = None,
+    day_first: DayFirst = None,
+    decimal: Decimal = None,
     scenario: Annotated[
         str, typer.Option(help="The preset or TOML file whose engine to compare with.")
     ] = "paper",
@@ -79,7 +89,9 @@ def _trace_rows(report: dict[str, Any], target_load: float) -> list[tuple[str, s
         rows.append(
             (
                 "offered load",
-                f"{load:.1%} of what the engine can serve" if load else "some requests can never fit",
+                f"{load:.1%} of what the engine can serve"
+                if load
+                else "some requests can never fit as they are",
             )
         )
     rate, scale = report["suggested"]["rate"], report["suggested"]["token_scale"]
@@ -105,6 +117,8 @@ def calibrate(
     ] = 0.5,
     columns: Columns = None,
     time_unit: TimeUnit = None,
+    day_first: DayFirst = None,
+    decimal: Decimal = None,
     out: Annotated[Path | None, typer.Option(help="Save the fitted scenario (.toml).")] = None,
     plot: Plot = None,
     as_json: Json = False,
@@ -127,6 +141,8 @@ def calibrate(
         holdout=holdout,
         columns=options.assignments(columns) or None,
         time_unit=time_unit,
+        day_first=day_first,
+        decimal=decimal,
     )
     if as_json:
         output.print_json(
@@ -171,17 +187,18 @@ def capacity(
 ) -> None:
     """Find the highest request rate at which each policy attains an SLO."""
     from qba_gym._progress import progress_bar
-    from qba_gym.analysis import plots, simulation
+    from qba_gym.analysis import simulation, tables
     from qba_gym.analysis import slo as search
+    from qba_gym.cli.policy_names import TypedPolicies
 
     if slo:
         keywords["objective"] = keywords.get("objective", {}) | {"slo": options.parse_settings(slo)}
     checked_seeds, results = options.parse_seeds(seeds), {}
-    named = simulation.name_policies(options.parse_policies(policies, keywords))
+    named = simulation.name_policies(TypedPolicies(policies, keywords).by_label)
     with progress_bar("searching", len(named)) as bar:
         for name, runs in named.items():
             for run, policy in enumerate(runs):
-                label = plots.marked(name, getattr(policy, "oracle", False)) + f" (run {run})" * (
+                label = tables.marked(name, getattr(policy, "oracle", False)) + f" (run {run})" * (
                     len(runs) > 1
                 )
                 results[label] = search.capacity(policy, target, checked_seeds, **keywords)
@@ -189,7 +206,12 @@ def capacity(
     if as_json:
         output.print_json(
             [
-                {"policy": name, **dataclasses.asdict(found), "statement": str(found)}
+                {
+                    "policy": name,
+                    **dataclasses.asdict(found),
+                    "every_rate_attains": found.rate == math.inf,
+                    "statement": str(found),
+                }
                 for name, found in results.items()
             ]
         )

@@ -6,7 +6,7 @@ import numpy as np
 from qba_gym._compile import kernel
 from qba_gym._quantiles import quantiles
 from qba_gym.engine.cost import cost_of
-from qba_gym.engine.state import LONG, SLOTS, Array, array_type, sim_in
+from qba_gym.engine.state import LONG, SLOTS, Array, Sim, array_type, sim_in
 from qba_gym.scenario import Scenario
 
 _TIMES = ("ttft", "tpot", "latency")
@@ -23,7 +23,7 @@ HIGHER_IS_BETTER = ("throughput", "utilization", *SLO_METRICS)
 
 def measure(slots: tuple[Array, ...], slot: int, scenario: Scenario) -> dict[str, float]:
     """The metrics that are defined for this episode."""
-    state, slo = slots[0][slot], scenario.objective.slo
+    state, slo = Sim(*slots).state[slot], scenario.objective.slo
     count = int(state["size"] - state["warmup"])
     samples = np.empty((5, count))
     limits = [getattr(slo, time, None) or np.inf for time in _TIMES]

@@ -28,6 +28,7 @@ from qba_gym.engine.state import (
 from qba_gym.scenario import Engine, Objective, Scenario
 from qba_gym.workloads.requests import Requests
 
+DEFAULT_K, DEFAULT_GAMMA = 5, 0.8
 MAX_SLOTS = 16_384
 MAX_TOTAL_REQUESTS = 50_000_000
 MAX_BATCHES = 10**10
@@ -37,8 +38,8 @@ _COLUMN_TYPES = ("f8", "i8", "i8", "?", "?", "f8", "f8")
 
 class Setting(NamedTuple):
     rule: int
-    k: int = 5
-    gamma: float = 0.8
+    k: int = DEFAULT_K
+    gamma: float = DEFAULT_GAMMA
 
 
 class Simulator:
@@ -86,6 +87,10 @@ class Simulator:
             np.array(array).view(dtype) for array, dtype in zip(self.slots, DTYPES, strict=True)
         )
 
+    @property
+    def states(self) -> np.ndarray:
+        return Sim(*self.slots).state
+
     def __getitem__(self, slot: int) -> Sim:
         return Sim(*(array[slot] for array in self.slots))
 
@@ -97,9 +102,9 @@ class Simulator:
             np.ascontiguousarray(() if values is None else values, kind)
             for values, kind in zip(given, _COLUMN_TYPES, strict=True)
         )
-        size = self.slots[1].shape[1]
+        size = len(self[slot].requests)
         assert all(values is None or len(values) == size for values in given), "kernels do not check bounds"
-        self.slots[0][slot] = self._blank[0]
+        self.states[slot] = self._blank[0]
         _begin.call(self.slots, slot, requests.seed, columns)
 
     def run(self, slot: int, pick: int = NOBODY) -> int:
@@ -113,7 +118,7 @@ class Simulator:
 
     def waiting(self, slot: int) -> np.ndarray:
         """The indices of the requests that have arrived and not started, oldest first."""
-        state = self.slots[0][slot]
+        state = self.states[slot]
         indices = np.empty(state["arrived"] - state["started"], np.int64)
         _list_waiting.call(self.slots, slot, indices)
         return indices

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from qba_gym._checks import check_gamma, check_k, unknown
-from qba_gym.engine.simulator import Setting
+from qba_gym.engine.simulator import DEFAULT_GAMMA, DEFAULT_K, Setting
 
 RULES = ("FCFS", "PSF", "AA", "QBA")
 CONTROLS = ("rule", "k", "gamma")
@@ -50,7 +50,7 @@ class Controls:
             "k": _listed("k_values", k_values),
             "gamma": _listed("gamma_values", gamma_values),
         }
-        held: dict[str, Any] = {"rule": "QBA", "k": 5, "gamma": 0.8, **fixed}
+        held: dict[str, Any] = {"rule": "QBA", "k": DEFAULT_K, "gamma": DEFAULT_GAMMA, **fixed}
         self.values = {
             name: tuple(map(_CHECKS[name], grids[name] if name in controls else [held[name]]))
             for name in CONTROLS

@@ -44,7 +44,7 @@ class Episodes:
         self.controls = (
             None if picks else Controls(**{k: v for k, v in self.options.items() if k in _GRID_OPTIONS})
         )
-        self._hold = _hold_of(self.options)
+        self.hold = _hold_of(self.options)
         self.observation_names = candidates.NAMES if picks else tuple(observe.SCALES)
         self.action_sizes = np.array(self.controls.sizes if self.controls else [candidates.COUNT], np.int64)
         shared = rest.get("scenario")  # evaluation passes its open Source, so that a trace is read once
@@ -65,7 +65,7 @@ class Episodes:
 
     def _pack(self) -> None:
         settings = np.array(self.controls.settings() if self.controls else [], SETTING)
-        self.packed = (self.simulator.slots, settings, self._hold, self.candidates)
+        self.packed = (self.simulator.slots, settings, self.hold, self.candidates)
 
     def observation_space(self) -> spaces.Box:
         return spaces.Box(0.0, 1.0, (len(self.observation_names),), np.float32)

@@ -39,7 +39,10 @@ class Windows:
         self._stride = max(1, round(self.count * _GOLDEN_SECTION))
         while math.gcd(self._stride, self.count) != 1:
             self._stride += 1
-        if notes := [*self.trace.notes, *self._clipping_notes()]:
+        notes = [*self.trace.notes, *self._clipping_notes()]
+        if workload.long_tokens is not None and "true_long" in self.trace.columns:
+            notes.append("its own true_long column is used, not workload.long_tokens")
+        if notes:
             warnings.warn(f"{self.trace.name}: {'; '.join(notes)}", stacklevel=2)
 
     def __getstate__(self) -> dict[str, Any]:

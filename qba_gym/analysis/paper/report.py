@@ -8,9 +8,9 @@ from typing import Any
 
 from qba_gym._files import check_new
 from qba_gym.analysis.paper import experiments, figures
-from qba_gym.analysis.plots import marked, save_figure
+from qba_gym.analysis.plots import save_figure
 from qba_gym.analysis.sweeps import sweep
-from qba_gym.analysis.tables import write_table
+from qba_gym.analysis.tables import marked, write_table
 from qba_gym.baselines.names import PAPER_RULES
 from qba_gym.workloads.traces.errors import TraceError
 from qba_gym.workloads.traces.public import PUBLIC
@@ -46,6 +46,8 @@ def reproduce(
         marked(name, getattr(policy, "oracle", False)): policy
         for name, policy in {**PAPER_RULES, **extra}.items()
     }
+    if not protocol and (folder / "table2.csv").exists():
+        warnings.warn(f"{folder / 'table2.csv'} is from an earlier run, and is left as it is", stacklevel=2)
     run = functools.partial(sweep, jobs=jobs, cluster=cluster)
 
     tables = {

@@ -112,22 +112,25 @@ class _Reader:
             reader = csv.reader(
                 map(_unpadded, lines), delimiter=self._delimiter, skipinitialspace=True, strict=True
             )
-            line = self._lines_read + 1
+            line, usual, ends_in_number = self._lines_read + 1, 0, False
             try:
                 for row in reader:
                     start, line = line, self._lines_read + reader.line_num + 1
                     if not "".join(row).strip(" \t\xa0\x1a") or _is_remark(row, width):
                         continue
-                    if "".join(row[width:]).strip():
-                        raise TraceError(
-                            f"line {start:,} has {len(row)} values, but the header names {width}; "
-                            f"quote any value that holds {self._delimiter!r}"
-                        )
                     cells = [row[at][:200] if at < len(row) else "" for at in positions]
-                    if (
-                        cells[0][:1].isdigit() or list(map(plain, cells)) != names
-                    ):  # joined files repeat the header
-                        yield start, *cells
+                    if not cells[0][:1].isdigit() and list(map(plain, cells)) == names:
+                        continue  # joined files repeat the header
+                    usual = usual or len(row)
+                    # A row may leave off a last column of text, but otherwise its values have shifted.
+                    ends_in_number |= len(row) >= width and row[width - 1][:1].isdigit()
+                    is_short = len(row) < width and ends_in_number
+                    if is_short or len(row) > max(width, usual) or "".join(row[width:]).strip():
+                        raise TraceError(
+                            f"line {start:,} has {len(row)} values, but the header names {width}; give each "
+                            f"column one, and quote any that holds {self._delimiter!r}"
+                        )
+                    yield start, *cells
             except csv.Error as error:
                 raise TraceError(
                     f"line {line:,} is not valid CSV ({error}); look for a stray quote"

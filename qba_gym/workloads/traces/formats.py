@@ -69,7 +69,7 @@ def plain(name: object) -> str:
 
 def check_columns(columns: Mapping[str, str] | None) -> dict[str, str]:
     """The user's `columns`, as our role → their name."""
-    roles = (*CORE, *LABELS, *TIMINGS)
+    roles = (*CORE, *LABELS, *TIMINGS, "error")
     if columns is None:
         return {}
     if not isinstance(columns, Mapping):
@@ -89,7 +89,7 @@ def find_layout(header: Sequence[object], columns: Mapping[str, str]) -> Layout 
         return None
     layouts = []
     for format in (*FORMATS, _CUSTOM):
-        wanted = {role: role for role in (*LABELS, *TIMINGS)} | dict(format.others)
+        wanted = {role: role for role in (*LABELS, *TIMINGS, "error")} | dict(format.others)
         wanted |= {role: getattr(format, role) for role in CORE} | dict(columns)
         positions = {
             role: names.index(plain(name))

@@ -86,9 +86,8 @@ class Numerals:
             )
         viable = [mark for mark in marks if not np.isnan(readings[mark]).any()]
         if not viable:
-            return min(
-                readings.values(), key=lambda values: np.isnan(values).sum()
-            )  # the caller names the NaN
+            # The caller names the first NaN.
+            return min(readings.values(), key=lambda values: np.isnan(values).sum())
         if len(viable) == 1:
             self._seen = viable[0]
             return readings[viable[0]]
@@ -96,7 +95,8 @@ class Numerals:
         if agree.all():
             return readings["."]
         if whole and is_integer.any():  # 1,000 beside 374 is a thousand: decimals would be on both
-            return np.maximum(*readings.values())
+            self._seen = max(readings, key=lambda mark: readings[mark].sum())
+            return readings[self._seen]
         has_comma = pc.any(pc.match_substring(text, ",")).as_py()
         if self._seen is None and (
             self._delimiter == ";" or (has_comma and not (whole and self._delimiter == ","))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pooch
 
+from qba_gym._files import as_path
 from qba_gym.workloads.traces.errors import TraceError
 
 BASE_URL = "https://raw.githubusercontent.com/Azure/AzurePublicDataset/b469a113cedca53ddc3bdea71a143dc4b7d8700c/data/"
@@ -23,7 +24,7 @@ _TIMEOUT_SECONDS = 20
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("QBA_GYM_CACHE") or pooch.os_cache("qba-gym")).expanduser()
+    return as_path(os.environ.get("QBA_GYM_CACHE") or pooch.os_cache("qba-gym"))
 
 
 def fetch(name: str) -> Path:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,7 +13,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from qba_gym._files import encoding_of
+from qba_gym._files import as_path, encoding_of
 from qba_gym.workloads.traces import numerals, public, streams
 from qba_gym.workloads.traces.delimited import from_delimited
 from qba_gym.workloads.traces.errors import BadCell, TraceError
@@ -21,6 +22,9 @@ from qba_gym.workloads.traces.json_tables import COMMENTS, from_json
 from qba_gym.workloads.traces.tables import Chunk, Table, from_frame, from_parquet
 from qba_gym.workloads.traces.times import PER_SECOND, Times, unit_of
 
+_MOMENTS = ("arrival", "first_token", "finish")
+_NO_ERROR = ("", "0", "0.0", "false", "no", "none", "null", "nan", "n/a", "na", "ok", "-")
+_TIME_LIKE = re.compile(r"time|date|arriv|created|start|sent|_at$|(^|_)ts?$", re.IGNORECASE)
 _LONGEST_GAP = 365 * 86_400
 _OTHER_KINDS = {
     b"PK\x03\x04": "an Excel workbook or a zip archive",
@@ -56,7 +60,7 @@ def locate(source: Any) -> Path:
             raise TraceError(
                 f"a trace must be a path, a public trace's name or a DataFrame, not {source!r:.80}"
             )
-        path = public.fetch(source) if source in public.PUBLIC else Path(source).expanduser()
+        path = public.fetch(source) if source in public.PUBLIC else as_path(source)
         if not path.exists():
             raise TraceError(
                 f"there is no such file; give a file's path, or one of {', '.join(public.PUBLIC)}"
@@ -120,7 +124,7 @@ class _Collector:
     def __init__(self, table: Table, options: Options) -> None:
         self._table, self._options = table, options
         self._numerals = numerals.Numerals(table.delimiter, options.decimal)
-        self._times = Times(self._numerals, options.day_first)
+        self._times = {role: Times(self._numerals, options.day_first) for role in _MOMENTS}
         self._parts: dict[str, list[np.ndarray]] = {}
         self._places: list[Any] = []
         self._failed = 0
@@ -128,11 +132,11 @@ class _Collector:
     def add(self, chunk: Chunk) -> None:
         rows = len(chunk.places)
         if "error" in chunk.columns:
-            chunk = _keep(
-                chunk, numerals.as_numpy(pc.equal(numerals.as_text(chunk.columns.pop("error")), ""))
-            )
+            errors = pc.utf8_lower(numerals.as_text(chunk.columns.pop("error")))
+            chunk = _keep(chunk, numerals.as_numpy(pc.is_in(errors, pa.array(_NO_ERROR))))
         if len(chunk.places):
-            for role, cells in chunk.columns.items():
+            # Lengths go first: being whole, they can reveal the file's decimal mark.
+            for role, cells in sorted(chunk.columns.items(), key=lambda item: item[0] in _MOMENTS):
                 try:
                     self._add_column(role, cells)
                 except BadCell as bad:
@@ -153,8 +157,10 @@ class _Collector:
         for role in list(self._parts):
             parts = self._parts.pop(role)
             columns[role] = np.concatenate(parts, dtype=np.int64) if role in CORE else np.concatenate(parts)
-        if self._times.are_dates is not None:
-            columns = {"arrival": self._times.collected(), **columns}
+        moments = {
+            role: times.collected() for role, times in self._times.items() if times.are_dates is not None
+        }
+        columns = moments | columns
 
         rows: Any = slice(None)
         total = len(columns["prompt_tokens"]) + self._failed
@@ -171,11 +177,15 @@ class _Collector:
         dropped = total - len(columns["prompt_tokens"])
         notes = [f"dropped {dropped:,} of {total:,} requests that failed or have 0 tokens"] if dropped else []
         unit = self._to_seconds(columns, rows, notes) if "arrival" in columns else None
+        if unit is None and (unread := [name for name in self._table.header if _TIME_LIKE.search(str(name))]):
+            notes.append(
+                f"its column {unread[0]!r} is not read; if it holds the arrivals, name it with columns="
+            )
         return Trace(name, self._table.layout.format.name, unit, columns, notes)
 
     def _add_column(self, role: str, cells: Any) -> None:
-        if role == "arrival":
-            return self._times.add(cells)
+        if role in _MOMENTS:
+            return self._times[role].add(cells)
         if role in CORE:
             values = self._numerals.lengths(cells)
         elif role in ("true_long", "predicted_long"):
@@ -187,7 +197,7 @@ class _Collector:
         self._parts.setdefault(role, []).append(values)
 
     def _to_seconds(self, columns: dict[str, np.ndarray], rows: Any, notes: list[str]) -> str:
-        times, are_dates = columns["arrival"], self._times.are_dates
+        times, are_dates = columns["arrival"], self._times["arrival"].are_dates
         unit = "ns" if are_dates else self._options.time_unit or unit_of(self._table.layout.format, times)
         origin, per_second = times[0], PER_SECOND[unit]
         if (float(times[-1]) - float(origin)) / per_second > _LONGEST_GAP:
@@ -202,12 +212,14 @@ class _Collector:
         times -= origin
         columns["arrival"] = times / per_second
         for role in set(TIMINGS) & set(columns):
-            is_moment = role in ("first_token", "finish")
-            if is_moment and are_dates:
-                raise TraceError(f"its arrivals are dates but {role} is a number; give both as numbers")
-            columns[role] = (columns[role] - origin * is_moment) / PER_SECOND[
-                self._options.time_unit or "s" if are_dates else unit
-            ]
+            if role not in _MOMENTS:
+                columns[role] = (
+                    columns[role] / PER_SECOND[self._options.time_unit or "s" if are_dates else unit]
+                )
+            elif self._times[role].are_dates == are_dates:
+                columns[role] = (columns[role] - origin) / per_second
+            else:
+                raise TraceError(f"its arrival and {role} times should be both dates or both numbers")
         if are_dates and (ties := np.count_nonzero(times[1:] == times[:-1])) > len(times) / 2:
             notes.append(
                 f"{ties:,} of {len(times):,} times repeat the one before: if they were rounded, "

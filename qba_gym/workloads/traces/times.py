@@ -1,6 +1,7 @@
 """The time column: dates in any usual spelling, or numbers in a known unit."""
 
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,15 @@ _DAY_AND_MONTH = r"^(\d{1,2})[/.-] ?(\d{1,2})[/.-] ?(\d{4}|\d\d)\b,?"
 _MONTH = r"[A-Za-z]{3,9}\.?"
 _HAS_DATE = rf"^\d{{4}}[/.-]\d\d?[/.-]\d\d?|^\d{{8}}T|{_MONTH}[ -]\d\d?\b.*\d{{4}}|\d[ -]{_MONTH},?[ -]\d\d"
 _OFFSET = r"\d:?\d\d(?:\.\d+)?(?: ?[AaPp][Mm])? ?(?:Z|[+-]\d\d(?::?\d\d)?)$"
+_TIDYING = (
+    (r"[\s\xa0\u202f]+", " "),
+    (r"(:\d\d),(\d)", r"\1.\2"),
+    # Left to the parser, GMT+1 would be read the POSIX way, with the opposite sign.
+    (r" ?(?:UTC|GMT) ?([+-])(\d)(:\d\d)?$", r" \g<1>0\2\3"),
+    (r" ?(?:UTC|GMT) ?([+-]\d\d(?::?\d\d)?)$", r" \1"),
+    (r" ([+-]\d\d)$", r" \1:00"),
+    (r" ?(?:UTC|GMT)$", "Z"),
+)
 _NOT_A_DATE = "should be a date with a time, such as 2024-05-12 09:30:00.25"
 # Unix times of this century, in seconds and in milliseconds, that a unit would make absurd.
 _SUSPECT_STARTS = {"s": [(1e11, np.inf)], "ms": [(1.2e9, 2.5e9), (1e14, np.inf)]}
@@ -81,15 +91,10 @@ class Times:
         )
 
     def _dates(self, text: pd.Series) -> dict[bool, np.ndarray]:
-        text = text.str.replace(r"[\s\xa0\u202f]+", " ", regex=True).str.replace(
-            r"(:\d\d),(\d)", r"\1.\2", regex=True
-        )
-        text = text.str.replace(r" ?(?:UTC|GMT)(?:([+-]\d\d:?\d\d))$", r"\1", regex=True).str.replace(
-            r" ?(?:UTC|GMT)$", "Z", regex=True
-        )
-        named_zone = text.str.extract(r"[\dM] ([A-Z]{3,5})$", expand=False).fillna(
-            ""
-        )  # one name throughout cancels out
+        for pattern, replacement in _TIDYING:
+            text = text.str.replace(pattern, replacement, regex=True)
+        # A zone's name cancels out if it is the same throughout.
+        named_zone = text.str.extract(r"[\dM] ([A-Z]{3,5})$", expand=False).fillna("")
         text = text.str.replace(r"([\dM]) [A-Z]{3,5}$", r"\1", regex=True)
         has_order = text.str.match(_DAY_AND_MONTH)
         orders = list(self._readings)
@@ -101,6 +106,8 @@ class Times:
         viable = {order: times for order, times in readings.items() if times.notna().all()}
         if not viable:
             require(max((times.notna().to_numpy() for times in readings.values()), key=np.sum), _NOT_A_DATE)
+        if len(self._readings) == 2 and text.str.match(r"\d\d[/.-]\d\d[/.-]\d\d\b").all():
+            _refuse_if_year_first(_parse("20" + text), viable.values())
         has_offset = text.str.contains(_OFFSET) & text.str.contains(r":|\dT\d")
         self._check_alike(True, np.where(has_offset, "offset", named_zone.to_numpy(str)))
         values = {order: times.astype("int64").to_numpy() for order, times in viable.items()}
@@ -118,6 +125,17 @@ def unit_of(format: Format, numbers: np.ndarray) -> str:
             f"{format.name} times are in {format.unit}, but these look like another unit; {remedy}"
         )
     return format.unit
+
+
+def _refuse_if_year_first(year_first: pd.Series, others: Iterable[pd.Series]) -> None:
+    """23-11-16 may be the year 2023, which is suspect if the log then spans less time."""
+    if year_first.notna().all() and all(
+        year_first.max() - year_first.min() < times.max() - times.min() for times in others
+    ):
+        raise TraceError(
+            "its dates could begin with a two-digit year; write years in full, or say "
+            "day_first=True or day_first=False"
+        )
 
 
 def _year_first(text: pd.Series, day_first: bool) -> pd.Series:

@@ -1,0 +1,96 @@
+"""From the policies that a user types to labelled baselines and agents."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+from qba_gym._checks import unknown
+from qba_gym._files import as_path
+from qba_gym.agents import store
+from qba_gym.baselines import names
+from qba_gym.baselines.base import Baseline
+from qba_gym.cli.options import assignments
+from qba_gym.scenario import Scenario, resolve
+from qba_gym.workloads.source import Source
+
+_TUNED = ":tuned"
+
+
+class TypedPolicies:
+    """`by_label` holds each policy once, under the name that tables show."""
+
+    def __init__(self, texts: list[str] | None, keywords: dict[str, Any]) -> None:
+        self.by_label: dict[str, Any] = {}
+        self._labels: dict[str, str] = {}
+        for text in dict.fromkeys(texts or names.PAPER_RULES):
+            label, policy = _policy_of(text, keywords)
+            if label in self.by_label and self.by_label[label] != policy:
+                label = text if text not in self.by_label else f"{text} ({len(self.by_label) + 1})"
+            self.by_label[label], self._labels[text] = policy, label
+
+    def reference(self, wanted: str | None) -> str:
+        """The label of the policy to compare with, given as it was typed or as it is shown."""
+        if wanted is None:
+            return "QBA" if "QBA" in self.by_label else next(iter(self.by_label))
+        spellings = {label: label for label in self.by_label} | self._labels
+        label = spellings.get(wanted) or {key.lower(): label for key, label in spellings.items()}.get(
+            wanted.lower()
+        )
+        if label is None:
+            raise ValueError(unknown("policy for --against", wanted, self.by_label))
+        return label
+
+
+def free_settings(text: str) -> dict[str, Any]:
+    """The default grid of each setting that a typed baseline does not hold."""
+    from qba_gym.analysis.tuning import DEFAULT_GRID
+
+    held = assignments(filter(None, [text.partition(":")[2]]))
+    grid = {
+        key: DEFAULT_GRID[key] for key in names.settings_of(names.parse_baseline(text)) if key not in held
+    }
+    if held and not grid:
+        raise ValueError(f"{text} holds every setting, so there is nothing to tune; leave one out")
+    return grid
+
+
+def _policy_of(text: str, keywords: dict[str, Any]) -> tuple[str, Any]:
+    if names.names_a_baseline(text):
+        if text.endswith(_TUNED):
+            best = _tuned(text.removesuffix(_TUNED), resolve(**keywords))
+            return f"{names.label_of(best)} tuned", best
+        baseline = names.parse_baseline(text)
+        return names.label_of(baseline), baseline
+    if text in store.shipped_names():
+        return text, store.load(text)
+    folder = as_path(text)
+    if not folder.exists():
+        raise ValueError(
+            f"{unknown('policy', text, [*names.BASELINES, *store.shipped_names()])}, or give a run's folder"
+        )
+    runs: list[Path] = sorted(folder.glob(f"*/{store.DESCRIPTION}")) or [folder]
+    return folder.resolve().name, [store.load(run) for run in runs]
+
+
+def _tuned(text: str, scenario: Scenario) -> Baseline:
+    from qba_gym.analysis.tuning import tune
+
+    return tune(names.parse_baseline(text), free_settings(text), scenario=_held_apart(scenario)).best
+
+
+def _held_apart(scenario: Scenario) -> Scenario:
+    """On a trace, other seeds give the same windows, so tuning takes the larger part outside the split."""
+    if scenario.workload.trace is None:
+        return scenario
+    start, end = scenario.workload.split
+    try:
+        rest = resolve(scenario, workload={"split": (0, start) if start >= 1 - end else (end, 1)})
+        Source(rest)
+    except ValueError:
+        warnings.warn(
+            "baselines are tuned on the very requests that they are scored on; set a workload "
+            "split to avoid that",
+            stacklevel=2,
+        )
+        return scenario
+    return rest
