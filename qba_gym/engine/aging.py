@@ -1,5 +1,7 @@
 """The aging threshold: a quantile of past waits, or of the waits of everything queued."""
 
+import numpy as np
+
 from qba_gym._compile import inlined
 from qba_gym.engine.history import history_at
 from qba_gym.engine.state import Array, Sim, count_interrupted, count_waiting
@@ -32,15 +34,17 @@ def _quantile(sim: Sim) -> float:
         return 0.0
     position = (size - 1) * state.gamma
     rank = int(position)
-    low = _wait_at(sim, rank, size)
-    high = _wait_at(sim, min(rank + 1, size - 1), size)
+    low, high = _waits_from(sim, rank, size)
+    if high == np.inf:
+        high = _waits_from(sim, min(rank + 1, size - 1), size)[0]
     return low + (high - low) * (position - rank)
 
 
 @inlined
-def _wait_at(sim: Sim, rank: int, size: int) -> float:
+def _waits_from(sim: Sim, rank: int, size: int) -> tuple[float, float]:
+    """The wait at this rank, and the next one if that comes for free (else infinity)."""
     if sim.state.ages_by_queue:
-        return sim.state.clock - sim.requests[_nth_oldest(sim.queue_counts, size - 1 - rank)].arrival
+        return sim.state.clock - sim.requests[_nth_oldest(sim.queue_counts, size - 1 - rank)].arrival, np.inf
     return history_at(sim.state, sim.history, rank)
 
 

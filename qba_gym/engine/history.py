@@ -48,15 +48,15 @@ def add_to_history(state: Record, nodes: Array, value: float) -> None:
 
 
 @inlined
-def history_at(state: Record, nodes: Array, rank: int) -> float:
-    """The value at this rank, counting from 0 at the smallest."""
+def history_at(state: Record, nodes: Array, rank: int) -> tuple[float, float]:
+    """The value at this rank (0 is the smallest), and the next one in its leaf, or infinity."""
     node = nodes[state.history_root]
     for _ in range(state.history_height):
         slot = _count_up_to(node.upto, np.int32(rank))
         if slot > 0:
             rank -= node.upto[slot - 1]
         node = nodes[node.child[slot]]
-    return node.key[rank]
+    return node.key[rank], node.key[rank + 1] if rank + 1 < FAN_OUT else np.inf
 
 
 @inlined

@@ -41,9 +41,10 @@ _RECENT_ARRIVALS, _SLOW_ARRIVALS = 32, 512
 
 @inlined
 def observe(sim: Sim, out: Array) -> None:
-    for column, value in enumerate(_raw_values(sim)):
-        out[column] = value
+    values = _raw_values(sim)
     for column in range(SIZE):
+        out[column] = values[column]
+    for column in range(min(SIZE, len(out))):  # a length unknown to the compiler makes it vectorise
         out[column] /= out[column] + _SCALES[column]
 
 

@@ -41,7 +41,9 @@ def begin_running(sim: Sim) -> None:
     later_batches = (remaining - 1) // state.decode_block
     entry.last_batch = state.batches + later_batches
     entry.shortfall = (later_batches + 1) * state.decode_block - remaining
-    state.next_finish, state.next_shortfall = _sooner(state.next_finish, state.next_shortfall, entry)
+    state.next_finish, state.next_shortfall = _sooner(
+        state.next_finish, state.next_shortfall, entry.last_batch, entry.shortfall
+    )
     state.prefilled = 0
     _count_running(state, request, 1)
     mark_queued(sim, entry.request, -1)
@@ -74,16 +76,19 @@ def retire_finished(sim: Sim) -> None:
     batch, running, first = state.batches, state.running, state.finished
     kept, next_finish, shortfall = 0, NEVER, 0
     # Which request ends is unpredictable, so this writes each one to both lists and advances one of them.
+    ended = np.uint64(first)
     for position in range(running):
-        entry = active[position]
-        sim.order[first + position - kept].finished = entry.request
-        stays = entry.last_batch != batch
-        entry.last_batch = entry.last_batch if stays else NEVER
-        next_finish, shortfall = _sooner(next_finish, shortfall, entry)
-        _copy(entry, active[kept])
+        entry, place = active[position], active[np.uint64(kept)]
+        request, last_batch, short_by = entry.request, entry.last_batch, entry.shortfall
+        place.request, place.last_batch, place.shortfall = request, last_batch, short_by
+        sim.order[ended].finished = request
+        stays = last_batch != batch
+        next_finish, shortfall = _sooner(next_finish, shortfall, last_batch if stays else NEVER, short_by)
         kept += stays
+        ended += np.uint64(not stays)
     for position in range(running, state.started - first):
-        _copy(active[position], active[position - running + kept])
+        entry, place = active[position], active[position - running + kept]
+        place.request, place.generated, place.evicted_at = entry.request, entry.generated, entry.evicted_at
     state.next_finish, state.next_shortfall = next_finish, shortfall
     state.finished += running - kept
     for rank in range(first, state.finished):
@@ -102,19 +107,12 @@ def stamp_first_tokens(sim: Sim) -> None:
 
 
 @inlined
-def _sooner(next_finish: int, shortfall: int, entry: Record) -> tuple[int, int]:
+def _sooner(next_finish: int, shortfall: int, last_batch: int, short_by: int) -> tuple[int, int]:
     """The next batch in which a request ends, and the tokens that it falls short of full blocks by."""
-    shortfall = shortfall * (next_finish <= entry.last_batch) + entry.shortfall * (
-        entry.last_batch <= next_finish
+    shortfall = (shortfall if next_finish <= last_batch else 0) + (
+        short_by if last_batch <= next_finish else 0
     )
-    return min(next_finish, entry.last_batch), shortfall
-
-
-@inlined
-def _copy(source: Record, target: Record) -> None:
-    # Numba would assign a whole record byte by byte.
-    target.last_batch, target.shortfall = source.last_batch, source.shortfall
-    target.request, target.generated, target.evicted_at = source.request, source.generated, source.evicted_at
+    return min(next_finish, last_batch), shortfall
 
 
 @inlined

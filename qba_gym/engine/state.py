@@ -134,7 +134,7 @@ ACTIVE = _record(
     evicted_at="f8",
     request="u4",
     shortfall="i4",  # of its last block, against a full one
-    generated="i4",  # as of its last admission or eviction
+    generated="i4",  # while interrupted
 )
 
 ORDER = _record(started="u4", finished="u4")

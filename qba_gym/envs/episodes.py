@@ -19,6 +19,7 @@ from qba_gym.workloads.requests import TRAINING_SEEDS, Requests, check_seed
 from qba_gym.workloads.source import Source
 
 SERVING, ADMISSION = "QBAServing-v0", "QBAAdmission-v0"
+_INDEX = np.dtype(np.int64)
 _GRID_OPTIONS = ("controls", "fixed", "k_values", "gamma_values")
 OPTIONS = {SERVING: (*_GRID_OPTIONS, "step_on", "hold"), ADMISSION: ()}
 
@@ -57,7 +58,7 @@ class Episodes:
         self._pack()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "packed"}
+        return {name: value for name, value in vars(self).items() if name not in ("packed", "_statuses")}
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         vars(self).update(stored, candidates=np.array(stored["candidates"]))
@@ -65,6 +66,8 @@ class Episodes:
 
     def _pack(self) -> None:
         settings = np.array(self.controls.settings() if self.controls else [], SETTING)
+        self._statuses = np.zeros(self.count, np.int8)
+        self._action_shape = (self.count, len(self.action_sizes))
         self.packed = (self.simulator.slots, settings, self.hold, self.candidates)
 
     def observation_space(self) -> spaces.Box:
@@ -97,9 +100,8 @@ class Episodes:
 
     def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, Sequence[int]]:
         """Step all. Returns observations, rewards, times taken, and the slots whose episodes are over."""
-        count = self.count
+        count, statuses = self.count, self._statuses
         observations, rewards, elapsed = self.empty_observations(), np.empty(count), np.empty(count)
-        statuses = np.empty(count, np.int8)
         unusual = steps.step_all.call(
             self.packed,
             self._as_indices(actions),
@@ -144,7 +146,9 @@ class Episodes:
         return ValueError(f"invalid action {action!r:.200}: give whole-number indices ({ranges}){each}")
 
     def _as_indices(self, actions: Any) -> np.ndarray:
-        shape = (self.count, len(self.action_sizes))
+        shape = self._action_shape
+        if type(actions) is np.ndarray and actions.dtype is _INDEX and actions.shape == shape:
+            return np.ascontiguousarray(actions)
         try:
             array = np.asarray(actions)
         except ValueError:

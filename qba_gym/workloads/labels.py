@@ -26,9 +26,11 @@ def label(scenario: Scenario, seed: int, columns: dict[str, np.ndarray], uniform
         tokens = columns.get("predicted_tokens")
         looks_long = columns.get("predicted_long", true_long if tokens is None else tokens > cutoff)
 
-    stays_long = uniforms < 1 - draw_setting(predictor.long_to_short, seed, "long_to_short")
-    stays_short = uniforms < 1 - draw_setting(predictor.short_to_long, seed, "short_to_long")
-    predicted_long = (looks_long & stays_long) | ~(looks_long | stays_short)
+    predicted_long = looks_long
+    if predictor.long_to_short or predictor.short_to_long:
+        stays_long = uniforms < 1 - draw_setting(predictor.long_to_short, seed, "long_to_short")
+        stays_short = uniforms < 1 - draw_setting(predictor.short_to_long, seed, "short_to_long")
+        predicted_long = np.where(looks_long, stays_long, ~stays_short)
     return Requests(seed, columns["arrival"], prompt, response, true_long, predicted_long, tokens)
 
 

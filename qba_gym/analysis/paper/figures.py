@@ -35,6 +35,7 @@ def draw(name: str, curves: pd.DataFrame, formula: pd.DataFrame) -> Figure:
         for policy, curve in rows.groupby("policy", sort=False):
             handles[policy] = _draw_curve(panel, curve, styles[policy])
         panel.set(xlabel=_X_LABELS[axis or "workload.rate"], ylabel=AXIS_LABELS[metric], ylim=0)
+        panel.locator_params("x", integer=axis in (None, "workload.rate", "policy.k"), steps=[1, 2, 5, 10])
         panel.set_title(f"({letter}) {'Simulation' if axis else 'M/G/n surrogate'}", loc="left", fontsize=10)
     figure.legend(
         handles.values(),

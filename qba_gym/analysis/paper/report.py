@@ -64,4 +64,5 @@ def reproduce(
         figure = figures.draw(name, tables["curves.csv"], tables["surrogate.csv"])
         for kind in ("png", "pdf"):
             save_figure(figure, paths[f"{name}.{kind}"])
+            figure.set_layout_engine("none")  # the first file has settled the layout
     return list(paths.values())
