@@ -19,12 +19,12 @@ RULES = {
 }
 # Where each agent's label goes, in points from its star.
 AGENTS = {
-    "ppo-k": (8, 4),
-    "ppo-k-gamma": (8, -2),
-    "ppo-full": (-48, -4),
-    "ppo-robust": (-30, -15),
-    "ppo-admit": (8, 2),
-    "ppo-admit-fair": (-40, -16),
+    "ppo-k": (5, -60),
+    "ppo-k-gamma": (-12, -62),
+    "ppo-full": (-35, -22),
+    "ppo-robust": (-40, -12),
+    "ppo-admit": (-20, -12),
+    "ppo-admit-fair": (-80, 0),
 }
 plt.rcParams.update(
     {
@@ -64,8 +64,11 @@ def trade_off():
     axis.scatter(
         *stars.T, s=190, c="#D55E00", marker="*", edgecolors="white", linewidths=0.5, label="trained agents"
     )
+    leader = {"arrowstyle": "-", "color": "#A04700", "linewidth": 0.6, "shrinkB": 5, "relpos": (1, 0.5)}
     for (name, offset), star in zip(AGENTS.items(), stars, strict=True):
-        axis.annotate(name, star, offset, textcoords="offset points", color="#A04700", fontsize=9)
+        axis.annotate(
+            name, star, offset, textcoords="offset points", ha="right", color="#A04700", arrowprops=leader
+        )
     axis.set(xlabel="Mean wait (s)", ylabel="True-long P99 wait (s)", xlim=0, ylim=0)
     axis.set_title("Every fixed setting and the agents; lower left is better", fontsize=11)
     axis.legend(frameon=False, loc="upper right")
