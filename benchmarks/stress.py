@@ -16,7 +16,7 @@ import qba_gym
 from qba_gym.baselines import HRRN, QBA
 from qba_gym.scenario import preset_names
 
-ENVS, STEPS_PER_SCENARIO = 16, 400
+ENVS, MOST_STEPS = 16, 4000
 KINDS = [("QBAServing-v0", {}), ("QBAServing-v0", {"step_on": "choice", "hold": 2}), ("QBAAdmission-v0", {})]
 
 
@@ -30,35 +30,39 @@ def scenario_for(seed):
     }
 
 
-def main(steps):
-    scenarios, episodes = steps // (ENVS * STEPS_PER_SCENARIO) + 1, 0
-    for seed in range(scenarios):
-        (env_id, options), scenario = KINDS[seed % 3], scenario_for(seed)
-        envs = gym.make_vec(env_id, ENVS, autoreset_mode="SameStep", **options, **scenario)
-        envs.reset(seed=seed)
-        space = envs.action_space
-        for actions in np.random.default_rng(seed).integers(
-            space.nvec, size=(STEPS_PER_SCENARIO, *space.shape)
-        ):
-            observations, rewards, terminated, _, infos = envs.step(actions)
-            assert ((observations >= 0) & (observations <= 1)).all(), seed
-            assert (np.isfinite(rewards) & (rewards <= 0) & (infos["elapsed"] >= 0)).all(), seed
-            if terminated.any():
-                episodes += terminated.sum()
-                assert np.isfinite(list(infos["final_info"]["metrics"].values())).all(), seed
-        assert len(envs.views) == ENVS
-        for rule in (QBA(), HRRN()):
-            assert qba_gym.simulate(rule, seed, **scenario).requests["finish"].notna().all(), seed
-        if seed % max(scenarios // 5, 1) == 0 or seed == scenarios - 1:
-            done, peak = (
-                (seed + 1) * ENVS * STEPS_PER_SCENARIO,
-                resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
-            )
-            print(
-                f"{done:>12,} steps  {seed + 1:>5} scenarios  {episodes:>7,} episodes  peak "
-                f"memory {peak // 1024} MB",
-                flush=True,
-            )
+def stress(seed):
+    """Returns the steps and episodes played."""
+    (env_id, options), scenario = KINDS[seed % 3], scenario_for(seed)
+    envs = gym.make_vec(env_id, ENVS, autoreset_mode="SameStep", **options, **scenario)
+    envs.reset(seed=seed)
+    space, steps, episodes = envs.single_action_space, 0, 0
+    sizes, shape = space.nvec if space.shape else space.n, (MOST_STEPS, ENVS, *space.shape)
+    for actions in np.random.default_rng(seed).integers(sizes, size=shape):
+        observations, rewards, terminated, _, infos = envs.step(actions)
+        assert ((observations >= 0) & (observations <= 1)).all(), seed
+        assert (np.isfinite(rewards) & (rewards <= 0) & (infos["elapsed"] >= 0)).all(), seed
+        steps, episodes = steps + ENVS, episodes + int(terminated.sum())
+        if terminated.any():
+            assert np.isfinite(list(infos["final_info"]["metrics"].values())).all(), seed
+        if episodes >= 2 * ENVS:
+            break
+    assert len(envs.views) == ENVS
+    for rule in (QBA(), HRRN()):
+        assert qba_gym.simulate(rule, seed, **scenario).requests["finish"].notna().all(), seed
+    return steps, episodes
+
+
+def main(wanted):
+    totals, scenarios = np.zeros(2, int), 0
+    for part in range(1, 6):
+        while totals[0] < wanted * part / 5:
+            totals += stress(scenarios)
+            scenarios += 1
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+        print(
+            f"{totals[0]:,} steps, {totals[1]:,} episodes, {scenarios:,} scenarios, peak {peak} MB",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

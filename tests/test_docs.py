@@ -21,9 +21,8 @@ SAMPLE = re.compile(r"^```(python|sh|toml)\n(.*?)^```", re.MULTILINE | re.DOTALL
     "page", [page for page in PAGES if SAMPLE.search(page.read_text())], ids=lambda page: page.stem
 )
 def test_samples_run(page, cli, shared, azure, tmp_path):
-    shutil.copy(
-        azure, public.cache_folder() / public.PUBLIC["azure2023-conv"][0]
-    )  # so that nothing is downloaded
+    # In the cache already, so that nothing is downloaded.
+    shutil.copy(azure, public.cache_folder() / public.PUBLIC["azure2023-conv"][0])
     shutil.copy(azure, tmp_path / "traffic.csv")
     shutil.copy(shared / "vllm-runs/rtx4090_llama31_8b.jsonl", tmp_path / "run.jsonl")
     namespace = {}

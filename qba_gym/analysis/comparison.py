@@ -68,9 +68,8 @@ def interval(
     if not variances.sum() > 0:
         return mean, mean, mean
     shares = variances / variances.sum()
-    freedom = 1 / sum(
-        share**2 / (len(source) - 1) for share, source in zip(shares, sources, strict=True)
-    )  # Welch
+    # Welch's degrees of freedom.
+    freedom = 1 / sum(share**2 / (len(source) - 1) for share, source in zip(shares, sources, strict=True))
     margin = float(stdtrit(freedom, (1 + confidence) / 2) * np.sqrt(variances.sum()))
     return mean, mean - margin, mean + margin
 

@@ -76,10 +76,8 @@ class Problem:
         """The coefficients that could be off by half, with the others making up for it, and fit as well."""
         base, effects = self._residuals(engine), {}
         for name, (low, high) in self._bounds.items():
-            change, nudge = (
-                max(getattr(engine, name) / 2, (high - low) / 50),
-                1e-9,
-            )  # too small to alter the schedule
+            change = max(getattr(engine, name) / 2, (high - low) / 50)
+            nudge = 1e-9  # too small to alter the schedule
             nudged = engine.model_copy(update={name: getattr(engine, name) + change * nudge})
             effects[name] = (self._residuals(nudged) - base) / nudge
         loose = []

@@ -28,7 +28,7 @@ def check_table_path(path: PathLike, overwrite: bool) -> Path:
 def write_table(table: pd.DataFrame, path: Path, float_format: str | None = None) -> None:
     with replacing(path) as scratch:
         if path.suffix.lower() == ".parquet":
-            mixed = {name: "string" for name, kind in table.dtypes.items() if kind == "object"}
+            mixed = {name: "string" for name in table if "mixed" in pd.api.types.infer_dtype(table[name])}
             stored = table.astype(mixed)
             stored.attrs = {"format_version": FORMAT_VERSION}
             stored.to_parquet(scratch, index=False)

@@ -33,14 +33,10 @@ def count_stalled(state: Record, true_class: int, waited: float, change: int) ->
     if state.is_observed:
         accrue(state)
         state.stalled[true_class] += change
-        term, any_left = (
-            change * waited,
-            state.stalled[true_class] > 0,
-        )  # an empty class sheds rounding errors
+        sums, term = state.stalled_sums, change * waited
+        any_left = state.stalled[true_class] > 0  # an empty class sheds its rounding errors
         for power in range(state.tail_power - 1):
-            state.stalled_sums[power, true_class] = (
-                max(state.stalled_sums[power, true_class] + term, 0.0) * any_left
-            )
+            sums[power, true_class] = max(sums[power, true_class] + term, 0.0) * any_left
             term *= waited
 
 
