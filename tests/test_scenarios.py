@@ -140,7 +140,9 @@ def test_numeric_predictions_decide_the_label():
     assert noisy["predicted_long"].equals(noisy["predicted_tokens"] > 900)
     own = requests_of(predictor={"function": lambda prompt: 9 * prompt}, workload={"long_tokens": 900})
     assert own["predicted_long"].equals(own["prompt_tokens"] > 100)
-    column = requests_of(workload={"trace": own.drop(columns="predicted_long"), "long_tokens": 450})
+    column = requests_of(
+        workload={"trace": own.drop(columns=["true_long", "predicted_long"]), "long_tokens": 450}
+    )
     assert column["predicted_long"].equals(own["prompt_tokens"] > 50)
 
 
