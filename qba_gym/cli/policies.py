@@ -77,7 +77,10 @@ def tune(
     *,
     keywords: dict[str, Any],
 ) -> None:
-    """Find a baseline's best fixed settings on the validation seeds: the answer to "which k?"."""
+    """Find the best fixed k, or other baseline settings.
+
+    It searches on the validation seeds, and the result is the bar for any agent.
+    """
     from qba_gym.analysis import tables, tuning
     from qba_gym.baselines.names import parse_baseline
     from qba_gym.cli.policy_names import free_settings
@@ -124,7 +127,7 @@ def train(
     *,
     keywords: dict[str, Any],
 ) -> None:
-    """Train a PPO agent, and keep its best checkpoint by validation cost."""
+    """Train a PPO agent, and keep its best checkpoint."""
     from qba_gym import agents
     from qba_gym._files import as_path, read_json
     from qba_gym.agents.store import DESCRIPTION

@@ -40,7 +40,7 @@ def trace(
     as_json: Json = False,
     overwrite: Overwrite = False,
 ) -> None:
-    """Describe a request log, and suggest the rate and token_scale that suit an engine."""
+    """Describe a request log, and suggest a load to suit an engine."""
     from qba_gym.analysis import plots, trace_report
     from qba_gym.scenario import resolve
     from qba_gym.workloads.traces import public, reading
@@ -185,7 +185,7 @@ def capacity(
     *,
     keywords: dict[str, Any],
 ) -> None:
-    """Find the highest request rate at which each policy attains an SLO."""
+    """Find the highest rate at which a policy attains an SLO."""
     from qba_gym._progress import progress_bar
     from qba_gym.analysis import simulation, tables
     from qba_gym.analysis import slo as search
