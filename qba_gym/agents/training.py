@@ -43,14 +43,13 @@ def train_run(
     changes = {name: value for name, value in changes.items() if value is not None}
     if not resume:
         recipe, scenario = read_recipe(recipe_path, changes, keywords)
+        _check_unused(folder)
     elif not (folder / run_folder.SETTINGS).is_file():
         raise ValueError(f"{folder} holds no training run to resume; start one without resume")
     else:
         recipe, scenario = run_folder.read_settings(folder)
         if recipe_path or changes or keywords:
             _check_same(folder, (recipe, scenario), read_recipe(recipe_path, changes, keywords))
-    if not resume:
-        _check_unused(folder)
 
     with _one_thread():
         trainer = _Trainer(recipe, scenario, folder)  # checks every setting before anything is written
@@ -58,7 +57,7 @@ def train_run(
         try:
             with filelock.FileLock(folder / _LOCK, timeout=0):
                 if not resume:
-                    _check_unused(folder)
+                    _check_unused(folder)  # again, now that no other process can start here
                     run_folder.write_settings(folder, recipe, scenario)
                 trainer.run()
         except filelock.Timeout:
