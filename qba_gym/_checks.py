@@ -9,6 +9,8 @@ import numpy as np
 import pydantic
 from pydantic import BeforeValidator, Field
 
+from qba_gym._errors import InputError
+
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     """The message for a name that is not among the known ones."""
@@ -20,7 +22,7 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
 
 def whole_number(name: str, value: Any, low: int, high: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
-        raise ValueError(f"{name} must be a whole number from {low:,} to {high:,}, not {value!r}")
+        raise InputError(f"{name} must be a whole number from {low:,} to {high:,}, not {value!r}")
     return int(value)
 
 
@@ -28,7 +30,7 @@ def _number(value: Any) -> Any:
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, bool | str):
-        raise ValueError("should be a number")
+        raise InputError("should be a number")
     return value
 
 
@@ -49,11 +51,11 @@ class Settings(pydantic.BaseModel):
         section = type(self).__name__.lower()
         for key in values:
             if key not in type(self).model_fields:
-                raise ValueError(unknown(f"{section} setting", key, type(self).model_fields))
+                raise InputError(unknown(f"{section} setting", key, type(self).model_fields))
         try:
             super().__init__(**values)
         except pydantic.ValidationError as error:
-            raise ValueError(_explain(section, error.errors()[0], values)) from None
+            raise InputError(_explain(section, error.errors()[0], values)) from None
 
 
 def _explain(section: str, problem: Mapping[str, Any], values: Mapping[str, Any]) -> str:
@@ -70,7 +72,7 @@ def _explain(section: str, problem: Mapping[str, Any], values: Mapping[str, Any]
 
 def real_number(name: str, value: Any, low: float, high: float) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not low <= float(value) <= high:
-        raise ValueError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}")
+        raise InputError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}")
     return float(value)
 
 

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from qba_gym._errors import InputError
+
 PathLike = str | os.PathLike[str]
 
 _MAX_SETTINGS_BYTES = 16 << 20
@@ -37,19 +39,19 @@ def _read_settings(path: Path, kind: str, parse: Callable[[str], Any]) -> dict[s
         with path.open("rb") as file:
             content = file.read(_MAX_SETTINGS_BYTES + 1)
     except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
     if len(content) > _MAX_SETTINGS_BYTES:
-        raise ValueError(f"{path} is over 16 MB, so it is not a settings file; give a {kind} file")
+        raise InputError(f"{path} is over 16 MB, so it is not a settings file; give a {kind} file")
     if not content.strip():
-        raise ValueError(f"{path} is empty; write its settings, or restore it")
+        raise InputError(f"{path} is empty; write its settings, or restore it")
     try:
         settings = parse(content.decode(encoding_of(content)))
     except UnicodeError:
-        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is damaged, or not {kind}: {error}") from None
+        raise InputError(f"{path} is damaged, or not {kind}: {error}") from None
     if not isinstance(settings, dict):
-        raise ValueError(f"{path} is damaged: it should hold a {kind} object")
+        raise InputError(f"{path} is damaged: it should hold a {kind} object")
     return settings
 
 
@@ -57,9 +59,9 @@ def check_version(stored: Mapping[str, Any], newest: int, path: Path) -> None:
     """Refuse a stored format that this release cannot read. A file without a version is version 1."""
     version = stored.get("format_version", 1)
     if type(version) is not int or version < 1:
-        raise ValueError(f"{path}: format_version must be a whole number from 1, not {version!r}")
+        raise InputError(f"{path}: format_version must be a whole number from 1, not {version!r}")
     if version > newest:
-        raise ValueError(
+        raise InputError(
             f"{path} has format version {version}, newer than this qba-gym reads ({newest}); upgrade qba-gym"
         )
 
@@ -68,12 +70,12 @@ def check_new(path: PathLike, overwrite: bool = False) -> Path:
     """Fail now, before any long work, if `path` could not be written or would replace a file."""
     path = as_path(path)
     if path.is_dir():
-        raise ValueError(f"{path} is a folder; give a file name")
+        raise InputError(f"{path} is a folder; give a file name")
     if path.exists() and not overwrite:
-        raise ValueError(f"{path} already exists; choose another name, or ask to overwrite it")
+        raise InputError(f"{path} already exists; choose another name, or ask to overwrite it")
     nearest = next(folder for folder in path.absolute().parents if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise ValueError(f"cannot write {path}: {nearest} is not a writable folder")
+        raise InputError(f"cannot write {path}: {nearest} is not a writable folder")
     return path
 
 

@@ -10,6 +10,7 @@ import tomli_w
 from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, field_validator, model_validator
 
 from qba_gym._checks import Count, NonNegative, Positive, Real, Settings, Share, Whole, unknown
+from qba_gym._errors import InputError
 from qba_gym._files import PathLike, as_path, check_new, check_version, read_toml, write_file
 
 __all__ = ["SLO", "Engine", "Objective", "Predictor", "Scenario", "Workload"]
@@ -34,7 +35,7 @@ def _number_or_range(bounds: Any) -> PlainValidator:
         if not isinstance(value, list | tuple):
             return number(value)
         if len(value) != 2 or number(value[0]) > number(value[1]):
-            raise ValueError("should be a number, or a range (low, high)")
+            raise InputError("should be a number, or a range (low, high)")
         return number(value[0]), number(value[1])
 
     return PlainValidator(validate)
@@ -68,19 +69,19 @@ class Workload(Settings):
         if isinstance(trace, str | os.PathLike):
             return os.fspath(trace)
         if trace is not None and not hasattr(trace, "columns"):
-            raise ValueError("should be a file's path, a public trace's name or a pandas DataFrame")
+            raise InputError("should be a file's path, a public trace's name or a pandas DataFrame")
         return trace
 
     @model_validator(mode="after")
     def _settings_apply(self) -> Self:
         if self.split[0] >= self.split[1]:
-            raise ValueError(f"split = {self.split} is empty; give (start, end) with start below end")
+            raise InputError(f"split = {self.split} is empty; give (start, end) with start below end")
         unused, needs = (
             (_TRACE_KEYS, "a trace") if self.trace is None else (_GENERATOR_KEYS, "the generated workload")
         )
         for key in unused:
             if getattr(self, key) != Workload.model_fields[key].default:
-                raise ValueError(
+                raise InputError(
                     f"{key} applies only to {needs}; remove it (a preset may have set it), or "
                     "change workload.trace"
                 )
@@ -98,7 +99,7 @@ class Predictor(Settings):
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         if self.log_error is not None and self.function is not None:
-            raise ValueError("log_error and function both set predicted_tokens; keep one of them")
+            raise InputError("log_error and function both set predicted_tokens; keep one of them")
         return self
 
 
@@ -124,7 +125,7 @@ class Engine(Settings):
     @model_validator(mode="after")
     def _can_decode(self) -> Self:
         if self.token_budget < self.decode_block:
-            raise ValueError(
+            raise InputError(
                 f"token_budget ({self.token_budget}) is below decode_block ({self.decode_block}), so no "
                 "request could run; raise token_budget or lower decode_block"
             )
@@ -153,7 +154,7 @@ class SLO(Settings):
     @model_validator(mode="after")
     def _has_a_limit(self) -> Self:
         if self.ttft is None and self.tpot is None and self.latency is None:
-            raise ValueError("set at least one of ttft, tpot and latency, in seconds")
+            raise InputError("set at least one of ttft, tpot and latency, in seconds")
         return self
 
 
@@ -197,8 +198,8 @@ def resolve(scenario: PathLike | Scenario = "paper", **sections: Any) -> Scenari
         if name not in SECTIONS:
             owners = [section for section, model in SECTIONS.items() if name in model.model_fields]
             if owners:
-                raise ValueError(f"{name} belongs inside {owners[0]}: write {owners[0]}={{{name!r}: ...}}")
-            raise ValueError(unknown("keyword", name, KEYWORDS))
+                raise InputError(f"{name} belongs inside {owners[0]}: write {owners[0]}={{{name!r}: ...}}")
+            raise InputError(unknown("keyword", name, KEYWORDS))
         if settings := given_settings(name, given):
             if isinstance(settings.get("slo"), Mapping):  # its limits layer like any other settings
                 settings = {**settings, "slo": {**dict(base.objective.slo or {}), **settings["slo"]}}
@@ -211,7 +212,7 @@ def given_settings(section: str, given: Any) -> Mapping[str, Any]:
     if isinstance(given, SECTIONS[section]):
         return {key: getattr(given, key) for key in given.model_fields_set}
     if given is not None and not (isinstance(given, Mapping) and all(isinstance(key, str) for key in given)):
-        raise ValueError(f"{section} must be a dict of settings or a {section.title()}, not {given!r:.80}")
+        raise InputError(f"{section} must be a dict of settings or a {section.title()}, not {given!r:.80}")
     return given or {}
 
 
@@ -229,14 +230,14 @@ def from_file_data(data: Mapping[str, Any], path: Path) -> Scenario:
     try:
         return resolve(beside(data.pop("scenario", "paper")), **data)
     except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+        raise InputError(f"{path}: {error}") from None
 
 
 def as_plain_data(scenario: Scenario) -> dict[str, Any]:
     """Every setting as data that TOML and JSON can hold, and that `resolve` reads back."""
     trace = scenario.workload.trace
     if not isinstance(trace, str | None) or scenario.predictor.function is not None:
-        raise ValueError(
+        raise InputError(
             "a scenario with a DataFrame trace or a predictor function cannot be saved; write the trace "
             "to a file (with a predicted_tokens column, if any) and give its path"
         )
@@ -258,12 +259,12 @@ def preset_names() -> list[str]:
 
 def _load(scenario: PathLike) -> Scenario:
     if not isinstance(scenario, str | os.PathLike):
-        raise ValueError(f"scenario must be a preset's name or a TOML file's path, not {scenario!r:.80}")
+        raise InputError(f"scenario must be a preset's name or a TOML file's path, not {scenario!r:.80}")
     if isinstance(scenario, str) and (preset := _preset(scenario)):
         return preset
     path = as_path(scenario)
     if not path.suffix and not path.is_file():
-        raise ValueError(f"{unknown('scenario', os.fspath(scenario), preset_names())}, or give a TOML file")
+        raise InputError(f"{unknown('scenario', os.fspath(scenario), preset_names())}, or give a TOML file")
     return _read(path)
 
 
@@ -279,5 +280,5 @@ def _read(path: Path) -> Scenario:
     check_version(data, FORMAT_VERSION, path)
     data.pop("format_version", None)
     if data.get("scenario", "paper") not in preset_names():
-        raise ValueError(f"{path}: {unknown('preset', data['scenario'], preset_names())}")
+        raise InputError(f"{path}: {unknown('preset', data['scenario'], preset_names())}")
     return from_file_data(data, path)

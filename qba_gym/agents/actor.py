@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from qba_gym._errors import InputError
 from qba_gym.engine import candidates
 
 Weights = Mapping[str, Any]
@@ -63,7 +64,7 @@ class Actor:
     ) -> tuple[np.ndarray, None]:
         observations = np.asarray(observation, np.float32)
         if observations.ndim not in (1, 2) or observations.shape[-1] != self._inputs:
-            raise ValueError(
+            raise InputError(
                 f"this agent reads {self._inputs} values, not an observation of shape {observations.shape}; "
                 "make its env with agent.make_env()"
             )

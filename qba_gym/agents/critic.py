@@ -41,7 +41,7 @@ class CriticVecEnv(SchedulingVecEnv):
         self._reference = reference
         self._horizon = max(self._episodes.hold, 1) / (1 - discount)  # in requests
         self._recordings = np.zeros(
-            (count, hindsight.rows_needed(self._episodes.source.size), FIRST_FACT + FACTS)
+            (count, hindsight.rows_needed(self._episodes.source.episode_length), FIRST_FACT + FACTS)
         )
         self._rows, self._cursors = np.zeros(count, np.int64), np.zeros(count, np.int64)
         self._fact_units = np.ones((count, FACTS))

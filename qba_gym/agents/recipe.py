@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from qba_gym._checks import Count, NonNegative, Positive, Settings, Share, Whole
+from qba_gym._errors import InputError
 from qba_gym._files import PathLike, as_path, check_version, read_toml
 from qba_gym.baselines import HRRN
 from qba_gym.baselines.names import parse_baseline
@@ -59,9 +60,9 @@ class Recipe(Settings):
     def _is_usable(self) -> Self:
         reference = parse_baseline(self.reference)
         if self.start_from_reference and (self.env_id == SERVING or not isinstance(reference, HRRN)):
-            raise ValueError("start_from_reference needs QBAAdmission-v0 and an hrrn reference")
+            raise InputError("start_from_reference needs QBAAdmission-v0 and an hrrn reference")
         if misplaced := set(self.env) & set(KEYWORDS):
-            raise ValueError(f"move {misplaced.pop()} out of [env], to the top of the recipe")
+            raise InputError(f"move {misplaced.pop()} out of [env], to the top of the recipe")
         return self
 
 
@@ -79,9 +80,9 @@ def read_recipe(
         try:
             recipe = Recipe(**data)
         except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
+            raise InputError(f"{path}: {error}") from None
     if "steps" in changes and "minutes" in changes:
-        raise ValueError("give steps or minutes, not both")
+        raise InputError("give steps or minutes, not both")
     budget = {"minutes": None} if "steps" in changes else {}
     if "scenario" in keywords:  # another scenario replaces the recipe's, but not what it optimises
         weights = {

@@ -9,6 +9,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from qba_gym._errors import InputError
 from qba_gym._files import check_version, read_json, write_file
 from qba_gym.agents.recipe import Recipe
 from qba_gym.scenario import Scenario, as_plain_data, resolve
@@ -42,7 +43,7 @@ def read_settings(folder: Path) -> tuple[Recipe, Scenario]:
     try:
         return Recipe(**stored["recipe"]), resolve(**stored["scenario"])
     except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} is damaged ({error}); restore it, or train into a new folder") from None
+        raise InputError(f"{path} is damaged ({error}); restore it, or train into a new folder") from None
 
 
 def write_checkpoint(folder: Path, policy: Any, progress: Progress) -> None:
@@ -75,4 +76,4 @@ def read_checkpoint(folder: Path, policy: Any) -> Progress | None:
         policy.optimizer.load_state_dict({**policy.optimizer.state_dict(), "state": moments})
         return Progress(**stored["progress"])
     except (KeyError, RuntimeError, TypeError, json.JSONDecodeError, safetensors.SafetensorError) as error:
-        raise ValueError(f"{path} is damaged ({error}); restore it, or train into a new folder") from None
+        raise InputError(f"{path} is damaged ({error}); restore it, or train into a new folder") from None

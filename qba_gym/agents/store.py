@@ -12,6 +12,7 @@ import numpy as np
 import safetensors.numpy
 
 from qba_gym._checks import unknown
+from qba_gym._errors import InputError
 from qba_gym._files import PathLike, as_path, check_version, read_json, write_file
 from qba_gym.agents.actor import Actor, weight_shapes
 from qba_gym.analysis.agent import Agent
@@ -34,10 +35,10 @@ def load(name: PathLike) -> Agent:
     if folder.name == DESCRIPTION:
         folder = folder.parent
     if not folder.exists():
-        raise ValueError(f"{unknown('agent', str(name), shipped_names())}, or give a training run's folder")
+        raise InputError(f"{unknown('agent', str(name), shipped_names())}, or give a training run's folder")
     path = folder / DESCRIPTION
     if not path.is_file():
-        raise ValueError(f"{folder} has no {DESCRIPTION}; give a folder that `qba-gym train` wrote")
+        raise InputError(f"{folder} has no {DESCRIPTION}; give a folder that `qba-gym train` wrote")
     description = read_json(path)
     check_version(description, FORMAT_VERSION, path)
     try:
@@ -52,7 +53,7 @@ def load(name: PathLike) -> Agent:
         safetensors.SafetensorError,
     ) as error:
         reason = f"{DESCRIPTION} lacks {error}" if isinstance(error, KeyError) else error
-        raise ValueError(
+        raise InputError(
             f"the agent in {folder} is damaged ({reason}); restore it from a copy, or train again"
         ) from None
 
@@ -82,10 +83,10 @@ def _weights_name(checksum: str) -> str:
 def _agent_from(description: Mapping[str, Any], folder: Path) -> Agent:
     checksum = description["weights_sha256"]
     if not re.fullmatch("[0-9a-f]{64}", checksum):
-        raise ValueError("weights_sha256 is not a checksum")
+        raise InputError("weights_sha256 is not a checksum")
     content = (folder / _weights_name(checksum)).read_bytes()
     if hashlib.sha256(content).hexdigest() != checksum:
-        raise ValueError("the weights do not match their checksum")
+        raise InputError("the weights do not match their checksum")
     weights = safetensors.numpy.load(content)
 
     env_id, options = description["env_id"], description["env_kwargs"]
@@ -93,9 +94,9 @@ def _agent_from(description: Mapping[str, Any], folder: Path) -> Agent:
     inputs, sizes = len(episodes.observation_names), episodes.action_sizes.tolist()
     expected = weight_shapes(inputs, description["actor_layers"], sizes, picks=not episodes.controls)
     if {name: weight.shape for name, weight in weights.items()} != expected:
-        raise ValueError("the weights do not fit its env_id, env_kwargs and actor_layers")
+        raise InputError("the weights do not fit its env_id, env_kwargs and actor_layers")
     if not all(np.isfinite(weight).all() for weight in weights.values()):
-        raise ValueError("some weights are not finite")
+        raise InputError("some weights are not finite")
     actor = Actor(weights, sizes, inputs)
     return Agent(actor, env_id, options)
 

@@ -13,6 +13,7 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
+from qba_gym._errors import InputError
 from qba_gym._files import PathLike, as_path
 from qba_gym._progress import progress_bar
 from qba_gym.agents import run_folder, store
@@ -45,7 +46,7 @@ def train_run(
         recipe, scenario = read_recipe(recipe_path, changes, keywords)
         _check_unused(folder)
     elif not (folder / run_folder.SETTINGS).is_file():
-        raise ValueError(f"{folder} holds no training run to resume; start one without resume")
+        raise InputError(f"{folder} holds no training run to resume; start one without resume")
     else:
         recipe, scenario = run_folder.read_settings(folder)
         if recipe_path or changes or keywords:
@@ -61,7 +62,7 @@ def train_run(
                     run_folder.write_settings(folder, recipe, scenario)
                 trainer.run()
         except filelock.Timeout:
-            raise ValueError(
+            raise InputError(
                 f"another process is training in {folder}; wait for it, or use another folder"
             ) from None
     return store.load(folder)
@@ -69,12 +70,12 @@ def train_run(
 
 def _check_unused(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(path.name != _LOCK for path in folder.iterdir())):
-        raise ValueError(f"{folder} already exists; train into a new folder, or resume the run in it")
+        raise InputError(f"{folder} already exists; train into a new folder, or resume the run in it")
 
 
 def _check_same(folder: Path, stored: tuple[Recipe, Scenario], given: tuple[Recipe, Scenario]) -> None:
     if (stored[0], as_plain_data(stored[1])) != (given[0], as_plain_data(given[1])):
-        raise ValueError(
+        raise InputError(
             f"the run in {folder} was started with other settings; to resume it, give only its folder"
         )
 

@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from qba_gym._errors import InputError
 from qba_gym.analysis import sb3_models
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.binding import BoundBaseline
@@ -34,7 +35,7 @@ class Agent:
         wrappers: Sequence[Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]] = (),
     ) -> None:
         if isinstance(policy, type) or not (hasattr(policy, "predict") or callable(policy)):
-            raise ValueError(
+            raise InputError(
                 "an Agent needs an object with predict, or a function of the observation, not "
                 f"{policy!r:.80}. Baselines need no Agent: pass them as they are"
             )
@@ -75,8 +76,8 @@ def as_policy(policy: Any) -> Baseline | Agent:
     if sb3_models.is_model(policy):
         return Agent(policy, *sb3_models.env_of(policy))
     if isinstance(policy, type) and issubclass(policy, Baseline):
-        raise ValueError(f"{policy.__name__} is a class; call it, as in {policy.__name__}()")
-    raise ValueError(
+        raise InputError(f"{policy.__name__} is a class; call it, as in {policy.__name__}()")
+    raise InputError(
         f"{policy!r:.80} is not a policy. Give a baseline such as QBA() (unbound), "
         "qba_gym.agents.load(name), or qba_gym.Agent(policy, env_id=..., env_kwargs=...)"
     )
@@ -94,7 +95,7 @@ def play(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterator[tuple[S
     # Other policies may keep state, or mistake a batch for one observation, so they play alone.
     batched = sb3_models.is_model(agent.policy) or sb3_models.is_policy_network(agent.policy)
     batched = batched or getattr(agent.policy, "_acts_on_batches", False)
-    together = max(1, min(_BATCH_EPISODES, _BATCH_REQUESTS // source.size)) if batched else 1
+    together = max(1, min(_BATCH_EPISODES, _BATCH_REQUESTS // source.episode_length)) if batched else 1
     for first in range(0, len(seeds), together):
         group = seeds[first : first + together]
         if batched and not agent.wrappers:
@@ -150,7 +151,7 @@ def _play_wrapped(
         env.close()
         state = core.simulator[0].state
         if state["finished"] < state["size"]:
-            raise ValueError(
+            raise InputError(
                 "a wrapper ended the episode before all requests had finished; remove it for evaluation"
             )
         yield core.simulator, 0
@@ -175,7 +176,7 @@ def _caller(policy: Any) -> Callable[[Any, Mapping[str, Any]], tuple[Any, Any]]:
             observation, **{key: value for key, value in offered.items() if key in accepted}
         )
         if not (isinstance(result, tuple) and len(result) == 2):
-            raise ValueError("predict must return (action, state), as in SB3; or give Agent a plain function")
+            raise InputError("predict must return (action, state), as in SB3; or give Agent a plain function")
         return result
 
     return call
@@ -185,7 +186,7 @@ def _check_spaces(agent: Agent, observation_space: gym.Space[Any], action_space:
     for name, space in (("observation_space", observation_space), ("action_space", action_space)):
         trained_on = getattr(agent.policy, name, space)
         if trained_on != space:
-            raise ValueError(
+            raise InputError(
                 f"the policy's {name} is {trained_on}, but its env's is {space}; give Agent the env_id, "
                 "env_kwargs and wrappers that it was trained with"
             )

@@ -95,4 +95,4 @@ def _warm_start() -> float:
 
 def _bytes_per_request() -> float:
     episodes = Episodes(SERVING, 1, {})
-    return sum(array.nbytes for array in episodes.simulator.slots) / episodes.source.size
+    return sum(array.nbytes for array in episodes.simulator.slots) / episodes.source.episode_length

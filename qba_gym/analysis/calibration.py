@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from qba_gym._checks import real_number
+from qba_gym._errors import InputError
 from qba_gym.analysis.fitting import TIMES, Problem, replay, times_of
 from qba_gym.analysis.plots import STYLES, new_figure
 from qba_gym.scenario import Engine, Scenario, resolve
@@ -107,7 +108,7 @@ def calibrate(
     count = len(requests.arrival)
     split = count - round(count * holdout)
     if split < _MIN_FITTED:
-        raise ValueError(
+        raise InputError(
             f"{trace.name} leaves {split} requests to fit, and at least {_MIN_FITTED} are needed; "
             "use a longer log or a lower holdout"
         )

@@ -8,6 +8,7 @@ import pandas as pd
 from scipy.special import stdtrit
 
 from qba_gym._checks import real_number, unknown
+from qba_gym._errors import InputError
 from qba_gym.engine.metrics import METRICS, SLO_METRICS
 
 _IDENTITY = ("policy", "run", "oracle", "seed", "window")
@@ -23,11 +24,11 @@ def compare(table: pd.DataFrame, against: str | None = None, *, confidence: floa
     """
     real_number("confidence", confidence, 0.5, 0.9999)
     if not isinstance(table, pd.DataFrame) or table.empty or not {"policy", "seed"} <= set(table.columns):
-        raise ValueError(
+        raise InputError(
             "compare needs a table from qba_gym.evaluate or qba_gym.sweep, with policy and seed columns"
         )
     if against is not None and against not in set(table["policy"]):
-        raise ValueError(unknown("policy to compare against", against, map(str, table["policy"].unique())))
+        raise InputError(unknown("policy to compare against", against, map(str, table["policy"].unique())))
     settings = [name for name in table.columns if "." in name or name == "scenario"]
     metrics = [name for name in table.columns if name in METRICS + SLO_METRICS]
     metrics += [
@@ -35,7 +36,7 @@ def compare(table: pd.DataFrame, against: str | None = None, *, confidence: floa
     ]
     table = table.assign(run=table["run"].fillna(0) if "run" in table else 0)
     if table.duplicated(["policy", "run", "seed", *settings]).any():
-        raise ValueError(
+        raise InputError(
             "the table has a policy and seed twice; give the policies distinct names, or compare them apart"
         )
     _warn_of_repeats(table, settings)
@@ -46,7 +47,7 @@ def compare(table: pd.DataFrame, against: str | None = None, *, confidence: floa
     for _, condition in table.groupby(conditions, sort=False, dropna=False) if conditions else [((), table)]:
         reference = None if against is None else condition[condition["policy"] == against]
         if reference is not None and reference.duplicated(["run", "seed"]).any():
-            raise ValueError(
+            raise InputError(
                 f"{against!r} was swept over its own settings; compare against a policy that was not"
             )
         for _, group in condition.groupby(variants, sort=False, dropna=False):
@@ -80,7 +81,7 @@ def _summarise(
     by_sample, by_run = _means(group, metrics)
     if reference is not None:
         if set(group["seed"]) != set(reference["seed"]):
-            raise ValueError(
+            raise InputError(
                 f"{group['policy'].iloc[0]!r} and {reference['policy'].iloc[0]!r} ran on "
                 "different seeds, so they cannot be paired; evaluate them together"
             )

@@ -13,6 +13,7 @@ import filelock
 import numpy as np
 
 from qba_gym._checks import Settings
+from qba_gym._errors import InputError
 from qba_gym._files import check_version, write_file, writing
 from qba_gym.analysis.agent import Agent
 from qba_gym.baselines.base import Baseline
@@ -37,9 +38,9 @@ class Journal:
                 {entry["task"]: entry["results"] for entry in entries},
             )
         except (AttributeError, KeyError, TypeError, UnicodeError, json.JSONDecodeError):
-            raise ValueError(f"{path} is damaged; delete it to start this sweep again") from None
+            raise InputError(f"{path} is damaged; delete it to start this sweep again") from None
         if settings != fingerprint:
-            raise ValueError(
+            raise InputError(
                 f"{path} holds an unfinished sweep with other policies, grid, seeds or scenario; "
                 "repeat those to resume it, choose another output, or delete it"
             )
@@ -62,7 +63,7 @@ def open_journal(out: Path, settings: Any) -> Iterator[Journal]:
             yield Journal(path, hashlib.sha256(json.dumps(_describe(settings)).encode()).hexdigest())
             path.unlink()
     except filelock.Timeout:
-        raise ValueError(f"another process is writing {out}; wait for it, or choose another output") from None
+        raise InputError(f"another process is writing {out}; wait for it, or choose another output") from None
     lock.unlink(missing_ok=True)
 
 

@@ -9,6 +9,7 @@ import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
+from qba_gym._errors import InputError
 from qba_gym._files import PathLike, check_new, replacing
 from qba_gym.analysis.tables import display_names
 
@@ -68,7 +69,7 @@ def literal(text: str) -> str:
 
 def check_plot_path(path: PathLike, overwrite: bool) -> Path:
     if Path(path).suffix.lower() not in _FORMATS:
-        raise ValueError(f"cannot tell the format of {path}; end its name in {', '.join(_FORMATS)}")
+        raise InputError(f"cannot tell the format of {path}; end its name in {', '.join(_FORMATS)}")
     return check_new(path, overwrite)
 
 

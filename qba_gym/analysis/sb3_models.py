@@ -5,6 +5,7 @@ from typing import Any
 
 from gymnasium.envs.registration import load_env_creator
 
+from qba_gym._errors import InputError
 from qba_gym.envs.episodes import Episodes
 
 _HARMLESS_WRAPPERS = (
@@ -35,7 +36,7 @@ def _is_sb3(value: Any, module: str, name: str) -> bool:
 
 def refuse_normalised(model: Any) -> None:
     if getattr(model.get_vec_normalize_env(), "norm_obs", False):
-        raise ValueError(
+        raise InputError(
             "this model was trained on normalised observations; pass qba_gym.Agent(lambda obs: "
             "model.predict(venv.normalize_obs(obs), deterministic=True)[0], env_id=..., env_kwargs=...)"
         )
@@ -44,8 +45,8 @@ def refuse_normalised(model: Any) -> None:
 def env_of(model: Any) -> tuple[str, dict[str, Any], list[Any]]:
     """The id, keywords and wrappers of a model's attached env."""
 
-    def refuse(reason: str) -> ValueError:
-        return ValueError(
+    def refuse(reason: str) -> InputError:
+        return InputError(
             f"{reason}, so say how it acts: qba_gym.Agent(model, env_id=..., env_kwargs=..., wrappers=...)"
         )
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from qba_gym._errors import InputError
 from qba_gym.analysis.agent import Agent, as_policy, play
 from qba_gym.baselines.base import Baseline
 from qba_gym.engine.metrics import METRICS, SLO_METRICS
@@ -149,27 +150,27 @@ def name_policies(policies: Any) -> dict[str, list[Policy]]:
         ]
         policies = {repr(policy) if isinstance(policy, Baseline) else "agent": policy for policy in listed}
         if len(policies) < len(listed):
-            raise ValueError(
+            raise InputError(
                 "these policies cannot be told apart; name them in a dict, such as {'mine': agent}"
             )
     named = {}
     for name, runs in policies.items():
         if not isinstance(name, str):
-            raise ValueError(f"a policy's name must be a string, not {name!r}")
+            raise InputError(f"a policy's name must be a string, not {name!r}")
         named[name] = [as_policy(run) for run in (runs if isinstance(runs, list | tuple) else [runs])]
     if not named or not all(named.values()):
-        raise ValueError("there is no policy to run; give a dict such as {'qba': QBA()}")
+        raise InputError("there is no policy to run; give a dict such as {'qba': QBA()}")
     return named
 
 
 def check_seeds(seeds: Iterable[int]) -> list[int]:
     if not isinstance(seeds, Iterable):
-        raise ValueError(f"seeds must be a list or a range, such as range(42, 142), not {seeds!r}")
+        raise InputError(f"seeds must be a list or a range, such as range(42, 142), not {seeds!r}")
     checked = [check_seed(seed) for seed, _ in zip(seeds, range(MAX_SEEDS + 1), strict=False)]
     if not 0 < len(checked) <= MAX_SEEDS:
-        raise ValueError(f"give from 1 to {MAX_SEEDS:,} seeds")
+        raise InputError(f"give from 1 to {MAX_SEEDS:,} seeds")
     if len(set(checked)) < len(checked):
-        raise ValueError("seeds has repeats, which would count one workload twice; give each seed once")
+        raise InputError("seeds has repeats, which would count one workload twice; give each seed once")
     return checked
 
 

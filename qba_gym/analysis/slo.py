@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from qba_gym._checks import real_number
+from qba_gym._errors import InputError
 from qba_gym.analysis.agent import as_policy
 from qba_gym.analysis.comparison import interval
 from qba_gym.analysis.simulation import check_seeds, measure, run_episodes, warn_of_repeats
@@ -63,13 +64,13 @@ def capacity(
     policy, seeds, target = as_policy(policy), check_seeds(seeds), real_number("target", target, 1e-6, 1)
     base = resolve(**scenario)
     if base.objective.slo is None:
-        raise ValueError("capacity needs an SLO; set objective.slo, such as {'ttft': 2.0, 'tpot': 0.05}")
+        raise InputError("capacity needs an SLO; set objective.slo, such as {'ttft': 2.0, 'tpot': 0.05}")
     flooded = Source(resolve(base, workload={"rate": _FLOOD_RATE}))
     warn_of_repeats(flooded, seeds)
     samples = [flooded.windows.index(seed) if flooded.windows else seed for seed in seeds]
     distinct = list(dict(zip(samples, seeds, strict=True)).values())
     spans = [simulator[slot].state["clock"] for simulator, slot in run_episodes(policy, flooded, distinct)]
-    saturation = flooded.size / float(np.mean(spans))
+    saturation = flooded.episode_length / float(np.mean(spans))
 
     @functools.cache
     def attainment(rate: float) -> tuple[float, float, float]:

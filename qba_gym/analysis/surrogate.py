@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from scipy.special import gammaincc, gammaln, xlogy
 
 from qba_gym._checks import real_number, whole_number
+from qba_gym._errors import InputError
 from qba_gym.analysis.simulation import simulate
 from qba_gym.baselines import AA, FCFS, PSF, QBA
 from qba_gym.engine.simulator import DEFAULT_GAMMA, DEFAULT_K
@@ -31,7 +32,7 @@ __all__ = [
 _CLOSURE_RATES = (25, 27, 29, 31, 33)
 
 
-class UnstableLoad(ValueError):
+class UnstableLoad(InputError):
     """The load is 1 or more, so the queue has no steady state."""
 
 
@@ -124,7 +125,7 @@ class Surrogate:
     def promoted_share(self, policy: AA | QBA, rate: float) -> float:
         """φ. The load is proportional to the rate, so this interpolates in either."""
         if policy not in self.promotions:
-            raise ValueError(f"this surrogate has no closure for {policy!r}; pass its k and gamma to fit")
+            raise InputError(f"this surrogate has no closure for {policy!r}; pass its k and gamma to fit")
         rates, promoted, longs = np.array(self.promotions[policy]).T
         share = float(np.interp(rate, rates, promoted / np.maximum(longs, 1)))
         if isinstance(policy, QBA) and self.long_share:

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from qba_gym._checks import unknown
+from qba_gym._errors import InputError
 from qba_gym._files import PathLike
 from qba_gym._progress import progress_bar
 from qba_gym.analysis.agent import portable
@@ -72,7 +73,7 @@ def sweep(
     seeds, axes = check_seeds(seeds), _check_grid(grid)
     named = name_policies(policies)
     if math.prod(map(len, axes.values())) * len(seeds) * len(named) > MAX_EPISODES:
-        raise ValueError(f"this sweep has over {MAX_EPISODES:,} episodes; use a smaller grid or fewer seeds")
+        raise InputError(f"this sweep has over {MAX_EPISODES:,} episodes; use a smaller grid or fewer seeds")
     variants = _variants(named, {key: values for key, values in axes.items() if key.startswith(_POLICY)})
     points = _points({key: values for key, values in axes.items() if not key.startswith(_POLICY)})
     sources = [Source(_scenario_at(point, scenario)) for point in points]
@@ -118,21 +119,21 @@ def sweep(
 
 def _check_grid(grid: Mapping[str, Iterable[Any]] | None) -> dict[str, list[Any]]:
     if not isinstance(grid, Mapping | None):
-        raise ValueError(f"grid must be a dict such as {{'workload.rate': [28, 32]}}, not {grid!r:.80}")
+        raise InputError(f"grid must be a dict such as {{'workload.rate': [28, 32]}}, not {grid!r:.80}")
     axes = {}
     for key, values in (grid or {}).items():
         if key not in _GRID_KEYS:
             meant = [known for known in _GRID_KEYS if known.endswith(f".{key}")]
-            raise ValueError(
+            raise InputError(
                 f"write the grid key {key!r} as {meant[0]!r}"
                 if meant
                 else unknown("grid key", key, _GRID_KEYS)
             )
         if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
-            raise ValueError(f"the grid's {key} must be a list of values, not {values!r:.80}")
+            raise InputError(f"the grid's {key} must be a list of values, not {values!r:.80}")
         axes[key] = [_cell(key, value) for value in itertools.islice(values, MAX_EPISODES + 1)]
         if not 0 < len(set(axes[key])) == len(axes[key]):
-            raise ValueError(f"the grid's {key} must list one or more values, each once")
+            raise InputError(f"the grid's {key} must list one or more values, each once")
     return axes
 
 
@@ -144,7 +145,7 @@ def _cell(key: str, value: Any) -> Any:
     if hasattr(value, "__fspath__"):
         return str(value)
     if not isinstance(value, int | float | str | None):
-        raise ValueError(
+        raise InputError(
             f"the grid's {key} must hold numbers, names or paths, not {type(value).__name__} objects"
         )
     return value
@@ -170,7 +171,7 @@ def _variants(policies: Mapping[str, Sequence[Policy]], axes: Mapping[str, list[
                 )
     for key in axes:
         if not any(key in variant.settings for variant in variants):
-            raise ValueError(f"none of these policies has the setting {key}; remove it from the grid")
+            raise InputError(f"none of these policies has the setting {key}; remove it from the grid")
     return variants
 
 
@@ -189,5 +190,5 @@ def _scenario_at(point: Mapping[str, Any], keywords: Mapping[str, Any]) -> Scena
 
 def _blocks(source: Source, seeds: list[int]) -> list[list[int]]:
     """The same for any number of workers, so that results and journals are too."""
-    size = max(1, min(_BLOCK_SEEDS, _BLOCK_REQUESTS // source.size))
+    size = max(1, min(_BLOCK_SEEDS, _BLOCK_REQUESTS // source.episode_length))
     return [seeds[first : first + size] for first in range(0, len(seeds), size)]

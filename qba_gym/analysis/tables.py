@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from qba_gym._errors import InputError
 from qba_gym._files import PathLike, check_new, replacing
 
 FORMAT_VERSION = 1
@@ -21,7 +22,7 @@ def display_names(summary: pd.DataFrame) -> list[str]:
 
 def check_table_path(path: PathLike, overwrite: bool) -> Path:
     if Path(path).suffix.lower() not in (".csv", ".parquet"):
-        raise ValueError(f"cannot tell the format of {path}; end its name in .csv or .parquet")
+        raise InputError(f"cannot tell the format of {path}; end its name in .csv or .parquet")
     return check_new(path, overwrite)
 
 

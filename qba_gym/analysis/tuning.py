@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from qba_gym._checks import unknown
+from qba_gym._errors import InputError
 from qba_gym.analysis.simulation import check_seeds
 from qba_gym.analysis.sweeps import sweep
 from qba_gym.baselines.base import Baseline
@@ -52,17 +53,17 @@ def tune(
     """
     baseline = baseline() if isinstance(baseline, type) and issubclass(baseline, Baseline) else baseline
     if not settings_of(baseline):
-        raise ValueError(f"{baseline!r:.80} has no settings to tune; give QBA(), AA() or HRRN()")
+        raise InputError(f"{baseline!r:.80} has no settings to tune; give QBA(), AA() or HRRN()")
     if metric not in METRICS + SLO_METRICS:
-        raise ValueError(unknown("metric", metric, METRICS + SLO_METRICS))
+        raise InputError(unknown("metric", metric, METRICS + SLO_METRICS))
     if metric in SLO_METRICS and resolve(**scenario).objective.slo is None:
-        raise ValueError(f"{metric} needs an SLO; set objective.slo, such as {{'ttft': 2.0}}")
+        raise InputError(f"{metric} needs an SLO; set objective.slo, such as {{'ttft': 2.0}}")
     if not isinstance(grid, Mapping | None):
-        raise ValueError(f"grid must be a dict such as {{'k': [2, 5, 8]}}, not {grid!r:.80}")
+        raise InputError(f"grid must be a dict such as {{'k': [2, 5, 8]}}, not {grid!r:.80}")
     grid = grid or {key: DEFAULT_GRID[key] for key in settings_of(baseline)}
     for key in grid:
         if key not in settings_of(baseline):
-            raise ValueError(unknown(f"{type(baseline).__name__} setting", key, settings_of(baseline)))
+            raise InputError(unknown(f"{type(baseline).__name__} setting", key, settings_of(baseline)))
     seeds = check_seeds(seeds)
     if set(seeds) & set(REPORTING_SEEDS):
         warnings.warn(
@@ -80,6 +81,6 @@ def tune(
         metric, ascending=metric not in HIGHER_IS_BETTER, kind="stable", ignore_index=True
     )
     if table[metric].isna().all():
-        raise ValueError(f"{metric} is undefined in this scenario; choose another metric")
+        raise InputError(f"{metric} is undefined in this scenario; choose another metric")
     best = with_settings(baseline, {key: table[key].iloc[0].item() for key in grid})
     return Tuned(best, float(table[metric].iloc[0]), table)

@@ -8,6 +8,7 @@ from typing import Any
 import joblib
 
 from qba_gym._checks import whole_number
+from qba_gym._errors import InputError
 
 _ATTEMPTS = 3
 _CONNECT_SECONDS = 10
@@ -48,7 +49,7 @@ def _on_cluster(tasks: Tasks, address: str) -> Iterator[tuple[int, Any]]:
             "a cluster needs Dask; in the qba-gym folder, run: pip install '.[cluster]'"
         )
     if not isinstance(address, str) or not address.strip():
-        raise ValueError(
+        raise InputError(
             f"cluster must be a Dask scheduler's address, such as 'tcp://host:8786', not {address!r}"
         )
     import distributed

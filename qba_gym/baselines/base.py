@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from qba_gym._errors import InputError
 from qba_gym.engine.simulator import Setting, Simulator
 from qba_gym.scenario import Scenario
 from qba_gym.workloads.requests import Requests
@@ -17,7 +18,7 @@ class Baseline(abc.ABC):
 
     def bind(self, env: Any) -> Any:
         """An object with SB3's `predict` that plays this baseline in `env`."""
-        raise ValueError(
+        raise InputError(
             f"no env's actions can express {type(self).__name__}; pass it to qba_gym.simulate or "
             "qba_gym.evaluate instead"
         )

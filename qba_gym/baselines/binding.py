@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from qba_gym._errors import InputError
 from qba_gym.engine import candidates
 from qba_gym.envs.episodes import Episodes
 from qba_gym.envs.wrappers import BoxAction, FlatAction
@@ -34,11 +35,11 @@ class BoundBaseline:
             indices = episodes.controls.action_for(wanted)
             self._constant = self._wrap(indices[0] if len(indices) == 1 else indices)
         elif self._rule not in ("FCFS", "PSF"):
-            raise ValueError(
+            raise InputError(
                 f"{episodes.env_id} can express only FCFS and PSF; bind {self._rule} to QBAServing-v0"
             )
         elif changes_observations:
-            raise ValueError(
+            raise InputError(
                 f"{self._rule} reads {episodes.env_id}'s own observation; remove the wrapper that changes it"
             )
 
@@ -72,7 +73,7 @@ def _look_inside(env: Any) -> tuple[Episodes, list[FlatAction | BoxAction], bool
         if isinstance(env, FlatAction | BoxAction):
             action_wrappers.append(env)
         elif isinstance(env, gym.ActionWrapper | gym.vector.VectorActionWrapper):
-            raise ValueError(
+            raise InputError(
                 f"cannot tell what actions mean through {type(env).__name__}; bind to the env inside it"
             )
         changes_observations |= isinstance(env, gym.ObservationWrapper | gym.vector.VectorObservationWrapper)
@@ -82,7 +83,7 @@ def _look_inside(env: Any) -> tuple[Episodes, list[FlatAction | BoxAction], bool
         if inner is None and "remotes" in layers:  # SB3's SubprocVecEnv
             inner = gym.make(_own_wrappers_only(env.get_attr("spec", 0)[0]))
         if inner is None:
-            raise ValueError(
+            raise InputError(
                 f"bind needs a qba-gym env in this process, not {env!r:.80}; make one with gym.make"
             )
         env = inner
@@ -91,6 +92,6 @@ def _look_inside(env: Any) -> tuple[Episodes, list[FlatAction | BoxAction], bool
 
 def _own_wrappers_only(spec: Any) -> Any:
     if spec is None:
-        raise ValueError("the env in the subprocess has no spec; make it with gym.make")
+        raise InputError("the env in the subprocess has no spec; make it with gym.make")
     kept = tuple(wrapper for wrapper in spec.additional_wrappers if wrapper.kwargs is not None)
     return dataclasses.replace(spec, additional_wrappers=kept)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from qba_gym._checks import unknown
+from qba_gym._errors import InputError
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.paper_rules import AA, FCFS, PSF, QBA
 from qba_gym.baselines.ranked import HRRN, OracleSJF, ShortestPredicted, ShortestPrompt
@@ -26,14 +27,14 @@ def names_a_baseline(text: str) -> bool:
 def parse_baseline(text: str) -> Baseline:
     name, _, listed = text.partition(":")
     if not names_a_baseline(text):
-        raise ValueError(unknown("baseline", name, BASELINES))
+        raise InputError(unknown("baseline", name, BASELINES))
     settings: dict[str, float] = {}
     for assignment in filter(None, listed.split(",")):
         key, _, value = (part.strip() for part in assignment.partition("="))
         try:
             settings[key] = int(value) if value.isdigit() else float(value)
         except ValueError:
-            raise ValueError(
+            raise InputError(
                 f"cannot read {assignment!r} in {text!r}; write it like qba:k=3,gamma=0.9"
             ) from None
     return with_settings(BASELINES[name.strip().lower()], settings)
@@ -50,9 +51,9 @@ def with_settings(baseline: Any, settings: Mapping[str, Any]) -> Baseline:
     known = settings_of(baseline)
     for key in settings:
         if not known:
-            raise ValueError(f"{type(baseline).__name__} has no settings, so it cannot take {key!r}")
+            raise InputError(f"{type(baseline).__name__} has no settings, so it cannot take {key!r}")
         if key not in known:
-            raise ValueError(unknown(f"{type(baseline).__name__} setting", key, known))
+            raise InputError(unknown(f"{type(baseline).__name__} setting", key, known))
     return dataclasses.replace(baseline, **settings) if settings else baseline
 
 

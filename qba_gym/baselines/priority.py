@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from qba_gym._errors import InputError
 from qba_gym.baselines.base import Baseline
 from qba_gym.engine.advance import PAUSED
 from qba_gym.engine.simulator import Setting, Simulator
@@ -30,7 +31,7 @@ class Priority(Baseline):
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
-            raise ValueError(f"Priority needs a function fn(waiting, now), not {self.fn!r:.80}")
+            raise InputError(f"Priority needs a function fn(waiting, now), not {self.fn!r:.80}")
 
     def __repr__(self) -> str:
         """Without the function's address, since this names the policy in tables."""
@@ -58,12 +59,12 @@ class Priority(Baseline):
                 )
             raise
         if scores.shape != waiting.shape or scores.dtype.kind not in "biuf":
-            raise ValueError(
+            raise InputError(
                 f"Priority's function must return one number per waiting request, shape {waiting.shape}, "
                 f"but it returned {scores.dtype} values of shape {scores.shape}"
             )
         if np.isnan(scores).any():
-            raise ValueError(
+            raise InputError(
                 f"Priority's function gave request {waiting['id'][np.isnan(scores)][0]} a NaN score at "
                 f"t = {now:g} s. Look for 0 / 0, or for predicted_tokens without a numeric predictor"
             )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qba_gym._checks import real_number
+from qba_gym._errors import InputError
 from qba_gym.baselines.base import Baseline
 from qba_gym.engine.simulator import Setting
 from qba_gym.engine.state import HIGHEST_WAIT_PER_SIZE, SMALLEST_SIZE
@@ -47,7 +48,7 @@ class ShortestPredicted(Baseline):
 
     def _sizes(self, requests: Requests) -> np.ndarray:
         if requests.predicted_tokens is None:
-            raise ValueError(
+            raise InputError(
                 "ShortestPredicted needs predicted lengths: set predictor.log_error or predictor.function, "
                 "or give the trace a predicted_tokens column"
             )

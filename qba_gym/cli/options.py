@@ -10,6 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
+from qba_gym._errors import InputError
+
 SEEDS_HELP = "Workload seeds: ranges with both ends, or single seeds, separated by commas."
 POLICIES_HELP = (
     "Baselines (fcfs, psf, aa, qba, hrrn, shortest-prompt, shortest-predicted, oracle-sjf), with "
@@ -76,7 +78,7 @@ def with_scenario(command: Callable[..., None]) -> Callable[..., None]:
             name: value if name == "scenario" else parse_settings(value) for name, value in given.items()
         }
         if twice := set(shortcuts) & set(keywords.get("workload", ())):
-            raise ValueError(f"--{min(twice)} is also set through --workload; keep one")
+            raise InputError(f"--{min(twice)} is also set through --workload; keep one")
         if shortcuts:
             keywords["workload"] = keywords.get("workload", {}) | shortcuts
         command(**arguments, keywords=keywords)
@@ -100,9 +102,9 @@ def assignments(texts: Iterable[str] | None) -> dict[str, str]:
         for part in [text] if re.search(r"[{'\"]", text) else re.split(r",(?=\s*[A-Za-z_][\w.]*=)", text):
             key, equals, value = (piece.strip() for piece in part.partition("="))
             if not (key and equals and value):
-                raise ValueError(f"cannot read {part!r}; write KEY=VALUE")
+                raise InputError(f"cannot read {part!r}; write KEY=VALUE")
             if key in pairs:
-                raise ValueError(f"{key} is given twice; keep one")
+                raise InputError(f"{key} is given twice; keep one")
             pairs[key] = value
     return pairs
 
@@ -116,7 +118,7 @@ def parse_settings(texts: Iterable[str]) -> dict[str, Any]:
         elif isinstance(settings.setdefault(outer, {}), dict):
             settings[outer][inner] = text if outer == "columns" else parse_value(text)
         else:
-            raise ValueError(f"{outer} is given twice; keep one")
+            raise InputError(f"{outer} is given twice; keep one")
     return settings
 
 
@@ -148,7 +150,7 @@ def _expand(item: str) -> list[Any]:
         return [parse_value(item)]
     first, last, step = [*parts, 1][:3]
     if not step > 0 or not 0 <= (last - first) / step < _MAX_LISTED:
-        raise ValueError(f"cannot read the range {item!r}; write FIRST:LAST or FIRST:LAST:STEP, rising")
+        raise InputError(f"cannot read the range {item!r}; write FIRST:LAST or FIRST:LAST:STEP, rising")
     return [round(first + index * step, 12) for index in range(int((last - first) / step + 1e-9) + 1)]
 
 
@@ -157,7 +159,7 @@ def parse_seeds(text: str) -> list[int]:
     for part in text.split(","):
         match = re.fullmatch(r"\s*(\d{1,10})(?:\s*(?:[-–:]|\.\.)\s*(\d{1,10}))?\s*", part)
         if not match or not 0 <= int(match[2] or match[1]) - int(match[1]) < _MAX_LISTED:
-            raise ValueError(
+            raise InputError(
                 f"cannot read the seeds {text!r}; write a range such as 42-141, or a list such as 1,2,3"
             )
         seeds += range(int(match[1]), int(match[2] or match[1]) + 1)

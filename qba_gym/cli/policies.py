@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from qba_gym._errors import InputError
 from qba_gym.cli import options, output
 from qba_gym.cli.options import Jobs, Json, Overwrite, Plot, Policies, Seeds, with_scenario
 
@@ -133,7 +134,7 @@ def train(
     from qba_gym.agents.store import DESCRIPTION
 
     if resume and out is None:
-        raise ValueError("--resume needs the run's folder; add --out FOLDER")
+        raise InputError("--resume needs the run's folder; add --out FOLDER")
     out = as_path(out or Path("runs") / time.strftime("%Y%m%d-%H%M%S"))
     try:
         agents.train(recipe, out=out, seed=seed, steps=steps, minutes=minutes, resume=resume, **keywords)

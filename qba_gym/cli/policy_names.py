@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from qba_gym._checks import unknown
+from qba_gym._errors import InputError
 from qba_gym._files import as_path
 from qba_gym.agents import store
 from qba_gym.baselines import names
@@ -37,7 +38,7 @@ class TypedPolicies:
             wanted.lower()
         )
         if label is None:
-            raise ValueError(unknown("policy for --against", wanted, self.by_label))
+            raise InputError(unknown("policy for --against", wanted, self.by_label))
         return label
 
 
@@ -50,7 +51,7 @@ def free_settings(text: str) -> dict[str, Any]:
         key: DEFAULT_GRID[key] for key in names.settings_of(names.parse_baseline(text)) if key not in held
     }
     if held and not grid:
-        raise ValueError(f"{text} holds every setting, so there is nothing to tune; leave one out")
+        raise InputError(f"{text} holds every setting, so there is nothing to tune; leave one out")
     return grid
 
 
@@ -65,7 +66,7 @@ def _policy_of(text: str, keywords: dict[str, Any]) -> tuple[str, Any]:
         return text, store.load(text)
     folder = as_path(text)
     if not folder.exists():
-        raise ValueError(
+        raise InputError(
             f"{unknown('policy', text, [*names.BASELINES, *store.shipped_names()])}, or give a run's folder"
         )
     runs: list[Path] = sorted(folder.glob(f"*/{store.DESCRIPTION}")) or [folder]

@@ -7,6 +7,7 @@ import numba
 import numpy as np
 
 from qba_gym._compile import kernel
+from qba_gym._errors import InputError
 from qba_gym.engine import metrics
 from qba_gym.engine.advance import BATCHES_PER_CALL, UNFINISHED, advance
 from qba_gym.engine.history import clear_history, nodes_needed
@@ -52,7 +53,7 @@ class Simulator:
         self, scenario: Scenario, size: int, setting: Setting, count: int = 1, *, observed: bool = False
     ) -> None:
         if count * size > MAX_TOTAL_REQUESTS:
-            raise ValueError(
+            raise InputError(
                 f"{count:,} envs of {size:,} requests exceed the limit of {MAX_TOTAL_REQUESTS:,} requests "
                 "in memory; use fewer envs or lower workload.requests"
             )
@@ -133,14 +134,14 @@ def check_runnable(engine: Engine, requests: Requests) -> None:
     for tokens, limit, name in needs:
         worst = int(tokens.argmax())
         if tokens[worst] > limit:
-            raise ValueError(
+            raise InputError(
                 f"request {worst} (prompt {prompt[worst]:,}, response {response[worst]:,} tokens) can never "
                 f"fit: it needs {tokens[worst]:,} KV tokens and {name} is {limit:,.10g}. Raise "
                 "engine.kv_capacity, or shorten requests with workload.max_tokens or workload.token_scale"
             )
     batches = int(prompt.sum()) // engine.token_budget + int(response.sum()) // engine.decode_block
     if batches > MAX_BATCHES:
-        raise ValueError(
+        raise InputError(
             f"this workload could take {batches:,} batches, over the limit of {MAX_BATCHES:,}; lower "
             "workload.requests or workload.max_tokens"
         )

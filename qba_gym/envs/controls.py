@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from qba_gym._checks import check_gamma, check_k, unknown
+from qba_gym._errors import InputError
 from qba_gym.engine.simulator import DEFAULT_GAMMA, DEFAULT_K, Setting
 
 RULES = ("FCFS", "PSF", "AA", "QBA")
@@ -18,7 +19,7 @@ MAX_ACTIONS = 100_000
 
 def _check_rule(rule: Any) -> str:
     if not isinstance(rule, str) or rule.upper() not in RULES:
-        raise ValueError(unknown("rule", rule, RULES))
+        raise InputError(unknown("rule", rule, RULES))
     return rule.upper()
 
 
@@ -38,12 +39,12 @@ class Controls:
         controls = [controls] if isinstance(controls, str) else _listed("controls", controls)
         fixed = {} if fixed is None else fixed
         if not isinstance(fixed, Mapping):
-            raise ValueError(f"fixed must be a dict such as {{'gamma': 0.9}}, not {fixed!r}")
+            raise InputError(f"fixed must be a dict such as {{'gamma': 0.9}}, not {fixed!r}")
         for name in (*controls, *fixed):
             if name not in CONTROLS:
-                raise ValueError(unknown("control", name, CONTROLS))
+                raise InputError(unknown("control", name, CONTROLS))
             if name in controls and name in fixed:
-                raise ValueError(f"{name} is both fixed and in controls (by default, all are); choose one")
+                raise InputError(f"{name} is both fixed and in controls (by default, all are); choose one")
         self.names = tuple(name for name in CONTROLS if name in controls)
         grids = {
             "rule": RULES,
@@ -57,7 +58,7 @@ class Controls:
         }
         self.sizes = tuple(len(self.values[name]) for name in self.names)
         if np.prod(self.sizes) > MAX_ACTIONS:
-            raise ValueError(f"k_values and gamma_values make over {MAX_ACTIONS:,} actions; use fewer values")
+            raise InputError(f"k_values and gamma_values make over {MAX_ACTIONS:,} actions; use fewer values")
         self.initial = Setting(RULES.index(_check_rule(held["rule"])), held["k"], held["gamma"])
 
     def settings(self) -> list[Setting]:
@@ -73,7 +74,7 @@ class Controls:
             if value not in self.values[name]:
                 offered = ", ".join(map(str, self.values[name]))
                 remedy = f"add it to {name}_values" if name in self.names else "change controls or fixed"
-                raise ValueError(f"this env's actions cannot set {name} = {value}, only {offered}; {remedy}")
+                raise InputError(f"this env's actions cannot set {name} = {value}, only {offered}; {remedy}")
         values = {"k": self.initial.k, "gamma": self.initial.gamma, **wanted}
         return [
             self.values[name].index(values[name]) if values[name] in self.values[name] else 0
@@ -83,5 +84,5 @@ class Controls:
 
 def _listed(name: str, values: Any) -> list[Any]:
     if not isinstance(values, list | tuple | range | np.ndarray) or len(values) == 0:
-        raise ValueError(f"{name} must be a list of one or more values, not {values!r}")
+        raise InputError(f"{name} must be a list of one or more values, not {values!r}")
     return list(values)

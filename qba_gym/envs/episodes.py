@@ -9,6 +9,7 @@ from gymnasium.error import ResetNeeded
 from gymnasium.utils import seeding
 
 from qba_gym._checks import unknown, whole_number
+from qba_gym._errors import InputError
 from qba_gym.engine import candidates, observe, steps
 from qba_gym.engine.advance import OVER, UNFINISHED
 from qba_gym.engine.simulator import MAX_SLOTS, Setting, Simulator
@@ -27,7 +28,7 @@ OPTIONS = {SERVING: (*_GRID_OPTIONS, "step_on", "hold"), ADMISSION: ()}
 def check_env_id(env_id: Any) -> str:
     plain = str(env_id).removeprefix("qba_gym:")
     if plain not in OPTIONS:
-        raise ValueError(unknown("env id", env_id, OPTIONS))
+        raise InputError(unknown("env id", env_id, OPTIONS))
     return plain
 
 
@@ -39,7 +40,7 @@ class Episodes:
         rest = {key: value for key, value in keywords.items() if key not in self.options}
         for key in rest:
             if key not in KEYWORDS and not any(key in section.model_fields for section in SECTIONS.values()):
-                raise ValueError(unknown(f"{self.env_id} keyword", key, (*OPTIONS[self.env_id], *KEYWORDS)))
+                raise InputError(unknown(f"{self.env_id} keyword", key, (*OPTIONS[self.env_id], *KEYWORDS)))
 
         picks = self.env_id == ADMISSION
         self.controls = (
@@ -51,7 +52,9 @@ class Episodes:
         shared = rest.get("scenario")  # evaluation passes its open Source, so that a trace is read once
         self.source = shared if isinstance(shared, Source) else Source(resolve(**rest))
         setting = self.controls.initial if self.controls else Setting(PICKED)
-        self.simulator = Simulator(self.source.scenario, self.source.size, setting, count, observed=True)
+        self.simulator = Simulator(
+            self.source.scenario, self.source.episode_length, setting, count, observed=True
+        )
         self.candidates = np.full((count, candidates.COUNT if picks else 0), -1, np.int64)
         self.streams: list[Any] = [None] * count
         self.is_loaded = np.zeros(count, bool)
@@ -137,13 +140,13 @@ class Episodes:
         if not self.is_loaded[slot]:
             raise ResetNeeded("the env has no episode yet; call reset() first")
 
-    def invalid_action(self, action: Any) -> ValueError:
+    def invalid_action(self, action: Any) -> InputError:
         names = self.controls.names if self.controls else ("candidate",)
         ranges = ", ".join(
             f"{name} from 0 to {size - 1}" for name, size in zip(names, self.action_sizes, strict=True)
         )
         each = f" for each of the {self.count} envs" if self.count > 1 else ""
-        return ValueError(f"invalid action {action!r:.200}: give whole-number indices ({ranges}){each}")
+        return InputError(f"invalid action {action!r:.200}: give whole-number indices ({ranges}){each}")
 
     def _as_indices(self, actions: Any) -> np.ndarray:
         shape = self._action_shape
@@ -168,12 +171,12 @@ def workload_seeds(options: Mapping[str, Any] | None, count: int) -> list[int | 
     """The workload that `reset`'s options choose for each env, if any."""
     for key in options or ():
         if key != "workload_seed":
-            raise ValueError(unknown("reset option", key, ["workload_seed"]))
+            raise InputError(unknown("reset option", key, ["workload_seed"]))
     seeds = (options or {}).get("workload_seed")
     if not isinstance(seeds, list | tuple | range | np.ndarray):
         return [None if seeds is None else check_seed(seeds)] * count
     if len(seeds) != count:
-        raise ValueError(
+        raise InputError(
             f"workload_seed must be one seed, or one for each of the {count} envs, not {len(seeds)}"
         )
     return [check_seed(seed) for seed in seeds]
@@ -182,6 +185,6 @@ def workload_seeds(options: Mapping[str, Any] | None, count: int) -> list[int | 
 def _hold_of(options: Mapping[str, Any]) -> int:
     step_on = options.get("step_on", "batch")
     if step_on not in ("batch", "choice"):
-        raise ValueError(unknown("step_on", step_on, ["batch", "choice"]))
+        raise InputError(unknown("step_on", step_on, ["batch", "choice"]))
     hold = whole_number("hold", options.get("hold", 4), 1, 10**9)
     return hold if step_on == "choice" else 0

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qba_gym._checks import unknown
+from qba_gym._errors import InputError
 from qba_gym.engine.state import LONG, SHORT
 from qba_gym.envs.controls import RULES
 from qba_gym.envs.episodes import Episodes
@@ -25,7 +26,7 @@ class _Gauge(NamedTuple):
 
 def check_render_mode(mode: str | None) -> str | None:
     if mode is not None and mode not in RENDER_MODES:
-        raise ValueError(unknown("render_mode", mode, RENDER_MODES))
+        raise InputError(unknown("render_mode", mode, RENDER_MODES))
     return mode
 
 

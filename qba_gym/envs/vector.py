@@ -9,6 +9,7 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from qba_gym._errors import InputError
 from qba_gym.engine import steps
 from qba_gym.envs.episodes import ADMISSION, SERVING, Episodes, workload_seeds
 from qba_gym.envs.render import RENDER_MODES, check_render_mode, render
@@ -56,7 +57,7 @@ class SchedulingVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
             super().reset(seed=seed)
             seeds = [None if seed is None else seed + slot for slot in range(self.num_envs)]
         if len(seeds) != self.num_envs or mask.shape != (self.num_envs,):
-            raise ValueError(
+            raise InputError(
                 f"a list of seeds, and reset_mask, need one entry for each of the {self.num_envs} envs"
             )
 

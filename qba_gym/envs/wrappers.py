@@ -7,6 +7,8 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.utils import RecordConstructorArgs
 
+from qba_gym._errors import InputError
+
 
 class _GridAction(gym.ActionWrapper[np.ndarray, Any, Any], RecordConstructorArgs):
     def __init__(self, env: gym.Env[np.ndarray, Any]) -> None:
@@ -14,7 +16,7 @@ class _GridAction(gym.ActionWrapper[np.ndarray, Any, Any], RecordConstructorArgs
         gym.ActionWrapper.__init__(self, env)
         space = env.action_space
         if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-            raise ValueError(f"{type(self).__name__} needs an env with discrete actions, not {space}")
+            raise InputError(f"{type(self).__name__} needs an env with discrete actions, not {space}")
         self._sizes = np.array([space.n]) if isinstance(space, spaces.Discrete) else space.nvec
 
     def _inner(self, indices: Any) -> Any:
@@ -32,7 +34,7 @@ class FlatAction(_GridAction):
     def action(self, action: Any) -> Any:
         value = np.asarray(action)
         if value.size != 1 or value.dtype.kind not in "iuf" or value.item() not in range(self._count):
-            raise ValueError(f"invalid action {action!r}: give a whole number from 0 to {self._count - 1}")
+            raise InputError(f"invalid action {action!r}: give a whole number from 0 to {self._count - 1}")
         return self._inner(np.unravel_index(int(value.item()), self._sizes))
 
     def reverse_action(self, action: Any) -> np.ndarray:
@@ -53,7 +55,7 @@ class BoxAction(_GridAction):
             or value.dtype.kind not in "iuf"
             or not (np.abs(value) <= 1).all()
         ):
-            raise ValueError(f"invalid action {action!r}: give {len(self._sizes)} number(s) from -1 to 1")
+            raise InputError(f"invalid action {action!r}: give {len(self._sizes)} number(s) from -1 to 1")
         return self._inner(np.minimum(((value + 1) / 2 * self._sizes).astype(np.int64), self._sizes - 1))
 
     def reverse_action(self, action: Any) -> np.ndarray:

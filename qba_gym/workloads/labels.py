@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from qba_gym._errors import InputError
 from qba_gym._quantiles import quantiles
 from qba_gym.scenario import Predictor, Scenario
 from qba_gym.workloads.requests import Requests, draw_setting, side_stream
@@ -47,11 +48,11 @@ def _call(function: Callable[..., Any], prompt: np.ndarray) -> np.ndarray:
     try:
         tokens = np.array(result, dtype=float)
     except (TypeError, ValueError):
-        raise ValueError(f"predictor.function must return numbers, not {result!r:.80}") from None
+        raise InputError(f"predictor.function must return numbers, not {result!r:.80}") from None
     if tokens.shape != prompt.shape:
-        raise ValueError(
+        raise InputError(
             f"predictor.function must return one length per prompt, shape {prompt.shape}, not {tokens.shape}"
         )
     if not (np.isfinite(tokens) & (tokens >= 0)).all():
-        raise ValueError("predictor.function returned a negative, infinite or NaN length; clip its result")
+        raise InputError("predictor.function returned a negative, infinite or NaN length; clip its result")
     return tokens

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Hashable, Iterable
 
+from qba_gym._errors import InputError
 from qba_gym.scenario import Engine, Scenario
 from qba_gym.workloads import synthetic
 from qba_gym.workloads.labels import label
@@ -18,10 +19,12 @@ class Source:
             from qba_gym.workloads.windows import Windows  # pandas and Arrow are slow to import
 
             self.windows = Windows(workload)
-        self.size = self.windows.size if self.windows else workload.requests or synthetic.DEFAULT_REQUESTS
-        if workload.warmup >= self.size:
-            raise ValueError(
-                f"workload.warmup ({workload.warmup:,}) leaves none of the {self.size:,} requests to "
+        self.episode_length = (
+            self.windows.episode_length if self.windows else workload.requests or synthetic.DEFAULT_REQUESTS
+        )
+        if workload.warmup >= self.episode_length:
+            raise InputError(
+                f"workload.warmup ({workload.warmup:,}) leaves none of the {self.episode_length:,} requests to "
                 "measure; lower it"
             )
 
@@ -29,7 +32,10 @@ class Source:
         seed = check_seed(seed)
         workload = self.scenario.workload
         if self.windows:
-            columns, uniforms = self.windows.take(seed), side_stream(seed, "labels").random_sample(self.size)
+            columns, uniforms = (
+                self.windows.take(seed),
+                side_stream(seed, "labels").random_sample(self.episode_length),
+            )
         elif workload.max_tokens:
             columns, uniforms = synthetic.generate(workload, seed, workload.max_tokens, workload.max_tokens)
         else:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from qba_gym._errors import InputError
 from qba_gym.scenario import MAX_REQUESTS, Workload
 from qba_gym.workloads.requests import MAX_TOKENS, TRAINING_SEEDS, draw_setting
 from qba_gym.workloads.synthetic import MIN_PROMPT
@@ -17,7 +18,7 @@ _GOLDEN_SECTION = 0.381966
 
 
 class Windows:
-    """The split's consecutive runs of `size` requests."""
+    """The split's consecutive runs of `episode_length` requests."""
 
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
@@ -26,15 +27,15 @@ class Windows:
         rows = len(self.trace.columns["arrival"])
         self._first, end = (round(share * rows) for share in workload.split)
         self._rows = end - self._first
-        self.size = workload.requests or self._rows
-        if not 0 < self.size <= self._rows:
-            raise ValueError(
+        self.episode_length = workload.requests or self._rows
+        if not 0 < self.episode_length <= self._rows:
+            raise InputError(
                 f"the trace has {self._rows:,} requests in split {workload.split}, too few for an episode of "
-                f"{max(self.size, 1):,}; lower workload.requests or widen workload.split"
+                f"{max(self.episode_length, 1):,}; lower workload.requests or widen workload.split"
             )
-        if self.size > MAX_REQUESTS:
-            raise ValueError(f"an episode holds at most {MAX_REQUESTS:,} requests; set workload.requests")
-        self.count = self._rows // self.size
+        if self.episode_length > MAX_REQUESTS:
+            raise InputError(f"an episode holds at most {MAX_REQUESTS:,} requests; set workload.requests")
+        self.count = self._rows // self.episode_length
         # A stride that shares no factor with the count visits every window once, spread over the trace.
         self._stride = max(1, round(self.count * _GOLDEN_SECTION))
         while math.gcd(self._stride, self.count) != 1:
@@ -60,18 +61,20 @@ class Windows:
 
     def first_row(self, seed: int) -> int:
         if seed in TRAINING_SEEDS:  # any offset, so that a short trace still gives varied episodes
-            return self._first + seed % (self._rows - self.size + 1)
-        return self._first + seed * self._stride % self.count * self.size
+            return self._first + seed % (self._rows - self.episode_length + 1)
+        return self._first + seed * self._stride % self.count * self.episode_length
 
     def index(self, seed: int) -> int:
         """Which of the non-overlapping windows this seed's episode starts in."""
-        return (self.first_row(seed) - self._first) // self.size
+        return (self.first_row(seed) - self._first) // self.episode_length
 
     def _window(self, seed: int) -> dict[str, np.ndarray]:
         first = self.first_row(seed)
         if first in self._kept:
             return dict(self._kept[first])
-        return {name: column[first : first + self.size] for name, column in self.trace.columns.items()}
+        return {
+            name: column[first : first + self.episode_length] for name, column in self.trace.columns.items()
+        }
 
     def take(self, seed: int) -> dict[str, np.ndarray]:
         workload, columns = self._workload, self._window(seed)

@@ -1,7 +1,9 @@
 """The one error that reading a trace raises."""
 
+from qba_gym._errors import InputError
 
-class TraceError(ValueError):
+
+class TraceError(InputError):
     """A trace cannot be read. The message names the place, the cause and the remedy."""
 
 
