@@ -6,15 +6,14 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 
 if TYPE_CHECKING:
-    from qba_gym import agents, baselines, envs, scenario
-    from qba_gym.analysis import surrogate
-    from qba_gym.analysis.agent import Agent
-    from qba_gym.analysis.calibration import calibrate
-    from qba_gym.analysis.comparison import compare
-    from qba_gym.analysis.simulation import evaluate, simulate
-    from qba_gym.analysis.slo import capacity
-    from qba_gym.analysis.sweeps import sweep
-    from qba_gym.analysis.tuning import tune
+    from qba_gym import agents, baselines, envs, scenario, surrogate
+    from qba_gym.calibration.measured_run import calibrate
+    from qba_gym.evaluation.capacity import capacity
+    from qba_gym.evaluation.comparison import compare
+    from qba_gym.evaluation.simulation import evaluate, simulate
+    from qba_gym.policies.agent import Agent
+    from qba_gym.sweeps.grid import sweep
+    from qba_gym.sweeps.tuning import tune
     from qba_gym.workloads.traces.errors import TraceError
     from qba_gym.workloads.traces.load import load_trace
 
@@ -43,19 +42,19 @@ _MODULES = {
     "baselines": "baselines",
     "envs": "envs",
     "scenario": "scenario",
-    "surrogate": "analysis.surrogate",
+    "surrogate": "surrogate",
 }
 _HOMES = {
-    "Agent": "analysis.agent",
+    "Agent": "policies.agent",
     "TraceError": "workloads.traces.errors",
-    "calibrate": "analysis.calibration",
-    "capacity": "analysis.slo",
-    "compare": "analysis.comparison",
-    "evaluate": "analysis.simulation",
+    "calibrate": "calibration.measured_run",
+    "capacity": "evaluation.capacity",
+    "compare": "evaluation.comparison",
+    "evaluate": "evaluation.simulation",
     "load_trace": "workloads.traces.load",
-    "simulate": "analysis.simulation",
-    "sweep": "analysis.sweeps",
-    "tune": "analysis.tuning",
+    "simulate": "evaluation.simulation",
+    "sweep": "sweeps.grid",
+    "tune": "sweeps.tuning",
 }
 
 

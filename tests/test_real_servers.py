@@ -9,8 +9,8 @@ import pytest
 from scenarios import trace_of
 
 import qba_gym
-from qba_gym.analysis import fitting
 from qba_gym.baselines import FCFS, QBA
+from qba_gym.calibration import fitting
 
 TINY_CACHE = {"kv_overflow": "preempt", "kv_capacity": 100, "kv_safety": 1.0, "decode_block": 1}
 LIMITS = {"token_budget": 512, "max_running": 24, "kv_capacity": 9000}

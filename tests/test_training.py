@@ -13,7 +13,7 @@ from conftest import ROOT
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import qba_gym
-from qba_gym.agents.critic import CriticVecEnv
+from qba_gym.agents.hindsight_env import HindsightVecEnv
 from qba_gym.agents.networks import Networks
 from qba_gym.agents.recipe import read_recipe
 from qba_gym.baselines import QBA
@@ -83,7 +83,7 @@ def test_a_seed_repeats_a_run_and_training_beats_the_reference(recipe, tmp_path)
 
 @pytest.mark.parametrize("picks", [False, True])
 def test_actions_do_not_depend_on_hidden_facts(picks):
-    env = CriticVecEnv("QBAAdmission-v0" if picks else "QBAServing-v0", 32, SMALL, QBA(), discount=0.98)
+    env = HindsightVecEnv("QBAAdmission-v0" if picks else "QBAServing-v0", 32, SMALL, QBA(), discount=0.98)
     env.seed(0)
     observations = env.reset()
     for _ in range(40):
@@ -107,7 +107,7 @@ def test_actions_do_not_depend_on_hidden_facts(picks):
 
 
 def test_the_trainers_return_is_the_saving_over_the_reference():
-    env = CriticVecEnv(
+    env = HindsightVecEnv(
         "QBAServing-v0", 1, {"controls": ["k"], "step_on": "choice", **SMALL}, QBA(), discount=0.98
     )
     env.set_options({"workload_seed": 42})

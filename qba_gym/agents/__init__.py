@@ -5,7 +5,7 @@ from typing import Any
 
 from qba_gym._files import PathLike
 from qba_gym.agents.store import load
-from qba_gym.analysis.agent import Agent
+from qba_gym.policies.agent import Agent
 
 __all__ = ["load", "make_vec_env", "train"]
 

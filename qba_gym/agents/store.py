@@ -15,8 +15,8 @@ from qba_gym._checks import unknown
 from qba_gym._errors import InputError
 from qba_gym._files import PathLike, as_path, check_version, read_json, write_file
 from qba_gym.agents.actor import Actor, weight_shapes
-from qba_gym.analysis.agent import Agent
 from qba_gym.envs.episodes import Episodes
+from qba_gym.policies.agent import Agent
 
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).with_name("shipped")

@@ -17,14 +17,14 @@ from qba_gym._errors import InputError
 from qba_gym._files import PathLike, as_path
 from qba_gym._progress import progress_bar
 from qba_gym.agents import run_folder, store
-from qba_gym.agents.critic import CriticVecEnv, ScaledRolloutBuffer
+from qba_gym.agents.hindsight_env import HindsightVecEnv, ScaledRolloutBuffer
 from qba_gym.agents.networks import HindsightPolicy
 from qba_gym.agents.recipe import Recipe, read_recipe
 from qba_gym.agents.run_folder import Progress
 from qba_gym.agents.validation import Validator
-from qba_gym.analysis.agent import Agent
 from qba_gym.baselines.names import parse_baseline
 from qba_gym.envs.episodes import ADMISSION
+from qba_gym.policies.agent import Agent
 from qba_gym.scenario import Scenario, as_plain_data
 from qba_gym.workloads.source import Source
 
@@ -104,7 +104,7 @@ class _Trainer(BaseCallback):
             "seed": recipe.seed,
         }
         source = Source(scenario)
-        self.env = CriticVecEnv(
+        self.env = HindsightVecEnv(
             recipe.env_id,
             ppo.envs,
             {**recipe.env, "scenario": source},

@@ -36,12 +36,13 @@ def sweep(
     keywords: dict[str, Any],
 ) -> None:
     """Run policies over a grid of scenario or policy settings."""
-    from qba_gym.analysis import comparison, sweeps
     from qba_gym.cli.policy_names import TypedPolicies
+    from qba_gym.evaluation import comparison
+    from qba_gym.sweeps.grid import sweep as run_sweep
 
     axes, checked_seeds = options.parse_grid(grid), options.parse_seeds(seeds)
     named = TypedPolicies(policies, keywords).by_label
-    table = sweeps.sweep(
+    table = run_sweep(
         named, axes, checked_seeds, out=out, overwrite=overwrite, jobs=jobs, cluster=cluster, **keywords
     )
     with warnings.catch_warnings(action="ignore"):  # repeated windows have just been reported
@@ -69,8 +70,8 @@ def paper(
     overwrite: Overwrite = False,
 ) -> None:
     """Reproduce the paper: the surrogate, Figures 2–5 and Table II."""
-    from qba_gym.analysis.paper.report import reproduce
     from qba_gym.cli.policy_names import TypedPolicies
+    from qba_gym.paper.report import reproduce
 
     extra = TypedPolicies(agent, {}).by_label if agent else {}
     source = None if trace.lower() == "none" else trace
@@ -83,7 +84,7 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Measure speed on one core, against CartPole-v1 in the same run."""
-    from qba_gym.analysis import bench as benchmark
+    from qba_gym.evaluation import bench as benchmark
 
     figures = benchmark.bench(seconds)
     contests = {

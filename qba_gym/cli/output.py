@@ -69,7 +69,7 @@ def number(value: float, metric: str = "") -> str:
 
 def print_comparison(summary: Any, against: str | None) -> None:
     """A `compare` table, with a row for each policy and setting."""
-    from qba_gym.analysis.tables import display_names
+    from qba_gym.evaluation.tables import display_names
 
     summary = summary.assign(policy=display_names(summary), is_reference=summary["policy"] == against)
     labels = [name for name in summary.columns if name in ("policy", "scenario") or "." in name]

@@ -34,9 +34,9 @@ def evaluate(
 ) -> None:
     """Compare policies on the same workloads."""
     from qba_gym._progress import progress_bar
-    from qba_gym.analysis import plots, simulation, tables
-    from qba_gym.analysis.comparison import compare
     from qba_gym.cli.policy_names import TypedPolicies
+    from qba_gym.evaluation import plots, simulation, tables
+    from qba_gym.evaluation.comparison import compare
     from qba_gym.scenario import resolve
     from qba_gym.workloads.source import Source
 
@@ -82,9 +82,10 @@ def tune(
 
     It searches on the validation seeds, and the result is the bar for any agent.
     """
-    from qba_gym.analysis import tables, tuning
     from qba_gym.baselines.names import parse_baseline
     from qba_gym.cli.policy_names import free_settings
+    from qba_gym.evaluation import tables
+    from qba_gym.sweeps import tuning
 
     csv = csv and tables.check_table_path(csv, overwrite)
     start, axes = parse_baseline(baseline), options.parse_grid(grid) or free_settings(baseline)

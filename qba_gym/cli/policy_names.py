@@ -44,7 +44,7 @@ class TypedPolicies:
 
 def free_settings(text: str) -> dict[str, Any]:
     """The default grid of each setting that a typed baseline does not hold."""
-    from qba_gym.analysis.tuning import DEFAULT_GRID
+    from qba_gym.sweeps.tuning import DEFAULT_GRID
 
     held = assignments(filter(None, [text.partition(":")[2]]))
     grid = {
@@ -74,7 +74,7 @@ def _policy_of(text: str, keywords: dict[str, Any]) -> tuple[str, Any]:
 
 
 def _tuned(text: str, scenario: Scenario) -> Baseline:
-    from qba_gym.analysis.tuning import tune
+    from qba_gym.sweeps.tuning import tune
 
     return tune(names.parse_baseline(text), free_settings(text), scenario=_held_apart(scenario)).best
 

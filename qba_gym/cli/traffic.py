@@ -41,7 +41,7 @@ def trace(
     overwrite: Overwrite = False,
 ) -> None:
     """Describe a request log, and suggest a load to suit an engine."""
-    from qba_gym.analysis import plots, trace_report
+    from qba_gym.evaluation import plots, trace_report
     from qba_gym.scenario import resolve
     from qba_gym.workloads.traces import public, reading
 
@@ -126,7 +126,8 @@ def calibrate(
 ) -> None:
     """Fit the batch-time model to a measured vLLM run."""
     from qba_gym._files import check_new
-    from qba_gym.analysis import calibration, fitting, plots
+    from qba_gym.calibration import fitting, measured_run
+    from qba_gym.evaluation import plots
 
     out, plot = out and check_new(out, overwrite), plot and plots.check_plot_path(plot, overwrite)
     limits: dict[str, Any] = {
@@ -134,7 +135,7 @@ def calibrate(
         "max_running": max_running,
         "kv_capacity": kv_capacity,
     }
-    fit = calibration.calibrate(
+    fit = measured_run.calibrate(
         log,
         **limits,
         base_time=base_time,
@@ -187,9 +188,9 @@ def capacity(
 ) -> None:
     """Find the highest rate at which a policy attains an SLO."""
     from qba_gym._progress import progress_bar
-    from qba_gym.analysis import simulation, tables
-    from qba_gym.analysis import slo as search
     from qba_gym.cli.policy_names import TypedPolicies
+    from qba_gym.evaluation import capacity as search
+    from qba_gym.evaluation import simulation, tables
 
     if slo:
         keywords["objective"] = keywords.get("objective", {}) | {"slo": options.parse_settings(slo)}

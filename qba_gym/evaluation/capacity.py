@@ -12,9 +12,10 @@ import pandas as pd
 
 from qba_gym._checks import real_number
 from qba_gym._errors import InputError
-from qba_gym.analysis.agent import as_policy
-from qba_gym.analysis.comparison import interval
-from qba_gym.analysis.simulation import check_seeds, measure, run_episodes, warn_of_repeats
+from qba_gym.evaluation.comparison import interval
+from qba_gym.evaluation.simulation import check_seeds, measure, warn_of_repeats
+from qba_gym.policies.agent import as_policy
+from qba_gym.policies.playing import run_episodes
 from qba_gym.scenario import resolve
 from qba_gym.workloads.requests import REPORTING_SEEDS
 from qba_gym.workloads.source import Source

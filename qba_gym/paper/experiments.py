@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from qba_gym.analysis import surrogate
-from qba_gym.analysis.comparison import interval
+from qba_gym import surrogate
 from qba_gym.baselines.names import PAPER_RULES
+from qba_gym.evaluation.comparison import interval
 from qba_gym.scenario import resolve
 from qba_gym.workloads.source import Source
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from qba_gym._files import check_new
-from qba_gym.analysis.paper import experiments, figures
-from qba_gym.analysis.plots import save_figure
-from qba_gym.analysis.sweeps import sweep
-from qba_gym.analysis.tables import marked, write_table
 from qba_gym.baselines.names import PAPER_RULES
+from qba_gym.evaluation.plots import save_figure
+from qba_gym.evaluation.tables import marked, write_table
+from qba_gym.paper import experiments, figures
+from qba_gym.sweeps.grid import sweep
 from qba_gym.workloads.traces.errors import TraceError
 from qba_gym.workloads.traces.public import PUBLIC
 

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from qba_gym._errors import InputError
-from qba_gym.analysis.agent import Agent, as_policy, play
 from qba_gym.baselines.base import Baseline
 from qba_gym.engine.metrics import METRICS, SLO_METRICS
 from qba_gym.engine.simulator import Simulator
+from qba_gym.policies.agent import Policy, as_policy
+from qba_gym.policies.playing import run_episodes
 from qba_gym.scenario import resolve
 from qba_gym.workloads.requests import REPORTING_SEEDS, check_seed
 from qba_gym.workloads.source import Source
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MAX_SEEDS = 1_000_000
-Policy = Baseline | Agent
 
 
 class Run:
@@ -85,12 +85,6 @@ def tabulate(
                 rows.append({**identify(name, run, policy, seed, source), **metrics})
                 on_episode()
     return as_table(rows)
-
-
-def run_episodes(policy: Policy, source: Source, seeds: Sequence[int]) -> Iterator[tuple[Simulator, int]]:
-    if isinstance(policy, Agent):
-        return play(policy, source, seeds)
-    return ((policy._run(source.scenario, source.draw(seed)), 0) for seed in seeds)
 
 
 def measure(policy: Policy, source: Source, seeds: Sequence[int]) -> Iterator[dict[str, float]]:

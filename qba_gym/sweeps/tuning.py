@@ -9,14 +9,14 @@ import pandas as pd
 
 from qba_gym._checks import unknown
 from qba_gym._errors import InputError
-from qba_gym.analysis.simulation import check_seeds
-from qba_gym.analysis.sweeps import sweep
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import settings_of, with_settings
 from qba_gym.baselines.paper_rules import QBA
 from qba_gym.engine.metrics import HIGHER_IS_BETTER, METRICS, SLO_METRICS
 from qba_gym.envs.controls import GAMMA_VALUES, K_VALUES
+from qba_gym.evaluation.simulation import check_seeds
 from qba_gym.scenario import resolve
+from qba_gym.sweeps.grid import sweep
 from qba_gym.workloads.requests import REPORTING_SEEDS, VALIDATION_SEEDS
 
 DEFAULT_GRID = {

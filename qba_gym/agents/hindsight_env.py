@@ -28,7 +28,7 @@ _VALUE_SHARE = 0.2  # values are about this share of the reference's coming cost
 _IDLE_WAIT_BATCHES = 30  # keeps the unit of values above zero when nothing queues
 
 
-class CriticVecEnv(SchedulingVecEnv):
+class HindsightVecEnv(SchedulingVecEnv):
     """Observations are the env's own followed by hidden facts."""
 
     def __init__(
@@ -104,7 +104,7 @@ class CriticVecEnv(SchedulingVecEnv):
 class ScaledRolloutBuffer(RolloutBuffer):
     """Values and advantages in the env's `value_unit`, so that overloaded moments do not drown the rest."""
 
-    def __init__(self, *args: Any, env: CriticVecEnv, emphasis: float, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, env: HindsightVecEnv, emphasis: float, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._env, self._emphasis = env, emphasis
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from qba_gym._errors import InputError
 from qba_gym._files import PathLike, check_new, replacing
-from qba_gym.analysis.tables import display_names
+from qba_gym.evaluation.tables import display_names
 
 AXIS_LABELS = {
     "mean_wait": "Mean wait (s)",

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from qba_gym.analysis.agent import Agent
-from qba_gym.analysis.simulation import Policy, measure
 from qba_gym.baselines.base import Baseline
+from qba_gym.evaluation.simulation import measure
+from qba_gym.policies.agent import Agent, Policy
 from qba_gym.workloads.source import Source
 
 

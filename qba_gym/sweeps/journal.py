@@ -15,8 +15,8 @@ import numpy as np
 from qba_gym._checks import Settings
 from qba_gym._errors import InputError
 from qba_gym._files import check_version, write_file, writing
-from qba_gym.analysis.agent import Agent
 from qba_gym.baselines.base import Baseline
+from qba_gym.policies.agent import Agent
 from qba_gym.workloads.source import Source
 
 FORMAT_VERSION = 1

@@ -14,21 +14,20 @@ from qba_gym._checks import unknown
 from qba_gym._errors import InputError
 from qba_gym._files import PathLike
 from qba_gym._progress import progress_bar
-from qba_gym.analysis.agent import portable
-from qba_gym.analysis.blocks import run_block
-from qba_gym.analysis.journal import open_journal
-from qba_gym.analysis.simulation import (
-    Policy,
+from qba_gym.baselines.names import BASELINES, settings_of, with_settings
+from qba_gym.evaluation.simulation import (
     as_table,
     check_seeds,
     identify,
     name_policies,
     warn_of_repeats,
 )
-from qba_gym.analysis.tables import check_table_path, write_table
-from qba_gym.analysis.workers import run_tasks
-from qba_gym.baselines.names import BASELINES, settings_of, with_settings
+from qba_gym.evaluation.tables import check_table_path, write_table
+from qba_gym.policies.agent import Policy, portable
 from qba_gym.scenario import SECTIONS, SLO, Scenario, given_settings, resolve
+from qba_gym.sweeps.blocks import run_block
+from qba_gym.sweeps.journal import open_journal
+from qba_gym.sweeps.workers import run_tasks
 from qba_gym.workloads.requests import REPORTING_SEEDS
 from qba_gym.workloads.source import Source
 

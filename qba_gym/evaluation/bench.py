@@ -11,9 +11,9 @@ import gymnasium as gym
 import numpy as np
 
 from qba_gym._progress import progress_bar
-from qba_gym.analysis.simulation import simulate
 from qba_gym.baselines import QBA
 from qba_gym.envs.episodes import ADMISSION, SERVING, Episodes
+from qba_gym.evaluation.simulation import simulate
 
 _CARTPOLE = "CartPole-v1"
 _ENVS, _ACTIONS, _ROUNDS = 64, 1000, 10

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 
 from qba_gym._checks import real_number
 from qba_gym._errors import InputError
-from qba_gym.analysis.fitting import TIMES, Problem, replay, times_of
-from qba_gym.analysis.plots import STYLES, new_figure
+from qba_gym.calibration.fitting import TIMES, Problem, replay, times_of
+from qba_gym.evaluation.plots import STYLES, new_figure
 from qba_gym.scenario import Engine, Scenario, resolve
 from qba_gym.workloads.requests import Requests
 from qba_gym.workloads.traces.errors import TraceError

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from qba_gym.analysis.plots import STYLES, new_figure
-from qba_gym.analysis.simulation import simulate
 from qba_gym.baselines import FCFS
+from qba_gym.evaluation.plots import STYLES, new_figure
+from qba_gym.evaluation.simulation import simulate
 from qba_gym.scenario import Scenario
 from qba_gym.workloads.traces.formats import CORE
 from qba_gym.workloads.traces.reading import Trace

@@ -1,0 +1,1 @@
+"""Anything that schedules, baseline or agent, and how it plays an episode."""

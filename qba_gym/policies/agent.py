@@ -1,0 +1,108 @@
+"""A policy together with the env that it acts in."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import gymnasium as gym
+
+from qba_gym._errors import InputError
+from qba_gym.baselines.base import Baseline
+from qba_gym.baselines.binding import BoundBaseline
+from qba_gym.envs.episodes import SERVING, check_env_id
+from qba_gym.policies import sb3_models
+from qba_gym.scenario import KEYWORDS
+
+
+class Agent:
+    """Anything with SB3's `predict`, or a function from observation to action, with the env it acts in.
+
+    `env_kwargs` are the env's options, such as `controls`. A scenario among them is ignored, because the
+    scenario of the `simulate` or `evaluate` call holds for every policy. `wrappers` are applied in order;
+    each takes an env and returns one.
+    """
+
+    def __init__(
+        self,
+        policy: Any,
+        env_id: str = SERVING,
+        env_kwargs: Mapping[str, Any] | None = None,
+        wrappers: Sequence[Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]] = (),
+    ) -> None:
+        if isinstance(policy, type) or not (hasattr(policy, "predict") or callable(policy)):
+            raise InputError(
+                "an Agent needs an object with predict, or a function of the observation, not "
+                f"{policy!r:.80}. Baselines need no Agent: pass them as they are"
+            )
+        is_model = sb3_models.is_model(policy)
+        if is_model and not wrappers:
+            sb3_models.refuse_normalised(policy)
+        if env_kwargs is None and not wrappers:  # a policy that knows its env is not put in the default one
+            if isinstance(policy, BoundBaseline):
+                env_id, env_kwargs, wrappers = policy._acts_in
+            elif is_model and policy.get_env() is not None:
+                env_id, env_kwargs, wrappers = sb3_models.env_of(policy)
+        self.policy = policy
+        self.env_id = check_env_id(env_id)
+        self.env_kwargs = dict(env_kwargs or {})
+        self.wrappers = (wrappers,) if callable(wrappers) else tuple(wrappers)
+
+    def predict(
+        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
+    ) -> tuple[Any, Any]:
+        """The action, and a recurrent policy's next state, as in SB3."""
+        offered = {"state": state, "episode_start": episode_start, "deterministic": deterministic}
+        return caller_of(self.policy)(observation, offered)
+
+    def make_env(self, **scenario: Any) -> gym.Env[Any, Any]:
+        """The agent's env, wrapped, on the given scenario (default: the paper's)."""
+        env = gym.make(self.env_id, **self.env_options(), **scenario)
+        for wrapper in self.wrappers:
+            env = wrapper(env)
+        return env
+
+    def env_options(self) -> dict[str, Any]:
+        """`env_kwargs` without the scenario and the render mode."""
+        return {key: value for key, value in self.env_kwargs.items() if key not in (*KEYWORDS, "render_mode")}
+
+
+Policy = Baseline | Agent
+
+
+def as_policy(policy: Any) -> Policy:
+    if isinstance(policy, Baseline | Agent):
+        return policy
+    if sb3_models.is_model(policy):
+        return Agent(policy, *sb3_models.env_of(policy))
+    if isinstance(policy, type) and issubclass(policy, Baseline):
+        raise InputError(f"{policy.__name__} is a class; call it, as in {policy.__name__}()")
+    raise InputError(
+        f"{policy!r:.80} is not a policy. Give a baseline such as QBA() (unbound), "
+        "qba_gym.agents.load(name), or qba_gym.Agent(policy, env_id=..., env_kwargs=...)"
+    )
+
+
+def portable(policy: Policy) -> Policy:
+    """The policy without an SB3 model's env and buffers, to send to another process."""
+    if isinstance(policy, Agent) and sb3_models.is_model(policy.policy):
+        return Agent(policy.policy.policy, policy.env_id, policy.env_options(), policy.wrappers)
+    return policy
+
+
+def caller_of(policy: Any) -> Callable[[Any, Mapping[str, Any]], tuple[Any, Any]]:
+    """Call a policy with those of the offered keywords that it takes."""
+    if not hasattr(policy, "predict"):
+        return lambda observation, _: (policy(observation), None)
+    parameters = inspect.signature(policy.predict).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    accepted = {*parameters, *(("state", "episode_start", "deterministic") if takes_any else ())}
+
+    def call(observation: Any, offered: Mapping[str, Any]) -> tuple[Any, Any]:
+        result = policy.predict(
+            observation, **{key: value for key, value in offered.items() if key in accepted}
+        )
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise InputError("predict must return (action, state), as in SB3; or give Agent a plain function")
+        return result
+
+    return call

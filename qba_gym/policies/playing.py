@@ -1,0 +1,105 @@
+"""Playing a policy's episodes to their end."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from qba_gym._errors import InputError
+from qba_gym.engine.simulator import Simulator
+from qba_gym.envs.episodes import Episodes
+from qba_gym.policies import sb3_models
+from qba_gym.policies.agent import Agent, Policy, caller_of
+from qba_gym.workloads.source import Source
+
+_BATCH_EPISODES, _BATCH_REQUESTS = 128, 2_000_000
+
+
+def run_episodes(policy: Policy, source: Source, seeds: Sequence[int]) -> Iterator[tuple[Simulator, int]]:
+    """Play one episode per seed. Yields each finished simulation and its slot, valid until the next."""
+    if isinstance(policy, Agent):
+        return _play_agent(policy, source, seeds)
+    return ((policy._run(source.scenario, source.draw(seed)), 0) for seed in seeds)
+
+
+def _play_agent(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterator[tuple[Simulator, int]]:
+    # Other policies may keep state, or mistake a batch for one observation, so they play alone.
+    batched = sb3_models.is_model(agent.policy) or sb3_models.is_policy_network(agent.policy)
+    batched = batched or getattr(agent.policy, "_acts_on_batches", False)
+    together = max(1, min(_BATCH_EPISODES, _BATCH_REQUESTS // source.episode_length)) if batched else 1
+    for first in range(0, len(seeds), together):
+        group = seeds[first : first + together]
+        if batched and not agent.wrappers:
+            yield from _play_natively(agent, source, group)
+        else:
+            yield from _play_wrapped(agent, source, group, batched)
+
+
+def _play_natively(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterator[tuple[Simulator, int]]:
+    episodes = Episodes(agent.env_id, len(seeds), {**agent.env_options(), "scenario": source})
+    _check_spaces(agent, episodes.observation_space(), episodes.action_space())
+    observations = episodes.empty_observations()
+    for slot, seed in enumerate(seeds):
+        episodes.reset(slot, observations[slot], seed)
+    act = caller_of(agent.policy)
+    offered = {"state": None, "episode_start": np.ones(len(seeds), bool), "deterministic": True}
+    over: Sequence[int] = ()
+    while len(over) < len(seeds):
+        if not episodes.controls:
+            offered["action_masks"] = episodes.action_masks()
+        actions, offered["state"] = act(observations, offered)
+        offered["episode_start"] = np.zeros(len(seeds), bool)
+        observations, _, _, over = episodes.step(actions)
+    return ((episodes.simulator, slot) for slot in range(len(seeds)))
+
+
+def _play_wrapped(
+    agent: Agent, source: Source, seeds: Sequence[int], batched: bool
+) -> Iterator[tuple[Simulator, int]]:
+    envs = [agent.make_env(scenario=source) for _ in seeds]
+    cores: list[Episodes] = [env.unwrapped._episodes for env in envs]  # type: ignore[attr-defined]
+    _check_spaces(agent, envs[0].observation_space, envs[0].action_space)
+    observations = [
+        env.reset(seed=seed, options={"workload_seed": seed})[0]
+        for env, seed in zip(envs, seeds, strict=True)
+    ]
+    act = caller_of(agent.policy)
+    offered = {"state": None, "episode_start": np.ones(len(seeds), bool), "deterministic": True}
+    playing = set(range(len(seeds)))
+    while playing:
+        if not cores[0].controls:
+            masks = np.concatenate([core.action_masks() for core in cores])
+            offered["action_masks"] = masks if batched else masks[0]
+        actions, offered["state"] = act(_stack(observations) if batched else observations[0], offered)
+        offered["episode_start"] = np.zeros(len(seeds), bool)
+        for slot in tuple(playing):
+            observations[slot], _, terminated, truncated, _ = envs[slot].step(
+                actions[slot] if batched else actions
+            )
+            if terminated or truncated:
+                playing.remove(slot)
+    for env, core in zip(envs, cores, strict=True):
+        env.close()
+        state = core.simulator[0].state
+        if state["finished"] < state["size"]:
+            raise InputError(
+                "a wrapper ended the episode before all requests had finished; remove it for evaluation"
+            )
+        yield core.simulator, 0
+
+
+def _stack(observations: list[Any]) -> Any:
+    if isinstance(observations[0], dict):
+        return {key: np.stack([observation[key] for observation in observations]) for key in observations[0]}
+    return np.stack(observations)
+
+
+def _check_spaces(agent: Agent, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
+    for name, space in (("observation_space", observation_space), ("action_space", action_space)):
+        trained_on = getattr(agent.policy, name, space)
+        if trained_on != space:
+            raise InputError(
+                f"the policy's {name} is {trained_on}, but its env's is {space}; give Agent the env_id, "
+                "env_kwargs and wrappers that it was trained with"
+            )

@@ -1,0 +1,1 @@
+"""Many episodes over a grid of settings: in parallel, resumable, and to tune a baseline."""
