@@ -13,7 +13,7 @@ from qba_gym.agents.recipe import Recipe
 from qba_gym.agents.run_folder import Progress
 from qba_gym.baselines.names import PAPER_RULES, label_of, parse_baseline
 from qba_gym.envs.controls import Controls
-from qba_gym.evaluation.simulation import mean_metrics
+from qba_gym.evaluation.measuring import mean_metrics
 from qba_gym.policies.agent import Agent
 from qba_gym.workloads.requests import VALIDATION_SEEDS
 from qba_gym.workloads.source import Source

@@ -1,6 +1,5 @@
 """A baseline as the actions of one particular env."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from qba_gym._errors import InputError
 from qba_gym.engine import candidates
 from qba_gym.envs.episodes import Episodes
+from qba_gym.envs.layers import episodes_of, layers_of
 from qba_gym.envs.wrappers import BoxAction, FlatAction
 
 _LONG_IS_OLDEST = candidates.NAMES.index("long_is_oldest")
@@ -68,30 +68,20 @@ class BoundBaseline:
 
 def _look_inside(env: Any) -> tuple[Episodes, list[FlatAction | BoxAction], bool]:
     """The core under all layers, our action wrappers among them, and whether any changes observations."""
-    action_wrappers, changes_observations = [], False
-    while not isinstance(vars(env).get("_episodes"), Episodes):
-        if isinstance(env, FlatAction | BoxAction):
-            action_wrappers.append(env)
-        elif isinstance(env, gym.ActionWrapper | gym.vector.VectorActionWrapper):
+    action_wrappers: list[FlatAction | BoxAction] = []
+    changes_observations = False
+    for layer in layers_of(env):
+        if episodes := episodes_of(layer):
+            return episodes, action_wrappers, changes_observations
+        if isinstance(layer, FlatAction | BoxAction):
+            action_wrappers.append(layer)
+        elif isinstance(layer, gym.ActionWrapper | gym.vector.VectorActionWrapper):
             raise InputError(
-                f"cannot tell what actions mean through {type(env).__name__}; bind to the env inside it"
+                f"cannot tell what actions mean through {type(layer).__name__}; bind to the env inside it"
             )
-        changes_observations |= isinstance(env, gym.ObservationWrapper | gym.vector.VectorObservationWrapper)
-        changes_observations |= bool(vars(env).get("norm_obs")) or "stacked_obs" in vars(env)
-        layers = vars(env)
-        inner = layers.get("env") or layers.get("venv") or next(iter(layers.get("envs", ())), None)
-        if inner is None and "remotes" in layers:  # SB3's SubprocVecEnv
-            inner = gym.make(_own_wrappers_only(env.get_attr("spec", 0)[0]))
-        if inner is None:
-            raise InputError(
-                f"bind needs a qba-gym env in this process, not {env!r:.80}; make one with gym.make"
-            )
-        env = inner
-    return env._episodes, action_wrappers, changes_observations
-
-
-def _own_wrappers_only(spec: Any) -> Any:
-    if spec is None:
-        raise InputError("the env in the subprocess has no spec; make it with gym.make")
-    kept = tuple(wrapper for wrapper in spec.additional_wrappers if wrapper.kwargs is not None)
-    return dataclasses.replace(spec, additional_wrappers=kept)
+        changes_observations |= isinstance(
+            layer, gym.ObservationWrapper | gym.vector.VectorObservationWrapper
+        )
+        changes_observations |= bool(vars(layer).get("norm_obs")) or "stacked_obs" in vars(layer)
+        env = layer
+    raise InputError(f"bind needs a qba-gym env in this process, not {env!r:.80}; make one with gym.make")

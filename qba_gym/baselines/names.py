@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from qba_gym._assignments import assignments
 from qba_gym._checks import unknown
 from qba_gym._errors import InputError
 from qba_gym.baselines.base import Baseline
@@ -30,8 +31,8 @@ def parse_baseline(text: str) -> Baseline:
         raise InputError(unknown("baseline", name, BASELINES))
     settings: dict[str, float] = {}
     for assignment in filter(None, listed.split(",")):
-        key, _, value = (part.strip() for part in assignment.partition("="))
         try:
+            [(key, value)] = assignments([assignment]).items()
             settings[key] = int(value) if value.isdigit() else float(value)
         except ValueError:
             raise InputError(

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from qba_gym._assignments import assignments
 from qba_gym._errors import InputError
 
 SEEDS_HELP = "Workload seeds: ranges with both ends, or single seeds, separated by commas."
@@ -93,20 +94,6 @@ def with_scenario(command: Callable[..., None]) -> Callable[..., None]:
     run.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
     return run
-
-
-def assignments(texts: Iterable[str] | None) -> dict[str, str]:
-    """Each KEY=VALUE, where one text may hold several, separated by commas."""
-    pairs: dict[str, str] = {}
-    for text in texts or ():
-        for part in [text] if re.search(r"[{'\"]", text) else re.split(r",(?=\s*[A-Za-z_][\w.]*=)", text):
-            key, equals, value = (piece.strip() for piece in part.partition("="))
-            if not (key and equals and value):
-                raise InputError(f"cannot read {part!r}; write KEY=VALUE")
-            if key in pairs:
-                raise InputError(f"{key} is given twice; keep one")
-            pairs[key] = value
-    return pairs
 
 
 def parse_settings(texts: Iterable[str]) -> dict[str, Any]:

@@ -4,13 +4,13 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from qba_gym._assignments import assignments
 from qba_gym._checks import unknown
 from qba_gym._errors import InputError
 from qba_gym._files import as_path
 from qba_gym.agents import store
 from qba_gym.baselines import names
 from qba_gym.baselines.base import Baseline
-from qba_gym.cli.options import assignments
 from qba_gym.scenario import Scenario, resolve
 from qba_gym.workloads.source import Source
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from qba_gym._assignments import assignments
 from qba_gym.cli import options, output
 from qba_gym.cli.options import (
     Columns,
@@ -48,7 +49,7 @@ def trace(
     plot = plot and plots.check_plot_path(plot, overwrite)
     resolved = resolve(scenario, engine=options.parse_settings(engine or ()))
     read = reading.read_trace(
-        file, reading.Options(options.assignments(columns) or None, time_unit, day_first, decimal)
+        file, reading.Options(assignments(columns) or None, time_unit, day_first, decimal)
     )
     if read.notes:
         warnings.warn(f"{read.name}: {'; '.join(read.notes)}", stacklevel=1)
@@ -140,7 +141,7 @@ def calibrate(
         **limits,
         base_time=base_time,
         holdout=holdout,
-        columns=options.assignments(columns) or None,
+        columns=assignments(columns) or None,
         time_unit=time_unit,
         day_first=day_first,
         decimal=decimal,

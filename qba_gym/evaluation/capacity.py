@@ -7,15 +7,16 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from qba_gym._checks import real_number
 from qba_gym._errors import InputError
 from qba_gym.evaluation.comparison import interval
-from qba_gym.evaluation.simulation import check_seeds, measure, warn_of_repeats
+from qba_gym.evaluation.measuring import measure
+from qba_gym.evaluation.repeats import samples_of, warn_of_repeats
+from qba_gym.evaluation.saturation import saturation_rate
+from qba_gym.evaluation.simulation import check_seeds
 from qba_gym.policies.agent import as_policy
-from qba_gym.policies.playing import run_episodes
 from qba_gym.scenario import resolve
 from qba_gym.workloads.requests import REPORTING_SEEDS
 from qba_gym.workloads.source import Source
@@ -68,10 +69,7 @@ def capacity(
         raise InputError("capacity needs an SLO; set objective.slo, such as {'ttft': 2.0, 'tpot': 0.05}")
     flooded = Source(resolve(base, workload={"rate": _FLOOD_RATE}))
     warn_of_repeats(flooded, seeds)
-    samples = [flooded.windows.index(seed) if flooded.windows else seed for seed in seeds]
-    distinct = list(dict(zip(samples, seeds, strict=True)).values())
-    spans = [simulator[slot].state["clock"] for simulator, slot in run_episodes(policy, flooded, distinct)]
-    saturation = flooded.episode_length / float(np.mean(spans))
+    samples, saturation = samples_of(flooded, seeds), saturation_rate(policy, flooded, seeds)
 
     @functools.cache
     def attainment(rate: float) -> tuple[float, float, float]:
@@ -81,7 +79,7 @@ def capacity(
         return interval(shares.groupby(samples).mean().to_numpy())
 
     rate = _highest(lambda rate: attainment(rate)[0] >= target, saturation)
-    if not 0 < rate < math.inf or len(distinct) < 2:
+    if not 0 < rate < math.inf or len(set(samples)) < 2:
         return Capacity(rate or None, math.nan, math.nan, saturation, target)
     low = _highest(lambda rate: attainment(rate)[1] >= target, saturation)
     high = _highest(lambda rate: attainment(rate)[2] >= target, saturation)

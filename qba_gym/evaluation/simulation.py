@@ -1,8 +1,7 @@
 """Running policies: one episode in detail, or many into a table."""
 
 import functools
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +10,8 @@ from qba_gym._errors import InputError
 from qba_gym.baselines.base import Baseline
 from qba_gym.engine.metrics import METRICS, SLO_METRICS
 from qba_gym.engine.simulator import Simulator
+from qba_gym.evaluation.measuring import measure
+from qba_gym.evaluation.repeats import warn_of_repeats
 from qba_gym.policies.agent import Policy, as_policy
 from qba_gym.policies.playing import run_episodes
 from qba_gym.scenario import resolve
@@ -87,30 +88,6 @@ def tabulate(
     return as_table(rows)
 
 
-def measure(policy: Policy, source: Source, seeds: Sequence[int]) -> Iterator[dict[str, float]]:
-    """The metrics for each seed. Seeds that give the very same episode are run once."""
-    distinct: dict[Any, int] = {}
-    for seed in seeds:
-        distinct.setdefault(source.episode_key(seed), seed)
-    finished, known = run_episodes(policy, source, list(distinct.values())), {}
-    for seed in seeds:
-        if (key := source.episode_key(seed)) not in known:
-            simulator, slot = next(finished)
-            known[key] = simulator.metrics(slot)
-        yield known[key]
-
-
-def mean_metrics(policy: Policy, source: Source, seeds: Sequence[int]) -> dict[str, float]:
-    """Each metric's mean over the distinct episodes in which it is defined."""
-    episodes = list(
-        measure(policy, source, list({source.episode_key(seed): seed for seed in seeds}.values()))
-    )
-    names = dict.fromkeys(name for metrics in episodes for name in metrics)
-    return {
-        name: float(np.mean([metrics[name] for metrics in episodes if name in metrics])) for name in names
-    }
-
-
 def identify(name: str, run: int, policy: Policy, seed: int, source: Source) -> dict[str, Any]:
     """The columns that say which episode a row is."""
     window = source.windows.index(seed) if source.windows else None
@@ -166,12 +143,3 @@ def check_seeds(seeds: Iterable[int]) -> list[int]:
     if len(set(checked)) < len(checked):
         raise InputError("seeds has repeats, which would count one workload twice; give each seed once")
     return checked
-
-
-def warn_of_repeats(source: Source, seeds: Sequence[int]) -> None:
-    if source.windows and (windows := len({source.windows.index(seed) for seed in seeds})) < len(seeds):
-        warnings.warn(
-            f"{len(seeds)} seeds repeat the same {windows} window(s) of the trace, so they are {windows} "
-            "independent sample(s); a lower workload.requests gives more windows",
-            stacklevel=4,
-        )

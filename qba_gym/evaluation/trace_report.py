@@ -8,10 +8,13 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from qba_gym._errors import InputError
 from qba_gym.baselines import FCFS
 from qba_gym.evaluation.plots import STYLES, new_figure
-from qba_gym.evaluation.simulation import simulate
-from qba_gym.scenario import Scenario
+from qba_gym.evaluation.saturation import saturation_rate
+from qba_gym.scenario import Scenario, resolve
+from qba_gym.workloads.requests import REPORTING_SEEDS
+from qba_gym.workloads.source import Source
 from qba_gym.workloads.traces.formats import CORE
 from qba_gym.workloads.traces.reading import Trace
 
@@ -40,9 +43,9 @@ def describe(trace: Trace, scenario: Scenario) -> dict[str, Any]:
         report[name] = {"sum": int(columns[name].sum()), "mean": float(columns[name].mean()), **levels}
 
     scale = _suitable_scale(trace, scenario)
-    saturation = _saturation(trace, scenario, scale, scenario.workload.max_tokens)
+    saturation = _sample_saturation(trace, scenario, scale, scenario.workload.max_tokens)
     report["suggested"] = {"token_scale": scale, "rate": saturation and _two_digits(TARGET_LOAD * saturation)}
-    as_it_is = _saturation(trace, scenario, 1.0, None)
+    as_it_is = _sample_saturation(trace, scenario, 1.0, None)
     report["offered_load"] = report["rate"] / as_it_is if as_it_is and "rate" in report else None
     return report
 
@@ -60,7 +63,9 @@ def _suitable_scale(trace: Trace, scenario: Scenario) -> float:
     return _two_digits(max(min(scales), 1e-9))
 
 
-def _saturation(trace: Trace, scenario: Scenario, scale: float, max_tokens: int | None) -> float | None:
+def _sample_saturation(
+    trace: Trace, scenario: Scenario, scale: float, max_tokens: int | None
+) -> float | None:
     """Requests a second that FCFS finishes when an even sample of them all wait. None if some cannot fit."""
     count = len(trace.columns["prompt_tokens"])
     rows = np.linspace(0, count - 1, min(count, _SAMPLE)).astype(int)
@@ -69,10 +74,10 @@ def _saturation(trace: Trace, scenario: Scenario, scale: float, max_tokens: int 
     workload = {"trace": sample, "token_scale": scale, "max_tokens": max_tokens}
     try:
         with warnings.catch_warnings(action="ignore"):
-            run = simulate(FCFS(), workload=workload, engine=dict(scenario.engine))
-    except ValueError:
+            flooded = Source(resolve(workload=workload, engine=dict(scenario.engine)))
+            return saturation_rate(FCFS(), flooded, REPORTING_SEEDS[:1])
+    except InputError:
         return None
-    return _SAMPLE / run.requests["finish"].max()
 
 
 def _two_digits(value: float) -> float:

@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from qba_gym._errors import InputError
+from qba_gym.baselines.base import Baseline
 from qba_gym.engine.simulator import Simulator
 from qba_gym.envs.episodes import Episodes
 from qba_gym.policies import sb3_models
@@ -20,7 +21,17 @@ def run_episodes(policy: Policy, source: Source, seeds: Sequence[int]) -> Iterat
     """Play one episode per seed. Yields each finished simulation and its slot, valid until the next."""
     if isinstance(policy, Agent):
         return _play_agent(policy, source, seeds)
-    return ((policy._run(source.scenario, source.draw(seed)), 0) for seed in seeds)
+    return (finished for seed in seeds for finished in run_baselines([policy], source, seed))
+
+
+def run_baselines(
+    baselines: Sequence[Baseline], source: Source, seed: int
+) -> Iterator[tuple[Simulator, int]]:
+    """Each baseline's finished simulation, and its slot, on one draw of the seed's workload."""
+    if baselines:
+        requests = source.draw(seed)
+        for baseline in baselines:
+            yield baseline._run(source.scenario, requests), 0
 
 
 def _play_agent(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterator[tuple[Simulator, int]]:

@@ -6,7 +6,7 @@ from typing import Any
 from gymnasium.envs.registration import load_env_creator
 
 from qba_gym._errors import InputError
-from qba_gym.envs.episodes import Episodes
+from qba_gym.envs.layers import episodes_of, layers_of
 
 _HARMLESS_WRAPPERS = (
     *(
@@ -50,14 +50,14 @@ def env_of(model: Any) -> tuple[str, dict[str, Any], list[Any]]:
             f"{reason}, so say how it acts: qba_gym.Agent(model, env_id=..., env_kwargs=..., wrappers=...)"
         )
 
-    env = model.get_env()
-    if env is None:
+    if model.get_env() is None:
         raise refuse("this model has no env attached")
-    while hasattr(env, "venv"):
+    for env in layers_of(model.get_env()):
+        if not hasattr(env, "venv"):  # below the VecEnv wrappers, the spec lists the rest
+            break
         if type(env).__name__ not in (*_HARMLESS_WRAPPERS, "VecNormalize"):
             raise refuse(f"this model was trained through {type(env).__name__}")
-        env = env.venv
-    if isinstance(episodes := vars(env).get("_episodes"), Episodes):
+    if episodes := episodes_of(env):
         return episodes.env_id, episodes.options, []
     spec = None if getattr(env, "closed", False) else env.get_attr("spec", 0)[0]
     if spec is None or not str(spec.entry_point).startswith("qba_gym."):

@@ -15,17 +15,17 @@ from qba_gym._errors import InputError
 from qba_gym._files import PathLike
 from qba_gym._progress import progress_bar
 from qba_gym.baselines.names import BASELINES, settings_of, with_settings
+from qba_gym.evaluation.measuring import measure_all
+from qba_gym.evaluation.repeats import warn_of_repeats
 from qba_gym.evaluation.simulation import (
     as_table,
     check_seeds,
     identify,
     name_policies,
-    warn_of_repeats,
 )
 from qba_gym.evaluation.tables import check_table_path, write_table
 from qba_gym.policies.agent import Policy, portable
 from qba_gym.scenario import SECTIONS, SLO, Scenario, given_settings, resolve
-from qba_gym.sweeps.blocks import run_block
 from qba_gym.sweeps.journal import open_journal
 from qba_gym.sweeps.workers import run_tasks
 from qba_gym.workloads.requests import REPORTING_SEEDS
@@ -86,7 +86,7 @@ def sweep(
         journal = path and stack.enter_context(open_journal(path, [labels, runnable, sources, seeds]))
         results = dict(journal.finished) if journal else {}
         tasks = {
-            key: functools.partial(run_block, sources[point].narrowed_to(block), runnable, block)
+            key: functools.partial(measure_all, runnable, sources[point].narrowed_to(block), block)
             for key, (point, block) in enumerate(blocks)
             if key not in results
         }
