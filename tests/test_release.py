@@ -34,7 +34,7 @@ def test_the_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
     [wheel] = tmp_path.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0] for name in names} == {"qba_gym", f"qba_gym-{qba_gym.__version__}.dist-info"}
-    assert {"py.typed", "LICENSE"} <= {name.split("/")[-1] for name in names}
+    assert {"py.typed", "__init__.pyi", "LICENSE"} <= {name.split("/")[-1] for name in names}
     site = tmp_path / "site"
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-index", "--target", site, wheel],

@@ -1,0 +1,33 @@
+"""What `import qba_gym` offers, and what it leaves unloaded."""
+
+import subprocess
+import sys
+
+PUBLIC = [
+    *("Agent", "TraceError", "agents", "baselines", "calibrate", "capacity", "compare", "envs", "evaluate"),
+    *("load_trace", "scenario", "simulate", "surrogate", "sweep", "tune"),
+]
+
+
+def printed_by(code):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+
+
+def test_the_public_names_are_listed_and_no_submodule_shadows_one():
+    code = """
+import qba_gym, qba_gym.calibration.measured_run, qba_gym.evaluation.capacity, qba_gym.sweeps.tuning
+from qba_gym import *
+print(qba_gym.__all__, dir(qba_gym), [name for name in qba_gym.__all__ if not callable(globals()[name])])
+"""
+    assert (
+        printed_by(code) == f"{PUBLIC} {PUBLIC} {['agents', 'baselines', 'envs', 'scenario', 'surrogate']}\n"
+    )
+
+
+def test_envs_and_sweep_workers_load_neither_pandas_nor_torch():
+    code = """
+import sys, gymnasium, qba_gym.sweeps.workers, qba_gym.evaluation.measuring
+gymnasium.make("QBAServing-v0")
+print({"pandas", "torch"} & set(sys.modules))
+"""
+    assert printed_by(code) == "set()\n"
