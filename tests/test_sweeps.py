@@ -10,6 +10,10 @@ from conftest import ROOT
 
 import qba_gym
 from qba_gym.baselines import AA, FCFS, QBA, Priority
+from qba_gym.envs import FlatAction
+from qba_gym.evaluation.measuring import measure_all
+from qba_gym.scenario import resolve
+from qba_gym.workloads.source import Source
 
 SMALL = {"workload": {"requests": 100}}
 GRID = {"workload.rate": [40, 80], "policy.k": [1, 9]}
@@ -71,6 +75,25 @@ def test_serial_joblib_and_dask_agree_even_if_a_worker_dies(tmp_path):
         )
     assert (tmp_path / "joblib").exists()
     assert (tmp_path / "dask").exists()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_worker_plays_a_wrapped_agent_without_the_trace_or_its_warnings(tmp_path):
+    trace = tmp_path / "trace.csv"
+    qba_gym.simulate(QBA(), **SMALL).requests.iloc[:, :3].to_csv(trace, index=False)
+    with pytest.warns(UserWarning, match="clipped"):
+        source = Source(resolve(workload={"trace": trace, "requests": 50, "max_tokens": 100}))
+    narrowed, seen = source.narrowed_to([1, 2]), []
+    trace.unlink()
+
+    def noting(env):
+        seen.extend([env.unwrapped.scenario, env.spec.kwargs["scenario"]])
+        return env
+
+    agent = qba_gym.Agent(lambda _: 0, wrappers=[noting, FlatAction])
+    played, expected = measure_all([agent, FCFS()], narrowed, [1, 2])
+    assert played == expected
+    assert seen == [narrowed.scenario] * 4
 
 
 def test_a_killed_sweep_keeps_its_work_and_resumes_only_under_the_same_settings(tmp_path):

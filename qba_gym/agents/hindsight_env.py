@@ -22,6 +22,7 @@ from qba_gym.engine import hindsight
 from qba_gym.engine.hindsight import COST, FACTS, FAR_COST, FIRST_FACT, NEAR_COST, WORK_FACTS
 from qba_gym.engine.state import work_of
 from qba_gym.workloads.requests import Requests
+from qba_gym.workloads.source import Source
 
 _HIDDEN = 3 * FACTS + 3
 _VALUE_SHARE = 0.2  # values are about this share of the reference's coming cost
@@ -32,9 +33,15 @@ class HindsightVecEnv(SchedulingVecEnv):
     """Observations are the env's own followed by hidden facts."""
 
     def __init__(
-        self, env_id: str, count: int, keywords: Mapping[str, Any], reference: Baseline, discount: float
+        self,
+        env_id: str,
+        count: int,
+        keywords: Mapping[str, Any],
+        reference: Baseline,
+        discount: float,
+        source: Source | None = None,
     ) -> None:
-        super().__init__(env_id, count, keywords)
+        super().__init__(env_id, count, keywords, source)
         self.visible = len(self.observation_names)
         self.observation_space = spaces.Box(-np.inf, np.inf, (self.visible + _HIDDEN,), np.float32)
         self.seconds_spent = 0.0

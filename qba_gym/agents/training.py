@@ -107,9 +107,10 @@ class _Trainer(BaseCallback):
         self.env = HindsightVecEnv(
             recipe.env_id,
             ppo.envs,
-            {**recipe.env, "scenario": source},
+            recipe.env,
             parse_baseline(recipe.reference),
             ppo.discount,
+            source,
         )
         self.validator = Validator(recipe, source, self.env._episodes.controls)
         self.ppo = stable_baselines3.PPO(

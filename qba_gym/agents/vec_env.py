@@ -13,15 +13,18 @@ from qba_gym.envs.episodes import Episodes, workload_seeds
 from qba_gym.envs.render import RENDER_MODES, check_render_mode, render
 from qba_gym.envs.view import view_of
 from qba_gym.workloads.requests import Requests
+from qba_gym.workloads.source import Source
 
 
 class SchedulingVecEnv(VecEnv):
     """Resets within the step that ends an episode, and reports it as `Monitor` would."""
 
-    def __init__(self, env_id: str, count: int, keywords: Mapping[str, Any]) -> None:
+    def __init__(
+        self, env_id: str, count: int, keywords: Mapping[str, Any], source: Source | None = None
+    ) -> None:
         keywords = dict(keywords)
         self.render_mode = check_render_mode(keywords.pop("render_mode", None))
-        self._episodes = episodes = Episodes(env_id, count, keywords)
+        self._episodes = episodes = Episodes(env_id, count, keywords, source)
         self.num_envs = episodes.count
         self.scenario, self.observation_names = episodes.source.scenario, episodes.observation_names
         super().__init__(episodes.count, episodes.observation_space(), episodes.action_space())

@@ -33,7 +33,10 @@ def check_env_id(env_id: Any) -> str:
 
 
 class Episodes:
-    def __init__(self, env_id: str, count: int, keywords: Mapping[str, Any]) -> None:
+    def __init__(
+        self, env_id: str, count: int, keywords: Mapping[str, Any], source: Source | None = None
+    ) -> None:
+        """A given `source` replaces the scenario keywords."""
         self.env_id = check_env_id(env_id)
         self.count = whole_number("the number of envs", count, 1, MAX_SLOTS)
         self.options = {key: value for key, value in keywords.items() if key in OPTIONS[self.env_id]}
@@ -49,8 +52,7 @@ class Episodes:
         self.hold = _hold_of(self.options)
         self.observation_names = candidates.NAMES if picks else tuple(observe.SCALES)
         self.action_sizes = np.array(self.controls.sizes if self.controls else [candidates.COUNT], np.int64)
-        shared = rest.get("scenario")  # evaluation passes its open Source, so that a trace is read once
-        self.source = shared if isinstance(shared, Source) else Source(resolve(**rest))
+        self.source = source or Source(resolve(**rest))
         setting = self.controls.initial if self.controls else Setting(PICKED)
         self.simulator = Simulator(
             self.source.scenario, self.source.episode_length, setting, count, observed=True

@@ -56,7 +56,10 @@ class Agent:
 
     def make_env(self, **scenario: Any) -> gym.Env[Any, Any]:
         """The agent's env, wrapped, on the given scenario (default: the paper's)."""
-        env = gym.make(self.env_id, **self.env_options(), **scenario)
+        return self.wrap(gym.make(self.env_id, **self.env_options(), **scenario))
+
+    def wrap(self, env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
+        """`env` inside the agent's wrappers."""
         for wrapper in self.wrappers:
             env = wrapper(env)
         return env

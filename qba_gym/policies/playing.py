@@ -10,6 +10,8 @@ from qba_gym._errors import InputError
 from qba_gym.baselines.base import Baseline
 from qba_gym.engine.simulator import Simulator
 from qba_gym.envs.episodes import Episodes
+from qba_gym.envs.from_source import env_from_source
+from qba_gym.envs.layers import episodes_of
 from qba_gym.policies import sb3_models
 from qba_gym.policies.agent import Agent, Policy, caller_of
 from qba_gym.workloads.source import Source
@@ -48,7 +50,7 @@ def _play_agent(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterator[
 
 
 def _play_natively(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterator[tuple[Simulator, int]]:
-    episodes = Episodes(agent.env_id, len(seeds), {**agent.env_options(), "scenario": source})
+    episodes = Episodes(agent.env_id, len(seeds), agent.env_options(), source)
     _check_spaces(agent, episodes.observation_space(), episodes.action_space())
     observations = episodes.empty_observations()
     for slot, seed in enumerate(seeds):
@@ -68,8 +70,8 @@ def _play_natively(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterat
 def _play_wrapped(
     agent: Agent, source: Source, seeds: Sequence[int], batched: bool
 ) -> Iterator[tuple[Simulator, int]]:
-    envs = [agent.make_env(scenario=source) for _ in seeds]
-    cores: list[Episodes] = [env.unwrapped._episodes for env in envs]  # type: ignore[attr-defined]
+    envs = [agent.wrap(env_from_source(agent.env_id, agent.env_options(), source)) for _ in seeds]
+    cores = [core for env in envs if (core := episodes_of(env.unwrapped))]
     _check_spaces(agent, envs[0].observation_space, envs[0].action_space)
     observations = [
         env.reset(seed=seed, options={"workload_seed": seed})[0]
