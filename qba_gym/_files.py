@@ -18,7 +18,10 @@ _MAX_SETTINGS_BYTES = 16 << 20
 
 def as_path(path: PathLike) -> Path:
     """With ~ expanded where it names a home. `Path.expanduser` raises on a file such as ~$log.csv."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111
+    try:
+        return Path(os.path.expanduser(path))  # noqa: PTH111
+    except ValueError:  # a null byte, which no user's name holds
+        return Path(path)
 
 
 def encoding_of(head: bytes) -> str:
@@ -40,6 +43,8 @@ def _read_settings(path: Path, kind: str, parse: Callable[[str], Any]) -> dict[s
             content = file.read(_MAX_SETTINGS_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:  # a null byte
+        raise InputError(f"cannot read {str(path)!r}: {error}") from None
     if len(content) > _MAX_SETTINGS_BYTES:
         raise InputError(f"{path} is over 16 MB, so it is not a settings file; give a {kind} file")
     if not content.strip():
@@ -86,6 +91,8 @@ def writing(path: Path) -> Iterator[None]:
     except OSError as error:
         reason = f"could not write {path}: {error.strerror or error}; check the free space and permissions"
         raise OSError(error.errno, reason) from error
+    except UnicodeEncodeError:
+        raise InputError(f"could not write {path}: a name in it is not valid Unicode; rename that") from None
 
 
 @contextlib.contextmanager

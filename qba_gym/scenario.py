@@ -229,7 +229,7 @@ def from_file_data(data: Mapping[str, Any], path: Path) -> Scenario:
         data["workload"] = {**data["workload"], "trace": beside(data["workload"]["trace"])}
     try:
         return resolve(beside(data.pop("scenario", "paper")), **data)
-    except ValueError as error:
+    except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
 

@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 
 import pandas as pd
 import pytest
@@ -70,6 +71,10 @@ def test_a_users_name_stays_text(cli, tmp_path):
         ("sweep --grid workload.rate=40:26", "rising"),
         ("capacity", "needs an SLO"),
         ("trace .", "folder"),
+        (r'sweep --grid scenario="a\u0000.toml"', "null byte"),
+        (r'evaluate --workload trace="~\u0000"', "no such file"),
+        pytest.param(f"evaluate --engine jitter={'9' * 5000}", "engine.jitter", id="5000 digits"),
+        ("sweep --cluster tcp://127.0.0.1:port", "cannot read the address"),
         ("trace ~$log.csv", "no such file"),
     ],
 )
@@ -79,6 +84,41 @@ def test_bad_input_gets_one_line(cli, tmp_path, arguments, message):
     assert done.stderr.splitlines()[-1].startswith("error: ")
     assert message in done.stderr
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("bug", [ValueError, ModuleNotFoundError])
+def test_a_bug_is_not_passed_off_as_the_users_mistake(cli, monkeypatch, bug):
+    def fail(*_):
+        raise bug("oops")
+
+    monkeypatch.setattr("qba_gym.evaluation.simulation.tabulate", fail)
+    with pytest.raises(bug, match="oops"):
+        cli("evaluate")
+
+
+@pytest.mark.parametrize(
+    ("module", "arguments"), [("torch", "train"), ("distributed", "sweep --cluster tcp://127.0.0.1:1")]
+)
+def test_a_missing_extra_gets_one_line(cli, monkeypatch, module, arguments):
+    monkeypatch.setitem(sys.modules, module, None)
+    assert "pip install" in cli(*arguments.split()).stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("content", "needs_an_option"),
+    [
+        ("a,b,c\n1,2,3\n", True),
+        ("prompt_tokens,response_tokens\n2,3\n", True),
+        ("arrival;prompt_tokens;response_tokens\n1,000;2;3\n", True),
+        ("arrival,prompt_tokens,response_tokens\n01/02/2024 10:00,2,3\n02/02/2024 10:00,2,3\n", True),
+        ("arrival,prompt_tokens,response_tokens\n0,columns=,3\n", False),
+    ],
+)
+def test_reading_options_are_spelled_out_only_when_one_is_the_remedy(cli, tmp_path, content, needs_an_option):
+    (tmp_path / "log.csv").write_text(content)
+    done = cli("evaluate", "--trace", "log.csv")
+    assert done.returncode == 1
+    assert ("On the command line" in done.stderr) == needs_an_option
 
 
 def test_evaluate_and_train_on_a_real_trace(cli, azure):

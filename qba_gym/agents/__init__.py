@@ -3,6 +3,7 @@
 import importlib.util
 from typing import Any
 
+from qba_gym._errors import MissingExtraError
 from qba_gym._files import PathLike
 from qba_gym.agents.store import load
 from qba_gym.policies.agent import Agent
@@ -49,6 +50,6 @@ def _require_train_extra() -> None:
         name for name in ("stable_baselines3", "torch", "tensorboard") if not importlib.util.find_spec(name)
     ]
     if missing:
-        raise ModuleNotFoundError(
+        raise MissingExtraError(
             f"training needs {', '.join(missing)}; in the qba-gym folder, run: pip install '.[train]'"
         )

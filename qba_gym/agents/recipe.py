@@ -79,7 +79,7 @@ def read_recipe(
         scenario = from_file_data({key: data.pop(key) for key in KEYWORDS if key in data}, path)
         try:
             recipe = Recipe(**data)
-        except ValueError as error:
+        except InputError as error:
             raise InputError(f"{path}: {error}") from None
     if "steps" in changes and "minutes" in changes:
         raise InputError("give steps or minutes, not both")

@@ -42,7 +42,7 @@ def read_settings(folder: Path) -> tuple[Recipe, Scenario]:
     check_version(stored, FORMAT_VERSION, path)
     try:
         return Recipe(**stored["recipe"]), resolve(**stored["scenario"])
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, InputError) as error:
         raise InputError(f"{path} is damaged ({error}); restore it, or train into a new folder") from None
 
 

@@ -1,6 +1,6 @@
 """The `qba-gym` command. Each command imports what it needs, so that `--help` is instant."""
 
-import re
+import io
 import sys
 import warnings
 from typing import Annotated, Any
@@ -8,7 +8,9 @@ from typing import Annotated, Any
 import typer
 
 import qba_gym
+from qba_gym._errors import InputError, MissingExtraError
 from qba_gym.cli import experiments, policies, traffic
+from qba_gym.workloads.traces.errors import OptionNeededError
 
 _READING_OPTIONS = (
     ". On the command line, write that as in --workload columns.arrival=NAME,time_unit=ms; trace and "
@@ -46,6 +48,9 @@ def _options(
 
 
 def main() -> None:
+    """A user's mistake, or the machine's, gets one line. Anything else is a bug, and shows its traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal can show every name
     shown: set[str] = set()
 
     def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
@@ -57,12 +62,11 @@ def main() -> None:
         warnings.showwarning = show_warning
         try:
             app()
-        except (ValueError, OSError, ModuleNotFoundError) as error:
-            message = re.sub(r"^\[Errno \w+\] ", "", str(error))
-            if isinstance(error, qba_gym.TraceError) and re.search(
-                r"(columns|time_unit|day_first|decimal)=", message
-            ):
-                message += _READING_OPTIONS
-            sys.exit(f"error: {message}")
+        except OptionNeededError as error:
+            sys.exit(f"error: {error}{_READING_OPTIONS}")
+        except (InputError, MissingExtraError) as error:
+            sys.exit(f"error: {error}")
+        except OSError as error:
+            sys.exit(f"error: {str(error).removeprefix(f'[Errno {error.errno}] ')}")
         except MemoryError:
             sys.exit("error: out of memory; use fewer requests, seeds or envs")

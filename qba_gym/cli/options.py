@@ -118,7 +118,7 @@ def parse_value(text: str) -> Any:
     for candidate in (tidied, f"[{tidied.strip('()')}]" if re.search(r"\d\s*,\s*\d", text) else text):
         try:
             return tomllib.loads(f"value = {candidate}")["value"]
-        except tomllib.TOMLDecodeError:
+        except ValueError:  # not TOML, or more digits than Python reads
             continue
     return text
 

@@ -87,7 +87,7 @@ def _held_apart(scenario: Scenario) -> Scenario:
     try:
         rest = resolve(scenario, workload={"split": (0, start) if start >= 1 - end else (end, 1)})
         Source(rest)
-    except ValueError:
+    except InputError:
         warnings.warn(
             "baselines are tuned on the very requests that they are scored on; set a workload "
             "split to avoid that",

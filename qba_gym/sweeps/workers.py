@@ -8,7 +8,7 @@ from typing import Any
 import joblib
 
 from qba_gym._checks import whole_number
-from qba_gym._errors import InputError
+from qba_gym._errors import InputError, MissingExtraError
 
 _ATTEMPTS = 3
 _CONNECT_SECONDS = 10
@@ -45,9 +45,7 @@ def _on_cores(tasks: Tasks, jobs: int) -> Iterator[tuple[int, Any]]:
 
 def _on_cluster(tasks: Tasks, address: str) -> Iterator[tuple[int, Any]]:
     if not importlib.util.find_spec("distributed"):
-        raise ModuleNotFoundError(
-            "a cluster needs Dask; in the qba-gym folder, run: pip install '.[cluster]'"
-        )
+        raise MissingExtraError("a cluster needs Dask; in the qba-gym folder, run: pip install '.[cluster]'")
     if not isinstance(address, str) or not address.strip():
         raise InputError(
             f"cluster must be a Dask scheduler's address, such as 'tcp://host:8786', not {address!r}"
@@ -59,6 +57,10 @@ def _on_cluster(tasks: Tasks, address: str) -> Iterator[tuple[int, Any]]:
     except OSError:
         raise OSError(
             f"no Dask scheduler answers at {address}; start `dask scheduler`, or check the address"
+        ) from None
+    except ValueError as error:
+        raise InputError(
+            f"cannot read the address {address!r} ({error}); write it like tcp://host:8786"
         ) from None
     with client:
         try:

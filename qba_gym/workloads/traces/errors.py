@@ -1,4 +1,4 @@
-"""The one error that reading a trace raises."""
+"""The errors that reading a trace raises."""
 
 from qba_gym._errors import InputError
 
@@ -7,8 +7,12 @@ class TraceError(InputError):
     """A trace cannot be read. The message names the place, the cause and the remedy."""
 
 
+class OptionNeededError(TraceError):
+    """The remedy is a reading option. The message spells it as a Python keyword, such as `time_unit=`."""
+
+
 class BadCell(Exception):
     """A value that cannot be read, by its row within a chunk. The loader adds the file, line and column."""
 
-    def __init__(self, row: int, reason: str) -> None:
-        self.row, self.reason = int(row), reason
+    def __init__(self, row: int, reason: str, reported_as: type[TraceError] = TraceError) -> None:
+        self.row, self.reason, self.reported_as = int(row), reason, reported_as

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from qba_gym._checks import unknown
-from qba_gym.workloads.traces.errors import TraceError
+from qba_gym.workloads.traces.errors import OptionNeededError, TraceError
 
 CORE = ("arrival", "prompt_tokens", "response_tokens")
 LABELS = ("true_long", "predicted_long", "predicted_tokens")
@@ -117,7 +117,7 @@ def unrecognised(header: Sequence[object], columns: Mapping[str, str]) -> TraceE
     for format in FORMATS:
         lengths = {plain(name) in names: name for name in (format.prompt_tokens, format.response_tokens)}
         if len(lengths) == 2:
-            return TraceError(
+            return OptionNeededError(
                 f"it has {lengths[True]} but no {lengths[False]}, and a simulation needs both "
                 "lengths; add that column, or name another with columns="
             )
@@ -126,7 +126,7 @@ def unrecognised(header: Sequence[object], columns: Mapping[str, str]) -> TraceE
             f"it has no header row (it begins {found}); add one that names the columns. If this "
             "is a ServeGen chunk-N-trace.csv, it is a rate table and holds no requests"
         )
-    return TraceError(
+    return OptionNeededError(
         f"its columns ({found}) match no known format; name them with "
         "columns={'arrival': ..., 'prompt_tokens': ..., 'response_tokens': ...}"
     )

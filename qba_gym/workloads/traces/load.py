@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from qba_gym.workloads.requests import side_stream
-from qba_gym.workloads.traces.errors import TraceError
+from qba_gym.workloads.traces.errors import OptionNeededError, TraceError
 from qba_gym.workloads.traces.reading import Options, Trace, read_trace
 
 
@@ -47,7 +47,7 @@ def with_arrivals(trace: Trace, has_rate: bool) -> Trace:
     if "arrival" in trace.columns:
         return trace
     if not has_rate:
-        raise TraceError(
+        raise OptionNeededError(
             f"{trace.name}: it has lengths but no known time column; give a rate in requests a "
             "second, or name "
             "the column with columns={'arrival': ...}"

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from qba_gym.workloads.requests import MAX_TOKENS
-from qba_gym.workloads.traces.errors import BadCell
+from qba_gym.workloads.traces.errors import BadCell, OptionNeededError, TraceError
 
 _SPACERS = " \xa0\u202f\u2009'\u2019_"
 _TRUE, _FALSE = ("1", "1.0", "1,0", "true", "yes", "y", "t"), ("0", "0.0", "0,0", "false", "no", "n", "f")
@@ -27,9 +27,9 @@ def as_numpy(cells: Any) -> np.ndarray:
     return cells.to_numpy(zero_copy_only=False)
 
 
-def require(is_good: np.ndarray, reason: str) -> None:
+def require(is_good: np.ndarray, reason: str, reported_as: type[TraceError] = TraceError) -> None:
     if not is_good.all():
-        raise BadCell(int(is_good.argmin()), reason)
+        raise BadCell(int(is_good.argmin()), reason, reported_as)
 
 
 def flags(cells: Any) -> np.ndarray:
@@ -105,6 +105,7 @@ class Numerals:
                 agree,
                 "could have a decimal mark or a thousands separator; say which with decimal='.' "
                 "or decimal=','",
+                OptionNeededError,
             )
         return readings[self._seen or "."]
 

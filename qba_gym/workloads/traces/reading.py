@@ -92,7 +92,7 @@ def _named(source: Any) -> Iterator[None]:
     try:
         yield
     except TraceError as error:
-        raise TraceError(f"{name_of(source)}: {error}") from None
+        raise type(error)(f"{name_of(source)}: {error}") from None
     except MemoryError:
         raise TraceError(f"{name_of(source)}: it does not fit in memory; split it") from None
     except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
@@ -142,7 +142,7 @@ class _Collector:
                 except BadCell as bad:
                     value = cells[bad.row].as_py()
                     shown = "an empty cell" if value is None or value == "" else f"{value!r:.60}"
-                    raise TraceError(
+                    raise bad.reported_as(
                         f"{self._where(chunk.places[bad.row], role)}: {shown} {bad.reason}"
                     ) from None
             self._places.append(

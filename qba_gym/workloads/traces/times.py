@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from qba_gym.workloads.traces.errors import TraceError
+from qba_gym.workloads.traces.errors import OptionNeededError
 from qba_gym.workloads.traces.formats import Format
 from qba_gym.workloads.traces.numerals import Numerals, as_numpy, as_text, is_numeric, looks_numeric, require
 
@@ -71,7 +71,7 @@ class Times:
             if any(
                 (a is not b or shift) and (b - a != shift).any() for a, b in zip(first, other, strict=True)
             ):
-                raise TraceError(
+                raise OptionNeededError(
                     "its dates could be day/month or month/day; say which with day_first=True or "
                     "day_first=False"
                 )
@@ -118,10 +118,10 @@ def unit_of(format: Format, numbers: np.ndarray) -> str:
     """The unit that the format gives these times, unless they cast doubt on it."""
     remedy = "say which with time_unit='s', 'ms', 'us' or 'ns'"
     if format.unit is None:
-        raise TraceError(f"its times are numbers in an unknown unit; {remedy} (or save them as dates)")
+        raise OptionNeededError(f"its times are numbers in an unknown unit; {remedy} (or save them as dates)")
     is_suspect = any(low <= numbers.min() <= high for low, high in _SUSPECT_STARTS.get(format.unit, ()))
     if is_suspect or (format.whole_times and (numbers % 1).any()):
-        raise TraceError(
+        raise OptionNeededError(
             f"{format.name} times are in {format.unit}, but these look like another unit; {remedy}"
         )
     return format.unit
@@ -132,7 +132,7 @@ def _refuse_if_year_first(year_first: pd.Series, others: Iterable[pd.Series]) ->
     if year_first.notna().all() and all(
         year_first.max() - year_first.min() < times.max() - times.min() for times in others
     ):
-        raise TraceError(
+        raise OptionNeededError(
             "its dates could begin with a two-digit year; write years in full, or say "
             "day_first=True or day_first=False"
         )
