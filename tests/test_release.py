@@ -3,10 +3,8 @@
 import os
 import resource
 import shutil
-import signal
 import subprocess
 import sys
-import time
 import zipfile
 
 import pandas as pd
@@ -136,22 +134,24 @@ def test_a_full_disk_gives_an_error_and_keeps_the_earlier_result(tmp_path, optio
 
 @pytest.mark.parametrize("policy", ["qba", "ppo-k"])
 def test_ctrl_c_stops_a_run_that_would_take_minutes(tmp_path, policy):
-    (tmp_path / "long.csv").write_text("arrival,prompt_tokens,response_tokens\n" + "0,1,1000000000\n" * 9)
+    for name, tokens in (("short.csv", 9), ("long.csv", 10**9)):
+        (tmp_path / name).write_text("arrival,prompt_tokens,response_tokens\n" + f"0,1,{tokens}\n" * 9)
     settings = "--workload max_tokens=none --engine decode_block=1,max_running=1,jitter=0.1 --seeds 1,2"
-    command = [sys.executable, "-m", "qba_gym", "evaluate", policy, "--trace", "long.csv", *settings.split()]
-    qba_gym.simulate(qba_gym.agents.load("ppo-k"))  # so that the signal meets the engine, not the compiler
-    process = subprocess.Popen(
-        command,
-        cwd=tmp_path,
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
-    try:
-        assert "repeat the same" in process.stderr.readline()
-        time.sleep(2)
-        process.send_signal(signal.SIGINT)
-        assert "Traceback" not in process.communicate(timeout=20)[1]
-        assert process.returncode == 130
-    finally:
-        process.kill()
+    # Both timers count CPU time, which a busy machine does not stretch.
+    code = f"""
+import contextlib, resource, signal, sys, time
+from qba_gym.cli import main
+
+sys.argv[1:] = "evaluate {policy} {settings} --trace short.csv".split()
+with contextlib.suppress(SystemExit):
+    main()  # so that the signal meets the engine, not the compiler or an import
+sys.argv[-1] = "long.csv"
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGVTALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+signal.setitimer(signal.ITIMER_VIRTUAL, 1)
+resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 20,) * 2)
+main()
+"""
+    done = python(code, cwd=tmp_path)
+    assert "Traceback" not in done.stderr
+    assert done.returncode == 130

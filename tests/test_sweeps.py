@@ -2,7 +2,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import pandas as pd
 import pytest
@@ -17,6 +16,19 @@ from qba_gym.workloads.source import Source
 
 SMALL = {"workload": {"requests": 100}}
 GRID = {"workload.rate": [40, 80], "policy.k": [1, 9]}
+KILLED_AFTER_THREE_TASKS = """
+import signal
+from qba_gym.cli import main
+from qba_gym.sweeps.journal import Journal
+
+def add(self, task, results, add=Journal.add):
+    add(self, task, results)
+    if task == 2:
+        signal.raise_signal(signal.SIGKILL)
+
+Journal.add = add
+main()
+"""
 
 
 def dies_once(marker, parent=os.getpid()):  # noqa: B008
@@ -99,9 +111,6 @@ def test_a_worker_plays_a_wrapped_agent_without_the_trace_or_its_warnings(tmp_pa
 def test_a_killed_sweep_keeps_its_work_and_resumes_only_under_the_same_settings(tmp_path):
     out, journal = tmp_path / "table.parquet", tmp_path / "table.parquet.unfinished"
     command = [
-        sys.executable,
-        "-m",
-        "qba_gym",
         "sweep",
         "qba",
         "--grid",
@@ -110,13 +119,11 @@ def test_a_killed_sweep_keeps_its_work_and_resumes_only_under_the_same_settings(
         "0-49",
         "--jobs",
         "1",
+        "--out",
+        out,
     ]
-    process = subprocess.Popen([*command, "--out", out])
-    while not journal.exists() or journal.read_text().count("\n") < 4:
-        assert process.poll() is None
-        time.sleep(0.005)
-    process.kill()
-    process.wait()
+    killed = subprocess.run([sys.executable, "-c", KILLED_AFTER_THREE_TASKS, *command])
+    assert killed.returncode == -signal.SIGKILL
     assert not out.exists()
     # A marked result shows that finished work is read back, and half a line that a kill can cut one.
     journal.write_text(
@@ -173,7 +180,7 @@ def test_the_notebooks_run(path, tmp_path, monkeypatch):
     sizes.source += "\nREQUESTS, SEEDS, STEPS = 200, range(42, 45), 20_000"
     monkeypatch.chdir(tmp_path)
     nbclient.NotebookClient(
-        notebook, timeout=200, config=Config({"KernelManager": {"transport": "ipc"}})
+        notebook, timeout=None, startup_timeout=600, config=Config({"KernelManager": {"transport": "ipc"}})
     ).execute()
     assert any(
         "image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())

@@ -1,6 +1,7 @@
 """Logs as people really save them give the clean result, or a refusal that names the cause."""
 
 import contextlib
+import functools
 import gzip
 import io
 import json
@@ -14,6 +15,8 @@ import pytest
 
 from qba_gym import TraceError, load_trace
 from qba_gym.workloads.traces import delimited, streams
+
+gzipped = functools.partial(gzip.compress, mtime=0)  # or the time would get into test ids and fuzzed bytes
 
 EXPECTED = [[0.0, 1024, 10], [1.5, 374, 2000], [86402.25, 12, 7]]
 HEADER = "arrived_at,num_prefill_tokens,num_decode_tokens\n"
@@ -34,7 +37,7 @@ SAME = {
     "utf-16": CSV.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
     "cp1252": CSV.replace("\n", ",café\n").encode("cp1252"),
     "cr": CSV.replace("\n", "\r"),
-    "gzip": gzip.compress(CSV.encode()),
+    "gzip": gzipped(CSV.encode()),
     "parquet": FRAME.to_parquet(),
     "semicolons": "sep=;\n"
     + CSV.replace(",", ";").replace(".", ",").replace("1024", "1.024").replace("2000", "2.000"),
@@ -62,7 +65,7 @@ SAME = {
         "May 12, 2024 09:00:00 CEST", "12 May 2024 09:00:01.5 CEST", "13-May-2024 09:00:02.25 CEST"
     ),
     "jsonl utf-16": JSONL.replace("\n", "\r\n\r\n").encode("utf-16"),
-    "jsonl gzip": gzip.compress(JSONL.encode("utf-8-sig")),
+    "jsonl gzip": gzipped(JSONL.encode("utf-8-sig")),
     "jsonl spellings": JSONL.replace("1024", '"1,024"')
     .replace("374", "374.0")
     .replace('"timestamp": 0', '"Timestamp": "0"'),
@@ -173,7 +176,7 @@ def test_a_named_time_column_needs_its_unit(load):
         (JSONL.replace("374", "null"), "line 2, column 'input_length': an empty cell"),
         (JSONL.replace("374", "true"), "line 2, column 'input_length'"),
         (JSONL[:-9], "line 3 is not valid JSON"),
-        (gzip.compress(CSV.encode())[:-12], "damaged"),
+        (gzipped(CSV.encode())[:-12], "damaged"),
         (FRAME.to_parquet()[:-20], "damaged"),
         (b"PK\x03\x04", "Excel workbook"),
         ("", "empty"),
@@ -237,7 +240,7 @@ def test_a_higher_rate_compresses_time(load):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_a_bomb_is_refused_in_little_memory(tmp_path, piece, megabytes, message):
     (tmp_path / "bomb.gz").write_bytes(
-        gzip.compress(HEADER.encode()) + gzip.compress(piece * (2**20 // len(piece))) * megabytes
+        gzipped(HEADER.encode()) + gzipped(piece * (2**20 // len(piece))) * megabytes
     )
     code = (
         "import qba_gym\ntry: qba_gym.load_trace('bomb.gz')\nexcept qba_gym.TraceError as e: "

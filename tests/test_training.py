@@ -3,7 +3,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 
 import numpy as np
 import pytest
@@ -31,6 +30,21 @@ rollout_steps = 16
 batch_size = 64
 """
 SMALL = {"workload": {"requests": 150, "rate": 60}}
+# The command, which waits at a checkpoint to be told which signal to take.
+PAUSED_AT_A_CHECKPOINT = """
+import signal
+from qba_gym.agents import run_folder
+from qba_gym.cli import main
+
+def write_checkpoint(folder, policy, progress, write=run_folder.write_checkpoint):
+    write(folder, policy, progress)
+    if progress.steps >= 8192:
+        signal.raise_signal(int(input("paused\\n")))
+
+run_folder.write_checkpoint = write_checkpoint
+signal.signal(signal.SIGINT, signal.default_int_handler)
+main()
+"""
 
 
 @pytest.fixture
@@ -126,22 +140,18 @@ def test_stopped_training_resumes_from_its_checkpoint(recipe, tmp_path, stop):
         TINY.replace("steps = 2048", "steps = 40960").replace("validations = 4", "validations = 40")
     )
     folder = tmp_path / "run"
-    command = [sys.executable, "-m", "qba_gym", "train", recipe, "--out", folder]
-    process = subprocess.Popen(
-        command,
+    arguments = ["train", recipe, "--out", folder]
+    with subprocess.Popen(
+        [sys.executable, "-c", PAUSED_AT_A_CHECKPOINT, *arguments],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
-    while not (folder / "checkpoint.safetensors").exists() or progress_of(folder)["steps"] < 8192:
-        assert process.poll() is None, process.stderr.read()
-        time.sleep(0.02)
-    process.send_signal(signal.SIGSTOP)
-    with pytest.raises(ValueError, match="another process"):
-        qba_gym.agents.train(out=folder, resume=True)
-    process.send_signal(stop)
-    process.send_signal(signal.SIGCONT)
-    errors = process.communicate(timeout=30)[1]
+    ) as process:
+        assert process.stdout.readline() == "paused\n", process.stderr.read()
+        with pytest.raises(ValueError, match="another process"):
+            qba_gym.agents.train(out=folder, resume=True)
+        errors = process.communicate(f"{stop.value}\n")[1]
     assert "Traceback" not in errors
     assert ("--resume" in errors) == (stop == signal.SIGINT)
 
@@ -150,7 +160,9 @@ def test_stopped_training_resumes_from_its_checkpoint(recipe, tmp_path, stop):
     qba_gym.agents.load(folder)
     with pytest.raises(ValueError, match="other settings"):
         qba_gym.agents.train(recipe, out=folder, resume=True, seed=9)
-    resumed = subprocess.run([*command, "--resume"], capture_output=True, text=True, check=True)
+    resumed = subprocess.run(
+        [sys.executable, "-m", "qba_gym", *arguments, "--resume"], capture_output=True, text=True, check=True
+    )
     assert int(resumed.stderr.split(" steps")[0].split()[-1].replace(",", "")) > stopped["steps"]
     assert progress_of(folder)["steps"] == 40960
     assert progress_of(folder)["best_cost"] <= stopped["best_cost"]
