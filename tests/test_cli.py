@@ -86,6 +86,12 @@ def test_bad_input_gets_one_line(cli, tmp_path, arguments, message):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_folder_whose_name_is_not_utf8_is_shown_escaped(cli, tmp_path):
+    shutil.copytree(ROOT / "qba_gym/agents/shipped/ppo-k", tmp_path / "x\udcff")
+    assert r"x\udcff" in cli("evaluate", "x\udcff", *QUICK, "--csv", "t.csv").stdout
+
+
 @pytest.mark.parametrize("bug", [ValueError, ModuleNotFoundError])
 def test_a_bug_is_not_passed_off_as_the_users_mistake(cli, monkeypatch, bug):
     def fail(*_):

@@ -70,7 +70,8 @@ def _policy_of(text: str, keywords: dict[str, Any]) -> tuple[str, Any]:
             f"{unknown('policy', text, [*names.BASELINES, *store.shipped_names()])}, or give a run's folder"
         )
     runs: list[Path] = sorted(folder.glob(f"*/{store.DESCRIPTION}")) or [folder]
-    return folder.resolve().name, [store.load(run) for run in runs]
+    name = folder.resolve().name.encode(errors="backslashreplace").decode()  # tables hold only valid Unicode
+    return name, [store.load(run) for run in runs]
 
 
 def _tuned(text: str, scenario: Scenario) -> Baseline:
