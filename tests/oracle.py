@@ -44,6 +44,13 @@ def jitter_normal(seed, batch):
     return math.sqrt(-2 * math.log(1 - uniform(2 * batch))) * math.cos(2 * math.pi * uniform(2 * batch + 1))
 
 
+@dataclass
+class Picker:
+    """A rule under which `choose()` names each next request, as an agent of QBAAdmission-v0 does."""
+
+    choose: object
+
+
 class Oracle:
     def __init__(self, table, engine, tail_power=2, seed=42):
         self.tail_power = tail_power
@@ -72,7 +79,7 @@ class Oracle:
         return self
 
     def batch(self, rule, k=5, gamma=0.8):
-        """`rule` is a paper rule's name, or a function of (request, now) whose highest value goes first."""
+        """`rule` is a paper rule's name, a `Picker`, or a score of (request, now); the highest goes first."""
         engine = self.engine
         evicted = False
         while self.preempts and self.kv + sum(map(self._block, self.running)) > engine.kv_capacity:
@@ -81,19 +88,18 @@ class Oracle:
         kv, decoding = self.kv, list(self.running)
         decode = sum(map(self._block, decoding))
         charged = min(decode, engine.token_budget)
-        sample = (
-            self.history
-            if engine.aging_reference == "history"
-            else [self.clock - r.arrival for r in self.queue]
-        )
         self.debt = self.debt or self.counter >= k
-        order, promoted = self._order(rule, quantile(sample, gamma))
+        order, promoted = self._order(rule, self.threshold(gamma))
+        order = iter(order)
 
         gated = evicted if self.preempts else kv >= self.safe or len(decoding) >= self.limit
-        budget, planned = engine.token_budget - charged, kv + (decode if self.preempts else charged)
-        for request in [] if gated else order:
-            if budget <= 0 or (self.preempts and len(self.running) >= self.limit):
+        self.kv_at_opening = kv
+        self.budget = engine.token_budget - charged
+        self.planned = kv + (decode if self.preempts else charged)
+        while not gated and self.budget > 0 and not (self.preempts and len(self.running) >= self.limit):
+            if (request := next(order, None)) is None:
                 break
+            budget, planned = self.budget, self.planned
             left = request.prompt + request.generated - request.prefilled
             chunk = min(left, budget)
             growth = chunk + (self._block(request) if chunk == left else 0)
@@ -104,15 +110,27 @@ class Oracle:
                     break
             elif planned + growth > self.safe:
                 break
-            budget, planned = budget - chunk, planned + growth
+            self.budget, self.planned = budget - chunk, planned + growth
             self._admit(request, chunk, chunk == left, rule, request in promoted)
 
-        tokens = engine.token_budget - budget
+        tokens = engine.token_budget - self.budget
         self.clock += self._batch_time(tokens, len(decoding), kv)
         self._generate()
         self.charged += tokens
         self.batches += 1
         self._arrive()
+
+    def threshold(self, gamma):
+        by_history = self.engine.aging_reference == "history"
+        return quantile(self.history if by_history else [self.clock - r.arrival for r in self.queue], gamma)
+
+    def _picks(self, started, picker):
+        """A pick is asked for only while the shortest waiting prompt might fit."""
+        yield from started
+        while prompts := [r.prompt for r in self.queue if r.start is None]:
+            if self.planned + min(prompts if self.preempts else [*prompts, self.budget]) > self.safe:
+                return
+            yield picker.choose()
 
     def _block(self, request):
         return min(self.engine.decode_block, request.response - request.generated)
@@ -122,6 +140,8 @@ class Oracle:
             (r for r in self.queue if r.start is not None), key=lambda r: (r.prefilled == 0, r.first_admitted)
         )
         fresh = [r for r in self.queue if r.start is None]
+        if isinstance(rule, Picker):
+            return self._picks(started, rule), []
         if callable(rule):
             return started + sorted(fresh, key=lambda r: -rule(r, self.clock)), []
         if rule == "FCFS":

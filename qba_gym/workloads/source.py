@@ -24,8 +24,8 @@ class Source:
         )
         if workload.warmup >= self.episode_length:
             raise InputError(
-                f"workload.warmup ({workload.warmup:,}) leaves none of the {self.episode_length:,} requests to "
-                "measure; lower it"
+                f"workload.warmup ({workload.warmup:,}) leaves none of the {self.episode_length:,} "
+                "requests to measure; lower it"
             )
 
     def draw(self, seed: int) -> Requests:

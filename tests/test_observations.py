@@ -1,0 +1,166 @@
+"""Every observation entry against a statement of it that reads only the oracle."""
+
+import itertools
+import math
+from statistics import fmean
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracle import Oracle, Picker
+from scenarios import random_scenario, scenarios
+
+from qba_gym.scenario import Engine
+
+RULES, K_VALUES, GAMMA_VALUES = ("FCFS", "PSF", "AA", "QBA"), (1, 2, 5), (0.0, 0.3, 0.8, 1.0)
+
+
+def waiting_in(oracle, is_long):
+    return sorted(
+        (r for r in oracle.queue if r.start is None and r.predicted_long == is_long), key=lambda r: r.id
+    )
+
+
+def queue_entries(oracle, gamma, kv):
+    now, capacity = oracle.clock, oracle.engine.kv_capacity
+    arrived = oracle.requests[: len(oracle.requests) - len(oracle.future)]
+    longs, threshold = waiting_in(oracle, True), oracle.threshold(gamma)
+
+    def rate(gaps):
+        recent = arrived[-gaps - 1 :]
+        return (len(recent) - 1) / max(now - recent[0].arrival, 1e-6)
+
+    scaled = {}
+    for name, is_long, seconds, tokens in (("short", False, 2, 100), ("long", True, 4, 200)):
+        queue = waiting_in(oracle, is_long)
+        waits, prompts = [now - r.arrival for r in queue] or [0], [r.prompt for r in queue] or [0]
+        scaled[f"{name}_waiting"] = len(queue), 20
+        scaled[f"{name}_head_wait"], scaled[f"{name}_mean_wait"] = (
+            (waits[0], seconds),
+            (fmean(waits), seconds),
+        )
+        scaled[f"{name}_head_prompt"] = prompts[0], tokens
+        scaled[f"{name}_mean_prompt"] = fmean(prompts), tokens
+    scaled |= {
+        "long_next_prompt": (longs[1].prompt if len(longs) > 1 else 0, 200),
+        "kv_share": (kv / capacity, 0.7),
+        "running_share": (len(oracle.running) / oracle.limit, 0.7),
+        "running_long": (sum(r.predicted_long for r in oracle.running), 2),
+        "running_prompt_share": (sum(r.prompt for r in oracle.running) / capacity, 0.15),
+        "prefill_left": (sum(r.prompt + r.generated - r.prefilled for r in oracle.queue if r.prefilled), 100),
+        "evicted": (sum(r.evicted_at is not None for r in oracle.queue), 2),
+        "quota": (oracle.counter, 5),
+        "debt": (oracle.debt, 1),
+        "aging_threshold": (threshold, 4),
+        "long_head_aged": (bool(longs) and now - longs[0].arrival > threshold, 1),
+        "recent_rate": (rate(32), 32),
+        "slow_rate": (rate(512), 32),
+        "long_share": (fmean(r.predicted_long for r in arrived), 0.2),
+    }
+    return {name: value / (value + scale) for name, (value, scale) in scaled.items()}
+
+
+def staircase(queue):
+    bounds = itertools.accumulate((r.prompt for r in queue), min, initial=math.inf)
+    stairs = [r for r, bound in zip(queue, bounds, strict=False) if r.prompt < bound]
+    if len(stairs) <= 8:
+        return stairs + [None] * (8 - len(stairs))
+    thinned, shortest = stairs[:1], stairs[-1].prompt
+    while (longest := thinned[-1].prompt) > shortest:
+        bound = min(longest, longest * (shortest / longest) ** (1 / (8 - len(thinned))) + 0.5)
+        thinned.append(next(r for r in stairs if r.prompt < bound))
+    return thinned + [None] * (8 - len(thinned))
+
+
+def candidate_entries(oracle, request):
+    if request is None:
+        return dict.fromkeys(("present", "predicted_long", "wait", "prompt", "predicted_tokens", "fits"), 0)
+    whole = oracle.preempts or request.prompt <= oracle.budget
+    needed = request.prompt + oracle.engine.decode_block if whole else oracle.budget
+    return {
+        "present": 1,
+        "predicted_long": request.predicted_long,
+        "wait": math.log1p((oracle.clock - request.arrival) / 0.01) / math.log1p(1e5),
+        "prompt": math.log1p(request.prompt) / math.log1p(2**20),
+        "predicted_tokens": math.log1p(request.predicted_tokens) / math.log1p(2**20),
+        "fits": oracle.planned + needed <= oracle.safe,
+    }
+
+
+def assert_observed(env, observation, expected):
+    assert list(expected) == list(env.observation_names)
+    np.testing.assert_allclose(observation, np.array(list(expected.values()), float), rtol=1e-5, atol=1e-7)
+
+
+def oracle_for(scenario):
+    return Oracle(scenario["workload"]["trace"], Engine(**scenario["engine"]))
+
+
+def check_serving(scenario, seed):
+    env = gym.make("QBAServing-v0", k_values=K_VALUES, gamma_values=GAMMA_VALUES, **scenario)
+    oracle, gamma = oracle_for(scenario), 0.8
+    env.action_space.seed(seed)
+    observation, _ = env.reset(options={"workload_seed": 42})
+    while True:
+        assert_observed(env, observation, queue_entries(oracle, gamma, oracle.kv))
+        if oracle.done:
+            return
+        rule, k, level = action = env.action_space.sample()
+        gamma = GAMMA_VALUES[level]
+        oracle.batch(RULES[rule], K_VALUES[k], gamma)
+        observation = env.step(action)[0]
+
+
+def check_admission(scenario, seed):
+    env, oracle = gym.make("QBAAdmission-v0", **scenario), oracle_for(scenario)
+    env.action_space.seed(seed)
+    observation, _ = env.reset(options={"workload_seed": 42})
+    terminated = False
+
+    def choose():
+        nonlocal observation, terminated
+        offered = staircase(waiting_in(oracle, False)) + staircase(waiting_in(oracle, True))
+        oldest = min(filter(None, offered), key=lambda r: r.id)
+        expected = queue_entries(oracle, 0.8, oracle.kv_at_opening) | {
+            "prefill_budget": oracle.budget / oracle.engine.token_budget,
+            "kv_room": max(1 - oracle.planned / oracle.safe, 0),
+            "long_is_oldest": oldest.predicted_long,
+        }
+        for slot, request in enumerate(offered):
+            expected |= {f"slot{slot}_{name}": x for name, x in candidate_entries(oracle, request).items()}
+        assert_observed(env, observation, expected)
+        assert env.action_masks().tolist() == [request is not None for request in offered]
+        action = env.action_space.sample()
+        observation, _, terminated, _, _ = env.step(action)
+        return offered[action] or oldest
+
+    oracle.run(Picker(choose))
+    assert terminated
+
+
+@settings(max_examples=40)
+@given(scenarios(most_requests=40), st.integers(0, 99))
+def test_every_entry_of_the_serving_observation(scenario, seed):
+    check_serving(scenario, seed)
+
+
+@settings(max_examples=60)
+@given(scenarios(), st.integers(0, 99))
+def test_every_entry_of_the_admission_observation(scenario, seed):
+    check_admission(scenario, seed)
+
+
+@pytest.mark.parametrize("check", [check_serving, check_admission])
+def test_long_staircases_and_more_arrivals_than_the_slow_rate_counts(check):
+    scenario = random_scenario(0)
+    rows = np.arange(600)
+    trace = scenario["workload"]["trace"].sample(600, replace=True, random_state=0, ignore_index=True)
+    scenario["workload"]["trace"] = trace.assign(
+        arrival=rows // 40 * 0.2,
+        prompt_tokens=60 - rows % 40,
+        response_tokens=3,
+        predicted_long=rows % 3 == 0,
+    )
+    check(scenario | {"engine": {}}, 0)
