@@ -12,9 +12,9 @@ from scipy.special import gammaincc, gammaln, xlogy
 from qba_gym._checks import real_number, whole_number
 from qba_gym._errors import InputError
 from qba_gym.baselines import AA, FCFS, PSF, QBA
-from qba_gym.engine.simulator import DEFAULT_GAMMA, DEFAULT_K
 from qba_gym.evaluation.simulation import simulate
 from qba_gym.scenario import resolve
+from qba_gym.scheduling.state import DEFAULT_GAMMA, DEFAULT_K
 
 __all__ = [
     "Moments",

@@ -167,7 +167,9 @@ def test_the_candidates_are_each_classs_staircase(scenario, seed):
 
     def act(observation):
         assert observation in env.observation_space
-        waiting, offered = env.view.waiting, env._episodes.candidates[0].reshape(2, 8)
+        envs, waiting = env._episodes.packed, env.view.waiting
+        handles = envs.actions.candidates[0]
+        offered = np.where(handles == 0, -1, envs.sims.queue.entries["id"][handles, 0]).reshape(2, 8)
         assert env.action_masks().tolist() == (offered >= 0).ravel().tolist()
         for is_long, slots in enumerate(offered):
             queue, ids = waiting[waiting.predicted_long == is_long], slots[slots >= 0].tolist()
@@ -200,6 +202,6 @@ def test_a_hard_limit_holds_and_everything_finishes(scenario, policy):
 
 @settings(max_examples=300)
 @given(st.lists(st.integers(0, 5) | st.floats(0, 100), min_size=1), st.lists(st.floats(0, 1), min_size=1))
-def test_quantiles_by_selection_are_numpys(values, levels):
+def test_quantiles_are_numpys(values, levels):
     found = quantiles(np.array(values, float), np.sort(levels))
     assert found == pytest.approx(np.quantile(values, sorted(levels)), abs=1e-12)

@@ -15,8 +15,6 @@ import qba_gym
 from qba_gym.baselines import AA, QBA
 
 V1 = ROOT / "tests/fixtures/v1"
-DRAW = "from qba_gym.workloads.twister import uniforms; print(uniforms(42, 1)[0])"
-FIRST_DRAW = "0.3745401188473625"
 
 
 def python(code, **options):
@@ -80,30 +78,6 @@ def test_a_version_1_sweep_resumes_and_its_table_opens(tmp_path):
     pd.testing.assert_frame_equal(
         qba_gym.compare(table[stored.columns], "qba"), qba_gym.compare(stored, "qba")
     )
-
-
-def test_processes_that_compile_at_once_share_one_cache(tmp_path):
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    racers = [
-        subprocess.Popen([sys.executable, "-c", DRAW], env=environment, stdout=subprocess.PIPE, text=True)
-        for _ in range(3)
-    ]
-    assert [racer.communicate()[0].strip() for racer in racers] == [FIRST_DRAW] * 3
-    later = python(DRAW, env=environment)
-    assert (later.stdout.strip(), later.stderr) == (FIRST_DRAW, "")
-
-    for file in tmp_path.rglob("*.nb[ci]"):  # as a power cut may leave them
-        file.write_bytes(file.read_bytes()[:40])
-    assert python(DRAW, env=environment).stdout.strip() == FIRST_DRAW
-
-
-def test_it_runs_with_nowhere_to_cache(tmp_path):
-    # Permissions do not stop root, but a file in each cache folder's place does.
-    shutil.copytree(ROOT / "qba_gym", tmp_path / "qba_gym", ignore=shutil.ignore_patterns("__pycache__"))
-    (tmp_path / "qba_gym/workloads/__pycache__").touch()
-    nowhere = {"HOME": os.devnull, "XDG_CACHE_HOME": os.devnull, "NUMBA_CACHE_DIR": ""}
-    assert python(DRAW, cwd=tmp_path, env=os.environ | nowhere).stdout.strip() == FIRST_DRAW
-    assert not list(tmp_path.rglob("*.nbi"))
 
 
 @pytest.mark.parametrize(

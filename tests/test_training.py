@@ -103,9 +103,7 @@ def test_actions_do_not_depend_on_hidden_facts(picks):
     for _ in range(40):
         observations = env.step(np.zeros((32, *env.action_space.shape), int))[0]
     torch.manual_seed(0)
-    networks = Networks(
-        observations.shape[1], [16] if picks else [4, 10, 8], env.visible, picks, [16, 16], [16]
-    )
+    networks = Networks(observations.shape[1], env._episodes.kind, [16, 16], [16])
     networks.standardise_inputs(observations)
     scrambled = observations.copy()
     scrambled[:, env.visible :] = np.random.default_rng(0).normal(size=scrambled[:, env.visible :].shape)
@@ -116,7 +114,7 @@ def test_actions_do_not_depend_on_hidden_facts(picks):
     assert (values != other_values).all()
 
     actions, _ = networks.export().predict(observations[:, : env.visible])
-    expected = [part.argmax(1) for part in logits.split(networks.action_sizes, 1)]
+    expected = [part.argmax(1) for part in logits.split(networks.kind.action_sizes, 1)]
     assert actions.reshape(32, -1).T.tolist() == [part.tolist() for part in expected]
 
 

@@ -7,29 +7,28 @@ from typing import Any
 import numpy as np
 
 from qba_gym._errors import InputError
-from qba_gym.engine import candidates
+from qba_gym.envs.kinds import Kind
+from qba_gym.scheduling import candidates
 
 Weights = Mapping[str, Any]
 
 INPUT_LIMIT = 5.0
-_CONTEXT, _FEATURES = len(candidates.CONTEXT), len(candidates.FEATURES)
+_FEATURES = len(candidates.FEATURES)
 _EMPTY_SLOT_LOGIT = -1e9
 DIRECT_GAIN = (
     10.0  # good scores are nearly linear in the features, and steep; this lets that part learn first
 )
 
 
-def weight_shapes(
-    inputs: int, hidden: Sequence[int], action_sizes: Sequence[int], picks: bool
-) -> dict[str, tuple[int, ...]]:
-    """A scorer (`picks`) rates every candidate with one shared network; otherwise it is a plain MLP."""
-    shared = _CONTEXT if picks else inputs
+def weight_shapes(kind: Kind, hidden: Sequence[int]) -> dict[str, tuple[int, ...]]:
+    """In an env that picks, one shared network scores every candidate; otherwise it is a plain MLP."""
+    shared, picks = kind.context_length, kind.picks
     shapes: dict[str, tuple[int, ...]] = {"input_mean": (shared,), "input_gain": (shared,)}
     if picks:
         shapes |= {"candidate_mean": (_FEATURES,), "candidate_gain": (_FEATURES,)}
         shapes |= {"candidate_weight": (_FEATURES, hidden[0]), "direct_weight": (_FEATURES, 1)}
     for layer, (before, after) in enumerate(
-        itertools.pairwise([shared, *hidden, 1 if picks else sum(action_sizes)])
+        itertools.pairwise([shared, *hidden, 1 if picks else sum(kind.action_sizes)])
     ):
         shapes |= {f"weight{layer}": (before, after), f"bias{layer}": (after,)}
     return shapes
@@ -55,9 +54,9 @@ class Actor:
 
     _acts_on_batches = True
 
-    def __init__(self, weights: Weights, action_sizes: Sequence[int], inputs: int) -> None:
-        self.weights, self._inputs = dict(weights), inputs
-        self._bounds = np.cumsum([0, *action_sizes])
+    def __init__(self, weights: Weights, kind: Kind) -> None:
+        self.weights, self._inputs = dict(weights), len(kind.observation_names)
+        self._bounds = np.cumsum([0, *kind.action_sizes])
 
     def predict(
         self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True

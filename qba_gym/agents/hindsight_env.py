@@ -46,11 +46,11 @@ class HindsightVecEnv(SchedulingVecEnv):
         self.observation_space = spaces.Box(-np.inf, np.inf, (self.visible + _HIDDEN,), np.float32)
         self.seconds_spent = 0.0
         self._reference = reference
-        self._horizon = max(self._episodes.hold, 1) / (1 - discount)  # in requests
+        self._horizon = self._episodes.kind.starts_per_step / (1 - discount)  # in requests
         self._recordings = np.zeros(
             (count, hindsight.rows_needed(self._episodes.source.episode_length), FIRST_FACT + FACTS)
         )
-        self._rows, self._cursors = np.zeros(count, np.int64), np.zeros(count, np.int64)
+        self._entries, self._cursors = np.zeros(count, np.int64), np.zeros(count, np.int64)
         self._fact_units = np.ones((count, FACTS))
         self._reference_cost = np.zeros(count)
         self._idle_cost = _IDLE_WAIT_BATCHES * self.scenario.engine.base_time
@@ -61,7 +61,7 @@ class HindsightVecEnv(SchedulingVecEnv):
     def step_wait(self) -> VecEnvStepReturn:
         began = time.perf_counter()
         paid = self._reference_cost
-        totals = self._recordings[np.arange(self.num_envs), self._rows - 1, COST]
+        totals = self._recordings[np.arange(self.num_envs), self._entries - 1, COST]
         visible, rewards, dones, infos = super().step_wait()
         observations = self._with_hidden_facts(visible)
         rewards = rewards + np.where(dones, totals, self._reference_cost) - paid
@@ -71,31 +71,31 @@ class HindsightVecEnv(SchedulingVecEnv):
     def value_unit(self, observations: np.ndarray) -> np.ndarray:
         return np.exp(observations[..., -1]) * self._horizon * _VALUE_SHARE
 
-    def _begin(self, slot: int, observations: np.ndarray, workload_seed: int | None = None) -> Requests:
-        requests = super()._begin(slot, observations, workload_seed)
+    def _begin(self, row: int, observations: np.ndarray, workload_seed: int | None = None) -> Requests:
+        requests = super()._begin(row, observations, workload_seed)
         twin, recording = (
             self._reference._load(self.scenario, requests, observed=True),
-            self._recordings[slot],
+            self._recordings[row],
         )
-        is_over, rows = False, 0
+        is_over, entries = False, 0
         while not is_over:
-            is_over, rows = hindsight.record.call(twin.slots, recording, rows)
-        hindsight.look_ahead.call(recording[:rows], NEAR_COST, self._horizon / 8)
-        hindsight.look_ahead.call(recording[:rows], FAR_COST, self._horizon)
-        self._rows[slot], self._cursors[slot] = rows, 0
+            is_over, entries = twin.call(hindsight.record, recording, entries)
+        hindsight.look_ahead.call(recording[:entries], NEAR_COST, self._horizon / 8)
+        hindsight.look_ahead.call(recording[:entries], FAR_COST, self._horizon)
+        self._entries[row], self._cursors[row] = entries, 0
         work = work_of.py_func(requests.prompt_tokens, requests.response_tokens)  # type: ignore[attr-defined]
-        self._fact_units[slot, WORK_FACTS] = work.mean()
+        self._fact_units[row, WORK_FACTS] = work.mean()
         return requests
 
     def _with_hidden_facts(self, visible: Any) -> np.ndarray:
-        slots = self._episodes.simulator.slots
+        simulator = self._episodes.simulator
         facts, recorded = np.empty((self.num_envs, FACTS)), np.empty((self.num_envs, FIRST_FACT + FACTS))
-        hindsight.compare_now.call(slots, self._recordings, self._rows, self._cursors, facts, recorded)
+        simulator.call(hindsight.compare_now, self._recordings, self._entries, self._cursors, facts, recorded)
         self._reference_cost = recorded[:, COST]
         own = (facts / self._fact_units).astype(np.float32)
         reference = (recorded[:, FIRST_FACT:] / self._fact_units).astype(np.float32)
-        states = self._episodes.simulator.states
-        to_come = np.minimum((states["size"] - states["arrived"]) / (2 * self._horizon), 1)
+        states = simulator.sims.episode
+        to_come = np.minimum((states["length"] - states["arrived"]) / (2 * self._horizon), 1)
         columns = [
             visible,
             np.log(own + 1),

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
 from qba_gym.agents import actor
 from qba_gym.baselines import HRRN
-from qba_gym.engine import candidates
+from qba_gym.envs.kinds import Kind
+from qba_gym.scheduling import candidates
 
 _MIN_SPREAD = 0.02
 _SHARPNESS = 8.0
@@ -23,19 +23,16 @@ class HindsightPolicy(ActorCriticPolicy):
     def __init__(
         self,
         *args: Any,
-        visible: int,
-        picks: bool,
+        kind: Kind,
         actor_layers: Sequence[int],
         critic_layers: Sequence[int],
         **kwargs: Any,
     ) -> None:
-        self._layout = (visible, picks, actor_layers, critic_layers)
+        self._layout = (kind, actor_layers, critic_layers)
         super().__init__(*args, **kwargs)
 
     def _build(self, lr_schedule: Any) -> None:
-        space, inputs = self.action_space, self.features_dim
-        sizes = space.nvec.tolist() if isinstance(space, spaces.MultiDiscrete) else [int(space.n)]  # type: ignore[attr-defined]
-        self.mlp_extractor = Networks(inputs, sizes, *self._layout)  # type: ignore[assignment]
+        self.mlp_extractor = Networks(self.features_dim, *self._layout)  # type: ignore[assignment]
         self.action_net = self.value_net = nn.Identity()  # type: ignore[assignment]
         self.optimizer = torch.optim.Adam(self.parameters(), lr_schedule(1), eps=1e-5, fused=True)
 
@@ -44,20 +41,18 @@ class Networks(nn.Module):
     def __init__(
         self,
         inputs: int,
-        action_sizes: list[int],
-        visible: int,
-        picks: bool,
+        kind: Kind,
         actor_layers: Sequence[int],
         critic_layers: Sequence[int],
     ) -> None:
         super().__init__()
-        self.visible, self.picks, self.action_sizes = visible, picks, action_sizes
-        shapes = actor.weight_shapes(visible, actor_layers, action_sizes, picks)
+        self.kind, self.visible = kind, len(kind.observation_names)
+        shapes = actor.weight_shapes(kind, actor_layers)
         self.actor = nn.ParameterDict(
             {name: _initial(name, shape, len(actor_layers)) for name, shape in shapes.items()}
         )
         # The critic values the queue as a whole, so it skips the candidates.
-        columns = [*range(shapes["input_mean"][0]), *range(visible, inputs)]
+        columns = [*range(kind.context_length), *range(self.visible, inputs)]
         self.critic_columns = nn.Buffer(torch.tensor(columns))
         self.critic_mean, self.critic_gain = (
             nn.Buffer(torch.zeros(len(columns))),
@@ -86,7 +81,7 @@ class Networks(nn.Module):
             (sample[:, :shared], self.actor["input_mean"], self.actor["input_gain"]),
             (sample[:, self.critic_columns], self.critic_mean, self.critic_gain),
         ]
-        if self.picks:
+        if self.kind.picks:
             slots = sample[:, shared : self.visible].reshape(-1, len(candidates.FEATURES))
             targets.append(
                 (slots[slots[:, 0] > 0], self.actor["candidate_mean"], self.actor["candidate_gain"])
@@ -111,7 +106,7 @@ class Networks(nn.Module):
 
     def export(self) -> actor.Actor:
         weights = {name: weight.detach().numpy().copy() for name, weight in self.actor.items()}
-        return actor.Actor(weights, self.action_sizes, self.visible)
+        return actor.Actor(weights, self.kind)
 
 
 def _initial(name: str, shape: tuple[int, ...], last_layer: int) -> nn.Parameter:

@@ -10,7 +10,7 @@ from qba_gym._errors import InputError
 from qba_gym._files import PathLike, as_path, check_version, read_toml
 from qba_gym.baselines import HRRN
 from qba_gym.baselines.names import parse_baseline
-from qba_gym.envs.episodes import SERVING, check_env_id
+from qba_gym.envs.kinds import SERVING, check_env_id
 from qba_gym.scenario import KEYWORDS, Scenario, from_file_data, resolve
 
 FORMAT_VERSION = 1

@@ -15,7 +15,7 @@ from qba_gym._checks import unknown
 from qba_gym._errors import InputError
 from qba_gym._files import PathLike, as_path, check_version, read_json, write_file
 from qba_gym.agents.actor import Actor, weight_shapes
-from qba_gym.envs.episodes import Episodes
+from qba_gym.envs.kinds import kind_of
 from qba_gym.policies.agent import Agent
 
 FORMAT_VERSION = 1
@@ -90,15 +90,13 @@ def _agent_from(description: Mapping[str, Any], folder: Path) -> Agent:
     weights = safetensors.numpy.load(content)
 
     env_id, options = description["env_id"], description["env_kwargs"]
-    episodes = Episodes(env_id, 1, {**options, "workload": {"requests": 1}})
-    inputs, sizes = len(episodes.observation_names), episodes.action_sizes.tolist()
-    expected = weight_shapes(inputs, description["actor_layers"], sizes, picks=not episodes.controls)
+    kind = kind_of(env_id, options)
+    expected = weight_shapes(kind, description["actor_layers"])
     if {name: weight.shape for name, weight in weights.items()} != expected:
         raise InputError("the weights do not fit its env_id, env_kwargs and actor_layers")
     if not all(np.isfinite(weight).all() for weight in weights.values()):
         raise InputError("some weights are not finite")
-    actor = Actor(weights, sizes, inputs)
-    return Agent(actor, env_id, options)
+    return Agent(Actor(weights, kind), env_id, options)
 
 
 def validation_cost(folder: Path) -> float | None:

@@ -23,7 +23,7 @@ from qba_gym.agents.recipe import Recipe, read_recipe
 from qba_gym.agents.run_folder import Progress
 from qba_gym.agents.validation import Validator
 from qba_gym.baselines.names import parse_baseline
-from qba_gym.envs.episodes import ADMISSION
+from qba_gym.envs.kinds import kind_of
 from qba_gym.policies.agent import Agent
 from qba_gym.scenario import Scenario, as_plain_data
 from qba_gym.workloads.source import Source
@@ -95,7 +95,7 @@ class _Trainer(BaseCallback):
     def __init__(self, recipe: Recipe, scenario: Scenario, folder: Path) -> None:
         super().__init__()
         self.recipe, self.folder, self.progress = recipe, folder, Progress()
-        ppo, picks = recipe.ppo, recipe.env_id == ADMISSION
+        ppo, kind = recipe.ppo, kind_of(recipe.env_id, recipe.env)
         self.description: dict[str, Any] = {
             "env_id": recipe.env_id,
             "env_kwargs": recipe.env,
@@ -112,7 +112,7 @@ class _Trainer(BaseCallback):
             ppo.discount,
             source,
         )
-        self.validator = Validator(recipe, source, self.env._episodes.controls)
+        self.validator = Validator(recipe, source, kind)
         self.ppo = stable_baselines3.PPO(
             HindsightPolicy,
             self.env,
@@ -126,8 +126,7 @@ class _Trainer(BaseCallback):
             rollout_buffer_class=ScaledRolloutBuffer,
             rollout_buffer_kwargs={"env": self.env, "emphasis": ppo.emphasis},
             policy_kwargs={
-                "visible": self.env.visible,
-                "picks": picks,
+                "kind": kind,
                 "actor_layers": ppo.actor_layers,
                 "critic_layers": ppo.critic_layers,
             },

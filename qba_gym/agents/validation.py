@@ -12,7 +12,7 @@ from qba_gym.agents.actor import Actor
 from qba_gym.agents.recipe import Recipe
 from qba_gym.agents.run_folder import Progress
 from qba_gym.baselines.names import PAPER_RULES, label_of, parse_baseline
-from qba_gym.envs.controls import Controls
+from qba_gym.envs.kinds import Kind, Serving
 from qba_gym.evaluation.measuring import mean_metrics
 from qba_gym.policies.agent import Agent
 from qba_gym.workloads.requests import VALIDATION_SEEDS
@@ -23,8 +23,8 @@ _AGENT = "agent"
 
 
 class Validator:
-    def __init__(self, recipe: Recipe, source: Source, controls: Controls | None) -> None:
-        self._recipe, self._source, self._controls = recipe, source, controls
+    def __init__(self, recipe: Recipe, source: Source, kind: Kind) -> None:
+        self._recipe, self._source, self._kind = recipe, source, kind
         self._seeds = VALIDATION_SEEDS[: recipe.validation_episodes]
         reference = parse_baseline(recipe.reference)
         self._reference = label_of(reference)
@@ -71,11 +71,11 @@ class Validator:
         )
 
     def _choices(self, actions: np.ndarray) -> dict[str, np.ndarray]:
-        if self._controls is None:
+        if not isinstance(self._kind, Serving):
             return {"slot": actions}
-        columns = zip(self._controls.names, actions.reshape(len(actions), -1).T, strict=True)
+        columns = zip(self._kind.controls.names, actions.reshape(len(actions), -1).T, strict=True)
         return {
-            name: column if name == "rule" else np.take(self._controls.values[name], column)
+            name: column if name == "rule" else np.take(self._kind.controls.values[name], column)
             for name, column in columns
         }
 

@@ -26,18 +26,18 @@ class SchedulingVecEnv(VecEnv):
         self.render_mode = check_render_mode(keywords.pop("render_mode", None))
         self._episodes = episodes = Episodes(env_id, count, keywords, source)
         self.num_envs = episodes.count
-        self.scenario, self.observation_names = episodes.source.scenario, episodes.observation_names
-        super().__init__(episodes.count, episodes.observation_space(), episodes.action_space())
+        self.scenario, self.observation_names = episodes.source.scenario, episodes.kind.observation_names
+        super().__init__(episodes.count, episodes.kind.observation_space(), episodes.kind.action_space())
         self.metadata = {"render_modes": list(RENDER_MODES)}
         self._returns, self._lengths = np.zeros(count), np.zeros(count, np.int64)
         self._created = time.time()
 
     def reset(self) -> np.ndarray:
         observations = self._episodes.empty_observations()
-        for slot, (seed, options) in enumerate(zip(self._seeds, self._options, strict=True)):
+        for row, (seed, options) in enumerate(zip(self._seeds, self._options, strict=True)):
             if seed is not None:
-                self._episodes.seed(slot, seed)
-            self._begin(slot, observations, *workload_seeds(options, 1))
+                self._episodes.seed(row, seed)
+            self._begin(row, observations, *workload_seeds(options, 1))
         self._reset_seeds()
         self._reset_options()
         return observations
@@ -52,30 +52,30 @@ class SchedulingVecEnv(VecEnv):
         self._lengths += 1
         dones = np.zeros(self.num_envs, bool)
         infos: list[dict[str, Any]] = [{"elapsed": seconds} for seconds in elapsed.tolist()]
-        for slot in over:
-            dones[slot] = True
-            infos[slot] |= {
-                "metrics": self._episodes.simulator.metrics(slot),
-                "terminal_observation": observations[slot].copy(),
+        for row in over:
+            dones[row] = True
+            infos[row] |= {
+                "metrics": self._episodes.simulator.metrics(row),
+                "terminal_observation": observations[row].copy(),
                 "TimeLimit.truncated": False,
                 "episode": {
-                    "r": self._returns.item(slot),
-                    "l": self._lengths.item(slot),
+                    "r": self._returns.item(row),
+                    "l": self._lengths.item(row),
                     "t": time.time() - self._created,
                 },
             }
-            self._begin(slot, observations)
+            self._begin(row, observations)
         return observations, rewards, dones, infos
 
     def close(self) -> None:
         """There is nothing to release."""
 
     def get_images(self) -> list[np.ndarray]:
-        return [render(self._episodes, slot, "rgb_array") for slot in range(self.num_envs)]
+        return [render(self._episodes, row, "rgb_array") for row in range(self.num_envs)]
 
     def render(self, mode: str | None = None) -> Any:
         if self.render_mode == "ansi":
-            return "\n".join(render(self._episodes, slot, "ansi") for slot in range(self.num_envs))
+            return "\n".join(render(self._episodes, row, "ansi") for row in range(self.num_envs))
         return super().render(mode)
 
     def action_masks(self) -> np.ndarray:
@@ -84,7 +84,7 @@ class SchedulingVecEnv(VecEnv):
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         if attr_name == "view":
             self._episodes.require_loaded(-1)
-            return [view_of(self._episodes.simulator, slot) for slot in self._get_indices(indices)]
+            return [view_of(self._episodes.simulator, row) for row in self._get_indices(indices)]
         return [getattr(self, attr_name) for _ in self._get_indices(indices)]
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
@@ -102,8 +102,8 @@ class SchedulingVecEnv(VecEnv):
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         return [wrapper_class is Monitor for _ in self._get_indices(indices)]
 
-    def _begin(self, slot: int, observations: np.ndarray, workload_seed: int | None = None) -> Requests:
-        requests = self._episodes.reset(slot, observations[slot], workload_seed)
-        self.reset_infos[slot] = {"workload_seed": requests.seed}
-        self._returns[slot] = self._lengths[slot] = 0
+    def _begin(self, row: int, observations: np.ndarray, workload_seed: int | None = None) -> Requests:
+        requests = self._episodes.reset(row, observations[row], workload_seed)
+        self.reset_infos[row] = {"workload_seed": requests.seed}
+        self._returns[row] = self._lengths[row] = 0
         return requests

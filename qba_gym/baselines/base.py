@@ -3,11 +3,10 @@
 import abc
 from typing import Any
 
-import numpy as np
-
 from qba_gym._errors import InputError
-from qba_gym.engine.simulator import Setting, Simulator
+from qba_gym.engine.simulator import Simulator
 from qba_gym.scenario import Scenario
+from qba_gym.scheduling.state import Setting
 from qba_gym.workloads.requests import Requests
 
 
@@ -26,13 +25,15 @@ class Baseline(abc.ABC):
     @abc.abstractmethod
     def _setting(self) -> Setting: ...
 
-    def _sizes(self, requests: Requests) -> np.ndarray | None:
-        """What a ranking rule orders by, if not the prompt length."""
-        return None
+    def _check(self, requests: Requests) -> None:  # noqa: B027 (most rules need nothing)
+        """Refuse a workload that lacks what the rule needs."""
 
     def _load(self, scenario: Scenario, requests: Requests, *, observed: bool = False) -> Simulator:
-        simulator = Simulator(scenario, len(requests.arrival), self._setting(), observed=observed)
-        simulator.load(0, requests, self._sizes(requests))
+        self._check(requests)
+        simulator = Simulator(
+            scenario, len(requests.arrival), self._setting(), observed=observed, reveals_lengths=self.oracle
+        )
+        simulator.load(0, requests)
         return simulator
 
     def _run(self, scenario: Scenario, requests: Requests) -> Simulator:

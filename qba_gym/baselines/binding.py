@@ -7,10 +7,11 @@ import gymnasium as gym
 import numpy as np
 
 from qba_gym._errors import InputError
-from qba_gym.engine import candidates
 from qba_gym.envs.episodes import Episodes
+from qba_gym.envs.kinds import Serving
 from qba_gym.envs.layers import episodes_of, layers_of
 from qba_gym.envs.wrappers import BoxAction, FlatAction
+from qba_gym.scheduling import candidates
 
 _LONG_IS_OLDEST = candidates.NAMES.index("long_is_oldest")
 _SHORT_PRESENT = candidates.NAMES.index("slot0_present")
@@ -21,26 +22,26 @@ class BoundBaseline:
 
     def __init__(self, env: Any, wanted: Mapping[str, Any]) -> None:
         episodes, self._action_wrappers, changes_observations = _look_inside(env)
-        self._rule = wanted["rule"]
+        kind, self._rule = episodes.kind, wanted["rule"]
         self._acts_in = (
-            episodes.env_id,
-            episodes.options,
+            kind.env_id,
+            kind.options,
             [type(wrapper) for wrapper in reversed(self._action_wrappers)],
         )
         self._observation_rank = len(
             getattr(env, "single_observation_space", env.observation_space).shape or ()
         )
         self._constant = None
-        if episodes.controls:
-            indices = episodes.controls.action_for(wanted)
+        if isinstance(kind, Serving):
+            indices = kind.controls.action_for(wanted)
             self._constant = self._wrap(indices[0] if len(indices) == 1 else indices)
         elif self._rule not in ("FCFS", "PSF"):
             raise InputError(
-                f"{episodes.env_id} can express only FCFS and PSF; bind {self._rule} to QBAServing-v0"
+                f"{kind.env_id} can express only FCFS and PSF; bind {self._rule} to QBAServing-v0"
             )
         elif changes_observations:
             raise InputError(
-                f"{self._rule} reads {episodes.env_id}'s own observation; remove the wrapper that changes it"
+                f"{self._rule} reads {kind.env_id}'s own observation; remove the wrapper that changes it"
             )
 
     def predict(

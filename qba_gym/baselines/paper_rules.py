@@ -7,8 +7,8 @@ from typing import Any
 from qba_gym._checks import check_gamma, check_k
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.binding import BoundBaseline
-from qba_gym.engine.simulator import DEFAULT_GAMMA, DEFAULT_K, Setting
 from qba_gym.envs.controls import RULES
+from qba_gym.scheduling.state import DEFAULT_GAMMA, DEFAULT_K, Setting
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class PaperRule(Baseline):
         return BoundBaseline(env, {"rule": self._rule, **dataclasses.asdict(self)})
 
     def _setting(self) -> Setting:
-        return Setting(RULES.index(self._rule), **dataclasses.asdict(self))
+        return Setting(RULES[self._rule], **dataclasses.asdict(self))
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,10 @@ import numpy as np
 
 from qba_gym._errors import InputError
 from qba_gym.baselines.base import Baseline
-from qba_gym.engine.advance import PAUSED
-from qba_gym.engine.simulator import Setting, Simulator
-from qba_gym.engine.state import NOBODY, PICKED
+from qba_gym.engine.simulator import Simulator
 from qba_gym.envs.view import waiting_table
 from qba_gym.scenario import Scenario
+from qba_gym.scheduling.state import SHORTEST_PROMPT, Setting
 from qba_gym.workloads.requests import Requests
 
 
@@ -38,15 +37,17 @@ class Priority(Baseline):
         return f"Priority({getattr(self.fn, '__name__', type(self.fn).__name__)})"
 
     def _setting(self) -> Setting:
-        return Setting(PICKED)
+        return Setting(SHORTEST_PROMPT)  # by which the engine tells whether any pick could fit
 
     def _run(self, scenario: Scenario, requests: Requests) -> Simulator:
         simulator = self._load(scenario, requests)
-        clock, pick = simulator.states["clock"], NOBODY
-        while simulator.run(0, pick) == PAUSED:
+
+        def choose() -> int:
             waiting = waiting_table(simulator, 0, with_truth=self.oracle)
             ids = waiting["id"].copy()  # the engine trusts the pick, so `fn` must not be able to alter it
-            pick = ids[self._scores(waiting, clock.item()).argmax()]
+            return ids[self._scores(waiting, simulator.clock(0)).argmax()]
+
+        simulator.run(0, choose)
         return simulator
 
     def _scores(self, waiting: np.recarray, now: float) -> np.ndarray:

@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from qba_gym._checks import real_number
 from qba_gym._errors import InputError
 from qba_gym.baselines.base import Baseline
-from qba_gym.engine.simulator import Setting
-from qba_gym.engine.state import HIGHEST_WAIT_PER_SIZE, SMALLEST_SIZE
+from qba_gym.scheduling import state as rules
+from qba_gym.scheduling.state import Setting
 from qba_gym.workloads.requests import Requests
 
 
@@ -24,11 +22,7 @@ class HRRN(Baseline):
         real_number("long_weight", self.long_weight, 1e-6, 1e6)
 
     def _setting(self) -> Setting:
-        return Setting(HIGHEST_WAIT_PER_SIZE)
-
-    def _sizes(self, requests: Requests) -> np.ndarray:
-        weights = np.where(requests.predicted_long, self.long_weight, 1.0)
-        return requests.prompt_tokens ** float(self.exponent) / weights
+        return Setting(rules.HRRN, exponent=self.exponent, long_weight=self.long_weight)
 
 
 @dataclass(frozen=True)
@@ -36,7 +30,7 @@ class ShortestPrompt(Baseline):
     """The shortest prompt first."""
 
     def _setting(self) -> Setting:
-        return Setting(SMALLEST_SIZE)
+        return Setting(rules.SHORTEST_PROMPT)
 
 
 @dataclass(frozen=True)
@@ -44,15 +38,14 @@ class ShortestPredicted(Baseline):
     """The shortest predicted response first. Needs a predictor that gives `predicted_tokens`."""
 
     def _setting(self) -> Setting:
-        return Setting(SMALLEST_SIZE)
+        return Setting(rules.SHORTEST_PREDICTED)
 
-    def _sizes(self, requests: Requests) -> np.ndarray:
+    def _check(self, requests: Requests) -> None:
         if requests.predicted_tokens is None:
             raise InputError(
                 "ShortestPredicted needs predicted lengths: set predictor.log_error or predictor.function, "
                 "or give the trace a predicted_tokens column"
             )
-        return requests.predicted_tokens
 
 
 @dataclass(frozen=True)
@@ -62,7 +55,4 @@ class OracleSJF(Baseline):
     oracle = True
 
     def _setting(self) -> Setting:
-        return Setting(SMALLEST_SIZE)
-
-    def _sizes(self, requests: Requests) -> np.ndarray:
-        return requests.response_tokens
+        return Setting(rules.SHORTEST_PREDICTED)

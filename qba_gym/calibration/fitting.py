@@ -7,6 +7,7 @@ import numpy as np
 from scipy import optimize
 
 from qba_gym.baselines import FCFS
+from qba_gym.engine.metrics import time_per_output_token
 from qba_gym.scenario import Engine, Scenario
 from qba_gym.workloads.requests import Requests
 
@@ -26,14 +27,14 @@ Bounds = dict[str, tuple[float, float]]
 
 def times_of(requests: Requests, first_token: np.ndarray, finish: np.ndarray) -> np.ndarray:
     """A row for each of TIMES. A one-token response has 0 for its time per output token."""
-    tpot = (finish - first_token) / np.maximum(requests.response_tokens - 1, 1)
+    tpot = time_per_output_token(first_token, finish, requests.response_tokens)
     return np.array([first_token - requests.arrival, tpot, finish - requests.arrival])
 
 
 def replay(engine: Engine, requests: Requests) -> tuple[np.ndarray, np.ndarray]:
     """The times under FCFS, and the engine's final state."""
-    sim = FCFS()._run(_SCENARIO.model_copy(update={"engine": engine}), requests)[0]
-    return times_of(requests, sim.requests["first_token"], sim.requests["finish"]), sim.state
+    sims = FCFS()._run(_SCENARIO.model_copy(update={"engine": engine}), requests).sims
+    return times_of(requests, sims.requests["first_token"][0], sims.requests["finish"][0]), sims.episode[0]
 
 
 _SCENARIO = Scenario()
@@ -57,7 +58,7 @@ class Problem:
     def solve(self) -> Engine:
         middle = self._with({name: (low + high) / 2 for name, (low, high) in self._bounds.items()})
         state = replay(middle, self._requests)[1]
-        work = state["batches"] + 80 * state["size"] + 40_000
+        work = state["batches"] + 80 * state["length"] + 40_000
         evaluations = int(min(_WORK / work, _MAX_EVALUATIONS))
         best = self._search(self._bounds, evaluations // 4)
         # Which requests get evicted turns on the last few hundred tokens of the cache.

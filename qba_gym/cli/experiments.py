@@ -91,13 +91,14 @@ def bench(
         "serving_steps": ("QBAServing-v0, steps", "cartpole_steps"),
         "admission_steps": ("QBAAdmission-v0, steps", "cartpole_steps"),
         "serving_vector_steps": ("QBAServing-v0 × 64, steps", "cartpole_vector_steps"),
+        "serving_1024_steps": ("QBAServing-v0 × 1,024, steps", "cartpole_1024_steps"),
         "simulate_batches": ("simulate, batches", "cartpole_steps"),
     }
     ratios = {name: figures[name] / figures[rival] for name, (_, rival) in contests.items()}
     if as_json:
         return output.print_json(figures | {f"{name}_ratio": ratio for name, ratio in ratios.items()})
     rows = [
-        [label, f"{figures[name]:,.0f}", f"{figures[rival]:,.0f}", f"{ratios[name]:.1f}×"]
+        [label, f"{figures[name]:,.0f}", f"{figures[rival]:,.0f}", f"{ratios[name]:.3g}×"]
         for name, (label, rival) in contests.items()
     ]
     note = (

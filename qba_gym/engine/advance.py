@@ -1,94 +1,114 @@
-"""The engine's one loop, which every driver calls with its own reason to stop."""
+"""The engine's one loop. It delivers events to the server, and stops where its caller asks."""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from qba_gym._compile import inlined
-from qba_gym.engine.batch import (
-    admit,
-    has_room,
-    open_batch,
-    prefill_budget,
-    run_batch,
-)
-from qba_gym.engine.coasting import admission_possible, coast
-from qba_gym.engine.queues import take_arrivals
-from qba_gym.engine.ranking import best_ranked
-from qba_gym.engine.rules import next_request, promotion_threshold
-from qba_gym.engine.state import (
-    LONG,
-    NOBODY,
-    PICKED,
-    QBA,
-    SHORT,
-    Record,
-    Sim,
-    count_interrupted,
-    count_waiting,
-    is_over,
-)
+from qba_gym._compile import Record, inlined, spliced
+from qba_gym.engine import lifecycle, server
+from qba_gym.engine.state import NO_REQUEST, Sim, is_over
+from qba_gym.scheduling import queue
+from qba_gym.scheduling.state import LONG, SHORT, count_waiting
+from qba_gym.scheduling.status import would_fit
 
 # Why the loop returned. After UNFINISHED, calling again carries on; Python hears Ctrl-C in between.
 PAUSED, OVER, UNFINISHED = range(3)
 BATCHES_PER_CALL = 1_000_000
 
 
-@inlined
-def advance(sim: Sim, pick: int, batch_limit: int, started_target: int, needs_choice: bool) -> int:
-    """Run until `batch_limit` batches have run in all, or `started_target` requests have started.
+class Stop(NamedTuple):
+    """Where `advance` returns, if the episode is not over first."""
 
-    With `needs_choice`, that target also needs a boundary at which the rule matters. Under the rule
-    PICKED, the loop pauses inside a batch whenever it needs a `pick`.
-    """
-    state = sim.state
+    batches: int  # UNFINISHED once this many have run in all
+    started: int  # PAUSED at a boundary, once this many requests have started in all
+    at_choice: bool  # and then only where the rule matters
+    for_picks: bool  # PAUSED inside a batch before each new request, for the caller to set `episode.pick`
+
+
+@spliced
+def advance(sim: Sim, stop: Stop) -> int:
+    episode = sim.episode
     while True:
-        if state.forming or not coast(sim, batch_limit, state.started < started_target):
-            if (state.forming or open_batch(sim)) and _fill_batch(sim, pick):
+        if not episode.forming and server.coast(
+            sim, stop.batches, _next_deadline(sim), episode.started < stop.started
+        ):
+            queue.begin_batch(sim.queue, episode.clock, False)
+        else:
+            if (episode.forming or _open_batch(sim)) and _fill_batch(sim, stop.for_picks):
                 return PAUSED
-            pick = NOBODY
-            run_batch(sim)
-        take_arrivals(sim)
-        if is_over(state):
+            server.run_batch(sim)
+            episode.forming = False
+        deliver_arrivals(sim)
+        if is_over(episode):
             return OVER
-        if state.started >= started_target and (not needs_choice or _at_choice(state)):
+        if episode.started >= stop.started and (not stop.at_choice or _at_choice(sim)):
             return PAUSED
-        if state.batches >= batch_limit:
+        if episode.batches >= stop.batches:
             return UNFINISHED
 
 
 @inlined
-def _fill_batch(sim: Sim, pick: int) -> bool:
-    """Admit until the budget ends or a request does not fit. Returns whether it stopped for a pick."""
-    state = sim.state
-    threshold = promotion_threshold(sim)
-    while has_room(state):
-        is_promotion = False
-        if count_interrupted(state):
-            index = sim.active[state.running].request
-        elif count_waiting(state) == 0:
-            break
-        elif state.rule != PICKED:
-            index, is_promotion = next_request(sim, threshold)
-        elif pick != NOBODY:
-            index, pick = pick, NOBODY
-        else:
-            return _some_pick_might_fit(sim)
+def deliver_arrivals(sim: Sim) -> None:
+    """Queue everything that has arrived. An idle server first waits for the next request."""
+    episode = sim.episode
+    if episode.arrived == episode.finished and episode.arrived < episode.length:
+        episode.clock = max(episode.clock, episode.next_arrival)
+    while episode.next_arrival <= episode.clock:
+        if episode.arrived == sim.config.warmup:
+            _restart_totals(episode)
+        lifecycle.arrive(sim, episode.arrived)
+        episode.arrived += 1
+        expect_next_arrival(sim)
 
-        if not admit(sim, index):
+
+@inlined
+def expect_next_arrival(sim: Sim) -> None:
+    episode = sim.episode
+    has_more = episode.arrived < episode.length
+    episode.next_arrival = sim.requests[episode.arrived].arrival if has_more else np.inf
+
+
+@inlined
+def _next_deadline(sim: Sim) -> float:
+    """The time of the next event that even a full server must stop for: the end of the warm-up."""
+    return sim.episode.next_arrival if sim.episode.arrived <= sim.config.warmup else np.inf
+
+
+@spliced
+def _open_batch(sim: Sim) -> bool:
+    sim.episode.forming = True
+    may_admit = server.open_batch(sim)
+    queue.begin_batch(sim.queue, sim.episode.clock, may_admit)
+    return may_admit
+
+
+@spliced
+def _fill_batch(sim: Sim, for_picks: bool) -> bool:
+    """Admit until the budget ends or a request does not fit. Returns whether it stopped for a pick."""
+    while server.has_room(sim):
+        index = server.next_interrupted(sim)
+        if index == NO_REQUEST:
+            if count_waiting(sim.queue.state) == 0:
+                break
+            index, sim.episode.pick = sim.episode.pick, NO_REQUEST
+        if index == NO_REQUEST:
+            entry = sim.queue.entries[queue.peek(sim.queue)]
+            if for_picks:  # the queue then ranks by prompt, so if this does not fit, no pick would
+                return would_fit(server.status(sim), entry.prompt, 0)
+            index = entry.id
+        if not server.admit(sim, index):
             break
-        state.promotions += is_promotion
-        if is_promotion and state.rule == QBA:
-            state.quota, state.debt, threshold = 0, False, np.inf
     return False
 
 
 @inlined
-def _some_pick_might_fit(sim: Sim) -> bool:
-    state = sim.state
-    shortest = sim.requests[best_ranked(sim)].prompt
-    least = shortest if state.preempts else min(shortest, prefill_budget(state))
-    return state.kv_committed + least <= state.kv_safe
+def _at_choice(sim: Sim) -> bool:
+    waiting = sim.queue.state.waiting
+    return waiting[SHORT] > 0 and waiting[LONG] > 0 and server.admission_possible(sim)
 
 
 @inlined
-def _at_choice(state: Record) -> bool:
-    return state.waiting[SHORT] > 0 and state.waiting[LONG] > 0 and admission_possible(state)
+def _restart_totals(episode: Record) -> None:
+    episode.warmup_batches = episode.batches
+    episode.charged_tokens = episode.kv_peak = episode.overflows = 0
+    episode.promotions = episode.preemptions = 0

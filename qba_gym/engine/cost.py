@@ -1,48 +1,62 @@
-"""The cost w + α w^p of waiting, accrued as time passes from each true class's sums of 1, w, w² and w³."""
+"""The cost w + α w^p of a delay w, accrued as time passes from each true class's sums of 1, w, w² and w³."""
 
-from qba_gym._compile import inlined
-from qba_gym.engine.state import LONG, SHORT, Record
+from qba_gym._compile import Record, inlined
+from qba_gym.scheduling.state import LONG, SHORT
 
-WAITS, SQUARES, CUBES = range(3)
+_DELAYS, _SQUARES, _CUBES = range(3)
 
 
 @inlined
-def accrue(state: Record) -> None:
-    """Bring `state.cost` up to the clock."""
-    step = state.clock - state.cost_clock
-    state.cost_clock = state.clock
+def cost_of(config: Record, true_class: int, delay: float) -> float:
+    tail = delay * delay
+    for _ in range(2, config.tail_power):
+        tail *= delay
+    return delay + config.tail_weight[true_class] * tail
+
+
+@inlined
+def accrue(config: Record, episode: Record) -> None:
+    """Bring `episode.cost` up to the clock."""
+    step, sums = episode.clock - episode.cost_clock, episode.delay_sums
+    episode.cost_clock = episode.clock
     for true_class in (SHORT, LONG):
-        count, waits = state.stalled[true_class], state.stalled_sums[WAITS, true_class]
+        count, delays = episode.delayed[true_class], sums[_DELAYS, true_class]
         # Each is the growth of Σ w^p when every w grows by `step`: a binomial expansion.
-        added_wait = count * step
-        added_tail = added_square = (2 * waits + added_wait) * step
-        if state.tail_power > 2:
-            squares, cubes = state.stalled_sums[SQUARES, true_class], state.stalled_sums[CUBES, true_class]
-            added_tail = added_cube = (3 * squares + (3 * waits + added_wait) * step) * step
-            if state.tail_power > 3:
-                added_tail = (4 * cubes + (6 * squares + (4 * waits + added_wait) * step) * step) * step
-            state.stalled_sums[SQUARES, true_class] += added_square
-            state.stalled_sums[CUBES, true_class] += added_cube
-        state.cost += added_wait + state.tail_weight[true_class] * added_tail
-        state.stalled_sums[WAITS, true_class] += added_wait
+        added = count * step
+        added_tail = added_square = (2 * delays + added) * step
+        if config.tail_power > 2:
+            squares, cubes = sums[_SQUARES, true_class], sums[_CUBES, true_class]
+            added_tail = added_cube = (3 * squares + (3 * delays + added) * step) * step
+            if config.tail_power > 3:
+                added_tail = (4 * cubes + (6 * squares + (4 * delays + added) * step) * step) * step
+            sums[_SQUARES, true_class] += added_square
+            sums[_CUBES, true_class] += added_cube
+        episode.cost += added + config.tail_weight[true_class] * added_tail
+        sums[_DELAYS, true_class] += added
 
 
 @inlined
-def count_stalled(state: Record, true_class: int, waited: float, change: int) -> None:
-    """Begin (+1) or stop (−1) charging for a request that has waited this long."""
-    if state.is_observed:
-        accrue(state)
-        state.stalled[true_class] += change
-        sums, term = state.stalled_sums, change * waited
-        any_left = state.stalled[true_class] > 0  # an empty class sheds its rounding errors
-        for power in range(state.tail_power - 1):
-            sums[power, true_class] = max(sums[power, true_class] + term, 0.0) * any_left
-            term *= waited
+def begin_delay(config: Record, episode: Record, true_class: int, delay: float) -> None:
+    """Charge from now on for a request that has been delayed this long."""
+    _count_delayed(config, episode, true_class, delay, 1)
 
 
 @inlined
-def cost_of(state: Record, true_class: int, waited: float) -> float:
-    tail = waited * waited
-    for _ in range(2, state.tail_power):
-        tail *= waited
-    return waited + state.tail_weight[true_class] * tail
+def end_delay(config: Record, episode: Record, true_class: int, delay: float) -> None:
+    _count_delayed(config, episode, true_class, delay, -1)
+
+
+@inlined
+def charge_so_far(config: Record, episode: Record, true_class: int, delay: float) -> None:
+    episode.cost += cost_of(config, true_class, delay)
+
+
+@inlined
+def _count_delayed(config: Record, episode: Record, true_class: int, delay: float, change: int) -> None:
+    accrue(config, episode)
+    episode.delayed[true_class] += change
+    sums, term = episode.delay_sums, change * delay
+    any_left = episode.delayed[true_class] > 0  # an empty class sheds its rounding errors
+    for power in range(config.tail_power - 1):
+        sums[power, true_class] = max(sums[power, true_class] + term, 0.0) * any_left
+        term *= delay

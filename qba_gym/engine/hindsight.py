@@ -2,11 +2,12 @@
 
 import numba
 
-from qba_gym._compile import inlined, kernel
-from qba_gym.engine.advance import BATCHES_PER_CALL, OVER, PAUSED, advance
+from qba_gym._compile import Array, array_type, inlined, kernel
+from qba_gym.engine import server
+from qba_gym.engine.advance import BATCHES_PER_CALL, OVER, PAUSED, Stop, advance
 from qba_gym.engine.cost import accrue
-from qba_gym.engine.running import tokens_left
-from qba_gym.engine.state import LONG, NOBODY, SHORT, SLOTS, Array, Sim, array_type, sim_in, work_of
+from qba_gym.engine.state import Sim, sim_in, work_of
+from qba_gym.scheduling.state import LONG, SHORT
 
 # The columns of a recording: these, then the facts.
 CLOCK, COST, NEAR_COST, FAR_COST = range(4)
@@ -20,18 +21,18 @@ def rows_needed(requests: int) -> int:
     return requests // STARTS_PER_ROW + 2
 
 
-@kernel(SLOTS, array_type("f8", 2), numba.int64)
-def record(slots: tuple[Array, ...], recording: Array, rows: int) -> tuple[bool, int]:
+@kernel(array_type("f8", 2), numba.int64)
+def record(sims: Sim, recording: Array, rows: int) -> tuple[bool, int]:
     """Run for a while, adding a row every few starts. Returns whether it is over, and the row count."""
-    sim = sim_in(slots, 0)
-    state = sim.state
-    status, batch_limit = PAUSED, state.batches + BATCHES_PER_CALL
-    while status != OVER and state.batches < batch_limit:
+    sim = sim_in(sims, 0)
+    episode = sim.episode
+    status, batch_limit = PAUSED, episode.batches + BATCHES_PER_CALL
+    while status != OVER and episode.batches < batch_limit:
         if rows > 0:
-            status = advance(sim, NOBODY, batch_limit, rows * STARTS_PER_ROW, False)
+            status = advance(sim, Stop(batch_limit, rows * STARTS_PER_ROW, False, False))
         if status in (PAUSED, OVER):
-            accrue(state)
-            recording[rows, CLOCK], recording[rows, COST] = state.clock, state.cost
+            accrue(sim.config, episode)
+            recording[rows, CLOCK], recording[rows, COST] = episode.clock, episode.cost
             for column, fact in enumerate(_facts(sim)):
                 recording[rows, FIRST_FACT + column] = fact
             rows += 1
@@ -48,41 +49,40 @@ def look_ahead(recording: Array, column: int, horizon: float) -> None:
         recording[row, column] = weight * cost + (1 - weight) * recording[row + 1, column]
 
 
-@kernel(
-    SLOTS, array_type("f8", 3), array_type("i8"), array_type("i8"), array_type("f8", 2), array_type("f8", 2)
-)
+@kernel(array_type("f8", 3), array_type("i8"), array_type("i8"), array_type("f8", 2), array_type("f8", 2))
 def compare_now(
-    slots: tuple[Array, ...], recordings: Array, rows: Array, cursors: Array, facts: Array, recorded: Array
+    sims: Sim, recordings: Array, rows: Array, cursors: Array, facts: Array, recorded: Array
 ) -> None:
-    """Each slot's facts, and its recording interpolated at the same clock."""
-    for slot in range(len(rows)):
-        sim, recording = sim_in(slots, slot), recordings[slot]
+    """Each simulation's facts, and its recording interpolated at the same clock."""
+    for env in range(len(rows)):
+        sim, recording = sim_in(sims, env), recordings[env]
         for column, fact in enumerate(_facts(sim)):
-            facts[slot, column] = fact
-        now = sim.state.clock
-        while cursors[slot] + 2 < rows[slot] and recording[cursors[slot] + 1, CLOCK] <= now:
-            cursors[slot] += 1
-        before, after = recording[cursors[slot]], recording[cursors[slot] + 1]
+            facts[env, column] = fact
+        now = sim.episode.clock
+        while cursors[env] + 2 < rows[env] and recording[cursors[env] + 1, CLOCK] <= now:
+            cursors[env] += 1
+        before, after = recording[cursors[env]], recording[cursors[env] + 1]
         share = 1.0 if now >= after[CLOCK] else (now - before[CLOCK]) / (after[CLOCK] - before[CLOCK])
         for column in range(len(before)):
-            recorded[slot, column] = before[column] + share * (after[column] - before[column])
+            recorded[env, column] = before[column] + share * (after[column] - before[column])
 
 
 @inlined
 def _facts(sim: Sim) -> tuple[float, ...]:
-    state = sim.state
+    episode = sim.episode
     running_work = 0.0
-    for position in range(state.started - state.finished):
-        entry = sim.active[position]
-        request = sim.requests[entry.request]
-        left = tokens_left(state, entry) if position < state.running else request.response - entry.generated
+    for position in range(episode.started - episode.finished):
+        index, left = server.started_request(sim, position)
+        request = sim.requests[index]
         running_work += work_of(request.prompt + request.response - left, left)
-    short_work, long_work = max(state.waiting_work[SHORT], 0.0), max(state.waiting_work[LONG], 0.0)
+    short_work, long_work = max(episode.waiting_work[SHORT], 0.0), max(episode.waiting_work[LONG], 0.0)
     return (
-        float(state.stalled[SHORT]),
-        float(state.stalled[LONG]),
-        state.stalled_sums[state.tail_power - 2, SHORT],  # with the count, this gives the cost per second
-        state.stalled_sums[state.tail_power - 2, LONG],
+        float(episode.delayed[SHORT]),
+        float(episode.delayed[LONG]),
+        episode.delay_sums[
+            sim.config.tail_power - 2, SHORT
+        ],  # with the count, this gives the cost per second
+        episode.delay_sums[sim.config.tail_power - 2, LONG],
         short_work,
         long_work,
         running_work,

@@ -1,202 +1,191 @@
 """Python's handle on a set of simulations: it allocates them, loads workloads and runs them."""
 
-import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numba
 import numpy as np
 
-from qba_gym._compile import kernel
+from qba_gym._compile import Array, Kernel, array_type, kernel, map_arrays
 from qba_gym._errors import InputError
-from qba_gym.engine import metrics
-from qba_gym.engine.advance import BATCHES_PER_CALL, UNFINISHED, advance
-from qba_gym.engine.history import clear_history, nodes_needed
-from qba_gym.engine.queues import link_classes, take_arrivals
-from qba_gym.engine.state import (
-    AA,
-    CONFIG_FIELDS,
-    DTYPES,
-    NEVER,
-    NOBODY,
-    QBA,
-    SLOTS,
-    STATE,
-    Array,
-    Sim,
-    array_type,
-    sim_in,
+from qba_gym.engine import metrics, paper, server
+from qba_gym.engine.advance import (
+    BATCHES_PER_CALL,
+    OVER,
+    UNFINISHED,
+    Stop,
+    advance,
+    deliver_arrivals,
+    expect_next_arrival,
 )
-from qba_gym.scenario import Engine, Objective, Scenario
+from qba_gym.engine.state import CONFIG, EPISODE, NEVER, NO_REQUEST, ORDER, REQUEST, TIMING, Sim, sim_in
+from qba_gym.scenario import Scenario
+from qba_gym.scheduling import state as queues
+from qba_gym.scheduling.queue import open_queue
+from qba_gym.scheduling.state import Setting
+from qba_gym.scheduling.status import Status
+from qba_gym.scheduling.waiting import list_waiting
 from qba_gym.workloads.requests import Requests
+from qba_gym.workloads.servable import check_servable
 
-DEFAULT_K, DEFAULT_GAMMA = 5, 0.8
-MAX_SLOTS = 16_384
+MAX_SIMULATIONS = 16_384
 MAX_TOTAL_REQUESTS = 50_000_000
-MAX_BATCHES = 10**10
 
-_COLUMN_TYPES = ("f8", "i8", "i8", "?", "?", "f8", "f8")
-
-
-class Setting(NamedTuple):
-    rule: int
-    k: int = DEFAULT_K
-    gamma: float = DEFAULT_GAMMA
+_COLUMN_TYPES = ("f8", "i8", "i8", "?", "?", "f8")
+_AGING: dict[str, queues.Aging] = {"history": queues.PastWaits(), "queue": queues.CurrentWaits()}
+_SIMS_TYPES: dict[tuple[type, type], Any] = {}
 
 
 class Simulator:
-    """`count` simulations of `size` requests each, which begin under `setting`.
+    """`count` simulations of `length` requests each, which begin under `setting`.
 
-    Unless they are `observed`, they keep only what that one rule needs.
+    Unless they are `observed`, they keep only what that one rule needs. With `reveals_lengths`, the queue
+    is given true response lengths as its predictions.
     """
 
     def __init__(
-        self, scenario: Scenario, size: int, setting: Setting, count: int = 1, *, observed: bool = False
+        self,
+        scenario: Scenario,
+        length: int,
+        setting: Setting,
+        count: int = 1,
+        *,
+        observed: bool = False,
+        reveals_lengths: bool = False,
     ) -> None:
-        if count * size > MAX_TOTAL_REQUESTS:
+        if count * length > MAX_TOTAL_REQUESTS:
             raise InputError(
-                f"{count:,} envs of {size:,} requests exceed the limit of {MAX_TOTAL_REQUESTS:,} requests "
+                f"{count:,} envs of {length:,} requests exceed the limit of {MAX_TOTAL_REQUESTS:,} requests "
                 "in memory; use fewer envs or lower workload.requests"
             )
-        self.scenario = scenario
-        engine = scenario.engine
-        ages = observed or setting.rule in (AA, QBA)
-        by_queue, by_history = (ages and engine.aging_reference == name for name in ("queue", "history"))
-        power_of_two = 1 << size.bit_length()
-        lengths = Sim(
-            state=None,
-            requests=size,
-            active=min(size, engine._running_limit + engine.token_budget) + 1,
-            order=size,
-            history=nodes_needed(size if by_history else 0),
-            queue_counts=power_of_two if by_queue else 0,
-            matches=2 * power_of_two if setting.rule > QBA else 0,
+        self.scenario, self.length = scenario, length
+        aging = _AGING[scenario.engine.aging_reference]
+        self.sims = sims = Sim(
+            _config_of(scenario, observed, reveals_lengths),
+            np.zeros(count, EPISODE),
+            np.zeros((count, length), REQUEST),
+            np.zeros((count, length), ORDER),
+            queues.allocate(count, setting, aging, length, observed=observed),
+            paper.allocate(scenario.engine, count, length),
         )
-        allocate = np.zeros if observed else np.empty  # envs get pickled, so they hold no stray memory
-        rows = (
-            allocate((count, length), dtype) for length, dtype in zip(lengths[1:], DTYPES[1:], strict=True)
-        )
-        self.slots: tuple[Array, ...] = (np.zeros(count, STATE), *rows)
-        self._blank = blank = _blank_state(engine, scenario.objective).copy()
-        blank["size"], blank["warmup"], blank["is_observed"] = size, scenario.workload.warmup, observed
-        blank["ages_by_queue"], blank["keeps_history"] = by_queue, by_history
-        blank["rule"], blank["k"], blank["gamma"] = setting
+        self._blanks = [
+            states[:1].tobytes() for states in (sims.episode, sims.queue.state, sims.server.state)
+        ]
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        self.__dict__.update(stored)
         # Kernels write in place, and an unpickled array may be a read-only or shared buffer.
-        self.slots = tuple(
-            np.array(array).view(dtype) for array, dtype in zip(self.slots, DTYPES, strict=True)
-        )
+        vars(self).update(stored, sims=map_arrays(np.array, stored["sims"]))
 
     @property
-    def states(self) -> np.ndarray:
-        return Sim(*self.slots).state
+    def sims_type(self) -> Any:
+        """Numba's type for `sims`. Kernels are compiled for each server and kind of aging apart."""
+        kind = type(self.sims.server), type(self.sims.queue.aging)
+        if kind not in _SIMS_TYPES:
+            _SIMS_TYPES[kind] = numba.typeof(self.sims)
+        return _SIMS_TYPES[kind]
 
-    def __getitem__(self, slot: int) -> Sim:
-        return Sim(*(array[slot] for array in self.slots))
+    def call(self, function: Kernel, *arguments: Any) -> Any:
+        """Call a kernel whose first argument is the simulations."""
+        return function.taking(self.sims_type)(self.sims, *arguments)
 
-    def load(self, slot: int, requests: Requests, sizes: np.ndarray | None = None) -> None:
-        """Begin an episode. `sizes` are what a ranking rule orders by; the default is prompt length."""
-        check_runnable(self.scenario.engine, requests)
-        given = (*requests[1:], sizes)
+    def load(self, row: int, requests: Requests) -> None:
+        """Begin an episode."""
+        check_servable(self.scenario.engine, requests)
         columns = tuple(
             np.ascontiguousarray(() if values is None else values, kind)
-            for values, kind in zip(given, _COLUMN_TYPES, strict=True)
+            for values, kind in zip(requests[1:], _COLUMN_TYPES, strict=True)
         )
-        size = len(self[slot].requests)
-        assert all(values is None or len(values) == size for values in given), "kernels do not check bounds"
-        self.states[slot] = self._blank[0]
-        _begin.call(self.slots, slot, requests.seed, columns)
+        assert {len(values) for values in columns[:-1]} == {self.length}, "kernels do not check bounds"
+        sims = self.sims
+        for states, blank in zip(
+            (sims.episode, sims.queue.state, sims.server.state), self._blanks, strict=True
+        ):
+            states[row : row + 1].view(np.uint8).data[:] = blank
+        self.call(_begin, row, requests.seed, columns)
 
-    def run(self, slot: int, pick: int = NOBODY) -> int:
-        """Run to the end (OVER), or under the rule PICKED until the next pick is needed (PAUSED)."""
-        while (status := _run.call(self.slots, slot, pick)) == UNFINISHED:
-            pick = NOBODY
-        return status
+    def run(self, row: int, choose: Callable[[], int] | None = None) -> None:
+        """Run to the end. `choose`, if given, names each waiting request to try next, in the rule's place."""
+        run, pick = _run.taking(self.sims_type), NO_REQUEST
+        while (status := run(self.sims, row, choose is not None, pick)) != OVER:
+            pick = choose() if choose and status != UNFINISHED else NO_REQUEST
 
-    def metrics(self, slot: int) -> dict[str, float]:
-        return metrics.measure(self.slots, slot, self.scenario)
+    def is_over(self, row: int) -> bool:
+        return bool(self.sims.episode["finished"][row] == self.length)
 
-    def waiting(self, slot: int) -> np.ndarray:
+    def clock(self, row: int) -> float:
+        return self.sims.episode["clock"].item(row)
+
+    def metrics(self, row: int) -> dict[str, float]:
+        sims = self.sims
+        return metrics.measure(sims.config, sims.episode[row], sims.requests[row], self.scenario)
+
+    def status(self, row: int) -> Status:
+        return self.call(_status, row)
+
+    def waiting(self, row: int) -> np.ndarray:
         """The indices of the requests that have arrived and not started, oldest first."""
-        state = self.states[slot]
-        indices = np.empty(state["arrived"] - state["started"], np.int64)
-        _list_waiting.call(self.slots, slot, indices)
+        indices = np.empty(sum(self.sims.queue.state["waiting"][row].tolist()), np.int64)
+        self.call(_list_waiting, row, indices)
+        return indices
+
+    def unfinished(self, row: int) -> np.ndarray:
+        """The indices of the requests that have started and not finished, in their order of admission."""
+        episode = self.sims.episode[row]
+        indices = np.empty(episode["started"] - episode["finished"], np.int64)
+        self.call(_list_unfinished, row, indices)
         return indices
 
 
-def check_runnable(engine: Engine, requests: Requests) -> None:
-    """Refuse a workload that would never finish, or not in any reasonable time."""
-    prompt, response = requests.prompt_tokens, requests.response_tokens
-    needs = [(prompt + np.minimum(response, engine.decode_block), engine._kv_safe, "kv_safety × kv_capacity")]
-    if engine.kv_overflow == "preempt":
-        needs.append((prompt + response, engine._kv_limit, "kv_capacity"))
-    for tokens, limit, name in needs:
-        worst = int(tokens.argmax())
-        if tokens[worst] > limit:
-            raise InputError(
-                f"request {worst} (prompt {prompt[worst]:,}, response {response[worst]:,} tokens) can never "
-                f"fit: it needs {tokens[worst]:,} KV tokens and {name} is {limit:,.10g}. Raise "
-                "engine.kv_capacity, or shorten requests with workload.max_tokens or workload.token_scale"
-            )
-    batches = int(prompt.sum()) // engine.token_budget + int(response.sum()) // engine.decode_block
-    if batches > MAX_BATCHES:
-        raise InputError(
-            f"this workload could take {batches:,} batches, over the limit of {MAX_BATCHES:,}; lower "
-            "workload.requests or workload.max_tokens"
-        )
+def _config_of(scenario: Scenario, observed: bool, reveals_lengths: bool) -> np.ndarray:
+    engine, objective = scenario.engine, scenario.objective
+    values = {name: getattr(engine, name) for name in TIMING} | {
+        "tail_weight": (objective.short_tail_weight, objective.long_tail_weight),
+        "tail_power": objective.tail_power,
+        "warmup": scenario.workload.warmup,
+        "is_observed": observed,
+        "reveals_lengths": reveals_lengths,
+    }
+    config = np.zeros(1, CONFIG)
+    config[0] = tuple(values[name] for name in CONFIG.names or ())
+    return config
 
 
-@functools.lru_cache(16)
-def _blank_state(engine: Engine, objective: Objective) -> np.ndarray:
-    state = np.zeros(1, STATE)
-    for name in CONFIG_FIELDS:
-        state[name] = getattr(engine, name)
-    state["running_limit"], state["kv_capacity"], state["kv_safe"] = (
-        engine._running_limit,
-        engine._kv_limit,
-        engine._kv_safe,
-    )
-    state["preempts"] = engine.kv_overflow == "preempt"
-    state["tail_weight"] = objective.short_tail_weight, objective.long_tail_weight
-    state["tail_power"], state["next_finish"] = objective.tail_power, NEVER
-    return state
-
-
-@kernel(SLOTS, numba.int64, numba.uint64, numba.types.Tuple([array_type(kind) for kind in _COLUMN_TYPES]))
-def _begin(slots: tuple[Array, ...], slot: int, seed: int, columns: tuple[Array, ...]) -> None:
-    sim = sim_in(slots, slot)
-    sim.state.jitter_seed = seed
-    arrival, prompt, response, true_long, predicted_long, predicted_tokens, sizes = columns
+@kernel(numba.int64, numba.uint64, numba.types.Tuple([array_type(kind) for kind in _COLUMN_TYPES]))
+def _begin(sims: Sim, row: int, seed: int, columns: tuple[Array, ...]) -> None:
+    sim = sim_in(sims, row)
+    arrival, prompt, response, true_long, predicted_long, predicted_tokens = columns
     for index in range(len(sim.requests)):
         request = sim.requests[index]
         request.arrival, request.prompt, request.response = arrival[index], prompt[index], response[index]
         request.true_class, request.predicted_class = true_long[index], predicted_long[index]
         request.predicted_tokens = predicted_tokens[index] if len(predicted_tokens) else np.nan
-        request.size = sizes[index] if len(sizes) else prompt[index]
         request.start = request.first_token = request.finish = np.nan
-    for node in range(len(sim.matches)):
-        sim.matches[node].winner, sim.matches[node].expiry = NOBODY, np.inf
-    for position in range(len(sim.queue_counts)):
-        sim.queue_counts[position] = 0
-    clear_history(sim.state, sim.history)
-    link_classes(sim)
-    sim.state.next_arrival = sim.requests[0].arrival
-    take_arrivals(sim)
-    sim.state.step_clock = sim.state.clock
+    sim.episode.length, sim.episode.jitter_seed, sim.episode.pick = len(sim.requests), seed, NO_REQUEST
+    open_queue(sim.queue)
+    expect_next_arrival(sim)
+    deliver_arrivals(sim)
+    sim.episode.step_clock = sim.episode.clock
 
 
-@kernel(SLOTS, numba.int64, numba.int64)
-def _run(slots: tuple[Array, ...], slot: int, pick: int) -> int:
-    sim = sim_in(slots, slot)
-    return advance(sim, pick, sim.state.batches + BATCHES_PER_CALL, NEVER, False)
+@kernel(numba.int64, numba.boolean, numba.int64)
+def _run(sims: Sim, row: int, for_picks: bool, pick: int) -> int:
+    sim = sim_in(sims, row)
+    sim.episode.pick = pick
+    return advance(sim, Stop(sim.episode.batches + BATCHES_PER_CALL, NEVER, False, for_picks))
 
 
-@kernel(SLOTS, numba.int64, array_type("i8"))
-def _list_waiting(slots: tuple[Array, ...], slot: int, indices: Array) -> None:
-    sim = sim_in(slots, slot)
-    one, other = sim.state.head[0], sim.state.head[1]
-    for row in range(len(indices)):
-        one, other = min(one, other), max(one, other)
-        indices[row] = one
-        one = sim.requests[one].younger
+@kernel(numba.int64)
+def _status(sims: Sim, row: int) -> Status:
+    return server.status(sim_in(sims, row))
+
+
+@kernel(numba.int64, array_type("i8"))
+def _list_waiting(sims: Sim, row: int, indices: Array) -> None:
+    list_waiting(sim_in(sims, row).queue, indices)
+
+
+@kernel(numba.int64, array_type("i8"))
+def _list_unfinished(sims: Sim, row: int, indices: Array) -> None:
+    sim = sim_in(sims, row)
+    for position in range(len(indices)):
+        indices[position] = server.started_request(sim, position)[0]

@@ -2,25 +2,24 @@
 
 import numpy as np
 
-from qba_gym._compile import inlined
-from qba_gym.engine.state import Record
+from qba_gym._compile import Record, inlined
 
 _MIN_JITTER_FACTOR = 0.7
 
 
 @inlined
-def batch_time(state: Record, tokens: int, decoding: int, kv: int, batch: int) -> float:
-    time = state.base_time + state.time_per_token * max(0.0, tokens - state.knee_tokens)
-    time = (time + state.time_per_kv_token * kv) * (1 + state.concurrency_slowdown * decoding)
-    if state.jitter > 0:
-        time *= max(_MIN_JITTER_FACTOR, 1 + state.jitter * _normal(state.jitter_seed, batch))
+def batch_time(config: Record, tokens: int, decoding: int, kv: int, seed: np.uint64, batch: int) -> float:
+    time = config.base_time + config.time_per_token * max(0.0, tokens - config.knee_tokens)
+    time = (time + config.time_per_kv_token * kv) * (1 + config.concurrency_slowdown * decoding)
+    if config.jitter > 0:
+        time *= max(_MIN_JITTER_FACTOR, 1 + config.jitter * _normal(seed, batch))
     return time
 
 
 @inlined
-def is_time_variable(state: Record) -> bool:
+def is_time_variable(config: Record) -> bool:
     """Whether batches of the same tokens and requests can differ in time."""
-    return state.jitter > 0 or state.time_per_kv_token > 0
+    return config.jitter > 0 or config.time_per_kv_token > 0
 
 
 @inlined
@@ -31,7 +30,7 @@ def _normal(seed: np.uint64, batch: int) -> float:
 
 @inlined
 def _uniform(seed: np.uint64, counter: int) -> float:
-    """SplitMix64. A stream without state is the same for every policy, and needs no pickling."""
+    """SplitMix64. A stream without config is the same for every policy, and needs no pickling."""
     bits = (seed << np.uint64(32)) + np.uint64(counter + 1) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

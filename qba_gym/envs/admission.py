@@ -3,7 +3,7 @@
 import numpy as np
 
 from qba_gym.envs.base import SchedulingEnv
-from qba_gym.envs.episodes import ADMISSION
+from qba_gym.envs.kinds import ADMISSION
 
 
 class AdmissionEnv(SchedulingEnv):

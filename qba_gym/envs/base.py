@@ -11,10 +11,10 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.error import ResetNeeded
 
-from qba_gym.engine import steps
 from qba_gym.engine.advance import OVER, PAUSED, UNFINISHED
 from qba_gym.envs.episodes import Episodes, workload_seeds
 from qba_gym.envs.render import RENDER_MODES, check_render_mode, render
+from qba_gym.envs.steps import ACT
 from qba_gym.envs.view import View, view_of
 from qba_gym.scenario import Scenario
 
@@ -27,15 +27,15 @@ class SchedulingEnv(gym.Env[np.ndarray, Any]):
     def __init__(self, render_mode: str | None = None, **keywords: Any) -> None:
         self.render_mode = check_render_mode(render_mode)
         self._episodes = episodes = Episodes(self._env_id, 1, keywords)
-        self.observation_space = episodes.observation_space()
-        self.action_space = episodes.action_space()
-        self.observation_names: tuple[str, ...] = episodes.observation_names
+        self.observation_space = episodes.kind.observation_space()
+        self.action_space = episodes.kind.action_space()
+        self.observation_names: tuple[str, ...] = episodes.kind.observation_names
         self.scenario: Scenario = episodes.source.scenario
         self._observation_size = len(self.observation_names)
         # One lookup both validates an action and flattens it. It is empty while no episode runs.
         self._valid_actions: dict[Any, int] = {}
         self._all_actions: dict[Any, int] = {}
-        for flat, parts in enumerate(itertools.product(*map(range, episodes.action_sizes))):
+        for flat, parts in enumerate(itertools.product(*map(range, episodes.kind.action_sizes))):
             self._all_actions[parts] = flat
             if len(parts) == 1:
                 self._all_actions[flat] = flat
@@ -72,15 +72,16 @@ class SchedulingEnv(gym.Env[np.ndarray, Any]):
         except (KeyError, TypeError):
             raise self._refusal(action) from None
         observation = np.empty(self._observation_size, np.float32)
-        status, reward, elapsed = steps.step_one.call(self._episodes.packed, 0, flat, observation)
+        episodes = self._episodes
+        status, reward, elapsed = episodes.step_one(episodes.packed, 0, ACT, flat, observation)
         if status == PAUSED:
             return observation, reward, False, False, {"elapsed": elapsed}
         if status == UNFINISHED:
-            status, reward, elapsed = self._episodes.finish_step(0, observation)
+            status, reward, elapsed = episodes.finish_step(0, observation)
         info: dict[str, Any] = {"elapsed": elapsed}
         if status == OVER:
             self._valid_actions = {}
-            info["metrics"] = self._episodes.simulator.metrics(0)
+            info["metrics"] = episodes.simulator.metrics(0)
         return observation, reward, status == OVER, False, info
 
     def render(self) -> Any:

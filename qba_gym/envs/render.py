@@ -6,9 +6,9 @@ import numpy as np
 
 from qba_gym._checks import unknown
 from qba_gym._errors import InputError
-from qba_gym.engine.state import LONG, SHORT
 from qba_gym.envs.controls import RULES
 from qba_gym.envs.episodes import Episodes
+from qba_gym.scheduling.state import LONG, SHORT
 
 RENDER_MODES = ("ansi", "rgb_array")
 
@@ -30,33 +30,31 @@ def check_render_mode(mode: str | None) -> str | None:
     return mode
 
 
-def render(episodes: Episodes, slot: int, mode: str | None) -> Any:
+def render(episodes: Episodes, row: int, mode: str | None) -> Any:
     if mode is None:
         return None
-    episodes.require_loaded(slot)
-    return (_as_text if mode == "ansi" else _as_image)(*_describe(episodes, slot))
+    episodes.require_loaded(row)
+    return (_as_text if mode == "ansi" else _as_image)(*_describe(episodes, row))
 
 
-def _describe(episodes: Episodes, slot: int) -> tuple[str, list[_Gauge]]:
-    sim = episodes.simulator[slot]
-    state = sim.state
-    if episodes.controls:
-        policy = f"{RULES[state['rule']]}  k = {state['k']}  gamma = {state['gamma']:g}"
+def _describe(episodes: Episodes, row: int) -> tuple[str, list[_Gauge]]:
+    simulator = episodes.simulator
+    queue, status, now = simulator.sims.queue.state[row], simulator.status(row), simulator.clock(row)
+    if episodes.kind.picks:
+        policy = f"{0 if simulator.is_over(row) else episodes.action_masks()[row].sum()} candidates"
     else:
-        policy = f"{(episodes.candidates[slot] >= 0).sum()} candidates"
-    title = f"t = {state['clock']:.3f} s   batch {state['batches']:,}   {policy}"
+        setting = queue["setting"]
+        [rule] = (name for name, rule in RULES.items() if rule == setting["rule"])
+        policy = f"{rule}  k = {setting['k']}  gamma = {setting['gamma']:g}"
+    title = f"t = {now:.3f} s   batch {simulator.sims.episode['batches'][row]:,}   {policy}"
 
     gauges = []
-    for queue, label, colour in ((SHORT, "short queue", "#0072B2"), (LONG, "long queue", "#D55E00")):
-        count = state["waiting"][queue]
-        oldest = (
-            f", oldest {state['clock'] - sim.requests['arrival'][state['head'][queue]]:.2f} s"
-            if count
-            else ""
-        )
+    for kind, label, colour in ((SHORT, "short queue", "#0072B2"), (LONG, "long queue", "#D55E00")):
+        count, arrivals = queue["waiting"][kind], simulator.sims.queue.entries["arrival"][:, row]
+        oldest = f", oldest {now - arrivals[queue['oldest'][kind]]:.2f} s" if count else ""
         gauges.append(_Gauge(label, count / _FULL_QUEUE, f"{count:,} waiting{oldest}", colour))
-    running, limit, budget = state["running"], state["running_limit"], state["token_budget"]
-    decode, prefill, kv = state["decode_charged"], state["prefill_tokens"], state["kv"]
+    running, limit, budget = status.running, status.running_limit, status.token_budget
+    decode, prefill, kv = status.decode_tokens, status.prefill_tokens, status.kv_used
     return title, [
         *gauges,
         _Gauge("running", running / limit, f"{running:,} of {limit:,}", "#009E73"),
@@ -66,9 +64,7 @@ def _describe(episodes: Episodes, slot: int) -> tuple[str, list[_Gauge]]:
             f"{decode:,} decode + {prefill:,} prefill of {budget:,}",
             "#E69F00",
         ),
-        _Gauge(
-            "KV cache", kv / state["kv_capacity"], f"{kv:,} of {state['kv_capacity']:,} tokens", "#CC79A7"
-        ),
+        _Gauge("KV cache", kv / status.kv_capacity, f"{kv:,} of {status.kv_capacity:,} tokens", "#CC79A7"),
     ]
 
 

@@ -1,7 +1,7 @@
 """QBAServing-v0."""
 
 from qba_gym.envs.base import SchedulingEnv
-from qba_gym.envs.episodes import SERVING
+from qba_gym.envs.kinds import SERVING
 
 
 class ServingEnv(SchedulingEnv):

@@ -9,9 +9,10 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from qba_gym._checks import unknown
 from qba_gym._errors import InputError
-from qba_gym.engine import steps
-from qba_gym.envs.episodes import ADMISSION, SERVING, Episodes, workload_seeds
+from qba_gym.envs.episodes import Episodes, workload_seeds
+from qba_gym.envs.kinds import ADMISSION, SERVING
 from qba_gym.envs.render import RENDER_MODES, check_render_mode, render
 from qba_gym.envs.view import View, view_of
 
@@ -27,6 +28,9 @@ class SchedulingVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
         **keywords: Any,
     ) -> None:
+        modes = [mode.value for mode in AutoresetMode]
+        if getattr(autoreset_mode, "value", autoreset_mode) not in modes:
+            raise InputError(unknown("autoreset_mode", autoreset_mode, modes))
         self._autoreset = AutoresetMode(autoreset_mode)
         self.metadata = {
             "render_modes": list(RENDER_MODES),
@@ -36,9 +40,9 @@ class SchedulingVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
         self.render_mode = check_render_mode(render_mode)
         self._episodes = episodes = Episodes(env_id, num_envs, keywords)
         self.num_envs = episodes.count
-        self.scenario, self.observation_names = episodes.source.scenario, episodes.observation_names
-        self.single_observation_space = episodes.observation_space()
-        self.single_action_space = episodes.action_space()
+        self.scenario, self.observation_names = episodes.source.scenario, episodes.kind.observation_names
+        self.single_observation_space = episodes.kind.observation_space()
+        self.single_action_space = episodes.kind.action_space()
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         self._everyone, self._nobody = np.ones(self.num_envs, bool), np.zeros(self.num_envs, bool)
@@ -55,7 +59,7 @@ class SchedulingVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
             seeds = seed
         else:
             super().reset(seed=seed)
-            seeds = [None if seed is None else seed + slot for slot in range(self.num_envs)]
+            seeds = [None if seed is None else seed + row for row in range(self.num_envs)]
         if len(seeds) != self.num_envs or mask.shape != (self.num_envs,):
             raise InputError(
                 f"a list of seeds, and reset_mask, need one entry for each of the {self.num_envs} envs"
@@ -63,14 +67,14 @@ class SchedulingVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
 
         episodes, infos = self._episodes, dict[str, Any]()
         observations = episodes.empty_observations()
-        for slot, slot_seed in enumerate(seeds):
-            if not mask[slot]:
-                episodes.require_loaded(slot)
-                steps.step_one.call(episodes.packed, slot, steps.OBSERVE, observations[slot])
+        for row, row_seed in enumerate(seeds):
+            if not mask[row]:
+                episodes.require_loaded(row)
+                episodes.observe(row, observations[row])
                 continue
-            if slot_seed is not None:
-                episodes.seed(slot, slot_seed)
-            self._begin(slot, observations, infos, chosen[slot])
+            if row_seed is not None:
+                episodes.seed(row, row_seed)
+            self._begin(row, observations, infos, chosen[row])
         self._can_step = self._autoreset != AutoresetMode.DISABLED or not self._awaiting_reset
         return observations, infos
 
@@ -80,18 +84,18 @@ class SchedulingVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
         observations, rewards, elapsed, over = self._episodes.step(actions)
         terminated = self._nobody.copy()
         infos = {"elapsed": elapsed, "_elapsed": self._everyone.copy()}
-        for slot in over:
-            if slot in self._awaiting_reset:
-                self._begin(slot, observations, infos)
+        for row in over:
+            if row in self._awaiting_reset:
+                self._begin(row, observations, infos)
                 continue
-            terminated[slot] = True
-            ending = {"metrics": self._episodes.simulator.metrics(slot)}
+            terminated[row] = True
+            ending = {"metrics": self._episodes.simulator.metrics(row)}
             if self._autoreset == AutoresetMode.SAME_STEP:
-                self._add_info(infos, {"final_obs": observations[slot].copy(), "final_info": ending}, slot)
-                self._begin(slot, observations, infos)
+                self._add_info(infos, {"final_obs": observations[row].copy(), "final_info": ending}, row)
+                self._begin(row, observations, infos)
             else:
-                self._add_info(infos, ending, slot)
-                self._awaiting_reset.add(slot)
+                self._add_info(infos, ending, row)
+                self._awaiting_reset.add(row)
                 self._can_step = self._autoreset == AutoresetMode.NEXT_STEP
         return observations, rewards, terminated, self._nobody.copy(), infos
 
@@ -99,22 +103,22 @@ class SchedulingVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
     def views(self) -> tuple[View, ...]:
         """Each env's `view`."""
         self._episodes.require_loaded(-1)
-        return tuple(view_of(self._episodes.simulator, slot) for slot in range(self.num_envs))
+        return tuple(view_of(self._episodes.simulator, row) for row in range(self.num_envs))
 
     def action_masks(self) -> np.ndarray:
         return self._episodes.action_masks()
 
     def render(self) -> Any:
-        frames = tuple(render(self._episodes, slot, self.render_mode) for slot in range(self.num_envs))
+        frames = tuple(render(self._episodes, row, self.render_mode) for row in range(self.num_envs))
         return frames if self.render_mode else None
 
     def _begin(
-        self, slot: int, observations: np.ndarray, infos: dict[str, Any], workload_seed: int | None = None
+        self, row: int, observations: np.ndarray, infos: dict[str, Any], workload_seed: int | None = None
     ) -> None:
         self._add_info(
-            infos, {"workload_seed": self._episodes.reset(slot, observations[slot], workload_seed).seed}, slot
+            infos, {"workload_seed": self._episodes.reset(row, observations[row], workload_seed).seed}, row
         )
-        self._awaiting_reset.discard(slot)
+        self._awaiting_reset.discard(row)
 
 
 make_serving = functools.partial(SchedulingVectorEnv, SERVING)

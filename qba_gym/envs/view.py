@@ -39,37 +39,31 @@ class View:
     """Finished during the last step."""
 
 
-def view_of(simulator: Simulator, slot: int) -> View:
-    sim = simulator[slot]
-    state = sim.state
-    started, finished = state["started"], state["finished"]
-    begun, ended = sim.order["started"], sim.order["finished"]
+def view_of(simulator: Simulator, row: int) -> View:
+    episode, order = simulator.sims.episode[row], simulator.sims.order[row]
+    started = order["started"][episode["step_started"] : episode["started"]]
+    finished = order["finished"][episode["step_finished"] : episode["finished"]]
     return View(
-        time=float(state["clock"]),
-        kv_tokens=int(state["kv"]),
-        waiting=waiting_table(simulator, slot),
-        running=_table(simulator, slot, sim.active["request"][: started - finished], _STARTED),
-        started=_table(simulator, slot, begun[state["step_started"] : started], _STARTED),
-        finished=_table(
-            simulator, slot, ended[state["step_finished"] : finished], _STARTED | _FINISHED | _TRUTH
-        ),
+        time=simulator.clock(row),
+        kv_tokens=simulator.status(row).kv_used,
+        waiting=waiting_table(simulator, row),
+        running=_table(simulator, row, simulator.unfinished(row), _STARTED),
+        started=_table(simulator, row, started, _STARTED),
+        finished=_table(simulator, row, finished, _STARTED | _FINISHED | _TRUTH),
     )
 
 
-def waiting_table(simulator: Simulator, slot: int, *, with_truth: bool = False) -> np.recarray:
-    return _table(simulator, slot, simulator.waiting(slot), _TRUTH if with_truth else {})
+def waiting_table(simulator: Simulator, row: int, *, with_truth: bool = False) -> np.recarray:
+    return _table(simulator, row, simulator.waiting(row), _TRUTH if with_truth else {})
 
 
-def _table(
-    simulator: Simulator, slot: int, ids: np.ndarray, extra: dict[str, tuple[str, str]]
-) -> np.recarray:
-    sim, columns = simulator[slot], _KNOWN | extra
-    requests = sim.requests.take(ids)
+def _table(simulator: Simulator, row: int, ids: np.ndarray, extra: dict[str, tuple[str, str]]) -> np.recarray:
+    requests, columns = simulator.sims.requests[row].take(ids), _KNOWN | extra
     table = np.empty(
         len(ids), [("id", "i8"), ("wait", "f8"), *((name, kind) for name, (_, kind) in columns.items())]
     )
     table["id"] = ids
-    table["wait"] = np.fmin(requests["start"], sim.state["clock"]) - requests["arrival"]
+    table["wait"] = np.fmin(requests["start"], simulator.clock(row)) - requests["arrival"]
     for name, (field, _) in columns.items():
         table[name] = requests[field]
     table.flags.writeable = False

@@ -10,13 +10,15 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from qba_gym._compile import map_arrays
 from qba_gym._progress import progress_bar
 from qba_gym.baselines import QBA
-from qba_gym.envs.episodes import ADMISSION, SERVING, Episodes
+from qba_gym.envs.episodes import Episodes
+from qba_gym.envs.kinds import ADMISSION, SERVING
 from qba_gym.evaluation.simulation import simulate
 
 _CARTPOLE = "CartPole-v1"
-_ENVS, _ACTIONS, _ROUNDS = 64, 1000, 10
+_ACTIONS, _ROUNDS = 1000, 10
 _WARM_START = (
     f"import gymnasium as gym; env = gym.make('qba_gym:{SERVING}'); env.reset(); "
     "env.step(env.action_space.sample())"
@@ -32,8 +34,10 @@ def bench(seconds: float) -> dict[str, float]:
         "cartpole_steps": _stepper(_CARTPOLE),
         "serving_steps": _stepper(SERVING),
         "admission_steps": _stepper(ADMISSION),
-        "cartpole_vector_steps": _vector_stepper(_CARTPOLE),
-        "serving_vector_steps": _vector_stepper(SERVING),
+        "cartpole_vector_steps": _vector_stepper(_CARTPOLE, 64),
+        "serving_vector_steps": _vector_stepper(SERVING, 64),
+        "cartpole_1024_steps": _vector_stepper(_CARTPOLE, 1024),
+        "serving_1024_steps": _vector_stepper(SERVING, 1024),
         "simulate_batches": lambda: int(simulate(QBA(), seed=next(seeds)).metrics["batches"]),
     }
     rates: dict[str, list[float]] = {name: [] for name in contenders}
@@ -75,14 +79,14 @@ def _stepper(env_id: str) -> Work:
     return work
 
 
-def _vector_stepper(env_id: str) -> Work:
-    envs = gym.make_vec(env_id, num_envs=_ENVS, vectorization_mode="vector_entry_point")
+def _vector_stepper(env_id: str, count: int) -> Work:
+    envs = gym.make_vec(env_id, num_envs=count, vectorization_mode="vector_entry_point")
     actions = _random_actions(envs)
 
     def work() -> int:
         for action in actions:
             envs.step(action)
-        return len(actions) * _ENVS
+        return len(actions) * count
 
     return work
 
@@ -95,4 +99,6 @@ def _warm_start() -> float:
 
 def _bytes_per_request() -> float:
     episodes = Episodes(SERVING, 1, {})
-    return sum(array.nbytes for array in episodes.simulator.slots) / episodes.source.episode_length
+    held: list[int] = []
+    map_arrays(lambda array: held.append(array.nbytes), episodes.simulator.sims)
+    return sum(held) / episodes.source.episode_length

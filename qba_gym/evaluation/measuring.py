@@ -17,7 +17,7 @@ def measure(policy: Policy, source: Source, seeds: Sequence[int]) -> Iterator[Me
     """The metrics for each seed."""
 
     def run(distinct: Sequence[int]) -> Iterator[Metrics]:
-        return (simulator.metrics(slot) for simulator, slot in run_episodes(policy, source, distinct))
+        return (simulator.metrics(row) for simulator, row in run_episodes(policy, source, distinct))
 
     return skipping_repeats(run, source, seeds)
 
@@ -28,7 +28,7 @@ def measure_all(policies: Sequence[Policy], source: Source, seeds: Sequence[int]
 
     def run(distinct: Sequence[int]) -> Iterator[list[Metrics]]:
         for seed in distinct:
-            yield [simulator.metrics(slot) for simulator, slot in run_baselines(baselines, source, seed)]
+            yield [simulator.metrics(row) for simulator, row in run_baselines(baselines, source, seed)]
 
     by_baseline = zip(*skipping_repeats(run, source, seeds), strict=True)
     return [

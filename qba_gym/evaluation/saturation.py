@@ -13,5 +13,5 @@ from qba_gym.workloads.source import Source
 def saturation_rate(policy: Policy, flooded: Source, seeds: Sequence[int]) -> float:
     """In requests a second. The requests of `flooded` must all arrive at once, or nearly."""
     finished = run_episodes(policy, flooded, one_seed_per_sample(flooded, seeds))
-    spans = [simulator[slot].state["clock"] for simulator, slot in finished]
+    spans = [simulator.clock(row) for simulator, row in finished]
     return flooded.episode_length / float(np.mean(spans))

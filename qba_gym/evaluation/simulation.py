@@ -27,9 +27,9 @@ MAX_SEEDS = 1_000_000
 class Run:
     """One finished episode. `metrics` leaves out any metric that is undefined for it."""
 
-    def __init__(self, simulator: Simulator, slot: int) -> None:
-        self.metrics: dict[str, float] = simulator.metrics(slot)
-        self._records = simulator[slot].requests
+    def __init__(self, simulator: Simulator, row: int) -> None:
+        self.metrics: dict[str, float] = simulator.metrics(row)
+        self._records = simulator.sims.requests[row]
         self._preempts = simulator.scenario.engine.kv_overflow == "preempt"
 
     def __repr__(self) -> str:
@@ -52,7 +52,7 @@ class Run:
         if not np.isnan(records["predicted_tokens"][0]):
             columns["predicted_tokens"] = records["predicted_tokens"]
         if self._preempts:
-            columns["time_evicted"] = records["stalled"] - (records["start"] - records["arrival"])
+            columns["time_evicted"] = records["delay"] - (records["start"] - records["arrival"])
         return pd.DataFrame(columns)
 
 

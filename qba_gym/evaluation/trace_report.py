@@ -14,6 +14,7 @@ from qba_gym.evaluation.plots import STYLES, new_figure
 from qba_gym.evaluation.saturation import saturation_rate
 from qba_gym.scenario import Scenario, resolve
 from qba_gym.workloads.requests import REPORTING_SEEDS
+from qba_gym.workloads.servable import largest_scale
 from qba_gym.workloads.source import Source
 from qba_gym.workloads.traces.formats import CORE
 from qba_gym.workloads.traces.reading import Trace
@@ -54,13 +55,10 @@ def _suitable_scale(trace: Trace, scenario: Scenario) -> float:
     """The largest scale, up to 1, at which every request fits and under 1% of them are clipped."""
     engine, longest = scenario.engine, scenario.workload.max_tokens or math.inf
     prompt, response = (trace.columns[name] for name in CORE[1:])
-    scales = [1.0, longest / np.quantile(np.maximum(prompt, response), 0.99)]
-    room = engine._kv_safe - engine.decode_block
-    if longest > room:
-        scales.append(room / prompt.max())
-    if engine.kv_overflow == "preempt" and 2 * longest > engine.kv_capacity:
-        scales.append(engine._kv_limit / (prompt + response).max())
-    return _two_digits(max(min(scales), 1e-9))
+    mostly_unclipped = longest / np.quantile(np.maximum(prompt, response), 0.99)
+    return _two_digits(
+        max(min(1.0, mostly_unclipped, largest_scale(engine, prompt, response, longest)), 1e-9)
+    )
 
 
 def _sample_saturation(

@@ -9,7 +9,7 @@ import gymnasium as gym
 from qba_gym._errors import InputError
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.binding import BoundBaseline
-from qba_gym.envs.episodes import SERVING, check_env_id
+from qba_gym.envs.kinds import SERVING, check_env_id
 from qba_gym.policies import sb3_models
 from qba_gym.scenario import KEYWORDS
 

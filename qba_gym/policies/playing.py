@@ -20,7 +20,7 @@ _BATCH_EPISODES, _BATCH_REQUESTS = 128, 2_000_000
 
 
 def run_episodes(policy: Policy, source: Source, seeds: Sequence[int]) -> Iterator[tuple[Simulator, int]]:
-    """Play one episode per seed. Yields each finished simulation and its slot, valid until the next."""
+    """Play one episode per seed. Yields each finished simulation and its row, valid until the next."""
     if isinstance(policy, Agent):
         return _play_agent(policy, source, seeds)
     return (finished for seed in seeds for finished in run_baselines([policy], source, seed))
@@ -29,7 +29,7 @@ def run_episodes(policy: Policy, source: Source, seeds: Sequence[int]) -> Iterat
 def run_baselines(
     baselines: Sequence[Baseline], source: Source, seed: int
 ) -> Iterator[tuple[Simulator, int]]:
-    """Each baseline's finished simulation, and its slot, on one draw of the seed's workload."""
+    """Each baseline's finished simulation, and its row, on one draw of the seed's workload."""
     if baselines:
         requests = source.draw(seed)
         for baseline in baselines:
@@ -51,26 +51,26 @@ def _play_agent(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterator[
 
 def _play_natively(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterator[tuple[Simulator, int]]:
     episodes = Episodes(agent.env_id, len(seeds), agent.env_options(), source)
-    _check_spaces(agent, episodes.observation_space(), episodes.action_space())
+    _check_spaces(agent, episodes.kind.observation_space(), episodes.kind.action_space())
     observations = episodes.empty_observations()
-    for slot, seed in enumerate(seeds):
-        episodes.reset(slot, observations[slot], seed)
+    for row, seed in enumerate(seeds):
+        episodes.reset(row, observations[row], seed)
     act = caller_of(agent.policy)
     offered = {"state": None, "episode_start": np.ones(len(seeds), bool), "deterministic": True}
     over: Sequence[int] = ()
     while len(over) < len(seeds):
-        if not episodes.controls:
+        if episodes.kind.picks:
             offered["action_masks"] = episodes.action_masks()
         actions, offered["state"] = act(observations, offered)
         offered["episode_start"] = np.zeros(len(seeds), bool)
         observations, _, _, over = episodes.step(actions)
-    return ((episodes.simulator, slot) for slot in range(len(seeds)))
+    return ((episodes.simulator, row) for row in range(len(seeds)))
 
 
 def _play_wrapped(
     agent: Agent, source: Source, seeds: Sequence[int], batched: bool
 ) -> Iterator[tuple[Simulator, int]]:
-    envs = [agent.wrap(env_from_source(agent.env_id, agent.env_options(), source)) for _ in seeds]
+    envs = [_env_for(agent, source) for _ in seeds]
     cores = [core for env in envs if (core := episodes_of(env.unwrapped))]
     _check_spaces(agent, envs[0].observation_space, envs[0].action_space)
     observations = [
@@ -81,25 +81,30 @@ def _play_wrapped(
     offered = {"state": None, "episode_start": np.ones(len(seeds), bool), "deterministic": True}
     playing = set(range(len(seeds)))
     while playing:
-        if not cores[0].controls:
+        if cores[0].kind.picks:
             masks = np.concatenate([core.action_masks() for core in cores])
             offered["action_masks"] = masks if batched else masks[0]
         actions, offered["state"] = act(_stack(observations) if batched else observations[0], offered)
         offered["episode_start"] = np.zeros(len(seeds), bool)
-        for slot in tuple(playing):
-            observations[slot], _, terminated, truncated, _ = envs[slot].step(
-                actions[slot] if batched else actions
+        for row in tuple(playing):
+            observations[row], _, terminated, truncated, _ = envs[row].step(
+                actions[row] if batched else actions
             )
             if terminated or truncated:
-                playing.remove(slot)
+                playing.remove(row)
     for env, core in zip(envs, cores, strict=True):
         env.close()
-        state = core.simulator[0].state
-        if state["finished"] < state["size"]:
+        if not core.simulator.is_over(0):
             raise InputError(
                 "a wrapper ended the episode before all requests had finished; remove it for evaluation"
             )
         yield core.simulator, 0
+
+
+def _env_for(agent: Agent, source: Source) -> gym.Env[Any, Any]:
+    if type(agent).make_env is not Agent.make_env:  # a subclass has its own way
+        return agent.make_env(scenario=source.scenario)
+    return agent.wrap(env_from_source(agent.env_id, agent.env_options(), source))
 
 
 def _stack(observations: list[Any]) -> Any:

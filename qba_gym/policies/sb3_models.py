@@ -58,7 +58,7 @@ def env_of(model: Any) -> tuple[str, dict[str, Any], list[Any]]:
         if type(env).__name__ not in (*_HARMLESS_WRAPPERS, "VecNormalize"):
             raise refuse(f"this model was trained through {type(env).__name__}")
     if episodes := episodes_of(env):
-        return episodes.env_id, episodes.options, []
+        return episodes.kind.env_id, episodes.kind.options, []
     spec = None if getattr(env, "closed", False) else env.get_attr("spec", 0)[0]
     if spec is None or not str(spec.entry_point).startswith("qba_gym."):
         raise refuse("this model's env is closed, or was not made by gym.make with a qba-gym id")

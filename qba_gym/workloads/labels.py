@@ -17,7 +17,7 @@ def label(scenario: Scenario, seed: int, columns: dict[str, np.ndarray], uniform
     prompt, response = columns["prompt_tokens"], columns["response_tokens"]
     cutoff = workload.long_tokens
     if cutoff is None:
-        [cutoff] = quantiles(response.astype(float), np.array([workload.long_quantile], float))
+        [cutoff] = quantiles(response.astype(np.int32), [workload.long_quantile])
     true_long = columns.get("true_long", response > cutoff)
 
     tokens = _predict_tokens(predictor, seed, prompt, response)

@@ -4,10 +4,11 @@ import copy
 from collections.abc import Hashable, Iterable
 
 from qba_gym._errors import InputError
-from qba_gym.scenario import Engine, Scenario
+from qba_gym.scenario import Scenario
 from qba_gym.workloads import synthetic
 from qba_gym.workloads.labels import label
-from qba_gym.workloads.requests import MAX_TOKENS, Requests, check_seed, side_stream
+from qba_gym.workloads.requests import Requests, check_seed, side_stream
+from qba_gym.workloads.servable import longest_servable
 
 
 class Source:
@@ -30,16 +31,15 @@ class Source:
 
     def draw(self, seed: int) -> Requests:
         seed = check_seed(seed)
-        workload = self.scenario.workload
+        workload, predictor = self.scenario.workload, self.scenario.predictor
+        flips = self.episode_length if predictor.short_to_long or predictor.long_to_short else 0
         if self.windows:
-            columns, uniforms = (
-                self.windows.take(seed),
-                side_stream(seed, "labels").random_sample(self.episode_length),
+            columns, uniforms = self.windows.take(seed), side_stream(seed, "labels").random_sample(flips)
+        else:  # the generator's tail has no end, so without a limit it stops at what the engine can hold
+            longest = (
+                [workload.max_tokens] * 2 if workload.max_tokens else longest_servable(self.scenario.engine)
             )
-        elif workload.max_tokens:
-            columns, uniforms = synthetic.generate(workload, seed, workload.max_tokens, workload.max_tokens)
-        else:
-            columns, uniforms = synthetic.generate(workload, seed, *_longest_servable(self.scenario.engine))
+            columns, uniforms = synthetic.generate(workload, seed, flips, *longest)
         return label(self.scenario, seed, columns, uniforms)
 
     def narrowed_to(self, seeds: Iterable[int]) -> "Source":
@@ -63,12 +63,3 @@ class Source:
         ):
             return seed
         return self.windows.first_row(seed)
-
-
-def _longest_servable(engine: Engine) -> tuple[int, int]:
-    """The generator's tail has no end, so without `max_tokens` it stops at what the engine can hold."""
-    prompt, response = int(engine._kv_safe) - engine.decode_block, MAX_TOKENS
-    if engine.kv_overflow == "preempt":
-        prompt = min(prompt, engine._kv_limit // 2)
-        response = engine._kv_limit - prompt
-    return min(max(prompt, 1), MAX_TOKENS), min(response, MAX_TOKENS)

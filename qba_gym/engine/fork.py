@@ -1,0 +1,44 @@
+"""Copies of a running simulation, in time that follows the requests in the system and not the episode."""
+
+from qba_gym._compile import Record, inlined
+from qba_gym.engine import server
+from qba_gym.engine.advance import expect_next_arrival
+from qba_gym.engine.state import Sim, sim_in
+from qba_gym.scheduling import aging, queue
+from qba_gym.scheduling.state import LONG, NOBODY, SHORT
+
+
+@inlined
+def fork(sims: Sim, row: int, copies: Sim, to: int, setting: Record, length: int) -> None:
+    """Make row `to` of `copies` carry on from here under `setting`, with only the first `length` requests.
+
+    Requests keep their indices and handles, and those that have finished are left out. So the copy gives
+    costs and times, but neither metrics nor observations.
+    """
+    sim, copy = sim_in(sims, row), sim_in(copies, to)
+    copies.episode[to], copies.queue.state[to] = sims.episode[row], sims.queue.state[row]
+    server.copy_server(sims, row, copies, to)
+    episode, state = copy.episode, copy.queue.state
+    episode.length = max(length, episode.arrived)
+
+    for position in range(episode.started - episode.finished):
+        _copy_request(sim, copy, server.started_request(sim, position)[0])
+    for kind in (SHORT, LONG):
+        handle = state.oldest[kind]
+        while handle != NOBODY:
+            _copy_request(sim, copy, sim.queue.entries[handle].id)
+            handle = sim.queue.entries[handle].younger
+    for index in range(episode.arrived, episode.length):
+        copy.requests[index] = sim.requests[index]
+    expect_next_arrival(copy)
+
+    copy.queue.entries[NOBODY] = sim.queue.entries[NOBODY]
+    state.free = NOBODY  # the chain runs through entries that were not copied
+    queue.change_rule(copy.queue, setting)
+    aging.copy_sample(sim.queue, copy.queue, episode.length - episode.started)
+
+
+@inlined
+def _copy_request(sim: Sim, copy: Sim, index: int) -> None:
+    handle = sim.requests[index].handle
+    copy.requests[index], copy.queue.entries[handle] = sim.requests[index], sim.queue.entries[handle]

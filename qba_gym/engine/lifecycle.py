@@ -1,0 +1,77 @@
+"""A request's life, on any server. Each event updates the truth and the cost, and tells the queue."""
+
+import numpy as np
+
+from qba_gym._compile import Record, inlined, spliced
+from qba_gym.engine.cost import begin_delay, charge_so_far, end_delay
+from qba_gym.engine.state import Sim, work_of
+from qba_gym.scheduling import queue
+
+
+@spliced
+def arrive(sim: Sim, index: int) -> None:
+    request = sim.requests[index]
+    predicted = request.response if sim.config.reveals_lengths else request.predicted_tokens
+    is_long = request.predicted_class != 0
+    request.handle = queue.arrive(sim.queue, index, request.arrival, request.prompt, is_long, predicted)
+    if sim.config.is_observed:
+        waited = sim.episode.clock - request.arrival
+        begin_delay(sim.config, sim.episode, request.true_class, waited)
+        charge_so_far(sim.config, sim.episode, request.true_class, waited)
+        _count_work(sim.episode, request, 1)
+
+
+@spliced
+def start(sim: Sim, index: int) -> None:
+    episode, request = sim.episode, sim.requests[index]
+    episode.promotions += queue.start(sim.queue, request.handle)
+    request.start = episode.clock
+    request.delay = episode.clock - request.arrival
+    if sim.config.is_observed:
+        end_delay(sim.config, episode, request.true_class, request.delay)
+        _count_work(episode, request, -1)
+    sim.order[episode.started].started = index
+    episode.started += 1
+
+
+@inlined
+def prompt_done(sim: Sim, index: int) -> None:
+    queue.prompt_done(sim.queue, sim.requests[index].handle)
+
+
+@inlined
+def first_token(sim: Sim, index: int) -> None:
+    request = sim.requests[index]
+    if np.isnan(request.first_token):  # a resumed request has had it
+        request.first_token = sim.episode.clock
+
+
+@inlined
+def evict(sim: Sim, index: int) -> None:
+    request = sim.requests[index]
+    queue.evict(sim.queue, request.handle)
+    sim.episode.preemptions += 1
+    if sim.config.is_observed:
+        begin_delay(sim.config, sim.episode, request.true_class, request.delay)
+
+
+@inlined
+def resume(sim: Sim, index: int, evicted_at: float) -> None:
+    request = sim.requests[index]
+    request.delay += sim.episode.clock - evicted_at
+    if sim.config.is_observed:
+        end_delay(sim.config, sim.episode, request.true_class, request.delay)
+
+
+@inlined
+def finish(sim: Sim, index: int) -> None:
+    episode, request = sim.episode, sim.requests[index]
+    queue.remove(sim.queue, request.handle)
+    request.finish = episode.clock
+    sim.order[episode.finished].finished = index
+    episode.finished += 1
+
+
+@inlined
+def _count_work(episode: Record, request: Record, change: int) -> None:
+    episode.waiting_work[request.predicted_class] += change * work_of(request.prompt, request.response)

@@ -1,0 +1,64 @@
+"""What the driver asks of a server: batch formation and KV accounting. Each server registers its own.
+
+A server reports what happens to its requests through `lifecycle.py`.
+"""
+
+from qba_gym._compile import generic
+from qba_gym.engine.state import Sim
+from qba_gym.scheduling.status import Status
+
+_of_each_server = generic("server")
+
+
+@_of_each_server
+def coast(sim: Sim, batch_limit: int, until: float, through_prefill: bool) -> bool:
+    """Run batches in which nothing is decided, if there are any. Returns whether some ran.
+
+    It stops once the clock reaches `until`, or the next arrival if that could be admitted. Batches that
+    carry on with a prompt are included only with `through_prefill`.
+    """
+
+
+@_of_each_server
+def open_batch(sim: Sim) -> bool:
+    """Schedule the running requests, evicting as needed. Returns whether anything may be admitted."""
+
+
+@_of_each_server
+def has_room(sim: Sim) -> bool:
+    """Whether the open batch can try one more request."""
+
+
+@_of_each_server
+def next_interrupted(sim: Sim) -> int:
+    """The started request that must be admitted before any waiting one, or NO_REQUEST."""
+
+
+@_of_each_server
+def admit(sim: Sim, index: int) -> bool:
+    """Give a request its next chunk in the open batch, if that fits."""
+
+
+@_of_each_server
+def run_batch(sim: Sim) -> None:
+    """Advance the clock over the open batch, and retire the requests that it completes."""
+
+
+@_of_each_server
+def admission_possible(sim: Sim) -> bool:
+    """False if, until a request finishes or is evicted, no order of the queue could admit anything."""
+
+
+@_of_each_server
+def status(sim: Sim) -> Status:
+    """What the server tells its scheduler."""
+
+
+@_of_each_server
+def started_request(sim: Sim, position: int) -> tuple[int, int]:
+    """A started and unfinished request by its place in the order of admission, and its tokens to come."""
+
+
+@_of_each_server
+def copy_server(sims: Sim, row: int, copies: Sim, to: int) -> None:
+    """Copy one row of the server's arrays, as far as they are in use."""

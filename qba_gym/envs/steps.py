@@ -1,0 +1,142 @@
+"""Env steps: the kernels that take an action, advance the engine and observe."""
+
+from typing import Any, NamedTuple
+
+import numba
+
+from qba_gym._compile import Array, array_type, generic, inlined, kernel, spliced
+from qba_gym.engine import server
+from qba_gym.engine.advance import BATCHES_PER_CALL, OVER, PAUSED, UNFINISHED, Stop, advance
+from qba_gym.engine.cost import accrue
+from qba_gym.engine.state import NEVER, Sim, is_over, sim_in
+from qba_gym.scheduling import candidates
+from qba_gym.scheduling.observation import observe
+from qba_gym.scheduling.queue import switch_paper_rule
+
+# What a call does: take the action, carry on with an UNFINISHED step, or only observe.
+ACT, CARRY_ON, LOOK = range(3)
+
+
+class Settings(NamedTuple):
+    """Actions that set the rule."""
+
+    by_action: Array
+    hold: int  # the starts for which an action holds, or 0 for one batch
+
+
+class Picks(NamedTuple):
+    """Actions that pick a request."""
+
+    candidates: Array  # handles, by env and slot
+
+
+class Envs(NamedTuple):
+    sims: Sim
+    actions: Settings | Picks
+
+
+@kernel(numba.int64, numba.int64, numba.int64, array_type("f4"))
+def step_one(envs: Envs, row: int, command: int, action: int, observation: Array) -> tuple[int, float, float]:
+    """Returns the status, the reward and the simulated time taken."""
+    sim = sim_in(envs.sims, row)
+    if command == ACT:
+        _begin_step(envs.actions, sim, row, action)
+    result = (PAUSED, 0.0, 0.0) if command == LOOK else _run_step(envs.actions, sim)
+    _observe(envs.actions, sim, row, observation)
+    return result
+
+
+@kernel(array_type("i8", 2), array_type("i8"), array_type("f4", 2), *[array_type("f8")] * 2, array_type("i1"))
+def step_all(
+    envs: Envs,
+    actions: Array,
+    choices: Array,
+    observations: Array,
+    rewards: Array,
+    elapsed: Array,
+    statuses: Array,
+) -> tuple[bool, int]:
+    """Returns whether the actions are valid (if not, no env moves), and how many envs did not just pause."""
+    for row in range(len(actions)):
+        for part in range(len(choices)):
+            if not 0 <= actions[row, part] < choices[part]:
+                return False, 0
+    unusual = 0
+    for row in range(len(actions)):
+        action, sim = 0, sim_in(envs.sims, row)
+        for part in range(len(choices)):
+            action = action * choices[part] + actions[row, part]
+        _begin_step(envs.actions, sim, row, action)
+        statuses[row], rewards[row], elapsed[row] = _run_step(envs.actions, sim)
+        _observe(envs.actions, sim, row, observations[row])
+        unusual += statuses[row] != PAUSED
+    return True, unusual
+
+
+@inlined
+def _begin_step(actions: Any, sim: Sim, row: int, action: int) -> None:
+    episode = sim.episode
+    if not is_over(episode):
+        episode.step_clock = episode.clock
+        episode.step_started, episode.step_finished = episode.started, episode.finished
+        _take_action(actions, sim, row, action)
+
+
+@spliced
+def _run_step(actions: Any, sim: Sim) -> tuple[int, float, float]:
+    episode, status, reward, elapsed = sim.episode, OVER, 0.0, 0.0
+    if not is_over(episode):
+        status = advance(sim, _end_of_step(actions, sim))
+        if status != UNFINISHED:
+            accrue(sim.config, episode)
+            reward, elapsed, episode.cost = -episode.cost, episode.clock - episode.step_clock, 0.0
+    return status, reward, elapsed
+
+
+@generic()
+def _take_action(actions: Any, sim: Sim, row: int, action: int) -> None:
+    """Put the action into effect, without advancing."""
+
+
+@generic()
+def _end_of_step(actions: Any, sim: Sim) -> Stop:
+    """Where the step that is under way stops."""
+
+
+@generic()
+def _observe(actions: Any, sim: Sim, row: int, out: Array) -> None:
+    """Write the observation from which the next action is chosen."""
+
+
+@_take_action.register(Settings)
+def _set_rule(actions: Settings, sim: Sim, row: int, action: int) -> None:
+    switch_paper_rule(sim.queue.state, actions.by_action[action])
+
+
+@_end_of_step.register(Settings)
+def _end_of_hold(actions: Settings, sim: Sim) -> Stop:
+    episode, holds = sim.episode, actions.hold > 0
+    batches = BATCHES_PER_CALL if holds else 1
+    return Stop(episode.batches + batches, episode.step_started + actions.hold, holds, False)
+
+
+@_observe.register(Settings)
+def _observe_queue(actions: Settings, sim: Sim, row: int, out: Array) -> None:
+    observe(sim.queue, server.status(sim), sim.episode.clock, out)
+
+
+@_take_action.register(Picks)
+def _pick(actions: Picks, sim: Sim, row: int, action: int) -> None:
+    sim.episode.pick = sim.queue.entries[candidates.chosen(sim.queue, actions.candidates[row], action)].id
+
+
+@_end_of_step.register(Picks)
+def _next_pick(actions: Picks, sim: Sim) -> Stop:
+    return Stop(sim.episode.batches + BATCHES_PER_CALL, NEVER, False, True)
+
+
+@_observe.register(Picks)
+def _observe_candidates(actions: Picks, sim: Sim, row: int, out: Array) -> None:
+    offered = actions.candidates[row]
+    candidates.offer(sim.queue, offered)
+    candidates.observe_candidates(sim.queue, server.status(sim), sim.episode.clock, offered, out)

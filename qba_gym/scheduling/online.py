@@ -1,0 +1,110 @@
+"""A queue that Python drives one event at a time, with no simulator."""
+
+import functools
+
+import numba
+import numpy as np
+
+from qba_gym._compile import kernel
+from qba_gym.scheduling import queue
+from qba_gym.scheduling.state import (
+    NOBODY,
+    CurrentWaits,
+    Queue,
+    RecentWaits,
+    Setting,
+    allocate,
+    count_waiting,
+    queue_in,
+)
+
+_FIRST_CAPACITY = 64
+
+
+class OnlineQueue:
+    """The methods are those of `queue.py`. Memory follows the requests that have not been removed."""
+
+    def __init__(self, setting: Setting, aging: RecentWaits | CurrentWaits) -> None:
+        self._allocate = functools.partial(allocate, 1, setting, aging, observed=True)
+        self.arrays = self._allocate(capacity=_FIRST_CAPACITY)
+        arrays_type = numba.typeof(self.arrays)
+        self._kernels = {event: event.taking(arrays_type) for event in _EVENTS}
+        self._present = 0
+        self._kernels[_open](self.arrays)
+
+    def arrive(self, arrival: float, prompt: int, is_long: bool, predicted_tokens: float = np.nan) -> int:
+        self._present += 1
+        if 2 * self._present > len(self.arrays.entries):  # spare leaves keep the tournament's redraws rare
+            self._grow()
+        return self._kernels[_arrive](self.arrays, arrival, prompt, is_long, predicted_tokens)
+
+    def begin_batch(self, now: float) -> None:
+        self._kernels[_begin_batch](self.arrays, now)
+
+    def peek(self) -> int | None:
+        handle = self._kernels[_peek](self.arrays)
+        return None if handle == NOBODY else handle
+
+    def start(self, handle: int) -> bool:
+        return self._kernels[_start](self.arrays, handle)
+
+    def prompt_done(self, handle: int) -> None:
+        self._kernels[_prompt_done](self.arrays, handle)
+
+    def evict(self, handle: int) -> None:
+        self._kernels[_evict](self.arrays, handle)
+
+    def remove(self, handle: int) -> None:
+        self._present -= 1
+        self._kernels[_remove](self.arrays, handle)
+
+    def _grow(self) -> None:
+        larger = self._allocate(capacity=2 * (len(self.arrays.entries) - 1))
+        for old, new in zip(self.arrays[1:], larger[1:], strict=True):
+            new[tuple(map(slice, old.shape))] = old
+        self.arrays = larger
+
+
+@kernel()
+def _open(queues: Queue) -> None:
+    queue.open_queue(queue_in(queues, 0))
+
+
+@kernel(numba.float64, numba.int64, numba.boolean, numba.float64)
+def _arrive(queues: Queue, arrival: float, prompt: int, is_long: bool, predicted_tokens: float) -> int:
+    return queue.arrive(
+        queue_in(queues, 0), queues.state[0].arrived, arrival, prompt, is_long, predicted_tokens
+    )
+
+
+@kernel(numba.float64)
+def _begin_batch(queues: Queue, now: float) -> None:
+    queue.begin_batch(queue_in(queues, 0), now, True)
+
+
+@kernel()
+def _peek(queues: Queue) -> int:
+    return queue.peek(queue_in(queues, 0)) if count_waiting(queues.state[0]) else NOBODY
+
+
+@kernel(numba.int64)
+def _start(queues: Queue, handle: int) -> bool:
+    return queue.start(queue_in(queues, 0), handle)
+
+
+@kernel(numba.int64)
+def _prompt_done(queues: Queue, handle: int) -> None:
+    queue.prompt_done(queue_in(queues, 0), handle)
+
+
+@kernel(numba.int64)
+def _evict(queues: Queue, handle: int) -> None:
+    queue.evict(queue_in(queues, 0), handle)
+
+
+@kernel(numba.int64)
+def _remove(queues: Queue, handle: int) -> None:
+    queue.remove(queue_in(queues, 0), handle)
+
+
+_EVENTS = (_open, _arrive, _begin_batch, _peek, _start, _prompt_done, _evict, _remove)

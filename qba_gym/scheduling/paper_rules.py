@@ -1,0 +1,59 @@
+"""The paper's four rules. Each names the next request of a queue in which some are waiting."""
+
+import numpy as np
+
+from qba_gym._compile import Record, inlined
+from qba_gym.scheduling.state import AA, LONG, QBA, SHORT, Queue
+from qba_gym.scheduling.waiting import oldest_waiting
+
+
+@inlined
+def fcfs(queue: Queue) -> int:
+    return oldest_waiting(queue)
+
+
+@inlined
+def psf(queue: Queue) -> int:
+    return queue.state.oldest[SHORT if queue.state.waiting[SHORT] else LONG]
+
+
+@inlined
+def aged_first(queue: Queue) -> int:
+    """AA and QBA: PSF, unless the oldest long request is promoted. They differ in when they promote."""
+    state = queue.state
+    if state.waiting[LONG] and is_promoted(state, queue.entries[state.oldest[LONG]]):
+        return state.oldest[LONG]
+    return psf(queue)
+
+
+@inlined
+def is_promoted(state: Record, entry: Record) -> bool:
+    return entry.predicted_class == LONG and state.now - entry.arrival > state.promotes_above
+
+
+@inlined
+def promotes(state: Record) -> bool:
+    """Whether aged requests go first in this batch: always under AA, and under QBA while it is in debt."""
+    return state.setting.rule == AA or (state.setting.rule == QBA and state.debt)
+
+
+# QBA's quota and debt. They are kept under every rule, because an agent may switch to QBA at any time.
+
+
+@inlined
+def count_towards_quota(state: Record, entry: Record) -> None:
+    """A short request counts once, when its prompt is done, unless a promotion is already owed."""
+    state.quota += entry.predicted_class == SHORT and not entry.has_output and not state.debt
+
+
+@inlined
+def incur_debt(state: Record) -> None:
+    """A batch that begins with the quota full owes a promotion, even if k rises later."""
+    state.debt |= state.quota >= state.setting.k
+
+
+@inlined
+def pay_debt(state: Record) -> None:
+    """Under QBA a promotion clears both, and is the batch's last."""
+    if state.setting.rule == QBA:
+        state.quota, state.debt, state.promotes_above = 0, False, np.inf

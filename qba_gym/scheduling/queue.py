@@ -1,0 +1,175 @@
+"""The online queue: everything that a server tells its scheduler, and asks of it.
+
+    arrive → (begin_batch → peek →) start → prompt_done → (evict → prompt_done →) remove
+
+A request is known by the handle that `arrive` returns, until `remove` releases it for a later one.
+"""
+
+import numpy as np
+
+from qba_gym._compile import Record, inlined, spliced
+from qba_gym.scheduling import aging, paper_rules, sample, tournament, waiting
+from qba_gym.scheduling.state import (
+    AA,
+    DECODING,
+    FCFS,
+    LONG,
+    NOBODY,
+    PREFILLING,
+    PSF,
+    QBA,
+    RANKED_RULES,
+    RECENT_ARRIVALS,
+    SLOW_ARRIVALS,
+    WAITING,
+    Queue,
+)
+
+_LAST_ID = 2**63 - 1
+
+
+@inlined
+def open_queue(queue: Queue) -> None:
+    """Make an empty queue of a state that holds only its setting."""
+    state = queue.state
+    state.promotes_above, queue.entries[NOBODY].id = np.inf, _LAST_ID
+    if len(queue.nodes):
+        sample.clear(state.sample, queue.nodes)
+    change_rule(queue, state.setting)
+
+
+@inlined
+def change_rule(queue: Queue, setting: Record) -> None:
+    """To any rule, which ranks the waiting requests anew if it is one that ranks."""
+    state = queue.state
+    switch_paper_rule(state, setting)
+    state.setting.exponent, state.setting.long_weight = setting.exponent, setting.long_weight
+    state.lane_width = 0
+    if setting.rule in RANKED_RULES:
+        tournament.redraw(queue)
+
+
+@inlined
+def switch_paper_rule(state: Record, setting: Record) -> None:
+    """From one of the paper's rules to another, between batches."""
+    state.threshold_known &= setting.gamma == state.setting.gamma
+    state.setting.rule, state.setting.k, state.setting.gamma = setting.rule, setting.k, setting.gamma
+
+
+@inlined
+def arrive(queue: Queue, id: int, arrival: float, prompt: int, is_long: bool, predicted_tokens: float) -> int:
+    """Returns the request's handle. Ids rise, arrivals never fall, and the queue must have room."""
+    state = queue.state
+    handle = state.free
+    if handle == NOBODY:
+        state.issued += 1
+        handle = state.issued
+    else:
+        state.free = queue.entries[handle].younger
+    entry = queue.entries[handle]
+    entry.id, entry.arrival, entry.prompt, entry.predicted_tokens = id, arrival, prompt, predicted_tokens
+    entry.predicted_class, entry.stage, entry.has_output = is_long, WAITING, False
+
+    state.now = max(state.now, arrival)
+    _count_arrival(queue, entry)
+    waiting.link(queue, handle)
+    aging.note_queued(queue, arrival, True)
+    if state.lane_width:
+        tournament.enter(queue, handle)
+    return handle
+
+
+@inlined
+def begin_batch(queue: Queue, now: float, may_admit: bool) -> None:
+    """Call this for every batch, after its evictions. One call can stand for several that admit nothing."""
+    state = queue.state
+    state.now = max(state.now, now)
+    paper_rules.incur_debt(state)
+    state.promotes_above = np.inf
+    if may_admit and state.waiting[LONG] and paper_rules.promotes(state):
+        state.promotes_above = aging.aging_threshold(queue, state.now)
+
+
+@inlined
+def peek(queue: Queue) -> int:
+    """The request that the rule would start next, of one or more that wait. This commits nothing."""
+    rule = queue.state.setting.rule
+    if rule == FCFS:
+        return paper_rules.fcfs(queue)
+    if rule == PSF:
+        return paper_rules.psf(queue)
+    if rule == AA or rule == QBA:  # noqa: SIM109 (a tuple compiles to a loop)
+        return paper_rules.aged_first(queue)
+    return tournament.best_ranked(queue)
+
+
+@spliced
+def start(queue: Queue, handle: int) -> bool:
+    """The open batch takes a waiting request's first chunk. Returns whether that is a promotion."""
+    state, entry = queue.state, queue.entries[handle]
+    _stop_waiting(queue, handle)
+    entry.stage = PREFILLING
+    aging.note_start(queue, state.now - entry.arrival)
+    is_promotion = paper_rules.is_promoted(state, entry)
+    if is_promotion:
+        paper_rules.pay_debt(state)
+    return is_promotion
+
+
+@inlined
+def prompt_done(queue: Queue, handle: int) -> None:
+    """The open batch takes a started request's last chunk."""
+    entry = queue.entries[handle]
+    paper_rules.count_towards_quota(queue.state, entry)
+    entry.stage, entry.has_output = DECODING, True
+    _count_decoding(queue.state, entry, 1)
+    aging.note_queued(queue, entry.arrival, False)
+
+
+@inlined
+def evict(queue: Queue, handle: int) -> None:
+    """A started request has lost its KV. It is for the server to resume, before any waiting one."""
+    entry = queue.entries[handle]
+    if entry.stage == DECODING:
+        entry.stage = PREFILLING
+        _count_decoding(queue.state, entry, -1)
+        aging.note_queued(queue, entry.arrival, True)
+
+
+@inlined
+def remove(queue: Queue, handle: int) -> None:
+    """A request has finished, or has been given up at any stage."""
+    state, entry = queue.state, queue.entries[handle]
+    if entry.stage == DECODING:
+        _count_decoding(state, entry, -1)
+    else:
+        aging.note_queued(queue, entry.arrival, False)
+        if entry.stage == WAITING:
+            _stop_waiting(queue, handle)
+    entry.younger, state.free = state.free, handle
+
+
+@inlined
+def _stop_waiting(queue: Queue, handle: int) -> None:
+    waiting.unlink(queue, handle)
+    if queue.state.lane_width:
+        tournament.withdraw(queue, handle)
+
+
+@inlined
+def _count_arrival(queue: Queue, entry: Record) -> None:
+    state, ring = queue.state, queue.recent_arrivals
+    if len(ring):
+        if state.arrived == 0:
+            ring[0] = entry.arrival
+        state.recent_since = ring[max(state.arrived - RECENT_ARRIVALS, 0) % SLOW_ARRIVALS]
+        state.slow_since = ring[max(state.arrived - SLOW_ARRIVALS, 0) % SLOW_ARRIVALS]
+        ring[state.arrived % SLOW_ARRIVALS] = entry.arrival
+    state.arrived += 1
+    state.arrived_long += entry.predicted_class
+
+
+@inlined
+def _count_decoding(state: Record, entry: Record, change: int) -> None:
+    state.decoding_long += change * entry.predicted_class
+    state.decoding_prompt_sum += change * entry.prompt

@@ -1,0 +1,143 @@
+"""A queue's memory: plain arrays, so that it pickles and copies at any point."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from qba_gym._compile import Array, Record, inlined, record, spliced
+from qba_gym.scheduling import sample
+
+SHORT, LONG = 0, 1
+# The handle of no request. Its entry may be written to freely, and is younger than any, which saves branches.
+NOBODY = 0
+
+FCFS, PSF, AA, QBA, HRRN, SHORTEST_PROMPT, SHORTEST_PREDICTED = range(7)
+RANKED_RULES = (HRRN, SHORTEST_PROMPT, SHORTEST_PREDICTED)
+AGING_RULES = (AA, QBA)
+DEFAULT_K, DEFAULT_GAMMA = 5, 0.8
+
+# A request waits, then processes its prompt, then decodes. An eviction sends it back to its prompt.
+WAITING, PREFILLING, DECODING = range(3)
+
+RECENT_ARRIVALS, SLOW_ARRIVALS = 32, 512
+
+
+class PastWaits(NamedTuple):
+    """Aging by the waits of all the requests that have started."""
+
+
+class RecentWaits(NamedTuple):
+    """Aging by the waits of the last `window` requests that have started."""
+
+    window: int
+
+
+class CurrentWaits(NamedTuple):
+    """Aging by the time since arrival of everything queued."""
+
+
+Aging = PastWaits | RecentWaits | CurrentWaits
+
+
+class Setting(NamedTuple):
+    """A rule and its numbers. Each rule reads only its own."""
+
+    rule: int
+    k: int = DEFAULT_K
+    gamma: float = DEFAULT_GAMMA
+    exponent: float = 1.0
+    long_weight: float = 1.0
+
+
+SETTING = record(rule="i8", k="i8", gamma="f8", exponent="f8", long_weight="f8")
+
+STATE = record(
+    setting=SETTING,
+    now="f8",  # when the open batch began, or the latest arrival
+    arrived="i8",
+    arrived_long="i8",
+    recent_since="f8",  # the arrival RECENT_ARRIVALS before the latest
+    slow_since="f8",
+    # Requests that have not started, by predicted class.
+    waiting=("i4", 2),
+    oldest=("u4", 2),
+    youngest=("u4", 2),
+    arrival_sum=("f8", 2),
+    prompt_sum=("i8", 2),
+    decoding_long="i8",
+    decoding_prompt_sum="i8",
+    # QBA.
+    quota="i8",
+    debt="?",
+    # Aging.
+    threshold_known="?",
+    threshold="f8",
+    promotes_above="f8",  # the wait above which a long request goes first in the open batch
+    sample=sample.TREE,
+    next_wait="i4",  # its place in `recent_waits`
+    # Handles: the first of a chain of released ones, and the highest that has been in use.
+    free="u4",
+    issued="u4",
+    # The tournament. Its width is 0 unless the rule ranks.
+    lane_width="i4",
+    lane_used=("i4", 2),
+)
+
+ENTRY = record(
+    arrival="f8",
+    id="i8",
+    prompt="i4",
+    older="u4",  # neighbours among the waiting requests of its class
+    younger="u4",
+    predicted_class="u1",
+    stage="u1",
+    has_output="?",
+    leaf="u4",
+    rank_key="f8",
+    predicted_tokens="f8",
+)
+
+MATCH = record(expiry="f8", winner="u4")
+
+
+class Queue(NamedTuple):
+    """One queue. Python holds the same fields with one more axis, for many queues: see `queue_in`."""
+
+    aging: Aging  # shared by all rows
+    state: Record
+    entries: Array  # by handle
+    matches: Array
+    nodes: Array
+    recent_arrivals: Array  # a ring; empty unless the queue is observed
+    recent_waits: Array  # a ring; empty unless the aging is by RecentWaits
+
+
+def allocate(rows: int, setting: Setting, aging: Aging, capacity: int, *, observed: bool) -> Queue:
+    """Queues for `capacity` requests at a time, which under `PastWaits` is also the limit on all starts."""
+    states = np.zeros(rows, STATE)
+    states["setting"] = setting
+    ranks, window = setting.rule in RANKED_RULES, aging.window if isinstance(aging, RecentWaits) else 0
+    nodes = sample.nodes_needed(window or capacity, removes=not isinstance(aging, PastWaits))
+    if isinstance(aging, PastWaits) and not observed and setting.rule not in AGING_RULES:
+        nodes = 0  # nothing would read them
+    # Few entries and nodes are in use. With the queues as the last axis, the rest are never paged in.
+    return Queue(
+        aging,
+        states,
+        np.zeros((capacity + 1, rows), ENTRY),
+        np.zeros((rows, 4 << (capacity - 1).bit_length() if ranks else 0), MATCH),
+        np.zeros((nodes, rows), sample.NODE),
+        np.zeros((rows, SLOW_ARRIVALS if observed else 0)),
+        np.zeros((rows, window)),
+    )
+
+
+@spliced
+def queue_in(queues: Queue, row: int) -> Queue:
+    aging, states, entries, matches, nodes, arrivals, waits = queues
+    return Queue(aging, states[row], entries[:, row], matches[row], nodes[:, row], arrivals[row], waits[row])
+
+
+@inlined
+def count_waiting(state: Record) -> int:
+    return state.waiting[SHORT] + state.waiting[LONG]

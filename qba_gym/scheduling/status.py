@@ -1,0 +1,40 @@
+"""What a server reports about itself. Observations read only this and the queue."""
+
+from typing import NamedTuple
+
+from qba_gym._compile import inlined
+
+
+class Status(NamedTuple):
+    """Amounts are in tokens. Those of the batch are for the one being formed, or else the last one."""
+
+    kv_used: int
+    kv_capacity: int
+    kv_safe: float  # a new request is admitted only if the batch stays within this
+    kv_planned: int  # in use, or promised to the batch
+    token_budget: int
+    decode_tokens: int
+    prefill_tokens: int
+    running: int  # requests that are decoding
+    running_limit: int
+    evicted: int  # requests that wait to be resumed
+    prefill_left: int  # of prompts that are partly processed
+    first_tokens: int  # the most that a request emits with the end of its prompt
+    reserves_prompts: bool  # whether a whole prompt must fit, and not only its first chunk
+
+
+@inlined
+def budget_left(status: Status) -> int:
+    return status.token_budget - status.decode_tokens - status.prefill_tokens
+
+
+@inlined
+def kv_needed(prefill: int, first_tokens: int, budget: int, reserves_prompts: bool) -> int:
+    """The KV that must be free to admit a request with this much left to prefill."""
+    return prefill + first_tokens if reserves_prompts or prefill <= budget else budget
+
+
+@inlined
+def would_fit(status: Status, prompt: int, first_tokens: int) -> bool:
+    needed = kv_needed(prompt, first_tokens, budget_left(status), status.reserves_prompts)
+    return status.kv_planned + needed <= status.kv_safe

@@ -1,0 +1,62 @@
+"""Which requests a server can ever run."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from qba_gym._errors import InputError
+from qba_gym.scenario import Engine
+from qba_gym.workloads.requests import MAX_TOKENS, Requests
+
+MAX_BATCHES = 10**10
+
+
+class _Room(NamedTuple):
+    """In KV tokens."""
+
+    to_start: float  # for a prompt and its first block
+    to_finish: float  # for a prompt and its whole response
+
+
+def _room_of(engine: Engine) -> _Room:
+    return _Room(engine._kv_safe, engine._kv_limit if engine.kv_overflow == "preempt" else math.inf)
+
+
+def check_servable(engine: Engine, requests: Requests) -> None:
+    """Refuse a workload that would never finish, or not in any reasonable time."""
+    prompt, response = requests.prompt_tokens, requests.response_tokens
+    needs = (prompt + np.minimum(response, engine.decode_block), prompt + response)
+    for tokens, limit, name in zip(
+        needs, _room_of(engine), ("kv_safety × kv_capacity", "kv_capacity"), strict=True
+    ):
+        worst = int(tokens.argmax())
+        if tokens[worst] > limit:
+            raise InputError(
+                f"request {worst} (prompt {prompt[worst]:,}, response {response[worst]:,} tokens) can never "
+                f"fit: it needs {tokens[worst]:,} KV tokens and {name} is {limit:,.10g}. Raise "
+                "engine.kv_capacity, or shorten requests with workload.max_tokens or workload.token_scale"
+            )
+    batches = int(prompt.sum()) // engine.token_budget + int(response.sum()) // engine.decode_block
+    if batches > MAX_BATCHES:
+        raise InputError(
+            f"this workload could take {batches:,} batches, over the limit of {MAX_BATCHES:,}; lower "
+            "workload.requests or workload.max_tokens"
+        )
+
+
+def longest_servable(engine: Engine) -> tuple[int, int]:
+    """Limits on a prompt and on a response, within which every request fits."""
+    room = _room_of(engine)
+    prompt = int(min(int(room.to_start) - engine.decode_block, room.to_finish / 2))
+    return min(max(prompt, 1), MAX_TOKENS), int(min(room.to_finish - prompt, MAX_TOKENS))
+
+
+def largest_scale(engine: Engine, prompt: np.ndarray, response: np.ndarray, max_tokens: float) -> float:
+    """The largest factor on these lengths at which all fit, once they are clipped to `max_tokens`."""
+    room, scale = _room_of(engine), math.inf
+    if max_tokens > (longest_prompt := room.to_start - engine.decode_block):
+        scale = longest_prompt / prompt.max()
+    if 2 * max_tokens > room.to_finish:
+        scale = min(scale, room.to_finish / (prompt + response).max())
+    return scale
