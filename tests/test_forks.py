@@ -47,7 +47,8 @@ def test_a_fork_is_the_simulation_with_fewer_arrivals(scenario, moment, horizon,
         return
     untouched = copy.deepcopy(simulator)
     forked = finish_fork(simulator, Setting(rules.AA, 1, gamma), length)
-    assert simulator.sims.requests.tobytes() == untouched.sims.requests.tobytes()
+    for time in TIMES:
+        np.testing.assert_array_equal(simulator.sims.requests[time], untouched.sims.requests[time])
 
     untouched.sims.episode["length"] = length
     untouched.sims.episode["next_arrival"][untouched.sims.episode["arrived"] == length] = np.inf

@@ -24,7 +24,8 @@ def arrive(sim: Sim, index: int) -> None:
 @spliced
 def start(sim: Sim, index: int) -> None:
     episode, request = sim.episode, sim.requests[index]
-    episode.promotions += queue.start(sim.queue, request.handle)
+    request.promoted = queue.start(sim.queue, request.handle)
+    episode.promotions += request.promoted
     request.start = episode.clock
     request.delay = episode.clock - request.arrival
     if sim.config.is_observed:
@@ -59,6 +60,10 @@ def evict(sim: Sim, index: int) -> None:
 def resume(sim: Sim, index: int, evicted_at: float) -> None:
     request = sim.requests[index]
     request.delay += sim.episode.clock - evicted_at
+    if sim.episode.resumptions < len(sim.evictions):
+        eviction = sim.evictions[sim.episode.resumptions]
+        eviction.request, eviction.evicted_at, eviction.resumed_at = index, evicted_at, sim.episode.clock
+    sim.episode.resumptions += 1
     if sim.config.is_observed:
         end_delay(sim.config, sim.episode, request.true_class, request.delay)
 

@@ -18,7 +18,18 @@ from qba_gym.engine.advance import (
     deliver_arrivals,
     expect_next_arrival,
 )
-from qba_gym.engine.state import CONFIG, EPISODE, NEVER, NO_REQUEST, ORDER, REQUEST, TIMING, Sim, sim_in
+from qba_gym.engine.state import (
+    CONFIG,
+    EPISODE,
+    EVICTION,
+    NEVER,
+    NO_REQUEST,
+    ORDER,
+    REQUEST,
+    TIMING,
+    Sim,
+    sim_in,
+)
 from qba_gym.scenario import Scenario
 from qba_gym.scheduling import state as queues
 from qba_gym.scheduling.queue import open_queue
@@ -65,6 +76,7 @@ class Simulator:
             np.zeros(count, EPISODE),
             np.zeros((count, length), REQUEST),
             np.zeros((count, length), ORDER),
+            np.zeros((count, length if scenario.engine.kv_overflow == "preempt" else 0), EVICTION),
             queues.allocate(count, setting, aging, length, observed=observed),
             paper.allocate(scenario.engine, count, length),
         )
@@ -118,6 +130,10 @@ class Simulator:
     def metrics(self, row: int) -> dict[str, float]:
         sims = self.sims
         return metrics.measure(sims.config, sims.episode[row], sims.requests[row], self.scenario)
+
+    def evictions(self, row: int) -> np.ndarray:
+        """Those that have ended, up to as many as the episode has requests."""
+        return self.sims.evictions[row, : self.sims.episode["resumptions"][row]]
 
     def status(self, row: int) -> Status:
         return self.call(_status, row)

@@ -49,6 +49,7 @@ EPISODE = record(
     warmup_batches="i8",
     waiting_work=("f8", 2),  # by predicted class
     jitter_seed="u8",
+    resumptions="i8",
 )
 
 REQUEST = record(
@@ -63,10 +64,12 @@ REQUEST = record(
     handle="u4",  # in the queue, from arrival to finish
     true_class="u1",
     predicted_class="u1",
+    promoted="?",
 )
 
 # The requests in the order in which they started, and in which they finished.
 ORDER = record(started="u4", finished="u4")
+EVICTION = record(request="i8", evicted_at="f8", resumed_at="f8")
 
 
 class Sim(NamedTuple):
@@ -76,15 +79,22 @@ class Sim(NamedTuple):
     episode: Record
     requests: Array
     order: Array
+    evictions: Array  # the first ones, in the order in which they ended
     queue: Queue
     server: Any  # a named tuple, whose class chooses the functions of `server.py`
 
 
 @spliced
 def sim_in(sims: Sim, row: int) -> Sim:
-    config, episodes, requests, order, queues, servers = sims
+    config, episodes, requests, order, evictions, queues, servers = sims
     return Sim(
-        config[0], episodes[row], requests[row], order[row], queue_in(queues, row), row_of(servers, row)
+        config[0],
+        episodes[row],
+        requests[row],
+        order[row],
+        evictions[row],
+        queue_in(queues, row),
+        row_of(servers, row),
     )
 
 
