@@ -89,10 +89,10 @@ def test_a_numba_that_names_its_cache_files_otherwise_gives_no_stale_result(pack
     # Like a change in a callee's file, this is one that Numba itself does not notice.
     source = package / "workloads/synthetic.py"
     before = source.stat()
-    source.write_text(source.read_text().replace("normal(100, 30)", "normal(200, 30)"))
+    source.write_text(source.read_text().replace("+ 1) * 40", "+ 1) * 20"))
     os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
     shutil.rmtree(package / "workloads/__pycache__", ignore_errors=True)
-    assert draw(renamed, **options).stdout.strip() == "202"
+    assert draw(renamed, **options).stdout.strip() == "51"
 
 
 def test_a_numba_that_returns_no_entry_point_takes_the_slower_path(own_cache):
