@@ -9,10 +9,10 @@ __version__ = "0.1.0"
 # for pandas and SciPy.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
-for _name in ("Serving", "Admission"):
+for _name, _module in (("Serving", "envs"), ("Admission", "envs"), ("TuneK", "envs.tune_k")):
     gymnasium.register(
         f"QBA{_name}-v0",
-        entry_point=f"qba_gym.envs:{_name}Env",
+        entry_point=f"qba_gym.{_module}:{_name}Env",
         vector_entry_point=f"qba_gym.envs.vector:make_{_name.lower()}",
         # The envs check their own order and actions, and each wrapper would cost a tenth of a step.
         order_enforce=False,

@@ -159,12 +159,22 @@ class SLO(Settings):
 
 
 class Objective(Settings):
-    """A request that waits w seconds costs w + α w^tail_power, with α the tail weight of its true class."""
+    """What a request costs: w + α w^tail_power, with α the tail weight of its true class.
+
+    w is the request's `measure` in seconds. Under the measure "slo" it costs 1 if it misses, and otherwise 0.
+    """
 
     short_tail_weight: NonNegative = 0.5
     long_tail_weight: NonNegative = 1.0
     tail_power: Annotated[Whole, Field(ge=2, le=4)] = 2
     slo: OrNone[SLO] = None
+    measure: Literal["wait", "ttft", "latency", "slo"] = "wait"
+
+    @model_validator(mode="after")
+    def _has_limits(self) -> Self:
+        if self.measure == "slo" and self.slo is None:
+            raise InputError('measure = "slo" needs limits; set objective.slo, such as {"ttft": 2.0}')
+        return self
 
 
 SECTIONS: dict[str, type[Settings]] = {

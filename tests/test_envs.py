@@ -12,7 +12,7 @@ from gymnasium.utils.env_checker import check_env
 from scenarios import play, trace_of
 
 import qba_gym
-from qba_gym.baselines import AA, FCFS, HRRN, PSF, QBA
+from qba_gym.baselines import AA, FCFS, HRRN, PSF, QBA, OracleSJF, Priority
 from qba_gym.envs import BoxAction, FlatAction
 
 IDS = ["QBAServing-v0", "QBAAdmission-v0"]
@@ -26,6 +26,8 @@ SMALL = {"workload": {"requests": 60, "rate": 200}}
         *((env_id, {}) for env_id in IDS),
         (IDS[0], {"controls": ["k"], "step_on": "choice"}),
         (IDS[0], {"workload": {"requests": 1}}),
+        ("QBATuneK-v0", {}),
+        (IDS[1], {"observation": "scale_free", "reference": "hrrn"}),
     ],
 )
 def test_both_checkers_pass_without_warnings(env_id, keywords):
@@ -85,9 +87,9 @@ def test_reset_seeds_avoid_the_reporting_and_validation_workloads(env_id):
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))])
 @pytest.mark.parametrize("make", [gym.make, lambda *a, **k: gym.make_vec(*a, num_envs=2, **k)])
-@pytest.mark.parametrize("env_id", IDS)
+@pytest.mark.parametrize("env_id", [*IDS, "QBATuneK-v0"])
 def test_a_copy_in_mid_episode_goes_on_alike_and_apart(env_id, make, duplicate):
-    env = make(env_id, engine={"jitter": 0.1}, workload={"requests": 300, "rate": 100})
+    env = make(env_id, engine={"jitter": 0.1}, workload={"requests": 1500, "rate": 100})
     env.reset(seed=1)
     actions = [env.action_space.sample() for _ in range(200)]
     for action in actions[:100]:
@@ -155,6 +157,11 @@ def test_a_vector_env_without_autoreset_resets_by_mask():
         ({"gamma_values": [np.nan]}, "gamma must be"),
         ({"step_on": "choise"}, "Did you mean 'choice'"),
         ({"hold": 0}, "hold must be"),
+        ({"observation": "scale-free"}, "Did you mean 'scale_free'"),
+        ({"reference": "qbaa"}, "Did you mean 'qba'"),
+        ({"reference": QBA}, "reference must be a baseline"),
+        ({"reference": Priority(max)}, "compiled baseline"),
+        ({"objective": {"measure": "slo"}}, "needs limits"),
     ],
 )
 def test_bad_keywords_are_named(keywords, message):
@@ -177,8 +184,9 @@ def test_a_spec_with_a_path_survives_json(tmp_path):
     assert env.unwrapped.view.waiting.prompt_tokens.tolist() == [7]
 
 
+@pytest.mark.parametrize("observation", ["bounded", "scale_free"])
 @pytest.mark.parametrize("env_id", IDS)
-def test_observations_reveal_neither_responses_nor_the_future(env_id):
+def test_observations_reveal_neither_responses_nor_the_future(env_id, observation):
     """Two traces that differ in hidden facts look the same until a request finishes or the future arrives."""
     trace = qba_gym.simulate(QBA(), workload={"requests": 80, "rate": 2000}).requests.iloc[:, :5]
     trace = trace.assign(response_tokens=trace["response_tokens"] + 2000)
@@ -187,7 +195,12 @@ def test_observations_reveal_neither_responses_nor_the_future(env_id):
     )
     other.loc[80] = [1000.0, 9, 9, True, True]
     envs = [
-        gym.make(env_id, workload={"trace": table, "max_tokens": None}, engine={"kv_capacity": 10**5})
+        gym.make(
+            env_id,
+            workload={"trace": table, "max_tokens": None},
+            engine={"kv_capacity": 10**5},
+            observation=observation,
+        )
         for table in (trace, other)
     ]
     observations, steps = [env.reset(seed=0)[0] for env in envs], 0
@@ -286,8 +299,8 @@ def test_action_wrappers_reach_every_setting_and_refuse_nonsense(wrapper, contro
         (QBA(k=7), IDS[0], {}, "add it to k_values"),
         (FCFS(), IDS[0], {"controls": ["k"]}, "cannot set rule = FCFS"),
         (QBA(gamma=0.9), IDS[0], {"controls": ["k"]}, "cannot set gamma"),
-        (QBA(), IDS[1], {}, "only FCFS and PSF"),
-        (HRRN(), IDS[1], {}, "qba_gym.simulate"),
+        (HRRN(), IDS[0], {}, "bind it to QBAAdmission-v0"),
+        (OracleSJF(), IDS[1], {}, "qba_gym.simulate"),
         (PSF(), "CartPole-v1", {}, "needs a qba-gym env"),
     ],
 )
@@ -316,3 +329,65 @@ def test_a_step_longer_than_one_kernel_call_is_still_one_step():
     assert envs.step(np.zeros((2, 3), int))[1].tolist() == [total, total]
     assert metrics == qba_gym.simulate(FCFS(), **scenario).metrics
     assert metrics["batches"] == 2_500_000
+
+
+@pytest.mark.parametrize("trace", [None, "azure"])
+def test_a_rate_given_to_reset_holds_until_it_is_changed(trace, request):
+    workload = {
+        "requests": 30,
+        "trace": trace and request.getfixturevalue(trace),
+        "token_scale": 0.1 if trace else 1,
+    }
+    envs = gym.make_vec(IDS[0], 2, step_on="choice", workload=workload)
+
+    def first_cost(**options):
+        envs.reset(options={"workload_seed": 42, **options})
+        while not (step := envs.step(np.zeros((2, 3), int)))[2].all():
+            pass
+        return step[4]["metrics"]["cost"][0]
+
+    own, faster = (
+        qba_gym.simulate(FCFS(), workload=workload | {"rate": x}).metrics["cost"] for x in (None, 500)
+    )
+    assert own != faster
+    assert [first_cost(), first_cost(rate=500), first_cost(), first_cost(rate=None)] == [
+        own,
+        faster,
+        faster,
+        own,
+    ]
+    with pytest.raises(ValueError, match=r"workload\.rate"):
+        envs.reset(options={"rate": -1})
+
+
+@pytest.mark.parametrize("env_id", IDS)
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "sb3"])
+def test_events_are_every_envs_starts_and_finishes_also_across_resets(env_id, mode):
+    workload = {"requests": 12, "rate": 200, "max_tokens": 60}
+    keywords = {"workload": workload, "predictor": {"log_error": 0.1}}
+    if mode == "sb3":
+        envs = qba_gym.agents.make_vec_env(env_id, 3, seed=0, **keywords)
+        envs.reset()
+    else:
+        envs = gym.make_vec(env_id, 3, autoreset_mode=mode, **keywords)
+        envs.reset(seed=0)
+    singles = [gym.make(env_id, **keywords) for _ in range(3)]
+    for seed, env in enumerate(singles):
+        env.reset(seed=seed)
+    action, is_over, finished = np.zeros(singles[0].action_space.shape, int), [False] * 3, 0
+    for _ in range(150):
+        envs.step(np.array([action] * 3))
+        events = envs.events
+        for row, env in enumerate(singles):
+            if is_over[row]:
+                env.reset()
+            is_over[row] = not is_over[row] and env.step(action)[2]
+            for table, expected in zip(events, (env.view.started, env.view.finished), strict=True):
+                assert set(table.dtype.names) == {"env", *expected.dtype.names}
+                for name in expected.dtype.names:
+                    np.testing.assert_array_equal(table[table.env == row][name], expected[name])
+            if is_over[row] and mode != "NextStep":
+                env.reset()
+                is_over[row] = False
+        finished += len(events.finished)
+    assert finished > 3 * 12

@@ -10,8 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import Oracle, Picker
-from scenarios import random_scenario, scenarios
+from scenarios import random_scenario, scenarios, trace_of
 
+import qba_gym
+from qba_gym.baselines import QBA
 from qba_gym.scenario import Engine
 
 RULES, K_VALUES, GAMMA_VALUES = ("FCFS", "PSF", "AA", "QBA"), (1, 2, 5), (0.0, 0.3, 0.8, 1.0)
@@ -164,3 +166,45 @@ def test_long_staircases_and_more_arrivals_than_the_slow_rate_counts(check):
         predicted_long=rows % 3 == 0,
     )
     check(scenario | {"engine": {}}, 0)
+
+
+def scale_free_observations(env_id, steps, **scenario):
+    env = gym.make(env_id, observation="scale_free", **scenario)
+    env.action_space.seed(0)
+    observations = [env.reset(options={"workload_seed": 42})[0]]
+    observations += [env.step(env.action_space.sample())[0] for _ in range(steps)]
+    return np.array(observations), env
+
+
+def test_the_scale_free_observation_hides_that_a_response_is_about_to_end():
+    """The batch that ends a response has more room, which the bounded observation shows."""
+    seen = []
+    for response in (10, 500):
+        workload = trace_of((0, 20, response), (0.001, 20, 9), (0.001, 30, 9)) | {"long_tokens": 1000}
+        observations, env = scale_free_observations("QBAAdmission-v0", 2, workload=workload)
+        assert len(env.view.finished) == 0
+        seen.append(observations)
+    np.testing.assert_array_equal(*seen)
+
+
+@pytest.mark.parametrize("env_id", ["QBAServing-v0", "QBAAdmission-v0"])
+def test_the_scale_free_observation_is_the_same_on_a_server_with_other_units(env_id):
+    trace = qba_gym.simulate(QBA(), workload={"requests": 300, "rate": 60}).requests.iloc[:, :5]
+    larger = trace.assign(arrival=trace.arrival * 64, prompt_tokens=trace.prompt_tokens * 4)
+    larger["response_tokens"] *= 4
+    engine = {"token_budget": 512, "decode_block": 32, "kv_capacity": 4 * 8192, "knee_tokens": 256}
+    engine |= {"base_time": 0.003 * 64, "time_per_token": 2e-5 * 16}
+    small, _ = scale_free_observations(env_id, 250, workload={"trace": trace})
+    large, _ = scale_free_observations(
+        env_id, 250, workload={"trace": larger, "max_tokens": None}, engine=engine
+    )
+    assert small.std(axis=0).max() > 0.5
+    np.testing.assert_allclose(small[1:], large[1:], atol=2e-3)
+
+
+def test_the_scale_free_observation_is_centred_with_a_spread_near_one():
+    observations, _ = scale_free_observations("QBATuneK-v0", 700, predictor={"log_error": 0.5})
+    varying = observations[:, observations.std(axis=0) > 0.1]
+    assert varying.shape[1] >= 24
+    assert np.abs(varying.mean(axis=0)).max() < 1.5
+    assert 0.5 < np.median(varying.std(axis=0)) < varying.std(axis=0).max() < 2

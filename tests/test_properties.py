@@ -149,14 +149,30 @@ def test_ranked_rules_follow_the_oracle(scenario, case):
     assert_matches(oracle_for(scenario).run(case[1]), run.requests, run.metrics)
 
 
-@settings(max_examples=60)
-@given(scenarios(), st.sampled_from([FCFS(), PSF()]))
-def test_fcfs_and_psf_are_the_same_in_the_admission_env(scenario, policy):
-    env = gym.make("QBAAdmission-v0", **scenario)
-    bound = policy.bind(env)
-    total, metrics, requests = play(env, lambda observation: bound.predict(observation)[0])
-    assert_matches(oracle_for(scenario).run(type(policy).__name__), requests, metrics)
-    assert total == pytest.approx(-metrics["cost"] * len(requests), rel=1e-9, abs=1e-12)
+@settings(max_examples=120)
+@given(scenarios(), paper_rules, st.sampled_from(["bounded", "scale_free"]))
+def test_the_papers_rules_are_the_same_in_the_admission_env(scenario, policy, observation):
+    env = gym.make("QBAAdmission-v0", observation=observation, **scenario)
+    bound, expected = policy.bind(env), qba_gym.simulate(policy, **scenario)
+    for _ in range(2):
+        total, metrics, requests = play(env, lambda observation: bound.predict(observation)[0])
+        assert requests[TIMES].equals(expected.requests[TIMES])
+        assert total == pytest.approx(-metrics["cost"] * len(requests), rel=1e-9, abs=1e-12)
+
+
+@pytest.mark.parametrize("observation", ["bounded", "scale_free"])
+@pytest.mark.parametrize("policy", [HRRN(), HRRN(1.25, 0.7), ShortestPrompt(), QBA(2)], ids=repr)
+def test_a_rule_bound_to_the_admission_env_plays_as_an_agent(policy, observation):
+    agent = qba_gym.Agent(policy.bind(gym.make("QBAAdmission-v0", observation=observation)))
+    played, direct = (qba_gym.simulate(each, workload={"requests": 400}).requests for each in (agent, policy))
+    assert played.equals(direct)
+
+
+def test_qba_refuses_an_observation_of_another_admission_env():
+    bound_to, other = (gym.make("QBAAdmission-v0") for _ in range(2))
+    bound_to.reset(seed=0)
+    with pytest.raises(ValueError, match="the env that it was bound to"):
+        QBA().bind(bound_to).predict(other.reset(seed=1)[0])
 
 
 @settings(max_examples=60)

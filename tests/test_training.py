@@ -79,6 +79,19 @@ def test_training_keeps_the_best_validated_checkpoint_and_logs_it(recipe, tmp_pa
     assert logs["agent"].Tags()["histograms"] == ["chosen/k" if env_id == "QBAServing-v0" else "chosen/slot"]
 
 
+def test_checkpoints_are_chosen_by_any_metric_and_an_unused_slo_is_pointed_out(recipe, tmp_path):
+    objective = {"slo": {"ttft": 1.0}}
+    with pytest.warns(UserWarning, match="reported but not optimised"):
+        qba_gym.agents.train(recipe, out=tmp_path / "waits", objective=objective, steps=1)
+    agent = qba_gym.agents.train(recipe, out=tmp_path / "run", objective=objective, metric="slo_attainment")
+    log = EventAccumulator(str(tmp_path / "run/tensorboard/agent")).Reload()
+    attained = [event.value for event in log.Scalars("validation/slo_attainment")]
+    table = qba_gym.evaluate(agent, range(1000, 1004), objective=objective, **SMALL)
+    assert min(attained) < max(attained) == pytest.approx(table["slo_attainment"].mean())
+    with pytest.raises(ValueError, match="needs an SLO"):
+        qba_gym.agents.train(recipe, out=tmp_path / "other", metric="goodput")
+
+
 def test_a_seed_repeats_a_run_and_training_beats_the_reference(recipe, tmp_path):
     recipe.write_text(
         TINY.replace("envs = 8", "envs = 64")
@@ -96,7 +109,7 @@ def test_a_seed_repeats_a_run_and_training_beats_the_reference(recipe, tmp_path)
 
 
 @pytest.mark.parametrize("picks", [False, True])
-def test_actions_do_not_depend_on_hidden_facts(picks):
+def test_a_version_1_runs_actions_do_not_depend_on_hidden_facts(picks):
     env = HindsightVecEnv("QBAAdmission-v0" if picks else "QBAServing-v0", 32, SMALL, QBA(), discount=0.98)
     env.seed(0)
     observations = env.reset()
@@ -118,7 +131,7 @@ def test_actions_do_not_depend_on_hidden_facts(picks):
     assert actions.reshape(32, -1).T.tolist() == [part.tolist() for part in expected]
 
 
-def test_the_trainers_return_is_the_saving_over_the_reference():
+def test_a_version_1_runs_return_is_the_saving_over_the_reference():
     env = HindsightVecEnv(
         "QBAServing-v0", 1, {"controls": ["k"], "step_on": "choice", **SMALL}, QBA(), discount=0.98
     )

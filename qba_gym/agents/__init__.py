@@ -31,10 +31,11 @@ def train(
     seed: int | None = None,
     steps: int | None = None,
     minutes: float | None = None,
+    metric: str | None = None,
     resume: bool = False,
     **scenario: Any,
 ) -> Agent:
-    """Train PPO into the new folder `out`, and return the checkpoint with the lowest validation cost.
+    """Train PPO into the new folder `out`, and return the checkpoint with the best validation `metric`.
 
     `recipe` is a TOML file; without one, the agent sets QBA's k. The other arguments override the recipe.
     `resume=True` continues the run in `out` with the settings that it was started with.
@@ -42,7 +43,9 @@ def train(
     _require_train_extra()
     from qba_gym.agents.training import train_run
 
-    return train_run(recipe, out, resume, {"seed": seed, "steps": steps, "minutes": minutes}, scenario)
+    return train_run(
+        recipe, out, resume, {"seed": seed, "steps": steps, "minutes": minutes, "metric": metric}, scenario
+    )
 
 
 def _require_train_extra() -> None:

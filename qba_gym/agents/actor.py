@@ -13,7 +13,6 @@ from qba_gym.scheduling import candidates
 Weights = Mapping[str, Any]
 
 INPUT_LIMIT = 5.0
-_FEATURES = len(candidates.FEATURES)
 _EMPTY_SLOT_LOGIT = -1e9
 DIRECT_GAIN = (
     10.0  # good scores are nearly linear in the features, and steep; this lets that part learn first
@@ -25,8 +24,9 @@ def weight_shapes(kind: Kind, hidden: Sequence[int]) -> dict[str, tuple[int, ...
     shared, picks = kind.context_length, kind.picks
     shapes: dict[str, tuple[int, ...]] = {"input_mean": (shared,), "input_gain": (shared,)}
     if picks:
-        shapes |= {"candidate_mean": (_FEATURES,), "candidate_gain": (_FEATURES,)}
-        shapes |= {"candidate_weight": (_FEATURES, hidden[0]), "direct_weight": (_FEATURES, 1)}
+        features = len(kind.observation.feature_names)
+        shapes |= {"candidate_mean": (features,), "candidate_gain": (features,)}
+        shapes |= {"candidate_weight": (features, hidden[0]), "direct_weight": (features, 1)}
     for layer, (before, after) in enumerate(
         itertools.pairwise([shared, *hidden, 1 if picks else sum(kind.action_sizes)])
     ):
@@ -40,7 +40,7 @@ def logits(weights: Weights, observations: Any, library: Any) -> Any:
     first = _standardise(observations[:, :shared], weights, "input") @ weights["weight0"] + weights["bias0"]
     if "candidate_weight" not in weights:
         return _later_layers(weights, first, library)
-    slots = observations[:, shared:].reshape(len(observations), candidates.COUNT, _FEATURES)
+    slots = observations[:, shared:].reshape(len(observations), candidates.COUNT, -1)
     rows, columns = library.where(slots[:, :, 0] > 0)  # most slots are empty, and are not scored
     features = _standardise(slots[rows, columns], weights, "candidate")
     scores = _later_layers(weights, first[rows] + features @ weights["candidate_weight"], library)

@@ -1,4 +1,4 @@
-"""The trainer's view of an env, which takes the luck of the arrivals out of the learning signal.
+"""How runs of format version 1 learn. It is kept so that they can be resumed.
 
 A fixed reference rule runs on each episode's arrivals first. Its cost is subtracted from the reward (Mao et
 al., 2019, "Variance Reduction for Reinforcement Learning in Input-Driven Environments"), its state and the
@@ -6,7 +6,6 @@ true outstanding work are shown to the critic, and its coming cost sets the unit
 depends on the agent's actions, and the actor sees none of it.
 """
 
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,7 +43,6 @@ class HindsightVecEnv(SchedulingVecEnv):
         super().__init__(env_id, count, keywords, source)
         self.visible = len(self.observation_names)
         self.observation_space = spaces.Box(-np.inf, np.inf, (self.visible + _HIDDEN,), np.float32)
-        self.seconds_spent = 0.0
         self._reference = reference
         self._horizon = self._episodes.kind.starts_per_step / (1 - discount)  # in requests
         self._recordings = np.zeros(
@@ -59,20 +57,18 @@ class HindsightVecEnv(SchedulingVecEnv):
         return self._with_hidden_facts(super().reset())
 
     def step_wait(self) -> VecEnvStepReturn:
-        began = time.perf_counter()
         paid = self._reference_cost
         totals = self._recordings[np.arange(self.num_envs), self._entries - 1, COST]
         visible, rewards, dones, infos = super().step_wait()
         observations = self._with_hidden_facts(visible)
         rewards = rewards + np.where(dones, totals, self._reference_cost) - paid
-        self.seconds_spent += time.perf_counter() - began
         return observations, rewards, dones, infos
 
     def value_unit(self, observations: np.ndarray) -> np.ndarray:
         return np.exp(observations[..., -1]) * self._horizon * _VALUE_SHARE
 
-    def _begin(self, row: int, observations: np.ndarray, workload_seed: int | None = None) -> Requests:
-        requests = super()._begin(row, observations, workload_seed)
+    def _begun(self, row: int, requests: Requests) -> None:
+        super()._begun(row, requests)
         twin, recording = (
             self._reference._load(self.scenario, requests, observed=True),
             self._recordings[row],
@@ -85,7 +81,6 @@ class HindsightVecEnv(SchedulingVecEnv):
         self._entries[row], self._cursors[row] = entries, 0
         work = work_of.py_func(requests.prompt_tokens, requests.response_tokens)  # type: ignore[attr-defined]
         self._fact_units[row, WORK_FACTS] = work.mean()
-        return requests
 
     def _with_hidden_facts(self, visible: Any) -> np.ndarray:
         simulator = self._episodes.simulator

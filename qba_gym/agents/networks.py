@@ -1,4 +1,4 @@
-"""The SB3 policy that the trainer uses: an actor on the env's observation, a critic on everything."""
+"""The SB3 policy that the trainer uses: an actor on the env's observation, and a critic."""
 
 import itertools
 import math
@@ -13,13 +13,12 @@ from torch import nn
 from qba_gym.agents import actor
 from qba_gym.baselines import HRRN
 from qba_gym.envs.kinds import Kind
-from qba_gym.scheduling import candidates
 
 _MIN_SPREAD = 0.02
 _SHARPNESS = 8.0
 
 
-class HindsightPolicy(ActorCriticPolicy):
+class Policy(ActorCriticPolicy):
     def __init__(
         self,
         *args: Any,
@@ -51,7 +50,7 @@ class Networks(nn.Module):
         self.actor = nn.ParameterDict(
             {name: _initial(name, shape, len(actor_layers)) for name, shape in shapes.items()}
         )
-        # The critic values the queue as a whole, so it skips the candidates.
+        # The critic values the queue as a whole, so it skips the candidates. It sees any hidden facts.
         columns = [*range(kind.context_length), *range(self.visible, inputs)]
         self.critic_columns = nn.Buffer(torch.tensor(columns))
         self.critic_mean, self.critic_gain = (
@@ -82,7 +81,7 @@ class Networks(nn.Module):
             (sample[:, self.critic_columns], self.critic_mean, self.critic_gain),
         ]
         if self.kind.picks:
-            slots = sample[:, shared : self.visible].reshape(-1, len(candidates.FEATURES))
+            slots = sample[:, shared : self.visible].reshape(-1, len(self.kind.observation.feature_names))
             targets.append(
                 (slots[slots[:, 0] > 0], self.actor["candidate_mean"], self.actor["candidate_gain"])
             )
@@ -95,12 +94,12 @@ class Networks(nn.Module):
     def start_from(self, rule: HRRN) -> None:
         """Make the scorer a softened copy of this rule, whose log score is linear in the features."""
         slopes = {
-            "wait": candidates.LOG_MAX_WAIT,
-            "prompt": -rule.exponent * candidates.LOG_MAX_TOKENS,
+            "wait": self.kind.observation.wait_spread,
+            "prompt": -rule.exponent * self.kind.observation.prompt_spread,
             "predicted_long": math.log(rule.long_weight),
         }
         for name, slope in slopes.items():
-            feature = candidates.FEATURES.index(name)
+            feature = self.kind.observation.feature_names.index(name)
             if gain := self.actor["candidate_gain"][feature].item():
                 self.actor["direct_weight"][feature] = _SHARPNESS * slope / (gain * actor.DIRECT_GAIN)
 

@@ -10,7 +10,7 @@ from qba_gym._errors import InputError
 from qba_gym._files import PathLike, as_path, check_version, read_toml
 from qba_gym.baselines import HRRN
 from qba_gym.baselines.names import parse_baseline
-from qba_gym.envs.kinds import SERVING, check_env_id
+from qba_gym.envs.kinds import ADMISSION, SERVING, check_env_id
 from qba_gym.scenario import KEYWORDS, Scenario, from_file_data, resolve
 
 FORMAT_VERSION = 1
@@ -40,6 +40,7 @@ class Recipe(Settings):
     steps: Annotated[Whole, Field(ge=1)] = 8_000_000
     minutes: Positive | None = None
     reference: str = "qba"
+    metric: str = "cost"
     start_from_reference: bool = False
     validations: Count = 20
     validation_episodes: Annotated[Count, Field(le=100)] = 100
@@ -59,9 +60,9 @@ class Recipe(Settings):
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
         reference = parse_baseline(self.reference)
-        if self.start_from_reference and (self.env_id == SERVING or not isinstance(reference, HRRN)):
+        if self.start_from_reference and (self.env_id != ADMISSION or not isinstance(reference, HRRN)):
             raise InputError("start_from_reference needs QBAAdmission-v0 and an hrrn reference")
-        if misplaced := set(self.env) & set(KEYWORDS):
+        if misplaced := set(self.env) & {*KEYWORDS, "reference"}:
             raise InputError(f"move {misplaced.pop()} out of [env], to the top of the recipe")
         return self
 

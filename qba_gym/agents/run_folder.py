@@ -14,7 +14,8 @@ from qba_gym._files import check_version, read_json, write_file
 from qba_gym.agents.recipe import Recipe
 from qba_gym.scenario import Scenario, as_plain_data, resolve
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+HINDSIGHT_VERSION = 1  # such runs learn through `hindsight_env.py`, and resume in the same way
 SETTINGS, CHECKPOINT = "run.json", "checkpoint.safetensors"
 
 
@@ -24,7 +25,7 @@ class Progress:
     seconds: float = 0.0
     env_seconds: float = 0.0
     validations: int = 0
-    best_cost: float | None = None
+    best_cost: float | None = None  # the recipe's metric, negated if higher is better
 
 
 def write_settings(folder: Path, recipe: Recipe, scenario: Scenario) -> None:
@@ -36,12 +37,13 @@ def write_settings(folder: Path, recipe: Recipe, scenario: Scenario) -> None:
     write_file(folder / SETTINGS, json.dumps(stored, indent=2) + "\n")
 
 
-def read_settings(folder: Path) -> tuple[Recipe, Scenario]:
+def read_settings(folder: Path) -> tuple[Recipe, Scenario, int]:
+    """With the run's format version."""
     path = folder / SETTINGS
     stored = read_json(path)
     check_version(stored, FORMAT_VERSION, path)
     try:
-        return Recipe(**stored["recipe"]), resolve(**stored["scenario"])
+        return Recipe(**stored["recipe"]), resolve(**stored["scenario"]), stored.get("format_version", 1)
     except (KeyError, TypeError, InputError) as error:
         raise InputError(f"{path} is damaged ({error}); restore it, or train into a new folder") from None
 

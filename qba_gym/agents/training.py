@@ -14,15 +14,17 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
 from qba_gym._errors import InputError
-from qba_gym._files import PathLike, as_path
+from qba_gym._files import PathLike, as_path, read_json
 from qba_gym._progress import progress_bar
 from qba_gym.agents import run_folder, store
 from qba_gym.agents.hindsight_env import HindsightVecEnv, ScaledRolloutBuffer
-from qba_gym.agents.networks import HindsightPolicy
+from qba_gym.agents.networks import Policy
 from qba_gym.agents.recipe import Recipe, read_recipe
 from qba_gym.agents.run_folder import Progress
 from qba_gym.agents.validation import Validator
+from qba_gym.agents.vec_env import SchedulingVecEnv
 from qba_gym.baselines.names import parse_baseline
+from qba_gym.engine.metrics import HIGHER_IS_BETTER, check_metric
 from qba_gym.envs.kinds import kind_of
 from qba_gym.policies.agent import Agent
 from qba_gym.scenario import Scenario, as_plain_data
@@ -44,16 +46,17 @@ def train_run(
     changes = {name: value for name, value in changes.items() if value is not None}
     if not resume:
         recipe, scenario = read_recipe(recipe_path, changes, keywords)
+        version = run_folder.FORMAT_VERSION
         _check_unused(folder)
     elif not (folder / run_folder.SETTINGS).is_file():
         raise InputError(f"{folder} holds no training run to resume; start one without resume")
     else:
-        recipe, scenario = run_folder.read_settings(folder)
+        recipe, scenario, version = run_folder.read_settings(folder)
         if recipe_path or changes or keywords:
             _check_same(folder, (recipe, scenario), read_recipe(recipe_path, changes, keywords))
 
     with _one_thread():
-        trainer = _Trainer(recipe, scenario, folder)  # checks every setting before anything is written
+        trainer = _Trainer(recipe, scenario, folder, version)  # checks all settings before any writing
         folder.mkdir(parents=True, exist_ok=True)
         try:
             with filelock.FileLock(folder / _LOCK, timeout=0):
@@ -92,8 +95,9 @@ def _one_thread() -> Iterator[None]:
 
 
 class _Trainer(BaseCallback):
-    def __init__(self, recipe: Recipe, scenario: Scenario, folder: Path) -> None:
+    def __init__(self, recipe: Recipe, scenario: Scenario, folder: Path, version: int) -> None:
         super().__init__()
+        check_metric(recipe.metric, scenario)
         self.recipe, self.folder, self.progress = recipe, folder, Progress()
         ppo, kind = recipe.ppo, kind_of(recipe.env_id, recipe.env)
         self.description: dict[str, Any] = {
@@ -104,17 +108,19 @@ class _Trainer(BaseCallback):
             "seed": recipe.seed,
         }
         source = Source(scenario)
-        self.env = HindsightVecEnv(
-            recipe.env_id,
-            ppo.envs,
-            recipe.env,
-            parse_baseline(recipe.reference),
-            ppo.discount,
-            source,
-        )
+        reference, buffer = parse_baseline(recipe.reference), dict[str, Any]()
+        self.env: SchedulingVecEnv
+        if version == run_folder.HINDSIGHT_VERSION:
+            self.env = HindsightVecEnv(recipe.env_id, ppo.envs, recipe.env, reference, ppo.discount, source)
+            buffer["rollout_buffer_class"] = ScaledRolloutBuffer
+            buffer["rollout_buffer_kwargs"] = {"env": self.env, "emphasis": ppo.emphasis}
+        else:
+            self.env = SchedulingVecEnv(
+                recipe.env_id, ppo.envs, {**recipe.env, "reference": reference}, source
+            )
         self.validator = Validator(recipe, source, kind)
         self.ppo = stable_baselines3.PPO(
-            HindsightPolicy,
+            Policy,
             self.env,
             learning_rate=lambda _: ppo.learning_rate * (1 - self.share_done),
             n_steps=ppo.rollout_steps,
@@ -123,8 +129,7 @@ class _Trainer(BaseCallback):
             gamma=ppo.discount,
             gae_lambda=ppo.gae_lambda,
             clip_range=ppo.clip_range,
-            rollout_buffer_class=ScaledRolloutBuffer,
-            rollout_buffer_kwargs={"env": self.env, "emphasis": ppo.emphasis},
+            ent_coef=ppo.entropy_weight,
             policy_kwargs={
                 "kind": kind,
                 "actor_layers": ppo.actor_layers,
@@ -132,6 +137,7 @@ class _Trainer(BaseCallback):
             },
             seed=recipe.seed,
             device="cpu",
+            **buffer,
         )
         self.ppo.set_logger(Logger(None, []))
         self.networks: Any = self.ppo.policy.mlp_extractor
@@ -149,14 +155,14 @@ class _Trainer(BaseCallback):
         if self.progress.validations > self.recipe.validations:
             return
         if (self.folder / store.DESCRIPTION).exists():  # it may be newer than the checkpoint
-            self.progress.best_cost = store.validation_cost(self.folder)
+            saved = read_json(self.folder / store.DESCRIPTION)
+            self.progress.best_cost = self._as_cost(saved[f"validation_{self.recipe.metric}"])
         # Envs are seeded seed, seed + 1, ...: a hash keeps runs, and the parts of a resumed run, apart.
         self.ppo.set_random_seed(
             int(np.random.SeedSequence([self.recipe.seed, self.progress.steps]).generate_state(1)[0] >> 1)
         )
         if not restored:
             self._initialise()
-        self.env.seconds_spent = self.progress.env_seconds
         self._began, self._checkpointed = time.monotonic() - self.progress.seconds, -np.inf
         with (
             progress_bar("training", 1.0) as self._bar,
@@ -180,7 +186,7 @@ class _Trainer(BaseCallback):
 
     def _on_rollout_start(self) -> None:
         progress, recipe = self.progress, self.recipe
-        progress.seconds, progress.env_seconds = time.monotonic() - self._began, self.env.seconds_spent
+        progress.seconds = time.monotonic() - self._began
         self.ppo.ent_coef = recipe.ppo.entropy_weight * (1 - self.share_done)
         self._bar.show(self.share_done)
         is_due = self.share_done * recipe.validations >= progress.validations
@@ -190,23 +196,28 @@ class _Trainer(BaseCallback):
         if is_due or progress.seconds - self._checkpointed >= _CHECKPOINT_SECONDS:
             run_folder.write_checkpoint(self.folder, self.ppo.policy, progress)
             self._checkpointed = progress.seconds
+        self._rollout_began = time.monotonic()
 
     def _on_rollout_end(self) -> None:
         self.progress.steps += self.recipe.ppo.envs * self.recipe.ppo.rollout_steps
+        self.progress.env_seconds += time.monotonic() - self._rollout_began
 
     def _on_step(self) -> bool:
         return self.progress.validations <= self.recipe.validations
 
+    def _as_cost(self, score: float) -> float:
+        return -score if self.recipe.metric in HIGHER_IS_BETTER else score
+
     def _validate(self) -> None:
-        actor, progress = self.networks.export(), self.progress
-        cost = self.validator.validate(actor, progress, self.ppo.logger.name_to_value)
-        is_best = progress.best_cost is None or cost < progress.best_cost
+        actor, progress, metric = self.networks.export(), self.progress, self.recipe.metric
+        metrics = self.validator.validate(actor, progress, self.ppo.logger.name_to_value)
+        score = metrics[metric]
+        is_best = progress.best_cost is None or self._as_cost(score) < progress.best_cost
         if is_best:
-            progress.best_cost = cost
-            store.save(
-                self.folder, actor, self.description | {"steps": progress.steps, "validation_cost": cost}
-            )
+            progress.best_cost = self._as_cost(score)
+            scores = {f"validation_{name}": metrics[name] for name in ("cost", metric)}
+            store.save(self.folder, actor, self.description | {"steps": progress.steps, **scores})
         self._bar.say(
-            f"{progress.steps:>12,} steps {progress.seconds:5.0f} s  validation cost {cost:.4g}"
-            f" ({self.validator.against_reference(cost)}){'  saved' if is_best else ''}"
+            f"{progress.steps:>12,} steps {progress.seconds:5.0f} s  validation {metric} {score:.4g}"
+            f" ({self.validator.against_reference(score)}){'  saved' if is_best else ''}"
         )

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 
+from qba_gym._errors import InputError
 from qba_gym.agents.actor import Actor
 from qba_gym.agents.recipe import Recipe
 from qba_gym.agents.run_folder import Progress
@@ -18,7 +19,16 @@ from qba_gym.policies.agent import Agent
 from qba_gym.workloads.requests import VALIDATION_SEEDS
 from qba_gym.workloads.source import Source
 
-_LOGGED = ("cost", "mean_wait", "p99_wait", "short_p99_wait", "long_p99_wait", "max_wait", "kv_overflow_rate")
+_LOGGED = (
+    "cost",
+    "mean_wait",
+    "p99_wait",
+    "short_p99_wait",
+    "long_p99_wait",
+    "max_wait",
+    "kv_overflow_rate",
+    "slo_attainment",
+)
 _AGENT = "agent"
 
 
@@ -30,6 +40,8 @@ class Validator:
         self._reference = label_of(reference)
         baselines = {**PAPER_RULES, self._reference: reference}
         self._baselines = {name: mean_metrics(rule, source, self._seeds) for name, rule in baselines.items()}
+        if recipe.metric not in self._baselines[self._reference]:
+            raise InputError(f"{recipe.metric} is undefined in this scenario; choose another metric")
 
     @contextlib.contextmanager
     def logging_to(self, folder: Path, steps: int) -> Iterator[None]:
@@ -43,31 +55,33 @@ class Validator:
             }
             yield
 
-    def validate(self, actor: Actor, progress: Progress, losses: Mapping[str, Any]) -> float:
-        """The mean undiscounted cost."""
+    def validate(self, actor: Actor, progress: Progress, losses: Mapping[str, Any]) -> dict[str, float]:
+        """The mean of each metric."""
         watched = _Watched(actor)
         metrics = mean_metrics(
             Agent(watched, self._recipe.env_id, self._recipe.env), self._source, self._seeds
         )
         for name, values in {_AGENT: metrics, **self._baselines}.items():
-            for metric in set(_LOGGED) & set(values):
+            for metric in {*_LOGGED, self._recipe.metric} & set(values):
                 self._writers[name].add_scalar(f"validation/{metric}", values[metric], progress.steps)
         writer = self._writers[_AGENT]
         for name, value in {
             **losses,
-            "time/env_share": progress.env_seconds / max(progress.seconds, 1e-9),
+            "time/rollout_share": progress.env_seconds / max(progress.seconds, 1e-9),
         }.items():
             writer.add_scalar(name, value, progress.steps)
         for name, chosen in self._choices(np.concatenate(watched.actions)).items():
             writer.add_histogram(f"chosen/{name}", chosen, progress.steps)
         for writer in self._writers.values():
             writer.flush()
-        return metrics["cost"]
+        return metrics
 
-    def against_reference(self, cost: float) -> str:
-        reference = self._baselines[self._reference]["cost"]
+    def against_reference(self, score: float) -> str:
+        reference = self._baselines[self._reference][self._recipe.metric]
         return (
-            f"{cost / reference - 1:+.1%} against {self._reference}" if reference else f"{self._reference}: 0"
+            f"{score / reference - 1:+.1%} against {self._reference}"
+            if reference
+            else f"{self._reference}: 0"
         )
 
     def _choices(self, actions: np.ndarray) -> dict[str, np.ndarray]:

@@ -9,9 +9,10 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
-from qba_gym.envs.episodes import Episodes, workload_seeds
+from qba_gym.engine.events import Events
+from qba_gym.engine.view import view_of
+from qba_gym.envs.episodes import Episodes
 from qba_gym.envs.render import RENDER_MODES, check_render_mode, render
-from qba_gym.envs.view import view_of
 from qba_gym.workloads.requests import Requests
 from qba_gym.workloads.source import Source
 
@@ -37,7 +38,8 @@ class SchedulingVecEnv(VecEnv):
         for row, (seed, options) in enumerate(zip(self._seeds, self._options, strict=True)):
             if seed is not None:
                 self._episodes.seed(row, seed)
-            self._begin(row, observations, *workload_seeds(options, 1))
+            [start] = self._episodes.starts(options, 1)
+            self._begun(row, self._episodes.reset(row, observations[row], start))
         self._reset_seeds()
         self._reset_options()
         return observations
@@ -46,7 +48,7 @@ class SchedulingVecEnv(VecEnv):
         self._actions = actions
 
     def step_wait(self) -> VecEnvStepReturn:
-        self._episodes.require_loaded(-1)
+        self._episodes.require_loaded()
         observations, rewards, elapsed, over = self._episodes.step(self._actions)
         self._returns += rewards
         self._lengths += 1
@@ -64,7 +66,7 @@ class SchedulingVecEnv(VecEnv):
                     "t": time.time() - self._created,
                 },
             }
-            self._begin(row, observations)
+            self._begun(row, self._episodes.reset_within_step(row, observations[row]))
         return observations, rewards, dones, infos
 
     def close(self) -> None:
@@ -78,12 +80,17 @@ class SchedulingVecEnv(VecEnv):
             return "\n".join(render(self._episodes, row, "ansi") for row in range(self.num_envs))
         return super().render(mode)
 
+    @property
+    def events(self) -> Events:
+        """The requests that started and that finished in the last step, for all envs at once."""
+        return self._episodes.events()
+
     def action_masks(self) -> np.ndarray:
         return self._episodes.action_masks()
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         if attr_name == "view":
-            self._episodes.require_loaded(-1)
+            self._episodes.require_loaded()
             return [view_of(self._episodes.simulator, row) for row in self._get_indices(indices)]
         return [getattr(self, attr_name) for _ in self._get_indices(indices)]
 
@@ -102,8 +109,6 @@ class SchedulingVecEnv(VecEnv):
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         return [wrapper_class is Monitor for _ in self._get_indices(indices)]
 
-    def _begin(self, row: int, observations: np.ndarray, workload_seed: int | None = None) -> Requests:
-        requests = self._episodes.reset(row, observations[row], workload_seed)
+    def _begun(self, row: int, requests: Requests) -> None:
         self.reset_infos[row] = {"workload_seed": requests.seed}
         self._returns[row] = self._lengths[row] = 0
-        return requests

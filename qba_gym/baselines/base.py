@@ -28,11 +28,12 @@ class Baseline(abc.ABC):
     def _check(self, requests: Requests) -> None:  # noqa: B027 (most rules need nothing)
         """Refuse a workload that lacks what the rule needs."""
 
+    def _simulator(self, scenario: Scenario, length: int, *, observed: bool = False) -> Simulator:
+        return Simulator(scenario, length, self._setting(), observed=observed, reveals_lengths=self.oracle)
+
     def _load(self, scenario: Scenario, requests: Requests, *, observed: bool = False) -> Simulator:
         self._check(requests)
-        simulator = Simulator(
-            scenario, len(requests.arrival), self._setting(), observed=observed, reveals_lengths=self.oracle
-        )
+        simulator = self._simulator(scenario, len(requests.arrival), observed=observed)
         simulator.load(0, requests)
         return simulator
 

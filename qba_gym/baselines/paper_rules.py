@@ -6,9 +6,9 @@ from typing import Any
 
 from qba_gym._checks import check_gamma, check_k
 from qba_gym.baselines.base import Baseline
-from qba_gym.baselines.binding import BoundBaseline
-from qba_gym.envs.controls import RULES
-from qba_gym.scheduling.state import DEFAULT_GAMMA, DEFAULT_K, Setting
+from qba_gym.baselines.binding import BoundBaseline, look_inside
+from qba_gym.baselines.picking import BoundAging, BoundRanking
+from qba_gym.scheduling.state import AGING_RULES, DEFAULT_GAMMA, DEFAULT_K, PAPER_RULES, Setting
 
 
 @dataclass(frozen=True)
@@ -17,10 +17,13 @@ class PaperRule(Baseline):
 
     def bind(self, env: Any) -> BoundBaseline:
         """An object with SB3's `predict` that plays this baseline in `env`, a single or vector env."""
+        if look_inside(env)[0].kind.picks:
+            setting = self._setting()
+            return (BoundAging if setting.rule in AGING_RULES else BoundRanking)(env, self._rule, setting)
         return BoundBaseline(env, {"rule": self._rule, **dataclasses.asdict(self)})
 
     def _setting(self) -> Setting:
-        return Setting(RULES[self._rule], **dataclasses.asdict(self))
+        return Setting(PAPER_RULES[self._rule], **dataclasses.asdict(self))
 
 
 @dataclass(frozen=True)

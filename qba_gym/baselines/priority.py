@@ -9,7 +9,7 @@ import numpy as np
 from qba_gym._errors import InputError
 from qba_gym.baselines.base import Baseline
 from qba_gym.engine.simulator import Simulator
-from qba_gym.envs.view import waiting_table
+from qba_gym.engine.view import waiting_table
 from qba_gym.scenario import Scenario
 from qba_gym.scheduling.state import SHORTEST_PROMPT, Setting
 from qba_gym.workloads.requests import Requests

@@ -1,17 +1,34 @@
 """Compiled schedulers that rank the whole queue. Ties go to the older request."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from qba_gym._checks import real_number
 from qba_gym._errors import InputError
 from qba_gym.baselines.base import Baseline
+from qba_gym.baselines.binding import look_inside
+from qba_gym.baselines.picking import BoundRanking
 from qba_gym.scheduling import state as rules
 from qba_gym.scheduling.state import Setting
 from qba_gym.workloads.requests import Requests
 
 
+class _ByWaitAndPrompt(Baseline):
+    """A rule that prefers older requests or shorter prompts, so that its pick is among the candidates."""
+
+    def bind(self, env: Any) -> BoundRanking:
+        """An object with SB3's `predict` that plays this baseline in QBAAdmission-v0."""
+        name, kind = type(self).__name__, look_inside(env)[0].kind
+        if not kind.picks:
+            raise InputError(
+                f"{kind.env_id} cannot express {name}; bind it to QBAAdmission-v0, or pass it to "
+                "qba_gym.simulate"
+            )
+        return BoundRanking(env, name, self._setting())
+
+
 @dataclass(frozen=True)
-class HRRN(Baseline):
+class HRRN(_ByWaitAndPrompt):
     """The highest wait / prompt_tokens ** `exponent` first, times `long_weight` if predicted long."""
 
     exponent: float = 1.0
@@ -26,7 +43,7 @@ class HRRN(Baseline):
 
 
 @dataclass(frozen=True)
-class ShortestPrompt(Baseline):
+class ShortestPrompt(_ByWaitAndPrompt):
     """The shortest prompt first."""
 
     def _setting(self) -> Setting:

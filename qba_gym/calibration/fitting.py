@@ -7,7 +7,7 @@ import numpy as np
 from scipy import optimize
 
 from qba_gym.baselines import FCFS
-from qba_gym.engine.metrics import time_per_output_token
+from qba_gym.engine.cost import time_per_output_token
 from qba_gym.scenario import Engine, Scenario
 from qba_gym.workloads.requests import Requests
 

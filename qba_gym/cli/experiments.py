@@ -90,6 +90,7 @@ def bench(
     contests = {
         "serving_steps": ("QBAServing-v0, steps", "cartpole_steps"),
         "admission_steps": ("QBAAdmission-v0, steps", "cartpole_steps"),
+        "tune_k_steps": ("QBATuneK-v0, steps", "cartpole_steps"),
         "serving_vector_steps": ("QBAServing-v0 × 64, steps", "cartpole_vector_steps"),
         "serving_1024_steps": ("QBAServing-v0 × 1,024, steps", "cartpole_1024_steps"),
         "simulate_batches": ("simulate, batches", "cartpole_steps"),

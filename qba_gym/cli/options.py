@@ -64,7 +64,7 @@ _SCENARIO_OPTIONS = {
     "workload": _section("workload", "token_scale=0.44, split=0.7,1 or columns.arrival=sent"),
     "predictor": _section("predictor", "long_to_short=0.2"),
     "engine": _section("engine", "kv_overflow=preempt"),
-    "objective": _section("objective", "slo.ttft=2"),
+    "objective": _section("objective", "measure=slo,slo.ttft=2"),
 }
 
 

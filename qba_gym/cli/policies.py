@@ -122,6 +122,9 @@ def train(
         int | None, typer.Option(help="Train for this many env steps.  [default: the recipe's]")
     ] = None,
     minutes: Annotated[float | None, typer.Option(help="Train for this long instead.")] = None,
+    metric: Annotated[
+        str | None, typer.Option(help="Keep the checkpoint that is best by this metric.  [default: cost]")
+    ] = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Continue the run in --out from its last checkpoint.")
     ] = False,
@@ -138,7 +141,9 @@ def train(
         raise InputError("--resume needs the run's folder; add --out FOLDER")
     out = as_path(out or Path("runs") / time.strftime("%Y%m%d-%H%M%S"))
     try:
-        agents.train(recipe, out=out, seed=seed, steps=steps, minutes=minutes, resume=resume, **keywords)
+        agents.train(
+            recipe, out=out, seed=seed, steps=steps, minutes=minutes, metric=metric, resume=resume, **keywords
+        )
     except KeyboardInterrupt:
         if out.exists():
             print(f"stopped; continue with: qba-gym train --out {out} --resume", file=sys.stderr)

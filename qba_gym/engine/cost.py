@@ -1,9 +1,49 @@
-"""The cost w + α w^p of a delay w, accrued as time passes from each true class's sums of 1, w, w² and w³."""
+"""What requests cost.
 
-from qba_gym._compile import Record, inlined
+Under a measure of time, a delay w costs w + α w^p. That accrues as time passes, from each true class's sums
+of 1, w, w² and w³.
+"""
+
+import numpy as np
+
+from qba_gym._compile import Array, Record, inlined
+from qba_gym.engine.state import LATENCY, SLO, TTFT
 from qba_gym.scheduling.state import LONG, SHORT
 
 _DELAYS, _SQUARES, _CUBES = range(3)
+
+
+def time_per_output_token(first_token: Array, finish: Array, response_tokens: Array) -> Array:
+    """N tokens have N − 1 gaps. A single token has none, which gives 0 and meets any limit."""
+    return (finish - first_token) / np.maximum(response_tokens - 1, 1)
+
+
+compiled_tpot = inlined(time_per_output_token)
+
+
+@inlined
+def final_cost(config: Record, request: Record) -> float:
+    if config.measure == SLO:
+        return 0.0 if meets_slo(config, request) else 1.0
+    if config.measure == TTFT:
+        return cost_of(config, request.true_class, request.first_token - request.arrival)
+    if config.measure == LATENCY:
+        return cost_of(config, request.true_class, request.finish - request.arrival)
+    return cost_of(config, request.true_class, request.delay)
+
+
+@inlined
+def meets_ttft(config: Record, request: Record) -> bool:
+    return request.first_token - request.arrival <= config.slo[0]
+
+
+@inlined
+def meets_slo(config: Record, request: Record) -> bool:
+    return (
+        meets_ttft(config, request)
+        and compiled_tpot(request.first_token, request.finish, request.response) <= config.slo[1]
+        and request.finish - request.arrival <= config.slo[2]
+    )
 
 
 @inlined

@@ -42,3 +42,5 @@ def fork(sims: Sim, row: int, copies: Sim, to: int, setting: Record, length: int
 def _copy_request(sim: Sim, copy: Sim, index: int) -> None:
     handle = sim.requests[index].handle
     copy.requests[index], copy.queue.entries[handle] = sim.requests[index], sim.queue.entries[handle]
+    if copy.config.reveals_lengths:
+        copy.queue.entries[handle].predicted_tokens = sim.requests[index].response

@@ -1,11 +1,14 @@
 """The figures of a finished episode."""
 
-import numba
+import warnings
+
 import numpy as np
 
-from qba_gym._compile import Array, array_type, inlined, kernel
+from qba_gym._checks import unknown
+from qba_gym._compile import Array, array_type, kernel
+from qba_gym._errors import InputError
 from qba_gym._quantiles import quantiles
-from qba_gym.engine.cost import cost_of
+from qba_gym.engine.cost import compiled_tpot, final_cost, meets_slo
 from qba_gym.engine.state import CONFIG, REQUEST
 from qba_gym.scenario import Scenario
 from qba_gym.scheduling.state import LONG
@@ -21,12 +24,19 @@ METRICS = (
 HIGHER_IS_BETTER = ("throughput", "utilization", *SLO_METRICS)
 
 
-def time_per_output_token(first_token: Array, finish: Array, response_tokens: Array) -> Array:
-    """N tokens have N − 1 gaps. A single token has none, which gives 0 and meets any limit."""
-    return (finish - first_token) / np.maximum(response_tokens - 1, 1)
-
-
-_compiled_tpot = inlined(time_per_output_token)
+def check_metric(metric: str, scenario: Scenario) -> None:
+    """For a metric that is about to be optimised."""
+    objective = scenario.objective
+    if metric not in METRICS + SLO_METRICS:
+        raise InputError(unknown("metric", metric, METRICS + SLO_METRICS))
+    if metric in SLO_METRICS and objective.slo is None:
+        raise InputError(f"{metric} needs an SLO; set objective.slo, such as {{'ttft': 2.0}}")
+    if objective.slo is not None and objective.measure != "slo" and metric not in SLO_METRICS:
+        warnings.warn(
+            f"the SLO is reported but not optimised, because the measure is {objective.measure!r}; "
+            'set objective.measure to "slo" to optimise it',
+            stacklevel=3,
+        )
 
 
 def measure(config: Array, episode: Array, requests: Array, scenario: Scenario) -> dict[str, float]:
@@ -34,8 +44,7 @@ def measure(config: Array, episode: Array, requests: Array, scenario: Scenario) 
     requests, slo = requests[scenario.workload.warmup :], scenario.objective.slo
     count = len(requests)
     samples = np.empty((5, count))
-    limits = [getattr(slo, time, None) or np.inf for time in _TIMES]
-    cost, tokens, span, longs, streamed, attained = _collect.call(config, requests, samples, *limits)
+    cost, tokens, span, longs, streamed, attained = _collect.call(config, requests, samples)
     wait, by_class, ttft, tpot, latency = samples
     short, long, tpot = by_class[: count - longs], by_class[count - longs :], tpot[:streamed]
 
@@ -66,10 +75,8 @@ def measure(config: Array, episode: Array, requests: Array, scenario: Scenario) 
     return metrics
 
 
-@kernel(array_type(CONFIG), array_type(REQUEST), array_type("f8", 2), *[numba.float64] * 3)
-def _collect(
-    config: Array, requests: Array, samples: Array, max_ttft: float, max_tpot: float, max_latency: float
-) -> tuple[float, int, float, int, int, int]:
+@kernel(array_type(CONFIG), array_type(REQUEST), array_type("f8", 2))
+def _collect(config: Array, requests: Array, samples: Array) -> tuple[float, int, float, int, int, int]:
     waits, waits_by_class = samples[0], samples[1]
     ttfts, tpots, latencies = samples[2], samples[3], samples[4]
     cost = last_finish = 0.0
@@ -82,11 +89,11 @@ def _collect(
         longs += is_long
         ttfts[row] = request.first_token - request.arrival
         latencies[row] = request.finish - request.arrival
-        tpot = _compiled_tpot(request.first_token, request.finish, request.response)
+        tpot = compiled_tpot(request.first_token, request.finish, request.response)
         tpots[streamed] = tpot
         streamed += request.response > 1
-        attained += ttfts[row] <= max_ttft and tpot <= max_tpot and latencies[row] <= max_latency
-        cost += cost_of(config[0], request.true_class, request.delay)
+        attained += meets_slo(config[0], request)
+        cost += final_cost(config[0], request)
         tokens += request.prompt + request.response
         last_finish = max(last_finish, request.finish)
     return cost, tokens, last_finish - requests[0].arrival, longs, streamed, attained

@@ -22,6 +22,7 @@ from qba_gym.engine.state import (
     CONFIG,
     EPISODE,
     EVICTION,
+    MEASURES,
     NEVER,
     NO_REQUEST,
     ORDER,
@@ -71,13 +72,14 @@ class Simulator:
             )
         self.scenario, self.length = scenario, length
         aging = _AGING[scenario.engine.aging_reference]
+        ttft_limit = getattr(scenario.objective.slo, "ttft", None)
         self.sims = sims = Sim(
             _config_of(scenario, observed, reveals_lengths),
             np.zeros(count, EPISODE),
             np.zeros((count, length), REQUEST),
             np.zeros((count, length), ORDER),
             np.zeros((count, length if scenario.engine.kv_overflow == "preempt" else 0), EVICTION),
-            queues.allocate(count, setting, aging, length, observed=observed),
+            queues.allocate(count, setting, aging, length, observed=observed, ttft_limit=ttft_limit),
             paper.allocate(scenario.engine, count, length),
         )
         self._blanks = [
@@ -95,6 +97,13 @@ class Simulator:
         if kind not in _SIMS_TYPES:
             _SIMS_TYPES[kind] = numba.typeof(self.sims)
         return _SIMS_TYPES[kind]
+
+    @property
+    def nbytes(self) -> int:
+        """Allocated, of which the queue pages in only what it uses."""
+        sizes: list[int] = []
+        map_arrays(lambda array: sizes.append(array.nbytes), self.sims)
+        return sum(sizes)
 
     def call(self, function: Kernel, *arguments: Any) -> Any:
         """Call a kernel whose first argument is the simulations."""
@@ -157,6 +166,8 @@ def _config_of(scenario: Scenario, observed: bool, reveals_lengths: bool) -> np.
     values = {name: getattr(engine, name) for name in TIMING} | {
         "tail_weight": (objective.short_tail_weight, objective.long_tail_weight),
         "tail_power": objective.tail_power,
+        "measure": MEASURES[objective.measure],
+        "slo": [getattr(objective.slo, time, None) or np.inf for time in ("ttft", "tpot", "latency")],
         "warmup": scenario.workload.warmup,
         "is_observed": observed,
         "reveals_lengths": reveals_lengths,

@@ -8,6 +8,9 @@ from qba_gym.scheduling.state import Queue, queue_in
 NEVER = 2**62
 NO_REQUEST = -1
 
+WAIT, TTFT, LATENCY, SLO = range(4)
+MEASURES = {"wait": WAIT, "ttft": TTFT, "latency": LATENCY, "slo": SLO}
+
 TIMING = ("base_time", "time_per_token", "knee_tokens", "time_per_kv_token", "concurrency_slowdown", "jitter")
 
 # What all the simulations of a scenario share.
@@ -15,6 +18,8 @@ CONFIG = record(
     **dict.fromkeys(TIMING, "f8"),
     tail_weight=("f8", 2),
     tail_power="i8",
+    measure="i8",
+    slo=("f8", 3),  # limits on the time to first token, the time per output token and the latency
     warmup="i8",
     is_observed="?",  # by an env, which needs the cost as it accrues
     reveals_lengths="?",  # to the queue, as predictions: for oracles alone

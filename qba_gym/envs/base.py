@@ -1,4 +1,4 @@
-"""The Gymnasium shell that both env ids share."""
+"""The Gymnasium shell that all env ids share."""
 
 import dataclasses
 import itertools
@@ -12,10 +12,10 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.error import ResetNeeded
 
 from qba_gym.engine.advance import OVER, PAUSED, UNFINISHED
-from qba_gym.envs.episodes import Episodes, workload_seeds
+from qba_gym.engine.view import View, view_of
+from qba_gym.envs.episodes import Episodes
 from qba_gym.envs.render import RENDER_MODES, check_render_mode, render
-from qba_gym.envs.steps import ACT
-from qba_gym.envs.view import View, view_of
+from qba_gym.envs.steps import ACT, CARRY_ON
 from qba_gym.scenario import Scenario
 
 
@@ -57,11 +57,12 @@ class SchedulingEnv(gym.Env[np.ndarray, Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
-        [workload_seed] = workload_seeds(options, 1)
+        [start] = self._episodes.starts(options, 1)
         super().reset(seed=seed)
         self._episodes.streams[0] = self.np_random
         observation = np.empty(self._observation_size, np.float32)
-        workload_seed = self._episodes.reset(0, observation, workload_seed).seed
+        self._valid_actions = {}
+        workload_seed = self._episodes.reset(0, observation, start).seed
         self._valid_actions = self._all_actions
         return observation, {"workload_seed": workload_seed}
 
@@ -73,11 +74,14 @@ class SchedulingEnv(gym.Env[np.ndarray, Any]):
             raise self._refusal(action) from None
         observation = np.empty(self._observation_size, np.float32)
         episodes = self._episodes
-        status, reward, elapsed = episodes.step_one(episodes.packed, 0, ACT, flat, observation)
+        if episodes.is_plain:
+            status, reward, elapsed = episodes.step_one(episodes.packed, 0, ACT, flat, observation)
+        else:
+            status, reward, elapsed = episodes.step_row(0, flat, observation)
         if status == PAUSED:
             return observation, reward, False, False, {"elapsed": elapsed}
         if status == UNFINISHED:
-            status, reward, elapsed = episodes.finish_step(0, observation)
+            status, reward, elapsed = episodes.run(0, CARRY_ON, 0, observation)
         info: dict[str, Any] = {"elapsed": elapsed}
         if status == OVER:
             self._valid_actions = {}

@@ -8,9 +8,8 @@ import numpy as np
 
 from qba_gym._checks import check_gamma, check_k, unknown
 from qba_gym._errors import InputError
-from qba_gym.scheduling.state import AA, DEFAULT_GAMMA, DEFAULT_K, FCFS, PSF, QBA, Setting
+from qba_gym.scheduling.state import DEFAULT_GAMMA, DEFAULT_K, PAPER_RULES, Setting
 
-RULES = {"FCFS": FCFS, "PSF": PSF, "AA": AA, "QBA": QBA}
 CONTROLS = ("rule", "k", "gamma")
 K_VALUES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 14)
 GAMMA_VALUES = (0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 1.0)
@@ -18,8 +17,8 @@ MAX_ACTIONS = 100_000
 
 
 def _check_rule(rule: Any) -> str:
-    if not isinstance(rule, str) or rule.upper() not in RULES:
-        raise InputError(unknown("rule", rule, RULES))
+    if not isinstance(rule, str) or rule.upper() not in PAPER_RULES:
+        raise InputError(unknown("rule", rule, PAPER_RULES))
     return rule.upper()
 
 
@@ -47,7 +46,7 @@ class Controls:
                 raise InputError(f"{name} is both fixed and in controls (by default, all are); choose one")
         self.names = tuple(name for name in CONTROLS if name in controls)
         grids = {
-            "rule": list(RULES),
+            "rule": list(PAPER_RULES),
             "k": _listed("k_values", k_values),
             "gamma": _listed("gamma_values", gamma_values),
         }
@@ -59,11 +58,14 @@ class Controls:
         self.sizes = tuple(len(self.values[name]) for name in self.names)
         if np.prod(self.sizes) > MAX_ACTIONS:
             raise InputError(f"k_values and gamma_values make over {MAX_ACTIONS:,} actions; use fewer values")
-        self.initial = Setting(RULES[_check_rule(held["rule"])], held["k"], held["gamma"])
+        self.initial = Setting(PAPER_RULES[_check_rule(held["rule"])], held["k"], held["gamma"])
 
     def settings(self) -> list[Setting]:
         """The setting of every action, in row-major order."""
-        return [Setting(RULES[rule], k, gamma) for rule, k, gamma in itertools.product(*self.values.values())]
+        return [
+            Setting(PAPER_RULES[rule], k, gamma)
+            for rule, k, gamma in itertools.product(*self.values.values())
+        ]
 
     def action_for(self, wanted: Mapping[str, Any]) -> list[int]:
         """The action that sets these values. Controls that are left out do not matter."""

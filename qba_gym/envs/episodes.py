@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -13,15 +13,26 @@ from qba_gym._checks import unknown, whole_number
 from qba_gym._compile import map_arrays
 from qba_gym._errors import InputError
 from qba_gym.engine.advance import OVER, UNFINISHED
+from qba_gym.engine.events import Events, events_of
 from qba_gym.engine.simulator import MAX_SIMULATIONS, Simulator
 from qba_gym.envs import steps
 from qba_gym.envs.kinds import kind_of
+from qba_gym.envs.reference import Reference
 from qba_gym.scenario import resolve
 from qba_gym.scheduling.state import NOBODY
 from qba_gym.workloads.requests import TRAINING_SEEDS, Requests, check_seed
 from qba_gym.workloads.source import Source
 
 _INDEX = np.dtype(np.int64)
+_UNOBSERVED = np.empty(0, np.float32)
+_RESET_OPTIONS = ("workload_seed", "rate")
+
+
+class Start(NamedTuple):
+    """How an episode begins. By default it has the env's next training workload, at its present rate."""
+
+    workload_seed: int | None = None
+    source: Source | None = None
 
 
 class Episodes:
@@ -35,13 +46,23 @@ class Episodes:
         self.source = source = source or Source(resolve(**scenario))
         self.simulator = Simulator(source.scenario, source.episode_length, kind.initial, count, observed=True)
         self.streams: list[Any] = [None] * count
-        self.is_loaded = np.zeros(count, bool)
+        self.resets = [0] * count
+        self._is_loaded = [False] * count
+        self._sources = [source] * count  # each at the rate that `reset` last gave it
+        self._ended: list[tuple[np.ndarray, np.ndarray]] = []  # the last events of episodes since replaced
         self.packed = steps.Envs(self.simulator.sims, kind.actions(count))
+        self.reference = kind.reference and Reference(kind.reference, self.simulator, kind.picks)
+        self.is_plain = not (kind.is_scale_free or kind.reference)
+        """Whether `step_one` alone makes a whole step."""
         self._choices = np.array(kind.action_sizes, np.int64)
         self._action_shape = (count, len(kind.action_sizes))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("step_one", "_step_all")}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("step_one", "_step_all", "_scale_free")
+        }
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         vars(self).update(stored)
@@ -55,50 +76,114 @@ class Episodes:
     def _step_all(self) -> Callable[..., tuple[bool, int]]:
         return steps.step_all.taking(numba.typeof(self.packed))
 
+    @functools.cached_property
+    def _scale_free(self) -> Callable[..., None]:
+        return steps.observe_scale_free.taking(numba.typeof(self.packed))
+
     def empty_observations(self) -> np.ndarray:
         return np.empty((self.count, len(self.kind.observation_names)), np.float32)
 
     def seed(self, row: int, seed: int) -> None:
         self.streams[row], _ = seeding.np_random(whole_number("seed", seed, 0, 2**128))
 
-    def reset(self, row: int, observation: np.ndarray, workload_seed: int | None = None) -> Requests:
+    def reset(self, row: int, observation: np.ndarray, start: Start = Start()) -> Requests:  # noqa: B008
         """Begin an episode and observe it."""
-        if workload_seed is None:
+        source, seed = start.source or self._sources[row], start.workload_seed
+        if seed is None:
             if self.streams[row] is None:
                 self.streams[row] = np.random.default_rng()
-            workload_seed = int(self.streams[row].integers(TRAINING_SEEDS.start, TRAINING_SEEDS.stop))
-        requests = self.source.draw(workload_seed)
+            seed = int(self.streams[row].integers(TRAINING_SEEDS.start, TRAINING_SEEDS.stop))
+        requests = source.draw(seed)
+        self._is_loaded[row] = False  # until all is consistent again, in case this is interrupted
+        if self.reference:
+            self.reference.baseline._check(requests)
+            self.reference.forget(row)
         self.simulator.load(row, requests)
-        self.is_loaded[row] = True
-        if self.kind.picks:  # run on to the first pick, which takes no time
-            self.finish_step(row, observation)
-        else:
-            self.observe(row, observation)
+        self._sources[row] = source
+        self.resets[row] += 1
+        # An env that picks runs on to its first pick, which takes no time.
+        self.run(row, steps.CARRY_ON if self.kind.picks else steps.LOOK, 0, observation)
+        self._is_loaded[row] = True
         return requests
 
+    def reset_within_step(self, row: int, observation: np.ndarray) -> Requests:
+        """As `reset`, but `events` still has what the step did to the episode that has ended."""
+        self._ended.append(events_of(self.simulator, range(row, row + 1)))
+        return self.reset(row, observation)
+
+    def starts(self, options: Mapping[str, Any] | None, count: int) -> list[Start]:
+        """What `reset`'s options choose for each of so many envs."""
+        options = options or {}
+        for key in options:
+            if key not in _RESET_OPTIONS:
+                raise InputError(unknown("reset option", key, _RESET_OPTIONS))
+        source = None
+        if "rate" in options:
+            source = self.source if options["rate"] is None else self.source.at_rate(options["rate"])
+        self._ended = []
+        return [Start(seed, source) for seed in _workload_seeds(options.get("workload_seed"), count)]
+
+    def events(self) -> Events:
+        self.require_loaded()
+        tables = list(events_of(self.simulator, range(self.count)))
+        if self._ended:
+            joined = (np.concatenate(parts) for parts in zip(tables, *self._ended, strict=True))
+            tables = [table[table["env"].argsort(kind="stable")] for table in joined]
+        return Events(*(table.view(np.recarray) for table in tables))
+
+    def observe_all(self) -> np.ndarray:
+        self.require_loaded()
+        observations = self.empty_observations()
+        for row, observation in enumerate(observations):
+            self.observe(row, observation)
+        return observations
+
     def observe(self, row: int, observation: np.ndarray) -> None:
-        self.step_one(self.packed, row, steps.LOOK, 0, observation)
+        self.run(row, steps.LOOK, 0, observation)
+
+    def run(self, row: int, command: int, action: int, observation: np.ndarray) -> tuple[int, float, float]:
+        """Carry out a command to its end, and observe. Returns the status, the plain reward and the time."""
+        bounded = _UNOBSERVED if self.kind.is_scale_free else observation
+        while (result := self.step_one(self.packed, row, command, action, bounded))[0] == UNFINISHED:
+            command = steps.CARRY_ON
+        if self.kind.is_scale_free:
+            self._scale_free(self.packed, row, observation[None])
+        return result
+
+    def step_row(self, row: int, action: int, observation: np.ndarray) -> tuple[int, float, float]:
+        """Step one env with a valid, flattened action."""
+        if not self.reference:
+            return self.run(row, steps.ACT, action, observation)
+        self.reference.fork_before(row)
+        status, _, elapsed = self.run(row, steps.ACT, action, observation)
+        return status, self.reference.saving(row), elapsed
 
     def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, Sequence[int]]:
         """Step all. Returns observations, rewards, times taken, and the rows whose episodes are over."""
         count, indices = self.count, self._as_indices(actions)
         observations, rewards, elapsed = self.empty_observations(), np.empty(count), np.empty(count)
-        statuses = np.empty(count, np.int8)
+        statuses, self._ended = np.empty(count, np.int8), []
+        if self.reference:  # one at a time, since they share a fork, which takes far longer than the loop
+            if not ((indices >= 0) & (indices < self._choices)).all():
+                raise self.invalid_action(actions)
+            flat = np.ravel_multi_index(tuple(indices.T), self.kind.action_sizes).tolist()
+            results = map(self.step_row, range(count), flat, observations)
+            statuses[:], rewards[:], elapsed[:] = zip(*results, strict=True)
+            return observations, rewards, elapsed, np.flatnonzero(statuses == OVER).tolist()
+
+        bounded = observations if self.is_plain else np.empty((count, 0), np.float32)
         are_valid, unusual = self._step_all(
-            self.packed, indices, self._choices, observations, rewards, elapsed, statuses
+            self.packed, indices, self._choices, bounded, rewards, elapsed, statuses
         )
         if not are_valid:
             raise self.invalid_action(actions)
+        if not self.is_plain:
+            self._scale_free(self.packed, 0, observations)
         if unusual == 0:
             return observations, rewards, elapsed, ()
         for row in np.flatnonzero(statuses == UNFINISHED).tolist():
-            statuses[row], rewards[row], elapsed[row] = self.finish_step(row, observations[row])
+            statuses[row], rewards[row], elapsed[row] = self.run(row, steps.CARRY_ON, 0, observations[row])
         return observations, rewards, elapsed, np.flatnonzero(statuses == OVER).tolist()
-
-    def finish_step(self, row: int, observation: np.ndarray) -> tuple[int, float, float]:
-        while (result := self.step_one(self.packed, row, steps.CARRY_ON, 0, observation))[0] == UNFINISHED:
-            pass
-        return result
 
     def action_masks(self) -> np.ndarray:
         if not isinstance(self.packed.actions, steps.Picks):
@@ -107,8 +192,8 @@ class Episodes:
         masks[:, 0] |= ~masks.any(axis=1)  # a masked softmax needs an action, even once the episode is over
         return masks
 
-    def require_loaded(self, row: int) -> None:
-        if not self.is_loaded[row]:
+    def require_loaded(self, row: int | None = None) -> None:
+        if not (all(self._is_loaded) if row is None else self._is_loaded[row]):
             raise ResetNeeded("the env has no episode yet; call reset() first")
 
     def invalid_action(self, action: Any) -> InputError:
@@ -136,12 +221,7 @@ class Episodes:
         return np.ascontiguousarray(array, np.int64)
 
 
-def workload_seeds(options: Mapping[str, Any] | None, count: int) -> list[int | None]:
-    """The workload that `reset`'s options choose for each env, if any."""
-    for key in options or ():
-        if key != "workload_seed":
-            raise InputError(unknown("reset option", key, ["workload_seed"]))
-    seeds = (options or {}).get("workload_seed")
+def _workload_seeds(seeds: Any, count: int) -> list[int | None]:
     if not isinstance(seeds, list | tuple | range | np.ndarray):
         return [None if seeds is None else check_seed(seeds)] * count
     if len(seeds) != count:

@@ -9,20 +9,25 @@ from gymnasium import spaces
 
 from qba_gym._checks import unknown, whole_number
 from qba_gym._errors import InputError
+from qba_gym.baselines.base import Baseline
+from qba_gym.baselines.names import parse_baseline
+from qba_gym.baselines.priority import Priority
 from qba_gym.envs import steps
 from qba_gym.envs.controls import Controls
+from qba_gym.envs.observations import OBSERVATIONS
 from qba_gym.scenario import KEYWORDS, SECTIONS
-from qba_gym.scheduling import candidates, observation
+from qba_gym.scheduling import candidates
 from qba_gym.scheduling.state import NOBODY, SETTING, SHORTEST_PROMPT, Setting
 
-SERVING, ADMISSION = "QBAServing-v0", "QBAAdmission-v0"
+SERVING, ADMISSION, TUNE_K = "QBAServing-v0", "QBAAdmission-v0", "QBATuneK-v0"
 _GRID_OPTIONS = ("controls", "fixed", "k_values", "gamma_values")
 
 
 class Kind(abc.ABC):
     """An env id with its options, whatever the scenario."""
 
-    option_names: ClassVar[tuple[str, ...]] = ()
+    option_names: ClassVar[tuple[str, ...]] = ("observation", "reference")
+    defaults: ClassVar[Mapping[str, Any]] = {}
     picks: ClassVar[bool]
     """Whether an action picks one of the candidates that end the observation."""
 
@@ -37,13 +42,27 @@ class Kind(abc.ABC):
 
     def __init__(self, env_id: str, options: Mapping[str, Any]) -> None:
         self.env_id, self.options = env_id, dict(options)
+        name = self.option("observation", "bounded")
+        if not isinstance(name, str) or name not in OBSERVATIONS:
+            raise InputError(unknown("observation", name, OBSERVATIONS))
+        self.observation, self.is_scale_free = OBSERVATIONS[name], name == "scale_free"
+        self.reference = _reference_from(self.option("reference", None))
+
+    def option(self, name: str, default: Any) -> Any:
+        return self.options.get(name, self.defaults.get(name, default))
 
     def observation_space(self) -> spaces.Box:
-        return spaces.Box(0.0, 1.0, (len(self.observation_names),), np.float32)
+        return spaces.Box(
+            self.observation.low, self.observation.high, (len(self.observation_names),), np.float32
+        )
 
     def action_space(self) -> spaces.Space[Any]:
         sizes = self.action_sizes
         return spaces.Discrete(sizes[0]) if len(sizes) == 1 else spaces.MultiDiscrete(list(sizes))
+
+    def action_for(self, wanted: Mapping[str, Any]) -> list[int]:
+        """In an env that does not pick, the action that sets these controls."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def actions(self, count: int) -> steps.Settings | steps.Picks:
@@ -51,37 +70,68 @@ class Kind(abc.ABC):
 
 
 class Serving(Kind):
-    option_names = (*_GRID_OPTIONS, "step_on", "hold")
+    option_names = (*_GRID_OPTIONS, "step_on", "hold", *Kind.option_names)
     picks = False
 
     def __init__(self, env_id: str, options: Mapping[str, Any]) -> None:
         super().__init__(env_id, options)
-        self.controls = Controls(**{key: value for key, value in options.items() if key in _GRID_OPTIONS})
-        step_on = options.get("step_on", "batch")
+        self.controls = Controls(
+            **{key: value for key, value in {**self.defaults, **options}.items() if key in _GRID_OPTIONS}
+        )
+        step_on = self.option("step_on", "batch")
         if step_on not in ("batch", "choice"):
             raise InputError(unknown("step_on", step_on, ["batch", "choice"]))
-        hold = whole_number("hold", options.get("hold", 4), 1, 10**9)
+        hold = whole_number("hold", self.option("hold", 4), 1, 10**9)
         self._hold = hold if step_on == "choice" else 0
         self.starts_per_step = max(self._hold, 1)
-        self.observation_names, self.context_length = observation.NAMES, len(observation.NAMES)
+        self.observation_names = self.observation.queue_names
+        self.context_length = len(self.observation_names)
         self.action_names, self.action_sizes = self.controls.names, self.controls.sizes
         self.initial = self.controls.initial
+
+    def action_for(self, wanted: Mapping[str, Any]) -> list[int]:
+        return self.controls.action_for(wanted)
 
     def actions(self, count: int) -> steps.Settings:
         return steps.Settings(np.array(self.controls.settings(), SETTING), self._hold)
 
 
+class TuneK(Serving):
+    defaults: ClassVar = {
+        "controls": ["k"],
+        "step_on": "choice",
+        "observation": "scale_free",
+        "reference": "qba",
+    }
+
+
 class Admission(Kind):
     picks = True
-    observation_names, context_length = candidates.NAMES, len(candidates.CONTEXT)
     action_names, action_sizes = ("candidate",), (candidates.COUNT,)
     initial = Setting(SHORTEST_PROMPT)  # the ranking from which candidates are read
+
+    def __init__(self, env_id: str, options: Mapping[str, Any]) -> None:
+        super().__init__(env_id, options)
+        context, features = self.observation.context_names, self.observation.feature_names
+        slots = (f"slot{slot}_{feature}" for slot in range(candidates.COUNT) for feature in features)
+        self.observation_names, self.context_length = (*context, *slots), len(context)
 
     def actions(self, count: int) -> steps.Picks:
         return steps.Picks(np.full((count, candidates.COUNT), NOBODY, np.uint32))
 
 
-_KINDS: dict[str, type[Kind]] = {SERVING: Serving, ADMISSION: Admission}
+_KINDS: dict[str, type[Kind]] = {SERVING: Serving, ADMISSION: Admission, TUNE_K: TuneK}
+
+
+def _reference_from(given: Any) -> Baseline | None:
+    reference = parse_baseline(given) if isinstance(given, str) else given
+    if isinstance(reference, Priority):
+        raise InputError("a reference runs twice a step, so it must be a compiled baseline, not a Priority")
+    if not isinstance(reference, Baseline | None):
+        raise InputError(
+            f"reference must be a baseline such as QBA() or 'qba:k=3', or None, not {given!r:.80}"
+        )
+    return reference
 
 
 def check_env_id(env_id: Any) -> str:

@@ -9,7 +9,7 @@ from qba_gym.engine import server
 from qba_gym.engine.advance import BATCHES_PER_CALL, OVER, PAUSED, UNFINISHED, Stop, advance
 from qba_gym.engine.cost import accrue
 from qba_gym.engine.state import NEVER, Sim, is_over, sim_in
-from qba_gym.scheduling import candidates
+from qba_gym.scheduling import candidates, scale_free
 from qba_gym.scheduling.observation import observe
 from qba_gym.scheduling.queue import switch_paper_rule
 
@@ -73,6 +73,14 @@ def step_all(
     return True, unusual
 
 
+@kernel(numba.int64, array_type("f4", 2))
+def observe_scale_free(envs: Envs, first_row: int, observations: Array) -> None:
+    """A kernel of its own, so that the engine is not compiled again for each observation."""
+    for offset in range(len(observations)):
+        row = first_row + offset
+        _observe_scale_free(envs.actions, sim_in(envs.sims, row), row, observations[offset])
+
+
 @inlined
 def _begin_step(actions: Any, sim: Sim, row: int, action: int) -> None:
     episode = sim.episode
@@ -105,7 +113,12 @@ def _end_of_step(actions: Any, sim: Sim) -> Stop:
 
 @generic()
 def _observe(actions: Any, sim: Sim, row: int, out: Array) -> None:
-    """Write the observation from which the next action is chosen."""
+    """Get ready for the next action, and write the bounded observation unless `out` is empty."""
+
+
+@generic()
+def _observe_scale_free(actions: Any, sim: Sim, row: int, out: Array) -> None:
+    """Write the scale-free observation, after `_observe`."""
 
 
 @_take_action.register(Settings)
@@ -122,7 +135,13 @@ def _end_of_hold(actions: Settings, sim: Sim) -> Stop:
 
 @_observe.register(Settings)
 def _observe_queue(actions: Settings, sim: Sim, row: int, out: Array) -> None:
-    observe(sim.queue, server.status(sim), sim.episode.clock, out)
+    if len(out):
+        observe(sim.queue, server.status(sim), sim.episode.clock, out)
+
+
+@_observe_scale_free.register(Settings)
+def _observe_queue_scale_free(actions: Settings, sim: Sim, row: int, out: Array) -> None:
+    scale_free.observe(sim.queue, server.status(sim), sim.episode.clock, out)
 
 
 @_take_action.register(Picks)
@@ -139,4 +158,11 @@ def _next_pick(actions: Picks, sim: Sim) -> Stop:
 def _observe_candidates(actions: Picks, sim: Sim, row: int, out: Array) -> None:
     offered = actions.candidates[row]
     candidates.offer(sim.queue, offered)
-    candidates.observe_candidates(sim.queue, server.status(sim), sim.episode.clock, offered, out)
+    if len(out):
+        candidates.observe_candidates(sim.queue, server.status(sim), sim.episode.clock, offered, out)
+
+
+@_observe_scale_free.register(Picks)
+def _observe_candidates_scale_free(actions: Picks, sim: Sim, row: int, out: Array) -> None:
+    offered = actions.candidates[row]
+    scale_free.observe_candidates(sim.queue, server.status(sim), sim.episode.clock, offered, out)

@@ -11,10 +11,12 @@ from gymnasium.vector.utils import batch_space
 
 from qba_gym._checks import unknown
 from qba_gym._errors import InputError
-from qba_gym.envs.episodes import Episodes, workload_seeds
-from qba_gym.envs.kinds import ADMISSION, SERVING
+from qba_gym.engine.events import Events
+from qba_gym.engine.view import View, view_of
+from qba_gym.envs.episodes import Episodes
+from qba_gym.envs.kinds import ADMISSION, SERVING, TUNE_K
 from qba_gym.envs.render import RENDER_MODES, check_render_mode, render
-from qba_gym.envs.view import View, view_of
+from qba_gym.workloads.requests import Requests
 
 
 class SchedulingVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
@@ -54,7 +56,7 @@ class SchedulingVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
     ) -> tuple[np.ndarray, dict[str, Any]]:
         options = dict(options or {})
         mask = np.asarray(options.pop("reset_mask", self._everyone), bool)
-        chosen = workload_seeds(options, self.num_envs)
+        starts = self._episodes.starts(options, self.num_envs)
         if isinstance(seed, Sequence):
             seeds = seed
         else:
@@ -66,7 +68,7 @@ class SchedulingVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
             )
 
         episodes, infos = self._episodes, dict[str, Any]()
-        observations = episodes.empty_observations()
+        observations, self._can_step = episodes.empty_observations(), False
         for row, row_seed in enumerate(seeds):
             if not mask[row]:
                 episodes.require_loaded(row)
@@ -74,7 +76,7 @@ class SchedulingVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
                 continue
             if row_seed is not None:
                 episodes.seed(row, row_seed)
-            self._begin(row, observations, infos, chosen[row])
+            self._begun(row, episodes.reset(row, observations[row], starts[row]), infos)
         self._can_step = self._autoreset != AutoresetMode.DISABLED or not self._awaiting_reset
         return observations, infos
 
@@ -86,13 +88,13 @@ class SchedulingVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
         infos = {"elapsed": elapsed, "_elapsed": self._everyone.copy()}
         for row in over:
             if row in self._awaiting_reset:
-                self._begin(row, observations, infos)
+                self._begun(row, self._episodes.reset(row, observations[row]), infos)
                 continue
             terminated[row] = True
             ending = {"metrics": self._episodes.simulator.metrics(row)}
             if self._autoreset == AutoresetMode.SAME_STEP:
                 self._add_info(infos, {"final_obs": observations[row].copy(), "final_info": ending}, row)
-                self._begin(row, observations, infos)
+                self._begun(row, self._episodes.reset_within_step(row, observations[row]), infos)
             else:
                 self._add_info(infos, ending, row)
                 self._awaiting_reset.add(row)
@@ -102,8 +104,13 @@ class SchedulingVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
     @property
     def views(self) -> tuple[View, ...]:
         """Each env's `view`."""
-        self._episodes.require_loaded(-1)
+        self._episodes.require_loaded()
         return tuple(view_of(self._episodes.simulator, row) for row in range(self.num_envs))
+
+    @property
+    def events(self) -> Events:
+        """The requests that started and that finished in the last step, for all envs at once."""
+        return self._episodes.events()
 
     def action_masks(self) -> np.ndarray:
         return self._episodes.action_masks()
@@ -112,14 +119,11 @@ class SchedulingVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
         frames = tuple(render(self._episodes, row, self.render_mode) for row in range(self.num_envs))
         return frames if self.render_mode else None
 
-    def _begin(
-        self, row: int, observations: np.ndarray, infos: dict[str, Any], workload_seed: int | None = None
-    ) -> None:
-        self._add_info(
-            infos, {"workload_seed": self._episodes.reset(row, observations[row], workload_seed).seed}, row
-        )
+    def _begun(self, row: int, requests: Requests, infos: dict[str, Any]) -> None:
+        self._add_info(infos, {"workload_seed": requests.seed}, row)
         self._awaiting_reset.discard(row)
 
 
 make_serving = functools.partial(SchedulingVectorEnv, SERVING)
 make_admission = functools.partial(SchedulingVectorEnv, ADMISSION)
+make_tunek = functools.partial(SchedulingVectorEnv, TUNE_K)

@@ -11,6 +11,8 @@ from qba_gym._errors import InputError
 
 
 class _GridAction(gym.ActionWrapper[np.ndarray, Any, Any], RecordConstructorArgs):
+    _is_reversible = True  # so a baseline can act through it
+
     def __init__(self, env: gym.Env[np.ndarray, Any]) -> None:
         RecordConstructorArgs.__init__(self)
         gym.ActionWrapper.__init__(self, env)

@@ -10,11 +10,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from qba_gym._compile import map_arrays
 from qba_gym._progress import progress_bar
 from qba_gym.baselines import QBA
 from qba_gym.envs.episodes import Episodes
-from qba_gym.envs.kinds import ADMISSION, SERVING
+from qba_gym.envs.kinds import ADMISSION, SERVING, TUNE_K
 from qba_gym.evaluation.simulation import simulate
 
 _CARTPOLE = "CartPole-v1"
@@ -34,6 +33,7 @@ def bench(seconds: float) -> dict[str, float]:
         "cartpole_steps": _stepper(_CARTPOLE),
         "serving_steps": _stepper(SERVING),
         "admission_steps": _stepper(ADMISSION),
+        "tune_k_steps": _stepper(TUNE_K),
         "cartpole_vector_steps": _vector_stepper(_CARTPOLE, 64),
         "serving_vector_steps": _vector_stepper(SERVING, 64),
         "cartpole_1024_steps": _vector_stepper(_CARTPOLE, 1024),
@@ -99,6 +99,4 @@ def _warm_start() -> float:
 
 def _bytes_per_request() -> float:
     episodes = Episodes(SERVING, 1, {})
-    held: list[int] = []
-    map_arrays(lambda array: held.append(array.nbytes), episodes.simulator.sims)
-    return sum(held) / episodes.source.episode_length
+    return episodes.simulator.nbytes / episodes.source.episode_length

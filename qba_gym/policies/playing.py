@@ -7,11 +7,12 @@ import gymnasium as gym
 import numpy as np
 
 from qba_gym._errors import InputError
+from qba_gym._layers import episodes_of
 from qba_gym.baselines.base import Baseline
+from qba_gym.baselines.picking import BoundAging
 from qba_gym.engine.simulator import Simulator
-from qba_gym.envs.episodes import Episodes
+from qba_gym.envs.episodes import Episodes, Start
 from qba_gym.envs.from_source import env_from_source
-from qba_gym.envs.layers import episodes_of
 from qba_gym.policies import sb3_models
 from qba_gym.policies.agent import Agent, Policy, caller_of
 from qba_gym.workloads.source import Source
@@ -50,11 +51,11 @@ def _play_agent(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterator[
 
 
 def _play_natively(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterator[tuple[Simulator, int]]:
-    episodes = Episodes(agent.env_id, len(seeds), agent.env_options(), source)
+    episodes = Episodes(agent.env_id, len(seeds), _without_reference(agent), source)
     _check_spaces(agent, episodes.kind.observation_space(), episodes.kind.action_space())
     observations = episodes.empty_observations()
     for row, seed in enumerate(seeds):
-        episodes.reset(row, observations[row], seed)
+        episodes.reset(row, observations[row], Start(seed))
     act = caller_of(agent.policy)
     offered = {"state": None, "episode_start": np.ones(len(seeds), bool), "deterministic": True}
     over: Sequence[int] = ()
@@ -77,7 +78,9 @@ def _play_wrapped(
         env.reset(seed=seed, options={"workload_seed": seed})[0]
         for env, seed in zip(envs, seeds, strict=True)
     ]
-    act = caller_of(agent.policy)
+    act = caller_of(
+        agent.policy._following(cores[0]) if isinstance(agent.policy, BoundAging) else agent.policy
+    )
     offered = {"state": None, "episode_start": np.ones(len(seeds), bool), "deterministic": True}
     playing = set(range(len(seeds)))
     while playing:
@@ -101,10 +104,15 @@ def _play_wrapped(
         yield core.simulator, 0
 
 
+def _without_reference(agent: Agent) -> dict[str, Any]:
+    """Only a learner needs the reward, and its forks would take most of the time."""
+    return {**agent.env_options(), "reference": None}
+
+
 def _env_for(agent: Agent, source: Source) -> gym.Env[Any, Any]:
     if type(agent).make_env is not Agent.make_env:  # a subclass has its own way
         return agent.make_env(scenario=source.scenario)
-    return agent.wrap(env_from_source(agent.env_id, agent.env_options(), source))
+    return agent.wrap(env_from_source(agent.env_id, _without_reference(agent), source))
 
 
 def _stack(observations: list[Any]) -> Any:

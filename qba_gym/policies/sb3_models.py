@@ -6,7 +6,7 @@ from typing import Any
 from gymnasium.envs.registration import load_env_creator
 
 from qba_gym._errors import InputError
-from qba_gym.envs.layers import episodes_of, layers_of
+from qba_gym._layers import episodes_of, layers_of
 
 _HARMLESS_WRAPPERS = (
     *(

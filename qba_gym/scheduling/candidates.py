@@ -18,7 +18,6 @@ PER_CLASS = 8
 COUNT = 2 * PER_CLASS
 CONTEXT = (*observation.NAMES, "prefill_budget", "kv_room", "long_is_oldest")
 FEATURES = ("present", "predicted_long", "wait", "prompt", "predicted_tokens", "fits")
-NAMES = (*CONTEXT, *(f"slot{slot}_{feature}" for slot in range(COUNT) for feature in FEATURES))
 
 _BATCH_COLUMN, _FIRST_SLOT_COLUMN, _FEATURE_COUNT = len(observation.NAMES), len(CONTEXT), len(FEATURES)
 # On log scales, rules such as wait / prompt are linear.
@@ -93,3 +92,11 @@ def _features(queue: Queue, status: Status, now: float, handle: int) -> tuple[fl
 @inlined
 def _log_tokens(tokens: float) -> float:
     return min(np.log(1.0 + tokens) / LOG_MAX_TOKENS, 1.0)
+
+
+def waits_from(features: np.ndarray) -> np.ndarray:
+    return np.expm1(features * LOG_MAX_WAIT) * _WAIT_UNIT
+
+
+def prompts_from(features: np.ndarray) -> np.ndarray:
+    return np.maximum(np.expm1(features * LOG_MAX_TOKENS).round(), 1)

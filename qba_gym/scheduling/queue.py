@@ -8,7 +8,7 @@ A request is known by the handle that `arrive` returns, until `remove` releases 
 import numpy as np
 
 from qba_gym._compile import Record, inlined, spliced
-from qba_gym.scheduling import aging, paper_rules, sample, tournament, waiting
+from qba_gym.scheduling import aging, paper_rules, sample, tournament, traffic, waiting
 from qba_gym.scheduling.state import (
     AA,
     DECODING,
@@ -19,8 +19,6 @@ from qba_gym.scheduling.state import (
     PSF,
     QBA,
     RANKED_RULES,
-    RECENT_ARRIVALS,
-    SLOW_ARRIVALS,
     WAITING,
     Queue,
 )
@@ -158,15 +156,10 @@ def _stop_waiting(queue: Queue, handle: int) -> None:
 
 @inlined
 def _count_arrival(queue: Queue, entry: Record) -> None:
-    state, ring = queue.state, queue.recent_arrivals
-    if len(ring):
-        if state.arrived == 0:
-            ring[0] = entry.arrival
-        state.recent_since = ring[max(state.arrived - RECENT_ARRIVALS, 0) % SLOW_ARRIVALS]
-        state.slow_since = ring[max(state.arrived - SLOW_ARRIVALS, 0) % SLOW_ARRIVALS]
-        ring[state.arrived % SLOW_ARRIVALS] = entry.arrival
-    state.arrived += 1
-    state.arrived_long += entry.predicted_class
+    if len(queue.recent_arrivals):
+        traffic.note_arrival(queue, entry)
+    queue.state.arrived += 1
+    queue.state.arrived_long += entry.predicted_class
 
 
 @inlined

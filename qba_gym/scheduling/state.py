@@ -12,6 +12,7 @@ SHORT, LONG = 0, 1
 NOBODY = 0
 
 FCFS, PSF, AA, QBA, HRRN, SHORTEST_PROMPT, SHORTEST_PREDICTED = range(7)
+PAPER_RULES = {"FCFS": FCFS, "PSF": PSF, "AA": AA, "QBA": QBA}
 RANKED_RULES = (HRRN, SHORTEST_PROMPT, SHORTEST_PREDICTED)
 AGING_RULES = (AA, QBA)
 DEFAULT_K, DEFAULT_GAMMA = 5, 0.8
@@ -81,6 +82,12 @@ STATE = record(
     # The tournament. Its width is 0 unless the rule ranks.
     lane_width="i4",
     lane_used=("i4", 2),
+    # Moving means over recent arrivals, in an observed queue.
+    log_prompt="f8",
+    class_log_prompt=("f8", 2),
+    log_prediction="f8",
+    predictions="i8",
+    ttft_limit="f8",  # the server's promise, or infinity
 )
 
 ENTRY = record(
@@ -112,10 +119,18 @@ class Queue(NamedTuple):
     recent_waits: Array  # a ring; empty unless the aging is by RecentWaits
 
 
-def allocate(rows: int, setting: Setting, aging: Aging, capacity: int, *, observed: bool) -> Queue:
+def allocate(
+    rows: int,
+    setting: Setting,
+    aging: Aging,
+    capacity: int,
+    *,
+    observed: bool,
+    ttft_limit: float | None = None,
+) -> Queue:
     """Queues for `capacity` requests at a time, which under `PastWaits` is also the limit on all starts."""
     states = np.zeros(rows, STATE)
-    states["setting"] = setting
+    states["setting"], states["ttft_limit"] = setting, ttft_limit or np.inf
     ranks, window = setting.rule in RANKED_RULES, aging.window if isinstance(aging, RecentWaits) else 0
     nodes = sample.nodes_needed(window or capacity, removes=not isinstance(aging, PastWaits))
     if isinstance(aging, PastWaits) and not observed and setting.rule not in AGING_RULES:

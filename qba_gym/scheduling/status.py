@@ -15,7 +15,8 @@ class Status(NamedTuple):
     token_budget: int
     decode_tokens: int
     prefill_tokens: int
-    running: int  # requests that are decoding
+    decoding: int  # the requests behind `decode_tokens`
+    running: int  # those, and the ones whose prompts end in the batch
     running_limit: int
     evicted: int  # requests that wait to be resumed
     prefill_left: int  # of prompts that are partly processed

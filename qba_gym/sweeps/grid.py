@@ -184,7 +184,14 @@ def _scenario_at(point: Mapping[str, Any], keywords: Mapping[str, Any]) -> Scena
         elif not key.startswith(_SLO):
             merged[section] = {**given_settings(section, merged.get(section)), setting: value}
     limits = {key.removeprefix(_SLO): value for key, value in point.items() if key.startswith(_SLO)}
-    return resolve(resolve(**merged), objective={"slo": limits} if limits else None)
+    if limits:
+        objective = given_settings("objective", merged.get("objective"))
+        given = objective.get("slo")
+        merged["objective"] = {
+            **objective,
+            "slo": (dict(given) if isinstance(given, Mapping | SLO) else {}) | limits,
+        }
+    return resolve(**merged)
 
 
 def _blocks(source: Source, seeds: list[int]) -> list[list[int]]:

@@ -2,9 +2,10 @@
 
 import copy
 from collections.abc import Hashable, Iterable
+from typing import Any
 
 from qba_gym._errors import InputError
-from qba_gym.scenario import Scenario
+from qba_gym.scenario import Scenario, resolve
 from qba_gym.workloads import synthetic
 from qba_gym.workloads.labels import label
 from qba_gym.workloads.requests import Requests, check_seed, side_stream
@@ -50,6 +51,13 @@ class Source:
             narrow.scenario = self.scenario.model_copy(update={"workload": workload})
             narrow.windows = self.windows.narrowed_to(seeds, workload)
         return narrow
+
+    def at_rate(self, rate: Any) -> "Source":
+        """The same supply, with another `workload.rate`."""
+        changed = copy.copy(self)
+        changed.scenario = resolve(self.scenario, workload={"rate": rate})
+        changed.windows = self.windows and self.windows.under(changed.scenario.workload)
+        return changed
 
     def episode_key(self, seed: int) -> Hashable:
         """Equal for seeds that give exactly the same episode."""

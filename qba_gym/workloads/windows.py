@@ -53,10 +53,16 @@ class Windows:
     def __setstate__(self, stored: dict[str, Any]) -> None:
         vars(self).update(stored, trace=stored["trace"] or open_trace(stored["_workload"]))
 
+    def under(self, workload: Workload) -> "Windows":
+        """The same windows, for a workload that differs in neither its split nor its length."""
+        other = object.__new__(Windows)  # a copy would go through `__getstate__`, and open the trace again
+        vars(other).update(vars(self), _workload=workload)
+        return other
+
     def narrowed_to(self, seeds: Iterable[int], workload: Workload) -> "Windows":
-        narrow = object.__new__(Windows)
-        kept = {self.first_row(seed): self._window(seed) for seed in seeds}
-        vars(narrow).update(vars(self), _workload=workload, _kept=kept, trace=self.trace._replace(columns={}))
+        narrow = self.under(workload)
+        narrow._kept = {self.first_row(seed): self._window(seed) for seed in seeds}
+        narrow.trace = self.trace._replace(columns={})
         return narrow
 
     def first_row(self, seed: int) -> int:

@@ -103,6 +103,7 @@ def status(sim: Sim) -> Status:
         token_budget=limits.token_budget,
         decode_tokens=state.decode_charged,
         prefill_tokens=state.prefill_tokens,
+        decoding=state.decoding,
         running=state.running,
         running_limit=limits.running_limit,
         evicted=state.interrupted - (state.prefilled > 0),

@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 
 from qba_gym._errors import InputError
-from qba_gym.envs.episodes import Episodes
+
+if TYPE_CHECKING:
+    from qba_gym.envs.episodes import Episodes
 
 
 def layers_of(env: Any) -> Iterator[Any]:
@@ -20,10 +22,10 @@ def layers_of(env: Any) -> Iterator[Any]:
         env = None if episodes_of(env) else _inside(env)
 
 
-def episodes_of(layer: Any) -> Episodes | None:
+def episodes_of(layer: Any) -> "Episodes | None":
     """The episodes that this very layer holds. Wrappers forward attributes, so `getattr` cannot tell."""
     episodes = vars(layer).get("_episodes")
-    return episodes if isinstance(episodes, Episodes) else None
+    return episodes if type(episodes).__module__.startswith("qba_gym.") else None
 
 
 def _inside(layer: Any) -> Any:

@@ -1,0 +1,69 @@
+"""What started and what finished in the last step of many simulations, gathered by one compiled call."""
+
+from typing import NamedTuple
+
+import numba
+import numpy as np
+
+from qba_gym._compile import Array, Record, array_type, inlined, kernel, record
+from qba_gym.engine.simulator import Simulator
+from qba_gym.engine.state import Sim
+
+_FIELDS = {
+    **{"env": "i8", "id": "i8", "wait": "f8", "arrival": "f8", "prompt_tokens": "i8", "predicted_long": "?"},
+    **{"predicted_tokens": "f8", "start": "f8", "first_token": "f8"},
+}
+_STARTED, _FINISHED = record(**_FIELDS), record(**_FIELDS, finish="f8", response_tokens="i8", true_long="?")
+
+
+class Events(NamedTuple):
+    """Record arrays with the fields of a `View`'s, and `env`, the index of the env. They are sorted by it."""
+
+    started: np.recarray
+    finished: np.recarray
+
+
+def events_of(simulator: Simulator, rows: range) -> tuple[np.ndarray, np.ndarray]:
+    starts, finishes = simulator.call(_count, rows.start, rows.stop)
+    started, finished = np.empty(starts, _STARTED), np.empty(finishes, _FINISHED)
+    simulator.call(_gather, rows.start, rows.stop, started, finished)
+    return started, finished
+
+
+@kernel(numba.int64, numba.int64)
+def _count(sims: Sim, first: int, end: int) -> tuple[int, int]:
+    starts = finishes = 0
+    for episode in sims.episode[first:end]:
+        starts += episode.started - episode.step_started
+        finishes += episode.finished - episode.step_finished
+    return starts, finishes
+
+
+@kernel(numba.int64, numba.int64, array_type(_STARTED), array_type(_FINISHED))
+def _gather(sims: Sim, first: int, end: int, started: Array, finished: Array) -> None:
+    starts = finishes = 0
+    for row in range(first, end):
+        episode, requests, order = sims.episode[row], sims.requests[row], sims.order[row]
+        for rank in range(episode.step_started, episode.started):
+            _describe(started[starts], row, order[rank].started, requests[order[rank].started])
+            starts += 1
+        for rank in range(episode.step_finished, episode.finished):
+            out, request = finished[finishes], requests[order[rank].finished]
+            _describe(out, row, order[rank].finished, request)
+            out.finish, out.response_tokens, out.true_long = (
+                request.finish,
+                request.response,
+                request.true_class,
+            )
+            finishes += 1
+
+
+@inlined
+def _describe(out: Record, row: int, index: int, request: Record) -> None:
+    out.env, out.id, out.arrival, out.wait = row, index, request.arrival, request.start - request.arrival
+    out.prompt_tokens, out.predicted_long = request.prompt, request.predicted_class
+    out.predicted_tokens, out.start, out.first_token = (
+        request.predicted_tokens,
+        request.start,
+        request.first_token,
+    )

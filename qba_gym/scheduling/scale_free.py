@@ -1,0 +1,173 @@
+"""What a real scheduler knows, by fixed formulas that suit any server: centred, with a spread near 1.
+
+Times are counted in mean gaps between arrivals, lengths against recent ones, and amounts as shares.
+"""
+
+import numpy as np
+
+from qba_gym._compile import Array, Record, inlined
+from qba_gym.scheduling.aging import aging_threshold
+from qba_gym.scheduling.candidates import COUNT
+from qba_gym.scheduling.state import LONG, NOBODY, RECENT_ARRIVALS, SHORT, SLOW_ARRIVALS, Queue
+from qba_gym.scheduling.status import Status, would_fit
+from qba_gym.scheduling.waiting import oldest_waiting
+
+LIMIT = 5.0
+_PER_CLASS = (
+    "waiting",
+    "head_wait",
+    "mean_wait",
+    "head_prompt",
+    "mean_prompt",
+    "head_predicted",
+    "head_late",
+)
+NAMES = (
+    *(f"{kind}_{name}" for kind in ("short", "long") for name in _PER_CLASS),
+    *("long_next_prompt", "long_over_short_wait", "long_over_threshold", "aging_threshold", "quota", "debt"),
+    *("kv_share", "running_share", "running_long_share", "running_prompt_share", "prefill_left", "evicted"),
+    *("recent_rate", "long_share"),
+)
+CONTEXT = (*NAMES, "prefill_budget", "kv_room", "long_is_oldest")
+FEATURES = ("present", "predicted_long", "wait", "prompt", "predicted_tokens", "fits", "late")
+
+# A candidate's wait and prompt are logarithms over these, so that rules such as wait / prompt are linear.
+WAIT_SPREAD, LENGTH_SPREAD = 2.5, 1.0
+_WAIT_FLOOR, _WAIT_CENTRE = 0.01, 1.5
+_CLASS_COLUMNS, _BATCH_COLUMN, _FIRST_SLOT_COLUMN = len(_PER_CLASS), len(NAMES), len(CONTEXT)
+_FEATURE_COUNT = len(FEATURES)
+
+
+@inlined
+def observe(queue: Queue, status: Status, now: float, out: Array) -> None:
+    """Write the values of NAMES, in its order."""
+    state, entries = queue.state, queue.entries
+    gap, threshold = _mean_gap(state, now), aging_threshold(queue, now)
+    short_wait = _observe_class(queue, SHORT, now, gap, out)
+    long_wait = _observe_class(queue, LONG, now, gap, out[_CLASS_COLUMNS:])
+    next_long = entries[entries[state.oldest[LONG]].younger]
+    recent_gaps = min(RECENT_ARRIVALS, state.arrived - 1)
+    out[14] = _against_class(state, LONG, next_long.prompt) if state.waiting[LONG] > 1 else 0.0
+    out[15] = np.log((long_wait + gap) / (short_wait + gap)) - 0.7
+    out[16] = np.log((long_wait + gap) / (threshold + gap)) / 1.5
+    out[17] = _time(threshold, gap)
+    out[18] = (np.log1p(state.quota) - 1.2) * 1.5
+    out[19] = 1.0 if state.debt else -1.0
+    out[20] = (status.kv_used / status.kv_safe - 0.8) * 4
+    out[21] = (status.running / status.running_limit - 0.6) * 4
+    out[22] = (state.decoding_long / max(status.running, 1) - 0.25) * 4
+    out[23] = (state.decoding_prompt_sum / max(status.kv_used + status.prefill_tokens, 1) - 0.4) * 4
+    out[24] = np.log1p(status.prefill_left / status.token_budget) * 2
+    out[25] = np.log1p(status.evicted) * 2
+    out[26] = np.log((recent_gaps + 1) * gap / (now - state.recent_since + gap)) * 4
+    out[27] = (state.arrived_long / state.arrived - 0.2) * 5
+    _clip(out[:_BATCH_COLUMN])
+
+
+@inlined
+def observe_candidates(queue: Queue, status: Status, now: float, candidates: Array, out: Array) -> None:
+    state, gap = queue.state, _mean_gap(queue.state, now)
+    observe(queue, status, now, out)
+    status = _with_whole_blocks(status)
+    budget_used = (status.decode_tokens + status.prefill_tokens) / status.token_budget
+    out[_BATCH_COLUMN] = (0.5 - budget_used) * 3
+    out[_BATCH_COLUMN + 1] = (0.7 - status.kv_planned / status.kv_safe) * 4
+    out[_BATCH_COLUMN + 2] = 1 if state.waiting[LONG] and oldest_waiting(queue) == state.oldest[LONG] else -1
+    for slot in range(COUNT):
+        entry, first = queue.entries[candidates[slot]], _FIRST_SLOT_COLUMN + slot * _FEATURE_COUNT
+        for column in range(first, first + _FEATURE_COUNT):
+            out[column] = 0.0
+        if candidates[slot] != NOBODY:
+            wait = now - entry.arrival
+            out[first], out[first + 1] = 1.0, entry.predicted_class
+            out[first + 2] = (np.log(wait / gap + _WAIT_FLOOR) - _WAIT_CENTRE) / WAIT_SPREAD
+            out[first + 3] = (np.log(entry.prompt) - state.log_prompt) / LENGTH_SPREAD
+            out[first + 4] = _prediction(state, entry)
+            out[first + 5] = 1.0 if would_fit(status, entry.prompt, status.first_tokens) else -1.0
+            out[first + 6] = _lateness(state, wait)
+    _clip(out)
+
+
+@inlined
+def _with_whole_blocks(status: Status) -> Status:
+    """The open batch as if no response ended in it. The true figures would reveal that one does."""
+    return Status(
+        status.kv_used,
+        status.kv_capacity,
+        status.kv_safe,
+        status.kv_used + status.prefill_tokens + status.running * status.first_tokens,
+        status.token_budget,
+        min(status.decoding * status.first_tokens, status.token_budget),
+        status.prefill_tokens,
+        status.decoding,
+        status.running,
+        status.running_limit,
+        status.evicted,
+        status.prefill_left,
+        status.first_tokens,
+        status.reserves_prompts,
+    )
+
+
+@inlined
+def _observe_class(queue: Queue, kind: int, now: float, gap: float, out: Array) -> float:
+    """Returns the wait of its oldest request."""
+    state = queue.state
+    count, head = state.waiting[kind], queue.entries[state.oldest[kind]]
+    wait = now - head.arrival if count else 0.0
+    out[0] = (np.log1p(count) - 2.5) / 1.2
+    out[1] = _time(wait, gap)
+    out[2] = _time(max(now - state.arrival_sum[kind] / count, 0.0) if count else 0.0, gap)
+    out[3] = out[4] = out[5] = out[6] = 0.0
+    if count:
+        out[3] = _against_class(state, kind, head.prompt)
+        out[4] = _against_class(state, kind, state.prompt_sum[kind] / count) * 2
+        out[5], out[6] = _prediction(state, head), _lateness(state, wait)
+    return wait
+
+
+@inlined
+def _mean_gap(state: Record, now: float) -> float:
+    return max(now - state.slow_since, 1e-6) / max(min(SLOW_ARRIVALS, state.arrived - 1), 1)
+
+
+@inlined
+def _time(seconds: float, gap: float) -> float:
+    return (np.log1p(seconds / gap) - 3) / 1.5
+
+
+@inlined
+def _against_class(state: Record, kind: int, prompt: float) -> float:
+    return (np.log(prompt) - state.class_log_prompt[kind]) * 1.5
+
+
+@inlined
+def _prediction(state: Record, entry: Record) -> float:
+    """0 without a numeric predictor."""
+    tokens = entry.predicted_tokens
+    return 0.0 if np.isnan(tokens) else (np.log1p(tokens) - state.log_prediction) / LENGTH_SPREAD
+
+
+@inlined
+def _lateness(state: Record, wait: float) -> float:
+    """From −1 on arrival, through 0 at the limit on the time to first token, to 1. Without a limit, 0."""
+    if state.ttft_limit == np.inf:
+        return 0.0
+    return wait / state.ttft_limit - 1 if wait < state.ttft_limit else 1.0
+
+
+@inlined
+def _clip(values: Array) -> None:
+    for column in range(len(values)):
+        values[column] = min(max(values[column], -LIMIT), LIMIT)
+
+
+def waits_from(features: np.ndarray) -> np.ndarray:
+    """In mean gaps."""
+    waits = np.exp(features * WAIT_SPREAD + _WAIT_CENTRE) - _WAIT_FLOOR
+    return np.where(waits > 1e-5 * _WAIT_FLOOR, waits, 0)  # less is float32's rounding
+
+
+def prompts_from(features: np.ndarray) -> np.ndarray:
+    """In typical prompts."""
+    return np.exp(features * LENGTH_SPREAD)
