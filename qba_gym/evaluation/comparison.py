@@ -10,6 +10,7 @@ from scipy.special import stdtrit
 from qba_gym._checks import real_number, unknown
 from qba_gym._errors import InputError
 from qba_gym.engine.metrics import METRICS, SLO_METRICS
+from qba_gym.evaluation.summary import Summary
 
 _IDENTITY = ("policy", "run", "oracle", "seed", "window")
 
@@ -20,20 +21,13 @@ def compare(table: pd.DataFrame, against: str | None = None, *, confidence: floa
     `mean` has the t interval `low` to `high` over `samples` independent workloads. With `against`,
     `difference` is the mean paired difference from that policy, with `difference_low` and `difference_high`,
     and `change` is its ratio to that policy's mean. A policy with several training `runs` gets intervals
-    that also cover the spread between them.
+    that also cover the spread between them. The result prints whole, whatever pandas' display options.
     """
     real_number("confidence", confidence, 0.5, 0.9999)
-    if not isinstance(table, pd.DataFrame) or table.empty or not {"policy", "seed"} <= set(table.columns):
-        raise InputError(
-            "compare needs a table from qba_gym.evaluate or qba_gym.sweep, with policy and seed columns"
-        )
+    check_table(table, "compare")
     if against is not None and against not in set(table["policy"]):
         raise InputError(unknown("policy to compare against", against, map(str, table["policy"].unique())))
-    settings = [name for name in table.columns if "." in name or name == "scenario"]
-    metrics = [name for name in table.columns if name in METRICS + SLO_METRICS]
-    metrics += [
-        name for name in table.select_dtypes("number") if name not in (*_IDENTITY, *settings, *metrics)
-    ]
+    settings, conditions, metrics = _settings_in(table), conditions_in(table), metrics_in(table)
     table = table.assign(run=table["run"].fillna(0) if "run" in table else 0)
     if table.duplicated(["policy", "run", "seed", *settings]).any():
         raise InputError(
@@ -42,7 +36,6 @@ def compare(table: pd.DataFrame, against: str | None = None, *, confidence: floa
     _warn_of_repeats(table, settings)
 
     rows = []
-    conditions = [name for name in settings if not name.startswith("policy.")]
     variants = ["policy", *(name for name in settings if name not in conditions)]
     for _, condition in table.groupby(conditions, sort=False, dropna=False) if conditions else [((), table)]:
         reference = None if against is None else condition[condition["policy"] == against]
@@ -53,7 +46,30 @@ def compare(table: pd.DataFrame, against: str | None = None, *, confidence: floa
         for _, group in condition.groupby(variants, sort=False, dropna=False):
             labels = {name: group[name].iloc[0] for name in ("policy", "oracle", *settings) if name in group}
             rows += [labels | row for row in _summarise(group, reference, metrics, confidence)]
-    return pd.DataFrame(rows)
+    return Summary(rows)
+
+
+def check_table(table: Any, caller: str) -> None:
+    if not isinstance(table, pd.DataFrame) or table.empty or not {"policy", "seed"} <= set(table.columns):
+        raise InputError(
+            f"{caller} needs a table from qba_gym.evaluate or qba_gym.sweep, with policy and seed columns"
+        )
+
+
+def metrics_in(table: pd.DataFrame) -> list[str]:
+    """Our metrics, and then any numeric column that the user added."""
+    ours = [name for name in table.columns if name in METRICS + SLO_METRICS]
+    taken = (*_IDENTITY, *_settings_in(table), *ours)
+    return ours + [name for name in table.select_dtypes("number") if name not in taken]
+
+
+def conditions_in(table: pd.DataFrame) -> list[str]:
+    """The swept settings that are the scenario's, not a policy's."""
+    return [name for name in _settings_in(table) if not name.startswith("policy.")]
+
+
+def _settings_in(table: pd.DataFrame) -> list[str]:
+    return [name for name in table.columns if "." in name or name == "scenario"]
 
 
 def interval(
