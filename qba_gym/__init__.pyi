@@ -7,6 +7,7 @@ from . import surrogate as surrogate
 from .calibration.measured_run import calibrate as calibrate
 from .evaluation.capacity import capacity as capacity
 from .evaluation.comparison import compare as compare
+from .evaluation.comparison_plot import plot_comparison as plot_comparison
 from .evaluation.simulation import evaluate as evaluate
 from .evaluation.simulation import simulate as simulate
 from .policies.agent import Agent as Agent

@@ -28,6 +28,10 @@ def evaluate(
         Path | None, typer.Option(help="Save every metric of every episode (.csv or .parquet).")
     ] = None,
     plot: Plot = None,
+    plot_metrics: Annotated[
+        str | None,
+        typer.Option(metavar="X,Y", help="The plot's two metrics.  [default: mean_wait,long_p99_wait]"),
+    ] = None,
     overwrite: Overwrite = False,
     *,
     keywords: dict[str, Any],
@@ -35,14 +39,20 @@ def evaluate(
     """Compare policies on the same workloads."""
     from qba_gym._progress import progress_bar
     from qba_gym.cli.policy_names import TypedPolicies
+    from qba_gym.engine.metrics import METRICS, SLO_METRICS
     from qba_gym.evaluation import plots, simulation, tables
     from qba_gym.evaluation.comparison import compare
+    from qba_gym.evaluation.comparison_plot import check_metrics, plot_comparison
     from qba_gym.scenario import resolve
     from qba_gym.workloads.source import Source
 
     csv = csv and tables.check_table_path(csv, overwrite)
     plot = plot and plots.check_plot_path(plot, overwrite)
     checked_seeds, source = simulation.check_seeds(options.parse_seeds(seeds)), Source(resolve(**keywords))
+    axes = [] if plot_metrics is None else [name.strip() for name in plot_metrics.split(",")]
+    if axes and (len(axes) != 2 or not plot):
+        raise InputError("give two metrics and a file, as in --plot-metrics cost,max_wait --plot plot.png")
+    check_metrics(axes, METRICS + (SLO_METRICS if source.scenario.objective.slo else ()))
     typed = TypedPolicies(policies, keywords)
     named, against = simulation.name_policies(typed.by_label), typed.reference(against)
     with progress_bar("evaluating", sum(map(len, named.values())) * len(checked_seeds)) as bar:
@@ -54,7 +64,9 @@ def evaluate(
         tables.write_table(table, csv)
         output.say_saved(csv)
     if plot:
-        plots.save_figure(plots.trade_off_figure(summary), plot)
+        with warnings.catch_warnings(action="ignore"):
+            figure = plot_comparison(table, *axes, against=against)
+        plots.save_figure(figure, plot)
         output.say_saved(plot)
 
 

@@ -5,7 +5,8 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from qba_gym.evaluation.plots import AXIS_LABELS, Style, literal, new_figure, styles_for
+from qba_gym.evaluation.metric_labels import AXIS_LABELS
+from qba_gym.evaluation.plots import Style, literal, new_figure, styles_for
 
 _X_LABELS = {
     "workload.rate": "Arrival rate λ (requests/s)",
