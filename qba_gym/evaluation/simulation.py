@@ -1,8 +1,8 @@
 """Running policies: one episode in detail, or many into a table."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -20,27 +20,41 @@ from qba_gym.workloads.source import Source
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
 
 MAX_SEEDS = 1_000_000
+
+
+class History(NamedTuple):
+    """The engine's records of one episode."""
+
+    requests: np.ndarray
+    evictions: np.ndarray
+    has_every_eviction: bool
 
 
 class Run:
     """One finished episode. `metrics` leaves out any metric that is undefined for it."""
 
-    def __init__(self, simulator: Simulator, row: int) -> None:
+    def __init__(self, simulator: Simulator, row: int, policy: Policy) -> None:
         self.metrics: dict[str, float] = simulator.metrics(row)
-        self._records = simulator.sims.requests[row]
+        evictions = simulator.evictions(row)
+        # The metric `preemptions` leaves out the warm-up, so it cannot tell whether the record is full.
+        is_whole = len(evictions) == simulator.sims.episode["resumptions"][row]
+        self._history = History(simulator.sims.requests[row], evictions, is_whole)
+        self._name = _name_of(policy)
+        self._is_oracle = getattr(policy, "oracle", False)
         self._preempts = simulator.scenario.engine.kv_overflow == "preempt"
 
     def __repr__(self) -> str:
-        return f"Run(requests={len(self._records)}, cost={self.metrics['cost']:.4g})"
+        return f"Run(requests={len(self._history.requests)}, cost={self.metrics['cost']:.4g})"
 
     @functools.cached_property
     def requests(self) -> "pd.DataFrame":
         """A row for each request, with times in seconds."""
         import pandas as pd
 
-        records = self._records
+        records = self._history.requests
         columns = {
             "arrival": records["arrival"],
             "prompt_tokens": records["prompt"].astype(np.int64),
@@ -55,11 +69,35 @@ class Run:
             columns["time_evicted"] = records["delay"] - (records["start"] - records["arrival"])
         return pd.DataFrame(columns)
 
+    def plot_timeline(
+        self, *others: "Run", span: tuple[float, float] | None = None, names: Sequence[str] | None = None
+    ) -> "Figure":
+        """Draw each request's wait, prefill and decode, with promotions and evictions, by true class.
+
+        `others` are runs of the same workload to draw beside this one, and `names` has a title for each run.
+        `span` is the first and last second to show; by default it surrounds the longest wait.
+        """
+        from qba_gym.evaluation.tables import marked
+        from qba_gym.evaluation.timeline import draw_timeline
+
+        runs = (self, *others)
+        if not all(isinstance(run, Run) for run in others):
+            raise InputError("give runs from qba_gym.simulate, as in run.plot_timeline(other, span=(10, 40))")
+        names = [run._name for run in runs] if names is None else names
+        if isinstance(names, str) or not isinstance(names, Collection) or len(names) != len(runs):
+            raise InputError(f"names must be a list with a name for each run ({len(runs)}), not {names!r}")
+        titles = [marked(str(name), run._is_oracle) for name, run in zip(names, runs, strict=True)]
+        return draw_timeline([run._history for run in runs], titles, span)
+
 
 def simulate(policy: Any, seed: int = 42, **scenario: Any) -> Run:
     """Run a baseline or an `Agent` on the workload of one seed."""
-    [finished] = run_episodes(as_policy(policy), Source(resolve(**scenario)), [check_seed(seed)])
-    return Run(*finished)
+    return run_once(as_policy(policy), Source(resolve(**scenario)), check_seed(seed))
+
+
+def run_once(policy: Policy, source: Source, seed: int) -> Run:
+    [(simulator, row)] = run_episodes(policy, source, [seed])
+    return Run(simulator, row, policy)
 
 
 def evaluate(policies: Any, seeds: Iterable[int] = REPORTING_SEEDS, **scenario: Any) -> "pd.DataFrame":
@@ -119,7 +157,7 @@ def name_policies(policies: Any) -> dict[str, list[Policy]]:
         listed = [
             as_policy(policy) for policy in (policies if isinstance(policies, list | tuple) else [policies])
         ]
-        policies = {repr(policy) if isinstance(policy, Baseline) else "agent": policy for policy in listed}
+        policies = {_name_of(policy): policy for policy in listed}
         if len(policies) < len(listed):
             raise InputError(
                 "these policies cannot be told apart; name them in a dict, such as {'mine': agent}"
@@ -132,6 +170,10 @@ def name_policies(policies: Any) -> dict[str, list[Policy]]:
     if not named or not all(named.values()):
         raise InputError("there is no policy to run; give a dict such as {'qba': QBA()}")
     return named
+
+
+def _name_of(policy: Policy) -> str:
+    return repr(policy) if isinstance(policy, Baseline) else "agent"
 
 
 def check_seeds(seeds: Iterable[int]) -> list[int]:

@@ -1,0 +1,47 @@
+"""The command that draws what happened to each request."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from qba_gym.cli import options, output
+from qba_gym.cli.options import Overwrite, Policies, with_scenario
+
+
+@with_scenario
+def timeline(
+    policies: Policies = None,
+    seed: Annotated[int, typer.Option(help="The workload's seed.")] = 42,
+    span: Annotated[
+        str | None,
+        typer.Option(metavar="START,END", help="The seconds to show.  [default: around the longest wait]"),
+    ] = None,
+    out: Annotated[Path, typer.Option(help="The picture to save (.png, .pdf or .svg).")] = Path(
+        "timeline.png"
+    ),
+    overwrite: Overwrite = False,
+    *,
+    keywords: dict[str, Any],
+) -> None:
+    """Draw each request's wait, prefill and decode.
+
+    The policies run on the same workload and stand side by side, which shows who starves under each.
+    """
+    from qba_gym.cli.policy_names import TypedPolicies
+    from qba_gym.evaluation import plots, simulation
+    from qba_gym.evaluation.timeline import check_span
+    from qba_gym.scenario import resolve
+    from qba_gym.workloads.requests import check_seed
+    from qba_gym.workloads.source import Source
+
+    out = plots.check_plot_path(out, overwrite)
+    seconds = None if span is None else check_span(options.parse_value(span.replace(":", ",")))
+    seed, source = check_seed(seed), Source(resolve(**keywords))
+    named = simulation.name_policies(TypedPolicies(policies, keywords).by_label)
+    first, *others = (simulation.run_once(runs[0], source, seed) for runs in named.values())
+    names = [
+        name if len(runs) == 1 else f"{name} (first of {len(runs)} runs)" for name, runs in named.items()
+    ]
+    plots.save_figure(first.plot_timeline(*others, span=seconds, names=names), out)
+    output.say_saved(out)
