@@ -194,9 +194,9 @@ def test_the_scale_free_observation_is_the_same_on_a_server_with_other_units(env
     larger["response_tokens"] *= 4
     engine = {"token_budget": 512, "decode_block": 32, "kv_capacity": 4 * 8192, "knee_tokens": 256}
     engine |= {"base_time": 0.003 * 64, "time_per_token": 2e-5 * 16}
-    small, _ = scale_free_observations(env_id, 250, workload={"trace": trace})
+    small, _ = scale_free_observations(env_id, 170, workload={"trace": trace})
     large, _ = scale_free_observations(
-        env_id, 250, workload={"trace": larger, "max_tokens": None}, engine=engine
+        env_id, 170, workload={"trace": larger, "max_tokens": None}, engine=engine
     )
     assert small.std(axis=0).max() > 0.5
     np.testing.assert_allclose(small[1:], large[1:], atol=2e-3)

@@ -51,7 +51,7 @@ def rewards_of(env, act):
     ids=repr,
 )
 def test_the_references_own_actions_earn_exactly_nothing(env_id, rule, kv_overflow):
-    keywords = {"engine": {"kv_overflow": kv_overflow}, **BUSY}
+    keywords = {"engine": {"kv_overflow": kv_overflow}, "workload": {"requests": 400}}
     env = gym.make(env_id, reference=rule, **keywords)
     bound = rule.bind(env)
     rewards, metrics = rewards_of(env, lambda observation: bound.predict(observation)[0])

@@ -82,7 +82,7 @@ def observe_candidates(queue: Queue, status: Status, now: float, candidates: Arr
             out[first], out[first + 1] = 1.0, entry.predicted_class
             out[first + 2] = (np.log(wait / gap + _WAIT_FLOOR) - _WAIT_CENTRE) / WAIT_SPREAD
             out[first + 3] = (np.log(entry.prompt) - state.log_prompt) / LENGTH_SPREAD
-            out[first + 4] = _prediction(state, entry)
+            out[first + 4] = _prediction(state, entry, SHORT)
             out[first + 5] = 1.0 if would_fit(status, entry.prompt, status.first_tokens) else -1.0
             out[first + 6] = _lateness(state, wait)
     _clip(out)
@@ -122,7 +122,7 @@ def _observe_class(queue: Queue, kind: int, now: float, gap: float, out: Array) 
     if count:
         out[3] = _against_class(state, kind, head.prompt)
         out[4] = _against_class(state, kind, state.prompt_sum[kind] / count) * 2
-        out[5], out[6] = _prediction(state, head), _lateness(state, wait)
+        out[5], out[6] = _prediction(state, head, kind), _lateness(state, wait)
     return wait
 
 
@@ -142,10 +142,10 @@ def _against_class(state: Record, kind: int, prompt: float) -> float:
 
 
 @inlined
-def _prediction(state: Record, entry: Record) -> float:
-    """0 without a numeric predictor."""
+def _prediction(state: Record, entry: Record, kind: int) -> float:
+    """Against recent ones, which those of the long class exceed by about 1.2; 0 without a numeric predictor."""
     tokens = entry.predicted_tokens
-    return 0.0 if np.isnan(tokens) else (np.log1p(tokens) - state.log_prediction) / LENGTH_SPREAD
+    return 0.0 if np.isnan(tokens) else (np.log1p(tokens) - state.log_prediction - 1.2 * kind) / LENGTH_SPREAD
 
 
 @inlined
