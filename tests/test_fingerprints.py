@@ -81,9 +81,9 @@ def test_a_later_baseline_field_counts_only_away_from_its_default(monkeypatch, d
 def test_a_later_agent_argument_counts_only_away_from_its_default(monkeypatch):
     released, construct = fingerprint_of(qba_gym.Agent(abs)), qba_gym.Agent.__init__
 
-    def later(self, policy, normaliser=None):
+    def later(self, policy, offset=None, normalizer=None, batched=False):
         construct(self, policy)
-        self.normaliser, self._cache = normaliser, {}
+        self.offset, self._cache = offset, {}
 
     monkeypatch.setattr(qba_gym.Agent, "__init__", later)
     assert fingerprint_of(qba_gym.Agent(abs)) == released

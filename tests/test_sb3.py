@@ -77,7 +77,7 @@ def test_the_native_vec_env_never_reuses_an_observation_buffer():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: VecNormalize(qba_gym.agents.make_vec_env("QBAServing-v0", 2)), "normalised observations"),
+        (lambda: VecNormalize(VecNormalize(qba_gym.agents.make_vec_env())), "inside another"),
         (lambda: VecFrameStack(qba_gym.agents.make_vec_env("QBAServing-v0", 2), 2), "VecFrameStack"),
         (lambda: gym.wrappers.NormalizeObservation(gym.make("QBAServing-v0")), "NormalizeObservation"),
         (lambda: gym.make("CartPole-v1"), "qba-gym id"),
@@ -104,7 +104,5 @@ def test_a_loaded_model_needs_its_env_named(tmp_path):
 def test_an_agent_takes_the_env_that_its_policy_knows():
     venv = qba_gym.agents.make_vec_env("QBAServing-v0", 2, step_on="choice")
     assert qba_gym.Agent(PPO("MlpPolicy", venv, **QUICK)).env_kwargs == {"step_on": "choice"}
-    with pytest.raises(ValueError, match="normalised observations"):
-        qba_gym.Agent(PPO("MlpPolicy", VecNormalize(venv), **QUICK), env_kwargs={"step_on": "choice"})
     bound = QBA().bind(FlatAction(gym.make("QBAServing-v0", k_values=range(5, 15))))
     assert qba_gym.simulate(qba_gym.Agent(bound), **SMALL).metrics == qba_gym.simulate(QBA(), **SMALL).metrics

@@ -52,7 +52,7 @@ def logits(weights: Weights, observations: Any, library: Any) -> Any:
 class Actor:
     """A trained policy that acts with NumPy alone, and always takes its most likely action."""
 
-    _acts_on_batches = True
+    acts_on_batches = True
 
     def __init__(self, weights: Weights, kind: Kind) -> None:
         self.weights, self._inputs = dict(weights), len(kind.observation_names)

@@ -83,7 +83,7 @@ class Validator:
 class _Watched:
     """Notes the actions taken, leaving out finished episodes, whose observations stand still."""
 
-    _acts_on_batches = True
+    acts_on_batches = True
 
     def __init__(self, actor: Actor) -> None:
         self._actor = actor

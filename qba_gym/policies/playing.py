@@ -12,8 +12,7 @@ from qba_gym.engine.simulator import Simulator
 from qba_gym.envs.episodes import Episodes
 from qba_gym.envs.from_source import env_from_source
 from qba_gym.envs.layers import episodes_of
-from qba_gym.policies import sb3_models
-from qba_gym.policies.agent import Agent, Policy, caller_of
+from qba_gym.policies.agent import Agent, Policy, acts_on_batches, caller_of
 from qba_gym.workloads.source import Source
 
 _BATCH_EPISODES, _BATCH_REQUESTS = 128, 2_000_000
@@ -37,9 +36,7 @@ def run_baselines(
 
 
 def _play_agent(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterator[tuple[Simulator, int]]:
-    # Other policies may keep state, or mistake a batch for one observation, so they play alone.
-    batched = sb3_models.is_model(agent.policy) or sb3_models.is_policy_network(agent.policy)
-    batched = batched or getattr(agent.policy, "_acts_on_batches", False)
+    batched = acts_on_batches(agent)
     together = max(1, min(_BATCH_EPISODES, _BATCH_REQUESTS // source.episode_length)) if batched else 1
     for first in range(0, len(seeds), together):
         group = seeds[first : first + together]
@@ -55,7 +52,7 @@ def _play_natively(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterat
     observations = episodes.empty_observations()
     for row, seed in enumerate(seeds):
         episodes.reset(row, observations[row], seed)
-    act = caller_of(agent.policy)
+    act = caller_of(agent)
     offered = {"state": None, "episode_start": np.ones(len(seeds), bool), "deterministic": True}
     over: Sequence[int] = ()
     while len(over) < len(seeds):
@@ -63,6 +60,7 @@ def _play_natively(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterat
             offered["action_masks"] = episodes.action_masks()
         actions, offered["state"] = act(observations, offered)
         offered["episode_start"] = np.zeros(len(seeds), bool)
+        _check_batch(actions, len(seeds))
         observations, _, _, over = episodes.step(actions)
     return ((episodes.simulator, row) for row in range(len(seeds)))
 
@@ -77,7 +75,7 @@ def _play_wrapped(
         env.reset(seed=seed, options={"workload_seed": seed})[0]
         for env, seed in zip(envs, seeds, strict=True)
     ]
-    act = caller_of(agent.policy)
+    act = caller_of(agent)
     offered = {"state": None, "episode_start": np.ones(len(seeds), bool), "deterministic": True}
     playing = set(range(len(seeds)))
     while playing:
@@ -86,6 +84,8 @@ def _play_wrapped(
             offered["action_masks"] = masks if batched else masks[0]
         actions, offered["state"] = act(_stack(observations) if batched else observations[0], offered)
         offered["episode_start"] = np.zeros(len(seeds), bool)
+        if batched:
+            _check_batch(actions, len(seeds))
         for row in tuple(playing):
             observations[row], _, terminated, truncated, _ = envs[row].step(
                 actions[row] if batched else actions
@@ -111,6 +111,14 @@ def _stack(observations: list[Any]) -> Any:
     if isinstance(observations[0], dict):
         return {key: np.stack([observation[key] for observation in observations]) for key in observations[0]}
     return np.stack(observations)
+
+
+def _check_batch(actions: Any, count: int) -> None:
+    if np.shape(actions)[:1] != (count,):
+        raise InputError(
+            f"a batched policy must return an action for each of its {count} observation(s), not an array of "
+            f"shape {np.shape(actions)}; without batched=True it gets one observation at a time"
+        )
 
 
 def _check_spaces(agent: Agent, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:

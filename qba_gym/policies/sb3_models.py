@@ -1,12 +1,17 @@
 """What can safely be read off an SB3 model, without importing SB3."""
 
 import sys
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
 from qba_gym._errors import InputError
 from qba_gym.envs.layers import episodes_of, layers_of
+from qba_gym.policies.normalizer import Normalizer, as_normalizer, is_vec_normalize
 
 _HARMLESS_WRAPPERS = (
     *(
@@ -34,29 +39,78 @@ def _is_sb3(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(f"stable_baselines3.common.{module}"), name, ()))
 
 
-def refuse_normalised(model: Any) -> None:
-    if getattr(model.get_vec_normalize_env(), "norm_obs", False):
+def normalizer_of(model: Any, given: Any, wrappers: Sequence[Any] = ()) -> Callable[[Any], Any] | None:
+    """The given normaliser, or else the attached one. A model that has lost its own is refused."""
+    attached = model.get_vec_normalize_env()
+    if given is None and not all(map(_leaves_observations, wrappers)):
+        if attached.norm_obs if attached is not None else _shows_normalising(model):
+            warnings.warn(
+                "this model was trained under VecNormalize, which is not applied over your wrappers; give "
+                "normalizer=, or normalizer=False if they normalise",
+                stacklevel=3,
+            )
+        return None
+    if given is None and attached is None and _shows_normalising(model):
         raise InputError(
-            "this model was trained on normalised observations; pass qba_gym.Agent(lambda obs: "
-            "model.predict(venv.normalize_obs(obs), deterministic=True)[0], env_id=..., env_kwargs=...)"
+            "this model was trained under VecNormalize, whose statistics SB3 does not save with it. Pass "
+            "normalizer=VecNormalize.load(path, qba_gym.agents.make_vec_env(env_id, **env_kwargs)), with the "
+            "file that venv.save(path) wrote, to qba_gym.Agent or agents.save; or normalizer=False if it had "
+            "norm_obs=False"
         )
+    normalizer = as_normalizer(attached if given is None else given)
+    moments = normalizer.by_key().values() if isinstance(normalizer, Normalizer) else ()
+    if model.num_timesteps and any(getattr(part, "count", 1) < 1 for part in moments):
+        raise InputError(
+            "this VecNormalize has seen no observations, so the model was not trained under it; load the "
+            "one that it was, with VecNormalize.load(path, venv)"
+        )
+    return normalizer
 
 
-def env_of(model: Any) -> tuple[str, dict[str, Any], list[Any]]:
-    """The id, keywords and wrappers of a model's attached env."""
+def _leaves_observations(wrapper: Any) -> bool:
+    return isinstance(wrapper, type) and issubclass(wrapper, gym.ActionWrapper | gym.RewardWrapper)
+
+
+def _shows_normalising(model: Any) -> bool:
+    """From the last observations, raw and as the model saw them, which SB3 saves with it."""
+    space, seen = model.observation_space, model._last_obs
+    if model._last_original_obs is None:
+        return False
+    if isinstance(space, gym.spaces.Box) and seen is not None:
+        if np.any((seen < space.low) | (seen > space.high)):
+            return True
+        if np.all(
+            space.low >= 0
+        ):  # centring would have left some entry negative, so only rewards were scaled
+            return False
+    # Off-policy learners keep a raw observation with or without VecNormalize.
+    return not _is_sb3(model, "off_policy_algorithm", "OffPolicyAlgorithm")
+
+
+def venv_of(model: Any, normalizer: Any = None) -> Any:
+    """The model's attached env, or else the one under its normaliser."""
+    if model.get_env() is None and is_vec_normalize(normalizer):
+        return normalizer.venv
+    return model.get_env()
+
+
+def env_of(
+    venv: Any, remedy: str = "say how it acts: qba_gym.Agent(model, env_id=..., env_kwargs=..., wrappers=...)"
+) -> tuple[str, dict[str, Any], list[Any]]:
+    """The id, keywords and wrappers of a model's env."""
 
     def refuse(reason: str) -> InputError:
-        return InputError(
-            f"{reason}, so say how it acts: qba_gym.Agent(model, env_id=..., env_kwargs=..., wrappers=...)"
-        )
+        return InputError(f"{reason}, so {remedy}")
 
-    if model.get_env() is None:
+    if venv is None:
         raise refuse("this model has no env attached")
-    for env in layers_of(model.get_env()):
+    for env in layers_of(venv):
         if not hasattr(env, "venv"):  # below the VecEnv wrappers, the spec lists the rest
             break
         if type(env).__name__ not in (*_HARMLESS_WRAPPERS, "VecNormalize"):
             raise refuse(f"this model was trained through {type(env).__name__}")
+        if is_vec_normalize(env) and getattr(env.venv, "norm_obs", False):
+            raise refuse("this model was trained through one VecNormalize inside another")
     if episodes := episodes_of(env):
         return episodes.kind.env_id, episodes.kind.options, []
     spec = None if getattr(env, "closed", False) else env.get_attr("spec", 0)[0]

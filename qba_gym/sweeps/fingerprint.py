@@ -19,6 +19,7 @@ from qba_gym.baselines import AA, HRRN, QBA, Priority
 from qba_gym.baselines.base import Baseline
 from qba_gym.envs.wrappers import BoxAction, FlatAction
 from qba_gym.policies.agent import Agent, Policy
+from qba_gym.policies.normalizer import Normalizer
 from qba_gym.scenario import SLO, Engine, Objective, Predictor, Scenario, Workload
 from qba_gym.workloads.source import Source
 
@@ -81,6 +82,9 @@ def _describe(value: Any) -> Any:
             return _describe(_changed_settings(value))
         case Baseline() | Agent():
             return _describe([type(value).__name__, _policy_attributes(value)])
+        case Normalizer():
+            moments = {key: [part.mean, part.var] for key, part in value.by_key().items()}
+            return _describe([moments, value.epsilon, value.clip])
         case type() if value in _V1_WRAPPERS:
             return _V1_WRAPPERS[value]
     if isinstance(getattr(value, "weights", None), dict):
