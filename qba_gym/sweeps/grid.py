@@ -74,7 +74,7 @@ def sweep(
     if math.prod(map(len, axes.values())) * len(seeds) * len(named) > MAX_EPISODES:
         raise InputError(f"this sweep has over {MAX_EPISODES:,} episodes; use a smaller grid or fewer seeds")
     variants = _variants(named, {key: values for key, values in axes.items() if key.startswith(_POLICY)})
-    points = _points({key: values for key, values in axes.items() if not key.startswith(_POLICY)})
+    points = grid_points({key: values for key, values in axes.items() if not key.startswith(_POLICY)})
     sources = [Source(_scenario_at(point, scenario)) for point in points]
     for source in sources:
         warn_of_repeats(source, seeds)
@@ -128,12 +128,17 @@ def _check_grid(grid: Mapping[str, Iterable[Any]] | None) -> dict[str, list[Any]
                 if meant
                 else unknown("grid key", key, _GRID_KEYS)
             )
-        if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
-            raise InputError(f"the grid's {key} must be a list of values, not {values!r:.80}")
-        axes[key] = [_cell(key, value) for value in itertools.islice(values, MAX_EPISODES + 1)]
-        if not 0 < len(set(axes[key])) == len(axes[key]):
-            raise InputError(f"the grid's {key} must list one or more values, each once")
+        axes[key] = check_axis(key, values)
     return axes
+
+
+def check_axis(key: str, values: Any) -> list[Any]:
+    if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+        raise InputError(f"the grid's {key} must be a list of values, not {values!r:.80}")
+    cells = [_cell(key, value) for value in itertools.islice(values, MAX_EPISODES + 1)]
+    if not 0 < len(set(cells)) == len(cells):
+        raise InputError(f"the grid's {key} must list one or more values, each once")
+    return cells
 
 
 def _cell(key: str, value: Any) -> Any:
@@ -150,7 +155,7 @@ def _cell(key: str, value: Any) -> Any:
     return value
 
 
-def _points(axes: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
+def grid_points(axes: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
@@ -163,7 +168,7 @@ def _variants(policies: Mapping[str, Sequence[Policy]], axes: Mapping[str, list[
                 for key, values in axes.items()
                 if key.removeprefix(_POLICY) in settings_of(policy)
             }
-            for point in _points(own):
+            for point in grid_points(own):
                 settings = {key.removeprefix(_POLICY): value for key, value in point.items()}
                 variants.append(
                     _Variant(name, run, point, with_settings(policy, settings) if point else policy)

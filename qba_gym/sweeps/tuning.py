@@ -1,7 +1,9 @@
 """The best fixed settings of a baseline."""
 
+import inspect
+import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +18,7 @@ from qba_gym.engine.metrics import HIGHER_IS_BETTER, METRICS, SLO_METRICS
 from qba_gym.envs.controls import GAMMA_VALUES, K_VALUES
 from qba_gym.evaluation.simulation import check_seeds
 from qba_gym.scenario import resolve
-from qba_gym.sweeps.grid import sweep
+from qba_gym.sweeps.grid import MAX_EPISODES, check_axis, grid_points, sweep
 from qba_gym.workloads.requests import REPORTING_SEEDS, VALIDATION_SEEDS
 
 DEFAULT_GRID = {
@@ -34,11 +36,13 @@ class Tuned:
     """The best setting's mean of the metric, on the tuning seeds."""
     table: pd.DataFrame = field(repr=False)
     """A row for each setting, best first, with the mean of every metric."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The best value of each key of the grid."""
 
 
 def tune(
     baseline: Any = QBA,
-    grid: Mapping[str, Iterable[float]] | None = None,
+    grid: Mapping[str, Iterable[Any]] | None = None,
     *,
     metric: str = "cost",
     seeds: Iterable[int] = VALIDATION_SEEDS,
@@ -50,37 +54,77 @@ def tune(
 
     By default every setting is searched. With a `grid` such as `{"k": range(1, 15)}`, the others keep
     their values in `baseline`. Throughput, utilization, SLO attainment and goodput are maximised.
+
+    `baseline` may instead be a function that makes one, such as `lambda a, b: Priority(...)`. It is called
+    with each point of the grid as keywords.
     """
     baseline = baseline() if isinstance(baseline, type) and issubclass(baseline, Baseline) else baseline
-    if not settings_of(baseline):
-        raise InputError(f"{baseline!r:.80} has no settings to tune; give QBA(), AA() or HRRN()")
+    is_factory = callable(baseline) and not isinstance(baseline, Baseline)
+    if not is_factory and not settings_of(baseline):
+        raise InputError(
+            f"{baseline!r:.80} has no settings to tune; give QBA(), AA(), HRRN(), or a function such as "
+            "lambda a: Priority(...) with a grid"
+        )
     if metric not in METRICS + SLO_METRICS:
         raise InputError(unknown("metric", metric, METRICS + SLO_METRICS))
     if metric in SLO_METRICS and resolve(**scenario).objective.slo is None:
         raise InputError(f"{metric} needs an SLO; set objective.slo, such as {{'ttft': 2.0}}")
     if not isinstance(grid, Mapping | None):
         raise InputError(f"grid must be a dict such as {{'k': [2, 5, 8]}}, not {grid!r:.80}")
-    grid = grid or {key: DEFAULT_GRID[key] for key in settings_of(baseline)}
-    for key in grid:
-        if key not in settings_of(baseline):
-            raise InputError(unknown(f"{type(baseline).__name__} setting", key, settings_of(baseline)))
+    axes = _factory_axes(baseline, grid) if is_factory else _baseline_axes(baseline, grid)
     seeds = check_seeds(seeds)
+    if math.prod(map(len, axes.values())) * len(seeds) > MAX_EPISODES:
+        raise InputError(f"this search has over {MAX_EPISODES:,} episodes; use a smaller grid or fewer seeds")
     if set(seeds) & set(REPORTING_SEEDS):
         warnings.warn(
             "tuning on seeds 42–141 flatters any result reported on them; use 1000–1099", stacklevel=2
         )
 
-    axes = {f"policy.{key}": values for key, values in grid.items()}
-    episodes = sweep(baseline, axes, seeds, jobs=jobs, progress=progress, **scenario)
+    points = grid_points(axes)
+    make = baseline if is_factory else lambda **settings: with_settings(baseline, settings)
+    candidates = {str(index): _made_by(make, point) for index, point in enumerate(points)}
+    episodes = sweep(candidates, None, seeds, jobs=jobs, progress=progress, **scenario)
     metrics = [name for name in METRICS + SLO_METRICS if name in episodes]
-    by_sample = episodes.groupby([*axes, "window" if "window" in episodes else "seed"], sort=False)[
-        metrics
-    ].mean()
-    table = by_sample.groupby(list(axes), sort=False).mean().reset_index().set_axis([*grid, *metrics], axis=1)
-    table = table.sort_values(
-        metric, ascending=metric not in HIGHER_IS_BETTER, kind="stable", ignore_index=True
-    )
+    sample = "window" if "window" in episodes else "seed"
+    by_sample = episodes.groupby([episodes["policy"].astype(int), sample])[metrics].mean()
+    table = pd.DataFrame(points).join(by_sample.groupby("policy").mean())
+    table = table.sort_values(metric, ascending=metric not in HIGHER_IS_BETTER, kind="stable")
     if table[metric].isna().all():
         raise InputError(f"{metric} is undefined in this scenario; choose another metric")
-    best = with_settings(baseline, {key: table[key].iloc[0].item() for key in grid})
-    return Tuned(best, float(table[metric].iloc[0]), table)
+    best = table.index[0]
+    return Tuned(
+        candidates[str(best)], float(table[metric].iloc[0]), table.reset_index(drop=True), points[best]
+    )
+
+
+def _baseline_axes(baseline: Baseline, grid: Mapping[str, Any] | None) -> dict[str, list[Any]]:
+    grid = grid or {key: DEFAULT_GRID[key] for key in settings_of(baseline)}
+    for key in grid:
+        if key not in settings_of(baseline):
+            raise InputError(unknown(f"{type(baseline).__name__} setting", key, settings_of(baseline)))
+    return {key: check_axis(key, values) for key, values in grid.items()}
+
+
+def _factory_axes(factory: Callable[..., Any], grid: Mapping[str, Any] | None) -> dict[str, list[Any]]:
+    if not grid:
+        raise InputError("tuning a function needs a grid of its arguments, such as {'a': [0.5, 1, 2]}")
+    try:
+        inspect.signature(factory).bind(**grid)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"the grid's keys must be the function's arguments, but: {error}. Write it like "
+            "tune(lambda a: Priority(...), {'a': [1, 2]})"
+        ) from None
+    for key in grid:
+        if key in METRICS + SLO_METRICS:
+            raise InputError(f"{key} is also a metric's column in the table; rename that argument")
+    return {key: check_axis(key, values) for key, values in grid.items()}
+
+
+def _made_by(factory: Callable[..., Any], point: Mapping[str, Any]) -> Baseline:
+    made = factory(**point)
+    if not isinstance(made, Baseline):
+        raise InputError(
+            f"the function must return a baseline such as Priority(fn), but for {point} it gave {made!r:.80}"
+        )
+    return made
