@@ -223,7 +223,7 @@ def edit_description(folder, **changes):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: edit_description(folder, format_version=2), "upgrade qba-gym"),
+        (lambda folder: edit_description(folder, format_version=3), "upgrade qba-gym"),
         (lambda folder: edit_description(folder, env_kwargs={}), "do not fit"),
         (lambda folder: edit_description(folder, weights_sha256="../x"), "damaged"),
         (lambda folder: (folder / "agent.json").write_text('{"format_ver'), "damaged"),

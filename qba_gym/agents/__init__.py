@@ -1,14 +1,16 @@
-"""Trained agents: load one (NumPy only), or train one (needs the `train` extra)."""
+"""Trained agents: load one (NumPy only), or train or export one (needs the `train` extra)."""
 
 import importlib.util
+from collections.abc import Callable
 from typing import Any
 
 from qba_gym._errors import MissingExtraError
 from qba_gym._files import PathLike
+from qba_gym.agents.export import save
 from qba_gym.agents.store import load
 from qba_gym.policies.agent import Agent
 
-__all__ = ["load", "make_vec_env", "train"]
+__all__ = ["load", "make_vec_env", "save", "train", "validation_callback"]
 
 
 def make_vec_env(
@@ -43,6 +45,26 @@ def train(
     from qba_gym.agents.training import train_run
 
     return train_run(recipe, out, resume, {"seed": seed, "steps": steps, "minutes": minutes}, scenario)
+
+
+def validation_callback(
+    every: int = 10_000,
+    *,
+    episodes: int = 20,
+    baselines: Any = None,
+    as_agent: Callable[[Any], Agent] | None = None,
+    **scenario: Any,
+) -> Any:
+    """An SB3 callback that logs the model's cost on the validation seeds, and that of the baselines.
+
+    It runs at the start, after every `every` steps and at the end. `baselines` are as in `evaluate`, and
+    default to the paper's rules. The scenario is the training env's, with any keywords over it. `as_agent`
+    makes an `Agent` of a model whose env cannot be read off, such as one with your own wrappers.
+    """
+    _require_train_extra()
+    from qba_gym.agents.callback import ValidationCallback
+
+    return ValidationCallback(every, episodes, baselines, as_agent, scenario)
 
 
 def _require_train_extra() -> None:

@@ -16,9 +16,10 @@ from qba_gym._errors import InputError
 from qba_gym._files import PathLike, as_path, check_version, read_json, write_file
 from qba_gym.agents.actor import Actor, weight_shapes
 from qba_gym.envs.kinds import kind_of
+from qba_gym.policies.actors import GreedyActor, StockActor
 from qba_gym.policies.agent import Agent
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SHIPPED = Path(__file__).with_name("shipped")
 DESCRIPTION = "agent.json"
 
@@ -30,7 +31,7 @@ def shipped_names() -> list[str]:
 
 
 def load(name: PathLike) -> Agent:
-    """A shipped agent by its name, or the best checkpoint in a training run's folder."""
+    """A shipped agent by its name, a folder that `save` wrote, or the best checkpoint of a training run."""
     folder = SHIPPED / name if isinstance(name, str) and name in shipped_names() else as_path(name)
     if folder.name == DESCRIPTION:
         folder = folder.parent
@@ -38,7 +39,9 @@ def load(name: PathLike) -> Agent:
         raise InputError(f"{unknown('agent', str(name), shipped_names())}, or give a training run's folder")
     path = folder / DESCRIPTION
     if not path.is_file():
-        raise InputError(f"{folder} has no {DESCRIPTION}; give a folder that `qba-gym train` wrote")
+        raise InputError(
+            f"{folder} has no {DESCRIPTION}; give a folder that `qba-gym train` or agents.save wrote"
+        )
     description = read_json(path)
     check_version(description, FORMAT_VERSION, path)
     try:
@@ -58,15 +61,17 @@ def load(name: PathLike) -> Agent:
         ) from None
 
 
-def save(folder: Path, actor: Actor, description: Mapping[str, Any]) -> None:
+def save(folder: Path, actor: GreedyActor, description: Mapping[str, Any]) -> None:
     """Replace the folder's agent. The weights get a new name, so a crash leaves the old agent whole."""
     content = safetensors.numpy.save(actor.weights)
     checksum = hashlib.sha256(content).hexdigest()
     weights = folder / _weights_name(checksum)
     versions = {library: importlib.metadata.version(library) for library in _LIBRARIES}
+    stock = {"stock_network": actor.settings} if isinstance(actor, StockActor) else {}
     described = {
-        "format_version": FORMAT_VERSION,
+        "format_version": 2 if stock else 1,  # the oldest that can hold it
         **description,
+        **stock,
         "weights_sha256": checksum,
         "versions": versions,
     }
@@ -91,12 +96,17 @@ def _agent_from(description: Mapping[str, Any], folder: Path) -> Agent:
 
     env_id, options = description["env_id"], description["env_kwargs"]
     kind = kind_of(env_id, options)
-    expected = weight_shapes(kind, description["actor_layers"])
+    actor: GreedyActor
+    if "stock_network" in description:
+        actor = StockActor(weights, kind, **description["stock_network"])
+        expected = actor.shapes(description["actor_layers"])
+    else:
+        actor, expected = Actor(weights, kind), weight_shapes(kind, description["actor_layers"])
     if {name: weight.shape for name, weight in weights.items()} != expected:
         raise InputError("the weights do not fit its env_id, env_kwargs and actor_layers")
     if not all(np.isfinite(weight).all() for weight in weights.values()):
         raise InputError("some weights are not finite")
-    return Agent(Actor(weights, kind), env_id, options)
+    return Agent(actor, env_id, options)
 
 
 def validation_cost(folder: Path) -> float | None:

@@ -18,6 +18,7 @@ from qba_gym._checks import Settings
 from qba_gym.baselines import AA, HRRN, QBA, Priority
 from qba_gym.baselines.base import Baseline
 from qba_gym.envs.wrappers import BoxAction, FlatAction
+from qba_gym.policies.actors import StockActor
 from qba_gym.policies.agent import Agent, Policy
 from qba_gym.policies.normalizer import Normalizer
 from qba_gym.scenario import SLO, Engine, Objective, Predictor, Scenario, Workload
@@ -85,6 +86,8 @@ def _describe(value: Any) -> Any:
         case Normalizer():
             moments = {key: [part.mean, part.var] for key, part in value.by_key().items()}
             return _describe([moments, value.epsilon, value.clip])
+        case StockActor():
+            return _describe([value.settings, dict(sorted(value.weights.items()))])
         case type() if value in _V1_WRAPPERS:
             return _V1_WRAPPERS[value]
     if isinstance(getattr(value, "weights", None), dict):
