@@ -15,10 +15,11 @@ from qba_gym._checks import unknown
 from qba_gym._errors import InputError
 from qba_gym._files import PathLike, as_path, check_version, read_json, write_file
 from qba_gym.agents.actor import Actor, weight_shapes
-from qba_gym.envs.kinds import kind_of
+from qba_gym.envs.kinds import TUNE_K, kind_of
+from qba_gym.policies.actors import GreedyActor, StockActor
 from qba_gym.policies.agent import Agent
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SHIPPED = Path(__file__).with_name("shipped")
 DESCRIPTION = "agent.json"
 
@@ -30,7 +31,7 @@ def shipped_names() -> list[str]:
 
 
 def load(name: PathLike) -> Agent:
-    """A shipped agent by its name, or the best checkpoint in a training run's folder."""
+    """A shipped agent by its name, a folder that `save` wrote, or the best checkpoint of a training run."""
     folder = SHIPPED / name if isinstance(name, str) and name in shipped_names() else as_path(name)
     if folder.name == DESCRIPTION:
         folder = folder.parent
@@ -38,7 +39,9 @@ def load(name: PathLike) -> Agent:
         raise InputError(f"{unknown('agent', str(name), shipped_names())}, or give a training run's folder")
     path = folder / DESCRIPTION
     if not path.is_file():
-        raise InputError(f"{folder} has no {DESCRIPTION}; give a folder that `qba-gym train` wrote")
+        raise InputError(
+            f"{folder} has no {DESCRIPTION}; give a folder that `qba-gym train` or agents.save wrote"
+        )
     description = read_json(path)
     check_version(description, FORMAT_VERSION, path)
     try:
@@ -58,15 +61,17 @@ def load(name: PathLike) -> Agent:
         ) from None
 
 
-def save(folder: Path, actor: Actor, description: Mapping[str, Any]) -> None:
+def save(folder: Path, actor: GreedyActor, description: Mapping[str, Any]) -> None:
     """Replace the folder's agent. The weights get a new name, so a crash leaves the old agent whole."""
     content = safetensors.numpy.save(actor.weights)
     checksum = hashlib.sha256(content).hexdigest()
     weights = folder / _weights_name(checksum)
     versions = {library: importlib.metadata.version(library) for library in _LIBRARIES}
+    stock = {"stock_network": actor.settings} if isinstance(actor, StockActor) else {}
     described = {
-        "format_version": FORMAT_VERSION,
+        "format_version": 2 if stock or _is_later_env(description) else 1,  # the oldest that can hold it
         **description,
+        **stock,
         "weights_sha256": checksum,
         "versions": versions,
     }
@@ -74,6 +79,10 @@ def save(folder: Path, actor: Actor, description: Mapping[str, Any]) -> None:
     write_file(folder / DESCRIPTION, json.dumps(described, indent=2) + "\n")
     for outdated in set(folder.glob(_weights_name("?" * 12))) - {weights}:
         outdated.unlink()
+
+
+def _is_later_env(description: Mapping[str, Any]) -> bool:
+    return description["env_id"] == TUNE_K or "observation" in description["env_kwargs"]
 
 
 def _weights_name(checksum: str) -> str:
@@ -91,13 +100,14 @@ def _agent_from(description: Mapping[str, Any], folder: Path) -> Agent:
 
     env_id, options = description["env_id"], description["env_kwargs"]
     kind = kind_of(env_id, options)
-    expected = weight_shapes(kind, description["actor_layers"])
+    actor: GreedyActor
+    if "stock_network" in description:
+        actor = StockActor(weights, kind, **description["stock_network"])
+        expected = actor.shapes(description["actor_layers"])
+    else:
+        actor, expected = Actor(weights, kind), weight_shapes(kind, description["actor_layers"])
     if {name: weight.shape for name, weight in weights.items()} != expected:
         raise InputError("the weights do not fit its env_id, env_kwargs and actor_layers")
     if not all(np.isfinite(weight).all() for weight in weights.values()):
         raise InputError("some weights are not finite")
-    return Agent(Actor(weights, kind), env_id, options)
-
-
-def validation_cost(folder: Path) -> float | None:
-    return read_json(folder / DESCRIPTION).get("validation_cost")
+    return Agent(actor, env_id, options)

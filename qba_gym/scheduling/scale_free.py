@@ -143,7 +143,7 @@ def _against_class(state: Record, kind: int, prompt: float) -> float:
 
 @inlined
 def _prediction(state: Record, entry: Record, kind: int) -> float:
-    """Against recent ones, which those of the long class exceed by about 1.2; 0 without a numeric predictor."""
+    """Against recent ones, which the long class's exceed by about 1.2. Without a predictor, 0."""
     tokens = entry.predicted_tokens
     return 0.0 if np.isnan(tokens) else (np.log1p(tokens) - state.log_prediction - 1.2 * kind) / LENGTH_SPREAD
 
