@@ -1,32 +1,29 @@
 """The Gymnasium shell that all env ids share."""
 
-import dataclasses
 import itertools
-import os
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
 from gymnasium.error import ResetNeeded
 
 from qba_gym.engine.advance import OVER, PAUSED, UNFINISHED
 from qba_gym.engine.view import View, view_of
 from qba_gym.envs.episodes import Episodes
 from qba_gym.envs.render import RENDER_MODES, check_render_mode, render
+from qba_gym.envs.specs import PlainSpec
 from qba_gym.envs.steps import ACT, CARRY_ON
 from qba_gym.scenario import Scenario
 
 
-class SchedulingEnv(gym.Env[np.ndarray, Any]):
+class SchedulingEnv(PlainSpec, gym.Env[np.ndarray, Any]):
     metadata: dict[str, Any] = {"render_modes": list(RENDER_MODES), "render_fps": 30}  # noqa: RUF012
     _env_id: ClassVar[str]
-    _spec: EnvSpec | None = None
 
     def __init__(self, render_mode: str | None = None, **keywords: Any) -> None:
         self.render_mode = check_render_mode(render_mode)
         self._episodes = episodes = Episodes(self._env_id, 1, keywords)
+        episodes.kind.warn_of_unused_options()
         self.observation_space = episodes.kind.observation_space()
         self.action_space = episodes.kind.action_space()
         self.observation_names: tuple[str, ...] = episodes.kind.observation_names
@@ -39,14 +36,6 @@ class SchedulingEnv(gym.Env[np.ndarray, Any]):
             self._all_actions[parts] = flat
             if len(parts) == 1:
                 self._all_actions[flat] = flat
-
-    @property
-    def spec(self) -> EnvSpec | None:
-        return self._spec
-
-    @spec.setter
-    def spec(self, spec: EnvSpec | None) -> None:
-        self._spec = spec and dataclasses.replace(spec, kwargs=_with_plain_paths(spec.kwargs))
 
     @property
     def view(self) -> View:
@@ -74,18 +63,23 @@ class SchedulingEnv(gym.Env[np.ndarray, Any]):
             raise self._refusal(action) from None
         observation = np.empty(self._observation_size, np.float32)
         episodes = self._episodes
-        if episodes.is_plain:
-            status, reward, elapsed = episodes.step_one(episodes.packed, 0, ACT, flat, observation)
-        else:
-            status, reward, elapsed = episodes.step_row(0, flat, observation)
-        if status == PAUSED:
-            return observation, reward, False, False, {"elapsed": elapsed}
-        if status == UNFINISHED:
-            status, reward, elapsed = episodes.run(0, CARRY_ON, 0, observation)
-        info: dict[str, Any] = {"elapsed": elapsed}
-        if status == OVER:
+        try:
+            if episodes.is_plain:
+                status, reward, elapsed = episodes.step_one(episodes.packed, 0, ACT, flat, observation)
+            else:
+                status, reward, elapsed = episodes.step_row(0, flat, observation)
+            if status == PAUSED:
+                return observation, reward, False, False, {"elapsed": elapsed}
+            if status == UNFINISHED:
+                status, reward, elapsed = episodes.run(0, CARRY_ON, 0, observation)
+            info: dict[str, Any] = {"elapsed": elapsed}
+            if status == OVER:
+                self._valid_actions = {}
+                info["metrics"] = episodes.simulator.metrics(0)
+        except BaseException:
             self._valid_actions = {}
-            info["metrics"] = episodes.simulator.metrics(0)
+            episodes.abandon()
+            raise
         return observation, reward, status == OVER, False, info
 
     def render(self) -> Any:
@@ -96,10 +90,3 @@ class SchedulingEnv(gym.Env[np.ndarray, Any]):
         if not self._valid_actions:
             return ResetNeeded("the episode has ended; call reset() before the next step")
         return self._episodes.invalid_action(action)
-
-
-def _with_plain_paths(value: Any) -> Any:
-    """So that a spec survives JSON."""
-    if isinstance(value, Mapping):
-        return {key: _with_plain_paths(item) for key, item in value.items()}
-    return os.fspath(value) if isinstance(value, os.PathLike) else value

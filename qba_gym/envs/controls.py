@@ -1,6 +1,7 @@
 """What the actions of QBAServing mean."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -43,7 +44,10 @@ class Controls:
             if name not in CONTROLS:
                 raise InputError(unknown("control", name, CONTROLS))
             if name in controls and name in fixed:
-                raise InputError(f"{name} is both fixed and in controls (by default, all are); choose one")
+                raise InputError(
+                    f"{name} is both fixed and in controls, which are {controls}; "
+                    "give controls without it, or do not fix it"
+                )
         self.names = tuple(name for name in CONTROLS if name in controls)
         grids = {
             "rule": list(PAPER_RULES),
@@ -51,13 +55,13 @@ class Controls:
             "gamma": _listed("gamma_values", gamma_values),
         }
         held: dict[str, Any] = {"rule": "QBA", "k": DEFAULT_K, "gamma": DEFAULT_GAMMA, **fixed}
+        self.sizes = tuple(len(grids[name]) for name in self.names)
+        if math.prod(self.sizes) > MAX_ACTIONS:
+            raise InputError(f"k_values and gamma_values make over {MAX_ACTIONS:,} actions; use fewer values")
         self.values = {
             name: tuple(map(_CHECKS[name], grids[name] if name in controls else [held[name]]))
             for name in CONTROLS
         }
-        self.sizes = tuple(len(self.values[name]) for name in self.names)
-        if np.prod(self.sizes) > MAX_ACTIONS:
-            raise InputError(f"k_values and gamma_values make over {MAX_ACTIONS:,} actions; use fewer values")
         self.initial = Setting(PAPER_RULES[_check_rule(held["rule"])], held["k"], held["gamma"])
 
     def settings(self) -> list[Setting]:
@@ -82,6 +86,9 @@ class Controls:
 
 
 def _listed(name: str, values: Any) -> list[Any]:
-    if not isinstance(values, list | tuple | range | np.ndarray) or len(values) == 0:
-        raise InputError(f"{name} must be a list of one or more values, not {values!r}")
+    is_list = isinstance(values, list | tuple | range) or (isinstance(values, np.ndarray) and values.ndim > 0)
+    if not is_list or len(values[:1]) == 0:
+        raise InputError(f"{name} must be a list of one or more values, not {values!r:.80}")
+    if len(values[: MAX_ACTIONS + 1]) > MAX_ACTIONS:  # a range may be too long even for `len`
+        raise InputError(f"{name} would make over {MAX_ACTIONS:,} actions; use fewer values")
     return list(values)

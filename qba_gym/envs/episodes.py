@@ -1,7 +1,7 @@
 """Episodes of one env id, side by side. The single env and both vector envs are thin shells around this."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numba
@@ -26,6 +26,11 @@ from qba_gym.workloads.source import Source
 _INDEX = np.dtype(np.int64)
 _UNOBSERVED = np.empty(0, np.float32)
 _RESET_OPTIONS = ("workload_seed", "rate")
+_NO_LIMIT = 2**62
+
+
+class InvalidActionError(InputError):
+    """Raised before any env moves, so the episodes can go on."""
 
 
 class Start(NamedTuple):
@@ -37,19 +42,32 @@ class Start(NamedTuple):
 
 class Episodes:
     def __init__(
-        self, env_id: str, count: int, keywords: Mapping[str, Any], source: Source | None = None
+        self,
+        env_id: str,
+        count: int,
+        keywords: Mapping[str, Any],
+        source: Source | None = None,
+        step_limit: int | None = None,
     ) -> None:
-        """A given `source` replaces the scenario keywords."""
+        """A given `source` replaces the scenario keywords. `step_limit` is `max_episode_steps`."""
         self.kind = kind = kind_of(env_id, keywords)
         self.count = whole_number("the number of envs", count, 1, MAX_SIMULATIONS)
+        self.step_limit = None
+        if step_limit is not None and step_limit != -1:  # which is Gymnasium's way to ask for none
+            self.step_limit = whole_number("max_episode_steps", step_limit, 1, _NO_LIMIT)
         scenario = {key: value for key, value in keywords.items() if key not in kind.options}
         self.source = source = source or Source(resolve(**scenario))
         self.simulator = Simulator(source.scenario, source.episode_length, kind.initial, count, observed=True)
         self.streams: list[Any] = [None] * count
+        self.stream_seeds: list[int | None] = [None] * count
         self.resets = [0] * count
-        self._is_loaded = [False] * count
+        self.unready = set(range(count))
+        """The rows that have had no episode, or were interrupted. No kernel may run on them."""
+        # One counter serves all rows, and none can reach the limit before `_deadline`.
+        self._steps, self._first_steps = 0, [0] * count
+        self._deadline = self.step_limit or _NO_LIMIT
         self._sources = [source] * count  # each at the rate that `reset` last gave it
-        self._ended: list[tuple[np.ndarray, np.ndarray]] = []  # the last events of episodes since replaced
+        self._ended: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # the last events of replaced episodes
         self.packed = steps.Envs(self.simulator.sims, kind.actions(count))
         self.reference = kind.reference and Reference(kind.reference, self.simulator, kind.picks)
         self.is_plain = not (kind.is_scale_free or kind.reference)
@@ -83,36 +101,57 @@ class Episodes:
     def empty_observations(self) -> np.ndarray:
         return np.empty((self.count, len(self.kind.observation_names)), np.float32)
 
-    def seed(self, row: int, seed: int) -> None:
-        self.streams[row], _ = seeding.np_random(whole_number("seed", seed, 0, 2**128))
+    def seed(self, row: int, seed: int | None) -> None:
+        self.streams[row], self.stream_seeds[row] = seeding.np_random(seed)
+
+    def stream(self, row: int) -> Any:
+        """The generator of a row's training workloads."""
+        if self.streams[row] is None:
+            self.seed(row, None)
+        return self.streams[row]
+
+    def abandon(self, rows: Iterable[int] | None = None) -> None:
+        """After an exception in a reset or a step, which may have left anything half done."""
+        self.unready.update(range(self.count) if rows is None else rows)
 
     def reset(self, row: int, observation: np.ndarray, start: Start = Start()) -> Requests:  # noqa: B008
         """Begin an episode and observe it."""
+        self.unready.add(row)  # until all is consistent again, in case this is interrupted
         source, seed = start.source or self._sources[row], start.workload_seed
         if seed is None:
-            if self.streams[row] is None:
-                self.streams[row] = np.random.default_rng()
-            seed = int(self.streams[row].integers(TRAINING_SEEDS.start, TRAINING_SEEDS.stop))
+            seed = int(self.stream(row).integers(TRAINING_SEEDS.start, TRAINING_SEEDS.stop))
         requests = source.draw(seed)
-        self._is_loaded[row] = False  # until all is consistent again, in case this is interrupted
         if self.reference:
             self.reference.baseline._check(requests)
             self.reference.forget(row)
         self.simulator.load(row, requests)
         self._sources[row] = source
         self.resets[row] += 1
+        self._first_steps[row] = self._steps
+        self._ended.pop(row, None)
         # An env that picks runs on to its first pick, which takes no time.
         self.run(row, steps.CARRY_ON if self.kind.picks else steps.LOOK, 0, observation)
-        self._is_loaded[row] = True
+        self.unready.remove(row)
         return requests
 
     def reset_within_step(self, row: int, observation: np.ndarray) -> Requests:
         """As `reset`, but `events` still has what the step did to the episode that has ended."""
-        self._ended.append(events_of(self.simulator, range(row, row + 1)))
-        return self.reset(row, observation)
+        ended = events_of(self.simulator, range(row, row + 1))
+        requests = self.reset(row, observation)
+        self._ended[row] = ended
+        return requests
+
+    def length(self, row: int) -> int:
+        """The calls of `step` since a row's reset."""
+        return self._steps - self._first_steps[row]
+
+    def is_truncated(self, row: int) -> bool:
+        return self.step_limit is not None and self.length(row) >= self.step_limit
 
     def starts(self, options: Mapping[str, Any] | None, count: int) -> list[Start]:
         """What `reset`'s options choose for each of so many envs."""
+        if not isinstance(options, Mapping | None):
+            raise InputError(f"options must be a dict such as {{'workload_seed': 42}}, not {options!r:.80}")
         options = options or {}
         for key in options:
             if key not in _RESET_OPTIONS:
@@ -120,14 +159,13 @@ class Episodes:
         source = None
         if "rate" in options:
             source = self.source if options["rate"] is None else self.source.at_rate(options["rate"])
-        self._ended = []
         return [Start(seed, source) for seed in _workload_seeds(options.get("workload_seed"), count)]
 
     def events(self) -> Events:
         self.require_loaded()
         tables = list(events_of(self.simulator, range(self.count)))
         if self._ended:
-            joined = (np.concatenate(parts) for parts in zip(tables, *self._ended, strict=True))
+            joined = (np.concatenate(parts) for parts in zip(tables, *self._ended.values(), strict=True))
             tables = [table[table["env"].argsort(kind="stable")] for table in joined]
         return Events(*(table.view(np.recarray) for table in tables))
 
@@ -159,17 +197,18 @@ class Episodes:
         return status, self.reference.saving(row), elapsed
 
     def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, Sequence[int]]:
-        """Step all. Returns observations, rewards, times taken, and the rows whose episodes are over."""
+        """Step all. Returns observations, rewards, times taken, and the rows that are over or truncated."""
         count, indices = self.count, self._as_indices(actions)
         observations, rewards, elapsed = self.empty_observations(), np.empty(count), np.empty(count)
-        statuses, self._ended = np.empty(count, np.int8), []
+        statuses, self._ended = np.empty(count, np.int8), {}
         if self.reference:  # one at a time, since they share a fork, which takes far longer than the loop
             if not ((indices >= 0) & (indices < self._choices)).all():
                 raise self.invalid_action(actions)
             flat = np.ravel_multi_index(tuple(indices.T), self.kind.action_sizes).tolist()
             results = map(self.step_row, range(count), flat, observations)
             statuses[:], rewards[:], elapsed[:] = zip(*results, strict=True)
-            return observations, rewards, elapsed, np.flatnonzero(statuses == OVER).tolist()
+            self._steps += 1
+            return observations, rewards, elapsed, self._stopped(statuses)
 
         bounded = observations if self.is_plain else np.empty((count, 0), np.float32)
         are_valid, unusual = self._step_all(
@@ -179,28 +218,43 @@ class Episodes:
             raise self.invalid_action(actions)
         if not self.is_plain:
             self._scale_free(self.packed, 0, observations)
-        if unusual == 0:
+        self._steps += 1
+        if unusual == 0 and self._steps < self._deadline:
             return observations, rewards, elapsed, ()
         for row in np.flatnonzero(statuses == UNFINISHED).tolist():
             statuses[row], rewards[row], elapsed[row] = self.run(row, steps.CARRY_ON, 0, observations[row])
-        return observations, rewards, elapsed, np.flatnonzero(statuses == OVER).tolist()
+        return observations, rewards, elapsed, self._stopped(statuses)
+
+    def _stopped(self, statuses: np.ndarray) -> Sequence[int]:
+        stopped = statuses == OVER
+        if self.step_limit and self._steps >= self._deadline:
+            stopped |= np.array(self._first_steps) <= self._steps - self.step_limit
+            self._deadline = min(self._first_steps) + self.step_limit
+        rows: list[int] = np.flatnonzero(stopped).tolist()
+        return rows
 
     def action_masks(self) -> np.ndarray:
         if not isinstance(self.packed.actions, steps.Picks):
             raise AttributeError(f"every action of {self.kind.env_id} is valid, so it has no action masks")
+        if self.unready and any(self.resets):  # the candidates may be stale
+            self.require_loaded()
         masks = self.packed.actions.candidates != NOBODY
         masks[:, 0] |= ~masks.any(axis=1)  # a masked softmax needs an action, even once the episode is over
         return masks
 
     def require_loaded(self, row: int | None = None) -> None:
-        if not (all(self._is_loaded) if row is None else self._is_loaded[row]):
+        if self.unready if row is None else row in self.unready:
+            if any(self.resets[each] for each in self.unready):
+                raise ResetNeeded("a reset or a step was interrupted, so the episode is lost; call reset()")
             raise ResetNeeded("the env has no episode yet; call reset() first")
 
     def invalid_action(self, action: Any) -> InputError:
         names, sizes = self.kind.action_names, self.kind.action_sizes
         ranges = ", ".join(f"{name} from 0 to {size - 1}" for name, size in zip(names, sizes, strict=True))
         each = f" for each of the {self.count} envs" if self.count > 1 else ""
-        return InputError(f"invalid action {action!r:.200}: give whole-number indices ({ranges}){each}")
+        return InvalidActionError(
+            f"invalid action {action!r:.200}: give whole-number indices ({ranges}){each}"
+        )
 
     def _as_indices(self, actions: Any) -> np.ndarray:
         shape = self._action_shape
@@ -221,11 +275,17 @@ class Episodes:
         return np.ascontiguousarray(array, np.int64)
 
 
+def check_stream_seed(seed: Any) -> int:
+    return whole_number("seed", seed, 0, 2**128)
+
+
 def _workload_seeds(seeds: Any, count: int) -> list[int | None]:
+    if isinstance(seeds, np.ndarray) and seeds.ndim == 0:
+        seeds = seeds.item()
     if not isinstance(seeds, list | tuple | range | np.ndarray):
         return [None if seeds is None else check_seed(seeds)] * count
-    if len(seeds) != count:
+    if len(seeds[: count + 1]) != count:  # a range may be too long even for `len`
         raise InputError(
-            f"workload_seed must be one seed, or one for each of the {count} envs, not {len(seeds)}"
+            f"workload_seed must be one seed, or one for each of the {count} envs, not {seeds!r:.80}"
         )
     return [check_seed(seed) for seed in seeds]

@@ -1,6 +1,7 @@
 """One description of each kind of env: its options, spaces, names, and what its kernels need."""
 
 import abc
+import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -42,6 +43,8 @@ class Kind(abc.ABC):
 
     def __init__(self, env_id: str, options: Mapping[str, Any]) -> None:
         self.env_id, self.options = env_id, dict(options)
+        self.unused: dict[str, str] = {}
+        """Options that were given and have no effect, each with the remedy."""
         name = self.option("observation", "bounded")
         if not isinstance(name, str) or name not in OBSERVATIONS:
             raise InputError(unknown("observation", name, OBSERVATIONS))
@@ -50,6 +53,11 @@ class Kind(abc.ABC):
 
     def option(self, name: str, default: Any) -> Any:
         return self.options.get(name, self.defaults.get(name, default))
+
+    def warn_of_unused_options(self) -> None:
+        if self.unused:
+            notes = (f"{name} has no effect {remedy}" for name, remedy in self.unused.items())
+            warnings.warn(f"{self.env_id}: {'; '.join(notes)}", stacklevel=3)
 
     def observation_space(self) -> spaces.Box:
         return spaces.Box(
@@ -83,6 +91,13 @@ class Serving(Kind):
             raise InputError(unknown("step_on", step_on, ["batch", "choice"]))
         hold = whole_number("hold", self.option("hold", 4), 1, 10**9)
         self._hold = hold if step_on == "choice" else 0
+        if "hold" in options and step_on == "batch":
+            self.unused["hold"] = "with step_on='batch', so leave it out or set step_on='choice'"
+        for name in ("k", "gamma"):
+            if f"{name}_values" in options and name not in self.controls.names:
+                self.unused[f"{name}_values"] = (
+                    f"while {name} is fixed, so leave it out or add {name!r} to controls"
+                )
         self.starts_per_step = max(self._hold, 1)
         self.observation_names = self.observation.queue_names
         self.context_length = len(self.observation_names)
@@ -141,13 +156,18 @@ def check_env_id(env_id: Any) -> str:
     return plain
 
 
+def is_keyword(env_id: str, name: str) -> bool:
+    """Whether this names an option of the env, or a section or setting of the scenario."""
+    return name in (*_KINDS[env_id].option_names, *KEYWORDS) or any(
+        name in model.model_fields for model in SECTIONS.values()
+    )
+
+
 def kind_of(env_id: Any, keywords: Mapping[str, Any]) -> Kind:
     """From the keywords of `gym.make`, of which those of the scenario are left to `resolve`."""
     env_id = check_env_id(env_id)
     names = _KINDS[env_id].option_names
     for key in keywords:
-        if key not in (*names, *KEYWORDS) and not any(
-            key in model.model_fields for model in SECTIONS.values()
-        ):
+        if not is_keyword(env_id, key):
             raise InputError(unknown(f"{env_id} keyword", key, (*names, *KEYWORDS)))
     return _KINDS[env_id](env_id, {key: value for key, value in keywords.items() if key in names})

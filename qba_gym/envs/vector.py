@@ -11,53 +11,50 @@ from gymnasium.vector.utils import batch_space
 
 from qba_gym._checks import unknown
 from qba_gym._errors import InputError
-from qba_gym.engine.events import Events
-from qba_gym.engine.view import View, view_of
-from qba_gym.envs.episodes import Episodes
+from qba_gym.engine.view import View
+from qba_gym.envs.episodes import InvalidActionError
 from qba_gym.envs.kinds import ADMISSION, SERVING, TUNE_K
-from qba_gym.envs.render import RENDER_MODES, check_render_mode, render
+from qba_gym.envs.native import NativeVector
+from qba_gym.envs.specs import PlainSpec
 from qba_gym.workloads.requests import Requests
 
+_Step = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 
-class SchedulingVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
+
+class SchedulingVectorEnv(NativeVector, PlainSpec, VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
     """Env i of `reset(seed=s)` runs the episodes of a single env after `reset(seed=s + i)`."""
 
     def __init__(
         self,
         env_id: str,
         num_envs: int = 1,
-        render_mode: str | None = None,
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
         **keywords: Any,
     ) -> None:
         modes = [mode.value for mode in AutoresetMode]
         if getattr(autoreset_mode, "value", autoreset_mode) not in modes:
             raise InputError(unknown("autoreset_mode", autoreset_mode, modes))
-        self._autoreset = AutoresetMode(autoreset_mode)
-        self.metadata = {
-            "render_modes": list(RENDER_MODES),
-            "render_fps": 30,
-            "autoreset_mode": self._autoreset,
-        }
-        self.render_mode = check_render_mode(render_mode)
-        self._episodes = episodes = Episodes(env_id, num_envs, keywords)
-        self.num_envs = episodes.count
-        self.scenario, self.observation_names = episodes.source.scenario, episodes.kind.observation_names
+        self.autoreset_mode = AutoresetMode(autoreset_mode)
+        self._open(env_id, num_envs, keywords)
+        episodes = self._episodes
+        self.metadata = {**self._common["metadata"], "autoreset_mode": self.autoreset_mode}
+        self.render_mode, self.num_envs = self._render_mode, episodes.count
         self.single_observation_space = episodes.kind.observation_space()
         self.single_action_space = episodes.kind.action_space()
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         self._everyone, self._nobody = np.ones(self.num_envs, bool), np.zeros(self.num_envs, bool)
         self._awaiting_reset: set[int] = set()
-        self._can_step = False
 
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
-        options = dict(options or {})
-        mask = np.asarray(options.pop("reset_mask", self._everyone), bool)
-        starts = self._episodes.starts(options, self.num_envs)
-        if isinstance(seed, Sequence):
+        episodes, mask = self._episodes, self._everyone
+        if isinstance(options, dict) and "reset_mask" in options:
+            options = dict(options)
+            mask = np.asarray(options.pop("reset_mask"), bool)
+        starts = episodes.starts(options, self.num_envs)
+        if isinstance(seed, Sequence | np.ndarray):
             seeds = seed
         else:
             super().reset(seed=seed)
@@ -67,60 +64,79 @@ class SchedulingVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
                 f"a list of seeds, and reset_mask, need one entry for each of the {self.num_envs} envs"
             )
 
-        episodes, infos = self._episodes, dict[str, Any]()
-        observations, self._can_step = episodes.empty_observations(), False
-        for row, row_seed in enumerate(seeds):
-            if not mask[row]:
-                episodes.require_loaded(row)
-                episodes.observe(row, observations[row])
-                continue
-            if row_seed is not None:
-                episodes.seed(row, row_seed)
-            self._begun(row, episodes.reset(row, observations[row], starts[row]), infos)
-        self._can_step = self._autoreset != AutoresetMode.DISABLED or not self._awaiting_reset
+        observations, infos = episodes.empty_observations(), dict[str, Any]()
+        for row in np.flatnonzero(~mask).tolist():
+            episodes.require_loaded(row)
+            episodes.observe(row, observations[row])
+        chosen = {row: (seeds[row], starts[row]) for row in np.flatnonzero(mask).tolist()}
+        for row, info in zip(chosen, self._reset_rows(chosen, observations), strict=True):
+            self._add_info(infos, info, row)
         return observations, infos
 
-    def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        if not self._can_step:
+    def step(self, actions: Any) -> _Step:
+        episodes = self._episodes
+        if episodes.unready or (self._awaiting_reset and self.autoreset_mode == AutoresetMode.DISABLED):
+            episodes.require_loaded()
             raise ResetNeeded("an env has no running episode; call reset() before the next step")
-        observations, rewards, elapsed, over = self._episodes.step(actions)
-        terminated = self._nobody.copy()
-        infos = {"elapsed": elapsed, "_elapsed": self._everyone.copy()}
-        for row in over:
-            if row in self._awaiting_reset:
-                self._begun(row, self._episodes.reset(row, observations[row]), infos)
-                continue
-            terminated[row] = True
-            ending = {"metrics": self._episodes.simulator.metrics(row)}
-            if self._autoreset == AutoresetMode.SAME_STEP:
-                self._add_info(infos, {"final_obs": observations[row].copy(), "final_info": ending}, row)
-                self._begun(row, self._episodes.reset_within_step(row, observations[row]), infos)
-            else:
-                self._add_info(infos, ending, row)
-                self._awaiting_reset.add(row)
-                self._can_step = self._autoreset == AutoresetMode.NEXT_STEP
-        return observations, rewards, terminated, self._nobody.copy(), infos
+        try:
+            observations, rewards, elapsed, stopped = episodes.step(actions)
+            infos = {"elapsed": elapsed, "_elapsed": self._everyone.copy()}
+            result = observations, rewards, self._nobody.copy(), self._nobody.copy(), infos
+            for row in stopped:
+                self._end_or_restart(row, result)
+        except InvalidActionError:
+            raise
+        except BaseException:
+            episodes.abandon()
+            raise
+        return result
 
     @property
     def views(self) -> tuple[View, ...]:
         """Each env's `view`."""
-        self._episodes.require_loaded()
-        return tuple(view_of(self._episodes.simulator, row) for row in range(self.num_envs))
-
-    @property
-    def events(self) -> Events:
-        """The requests that started and that finished in the last step, for all envs at once."""
-        return self._episodes.events()
-
-    def action_masks(self) -> np.ndarray:
-        return self._episodes.action_masks()
+        return tuple(map(self._view, range(self.num_envs)))
 
     def render(self) -> Any:
-        frames = tuple(render(self._episodes, row, self.render_mode) for row in range(self.num_envs))
+        frames = tuple(map(self._frame, range(self.num_envs)))
         return frames if self.render_mode else None
 
-    def _begun(self, row: int, requests: Requests, infos: dict[str, Any]) -> None:
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Each env's attribute, or what it returns if it is a method."""
+        return tuple(self._call_each(range(self.num_envs), name, args, kwargs))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """A list or tuple has a value for each env, and anything else is for all."""
+        values = values if isinstance(values, list | tuple) else [values] * self.num_envs
+        if len(values) != self.num_envs:
+            raise InputError(
+                f"give one value, or one for each of the {self.num_envs} envs, not {len(values)}"
+            )
+        self._set_each(name, dict(enumerate(values)))
+
+    def _end_or_restart(self, row: int, result: _Step) -> None:
+        observations, rewards, terminated, truncated, infos = result
+        episodes = self._episodes
+        if row in self._awaiting_reset:
+            rewards[row] = 0  # a truncated episode has run on
+            requests = episodes.reset(row, observations[row])
+        else:
+            terminated[row], truncated[row] = episodes.simulator.is_over(row), episodes.is_truncated(row)
+            ending: dict[str, Any] = {"metrics": episodes.simulator.metrics(row)} if terminated[row] else {}
+            if self.autoreset_mode != AutoresetMode.SAME_STEP:
+                self._add_info(infos, ending, row)
+                self._awaiting_reset.add(row)
+                return
+            ending["elapsed"] = infos["elapsed"].item(row)
+            self._add_info(infos, {"final_obs": observations[row].copy(), "final_info": ending}, row)
+            requests = episodes.reset_within_step(row, observations[row])
+        infos["elapsed"][row], infos["_elapsed"][row] = 0, False
         self._add_info(infos, {"workload_seed": requests.seed}, row)
+        self._begun(row, requests)
+
+    def _begun(self, row: int, requests: Requests) -> None:
         self._awaiting_reset.discard(row)
 
 

@@ -1,0 +1,48 @@
+"""Env specs that survive JSON."""
+
+import dataclasses
+import enum
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from qba_gym.baselines.names import BASELINES, settings_of
+
+
+class PlainSpec:
+    """For an env whose `spec` holds plain data in place of paths, ranges and baselines."""
+
+    _spec: EnvSpec | None = None
+
+    @property
+    def spec(self) -> EnvSpec | None:
+        return self._spec
+
+    @spec.setter
+    def spec(self, spec: EnvSpec | None) -> None:
+        self._spec = spec and plain_spec(spec)
+
+
+def plain_spec(spec: EnvSpec) -> EnvSpec:
+    return dataclasses.replace(spec, kwargs=_plain("", spec.kwargs))
+
+
+def _plain(key: str, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _plain(name, item) for name, item in value.items()}
+    if key in ("controls", "k_values", "gamma_values") and isinstance(value, list | range | np.ndarray):
+        return [_plain("", item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, enum.Enum):
+        return value.value
+    for name, baseline in BASELINES.items():
+        if type(value) is type(baseline):  # JSON would keep its settings and lose its class
+            settings = ",".join(f"{setting}={number}" for setting, number in settings_of(value).items())
+            return f"{name}:{settings}".rstrip(":")
+    return value
