@@ -11,6 +11,7 @@ CORE = ("arrival", "prompt_tokens", "response_tokens")
 LABELS = ("true_long", "predicted_long", "predicted_tokens")
 # What a measured run adds: moments on the arrival's clock, or durations.
 TIMINGS = ("first_token", "finish", "ttft", "latency", "decode_time")
+_OPTIONAL = (*LABELS, *TIMINGS, "error", "hash_ids")
 
 
 class Format(NamedTuple):
@@ -22,6 +23,7 @@ class Format(NamedTuple):
     marker: str = ""  # a column that tells it from a later format with the same names
     others: Mapping[str, str] = {}
     whole_times: bool = False  # the names are so common that fractional times put the unit in doubt
+    hash_tokens: int | None = None  # prompt tokens for each of its hash_ids
 
 
 _MOONCAKE = ("timestamp", "input_length", "output_length")
@@ -36,8 +38,8 @@ FORMATS = (
     Format("Azure", *_AZURE, None),
     Format("BurstGPT v2", *_BURSTGPT, "s", marker="Session ID"),
     Format("BurstGPT v1", *_BURSTGPT, "s"),
-    Format("Qwen-Bailian", *_MOONCAKE, "s", marker="chat_id"),
-    Format("Mooncake or AIPerf", *_MOONCAKE, "ms", marker="hash_ids"),
+    Format("Qwen-Bailian", *_MOONCAKE, "s", marker="chat_id", hash_tokens=16),
+    Format("Mooncake or AIPerf", *_MOONCAKE, "ms", marker="hash_ids", hash_tokens=512),
     Format("AIPerf", *_MOONCAKE, "ms", whole_times=True),
     Format("Vidur", "arrived_at", "num_prefill_tokens", "num_decode_tokens", "s"),
     Format("SplitwiseSim", "arrival_timestamp", "prompt_size", "token_size", "s"),
@@ -69,7 +71,7 @@ def plain(name: object) -> str:
 
 def check_columns(columns: Mapping[str, str] | None) -> dict[str, str]:
     """The user's `columns`, as our role → their name."""
-    roles = (*CORE, *LABELS, *TIMINGS, "error")
+    roles = (*CORE, *_OPTIONAL)
     if columns is None:
         return {}
     if not isinstance(columns, Mapping):
@@ -89,7 +91,7 @@ def find_layout(header: Sequence[object], columns: Mapping[str, str]) -> Layout 
         return None
     layouts = []
     for format in (*FORMATS, _CUSTOM):
-        wanted = {role: role for role in (*LABELS, *TIMINGS, "error")} | dict(format.others)
+        wanted = {role: role for role in _OPTIONAL} | dict(format.others)
         wanted |= {role: getattr(format, role) for role in CORE} | dict(columns)
         positions = {
             role: names.index(plain(name))

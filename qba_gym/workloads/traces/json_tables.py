@@ -109,6 +109,8 @@ def _from_records(numbered: Any, place: str, columns: Mapping[str, str]) -> Tabl
         rows = ((number, *map(record.get, keys.values())) for number, record in by_key)
         while batch := list(itertools.islice(rows, CHUNK_ROWS)):
             numbers, *cells = zip(*batch, strict=True)
-            yield Chunk({role: as_arrow(column) for role, column in zip(keys, cells, strict=True)}, numbers)
+            yield Chunk(
+                {role: as_arrow(column, role) for role, column in zip(keys, cells, strict=True)}, numbers
+            )
 
     return Table(header, layout, chunks, place)

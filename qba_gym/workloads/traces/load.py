@@ -20,6 +20,7 @@ def load_trace(
     rate: float | None = None,
     day_first: bool | None = None,
     decimal: str | None = None,
+    hash_ids: bool = False,
 ) -> pd.DataFrame:
     """Read a request log: a file, a DataFrame, or "azure2023-conv" or "azure2023-code".
 
@@ -28,18 +29,22 @@ def load_trace(
 
     `columns` maps those names to the log's own. `time_unit` ("s", "ms", "us" or "ns"), `day_first` and
     `decimal` ("." or ",") settle what the format does not. `rate`, in requests a second, stretches or
-    compresses the times, or gives Poisson arrivals to a log without any. Raises `TraceError`.
+    compresses the times, or gives Poisson arrivals to a log without any. `hash_ids=True` adds that column,
+    with an array of block ids for each request, if the log has it. Raises `TraceError`.
     """
     if rate is not None and (isinstance(rate, bool | str) or not 1e-6 <= rate <= 1e9):
         raise TraceError(f"rate must be a positive number of requests a second, not {rate!r}")
     trace = with_arrivals(
-        read_trace(source, Options(columns, time_unit, day_first, decimal)), rate is not None
+        read_trace(source, Options(columns, time_unit, day_first, decimal), hashes=hash_ids), rate is not None
     )
     if rate is not None:
         trace.columns["arrival"] = at_rate(trace.columns["arrival"], rate)
     if trace.notes:
         warnings.warn(f"{trace.name}: {'; '.join(trace.notes)}", stacklevel=2)
-    return pd.DataFrame(trace.columns, copy=False)
+    frame = pd.DataFrame(trace.columns, copy=False)
+    if trace.hashes is not None:
+        frame["hash_ids"] = trace.hashes.as_lists().to_pandas()
+    return frame
 
 
 def with_arrivals(trace: Trace, has_rate: bool) -> Trace:

@@ -18,6 +18,7 @@ from qba_gym.workloads.traces import numerals, public, streams
 from qba_gym.workloads.traces.delimited import from_delimited
 from qba_gym.workloads.traces.errors import BadCell, TraceError
 from qba_gym.workloads.traces.formats import CORE, LABELS, TIMINGS, check_columns
+from qba_gym.workloads.traces.hashes import Hashes, gather, id_lists
 from qba_gym.workloads.traces.json_tables import COMMENTS, from_json
 from qba_gym.workloads.traces.tables import Chunk, Table, from_frame, from_parquet
 from qba_gym.workloads.traces.times import PER_SECOND, Times, unit_of
@@ -48,6 +49,7 @@ class Trace(NamedTuple):
     unit: str | None  # None if it has no times
     columns: dict[str, np.ndarray]
     notes: list[str]  # what the user must be told
+    hashes: Hashes | None = None  # only if they were asked for, and the log has them
 
 
 def name_of(source: Any) -> str:
@@ -70,8 +72,11 @@ def locate(source: Any) -> Path:
         return path
 
 
-def read_trace(source: Any, options: Options, *, timings: bool = False) -> Trace:
-    """`timings` also reads what a measured run recorded, in seconds on the arrivals' clock."""
+def read_trace(source: Any, options: Options, *, timings: bool = False, hashes: bool = False) -> Trace:
+    """`timings` also reads what a measured run recorded, in seconds on the arrivals' clock.
+
+    `hashes` also reads the ids of each prompt's blocks.
+    """
     choices = {"time_unit": (*PER_SECOND,), "day_first": (True, False), "decimal": (".", ",")}
     for option, allowed in choices.items():
         if getattr(options, option) not in (None, *allowed):
@@ -80,7 +85,7 @@ def read_trace(source: Any, options: Options, *, timings: bool = False) -> Trace
     path = None if isinstance(source, pd.DataFrame) else locate(source)
     with _named(source):
         table = from_frame(source, named) if path is None else _open(path, named)
-        wanted = (*CORE, *LABELS, "error", *(TIMINGS if timings else ()))
+        wanted = (*CORE, *LABELS, "error", *(TIMINGS if timings else ()), *(["hash_ids"] if hashes else ()))
         collector = _Collector(table, options)
         for chunk in table.chunks([role for role in wanted if role in table.layout.positions]):
             collector.add(chunk)
@@ -127,6 +132,7 @@ class _Collector:
         self._times = {role: Times(self._numerals, options.day_first) for role in _MOMENTS}
         self._parts: dict[str, list[np.ndarray]] = {}
         self._places: list[Any] = []
+        self._id_lists: list[Any] = []
         self._failed = 0
 
     def add(self, chunk: Chunk) -> None:
@@ -181,11 +187,16 @@ class _Collector:
             notes.append(
                 f"its column {unread[0]!r} is not read; if it holds the arrivals, name it with columns="
             )
-        return Trace(name, self._table.layout.format.name, unit, columns, notes)
+        format, hashes = self._table.layout.format, None
+        if self._id_lists:
+            hashes = gather(self._id_lists, np.arange(total - self._failed)[rows], format.hash_tokens)
+        return Trace(name, format.name, unit, columns, notes, hashes)
 
     def _add_column(self, role: str, cells: Any) -> None:
         if role in _MOMENTS:
             return self._times[role].add(cells)
+        if role == "hash_ids":
+            return self._id_lists.append(id_lists(cells))
         if role in CORE:
             values = self._numerals.lengths(cells)
         elif role in ("true_long", "predicted_long"):

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from qba_gym._files import replacing
 from qba_gym.scenario import Workload
+from qba_gym.workloads.traces.hashes import Hashes
 from qba_gym.workloads.traces.load import with_arrivals
 from qba_gym.workloads.traces.public import cache_folder
 from qba_gym.workloads.traces.reading import Options, Trace, locate, read_trace
@@ -22,33 +23,38 @@ LARGE_BYTES = 8 << 20
 _KEPT_FILES = 4
 
 
-def open_trace(workload: Workload) -> Trace:
+def open_trace(workload: Workload, *, hashes: bool = False) -> Trace:
     options = Options(workload.columns, workload.time_unit, workload.day_first, workload.decimal)
     has_rate = workload.rate is not None
     if isinstance(workload.trace, pd.DataFrame):
-        trace = with_arrivals(read_trace(workload.trace, options), has_rate)
-        if sum(column.nbytes for column in trace.columns.values()) < LARGE_BYTES:
+        trace = with_arrivals(read_trace(workload.trace, options, hashes=hashes), has_rate)
+        if sum(column.nbytes for column in _arrays(trace)) < LARGE_BYTES:
             return trace
-        return _mapped(f"{content_digest(trace)} {trace.notes}", lambda: trace)
+        return _mapped(f"{content_digest(trace)} {trace.notes} {trace.format}", lambda: trace)
     path = locate(workload.trace)
     status = path.stat()
     identity = (str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    return _open_file(workload.trace, identity, json.dumps(options), has_rate)
+    return _open_file(workload.trace, identity, json.dumps(options), has_rate, hashes)
 
 
 def content_digest(trace: Trace) -> str:
     digest = hashlib.sha256(",".join(trace.columns).encode())
-    for column in trace.columns.values():
+    for column in _arrays(trace):
         digest.update(column.data)
     return digest.hexdigest()
 
 
-@functools.lru_cache(_KEPT_FILES)
-def _open_file(source: str, identity: tuple[Any, ...], options: str, has_rate: bool) -> Trace:
-    def read() -> Trace:
-        return with_arrivals(read_trace(source, Options(*json.loads(options))), has_rate)
+def _arrays(trace: Trace) -> list[Any]:
+    return [*trace.columns.values(), *(trace.hashes[:2] if trace.hashes else ())]
 
-    return read() if identity[1] < LARGE_BYTES else _mapped(f"{source} {identity} {options} {has_rate}", read)
+
+@functools.lru_cache(_KEPT_FILES)
+def _open_file(source: str, identity: tuple[Any, ...], options: str, has_rate: bool, hashes: bool) -> Trace:
+    def read() -> Trace:
+        return with_arrivals(read_trace(source, Options(*json.loads(options)), hashes=hashes), has_rate)
+
+    key = f"{source} {identity} {options} {has_rate} {hashes}"
+    return read() if identity[1] < LARGE_BYTES else _mapped(key, read)
 
 
 def _mapped(key: str, read: Callable[[], Trace]) -> Trace:
@@ -71,12 +77,25 @@ def _store(trace: Trace, path: Path) -> None:
     by_age = sorted(path.parent.glob("*.arrow"), key=lambda stored: stored.stat().st_mtime)
     for outdated in by_age[: 1 - _KEPT_FILES]:
         outdated.unlink()
-    table = pa.table(trace.columns, metadata={"trace": json.dumps(trace._replace(columns={}))})
-    with replacing(path) as scratch, pa.ipc.new_file(str(scratch), table.schema) as writer:
+    columns, about = trace.columns, trace._replace(columns={}, hashes=None)
+    if trace.hashes:
+        columns = columns | {"hash_ids": trace.hashes.as_lists()}
+    metadata = {"trace": json.dumps(about), "hash_tokens": json.dumps(trace.hashes and trace.hashes.tokens)}
+    table = pa.table(columns, metadata=metadata)
+    # Windows cannot rename an open file, and the writer does not close the one that it is given.
+    with (
+        replacing(path) as scratch,
+        scratch.open("wb") as file,
+        pa.ipc.new_file(file, table.schema) as writer,
+    ):
         writer.write(table)
 
 
 def _map(path: Path) -> Trace:
     batch = pa.ipc.open_file(pa.memory_map(str(path))).get_batch(0)
-    columns = {name: batch[name].to_numpy(zero_copy_only=False) for name in batch.schema.names}
-    return Trace(*json.loads(batch.schema.metadata[b"trace"]))._replace(columns=columns)
+    names, metadata = batch.schema.names, batch.schema.metadata
+    columns = {name: batch[name].to_numpy(zero_copy_only=False) for name in names if name != "hash_ids"}
+    hashes = (
+        Hashes.of(batch["hash_ids"], json.loads(metadata[b"hash_tokens"])) if "hash_ids" in names else None
+    )
+    return Trace(*json.loads(metadata[b"trace"]))._replace(columns=columns, hashes=hashes)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from qba_gym.workloads.traces.errors import TraceError
 from qba_gym.workloads.traces.formats import Layout, find_layout, unrecognised
 from qba_gym.workloads.traces.streams import check_rows
 
@@ -32,14 +33,17 @@ def layout_of(header: Sequence[Any], columns: Mapping[str, str]) -> Layout:
     return layout
 
 
-def as_arrow(values: Any) -> Any:
+def as_arrow(values: Any, role: str) -> Any:
     """Values of one type keep it. A mixture becomes text, which the cell parsers sort out."""
     try:
         array = pa.array(values, from_pandas=True)
-        if not pa.types.is_nested(array.type):
+        if role == "hash_ids" or not pa.types.is_nested(array.type):
             return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
     except (pa.ArrowException, OverflowError, UnicodeError, TypeError, ValueError):
-        pass
+        if role == "hash_ids":
+            raise TraceError(
+                "its hash_ids should all be lists of 64-bit whole numbers; correct them"
+            ) from None
     return pa.array(
         [None if value is None else str(value)[:200].encode(errors="replace") for value in values],
         pa.string(),
@@ -54,7 +58,9 @@ def from_columns(
     layout = layout_of(header, columns)
 
     def chunks(roles: Iterable[str]) -> Iterable[Chunk]:
-        yield Chunk({role: as_arrow(column_at(layout.positions[role])) for role in roles}, range(1, rows + 1))
+        yield Chunk(
+            {role: as_arrow(column_at(layout.positions[role]), role) for role in roles}, range(1, rows + 1)
+        )
 
     return Table(header, layout, chunks)
 
