@@ -14,8 +14,8 @@ from qba_gym.calibration.fitting import TIMES, Problem, replay, times_of
 from qba_gym.evaluation.plots import STYLES, new_figure
 from qba_gym.scenario import Engine, Scenario, resolve
 from qba_gym.workloads.requests import Requests
-from qba_gym.workloads.traces.errors import TraceError
 from qba_gym.workloads.traces.reading import Options, Trace, read_trace
+from qba_gym.workloads.traces.timings import as_measured
 
 _MIN_FITTED, _MAX_FITTED = 10, 1000
 _UNLIMITED_KV = 10**12
@@ -101,7 +101,7 @@ def calibrate(
         "kv_capacity": _UNLIMITED_KV if kv_capacity is None else kv_capacity,
     }
     engine = Engine(**limits, **known, decode_block=1, kv_safety=1.0, kv_overflow="preempt")
-    trace = read_trace(log, Options(columns, time_unit, day_first, decimal), timings=True)
+    trace = as_measured(read_trace(log, Options(columns, time_unit, day_first, decimal), timings=True))
     requests, measured = _measurements(trace)
     if trace.notes:
         warnings.warn(f"{trace.name}: {'; '.join(trace.notes)}", stacklevel=2)
@@ -144,31 +144,12 @@ def calibrate(
 
 
 def _measurements(trace: Trace) -> tuple[Requests, np.ndarray]:
-    columns = dict(trace.columns)
-    if "arrival" in columns:
-        if "ttft" in columns:
-            columns.setdefault("first_token", columns["arrival"] + columns["ttft"])
-        if "latency" in columns:
-            columns.setdefault("finish", columns["arrival"] + columns["latency"])
-        if {"first_token", "decode_time"} <= set(columns):
-            columns.setdefault("finish", columns["first_token"] + columns["decode_time"])
-    if missing := [name for name in ("arrival", "first_token", "finish") if name not in columns]:
-        raise TraceError(
-            f"{trace.name}: calibration needs each request's {' and '.join(missing)} time. Give the columns "
-            "arrival, first_token and finish (or ttft and latency), or save vLLM's benchmark "
-            "with --save-detailed"
-        )
+    columns = trace.columns
     nobody = np.zeros(len(columns["arrival"]), bool)
     requests = Requests(
         0, columns["arrival"], columns["prompt_tokens"], columns["response_tokens"], nobody, nobody, None
     )
-    measured = times_of(requests, columns["first_token"], columns["finish"])
-    if (is_wrong := (measured[0] <= 0) | (measured[1] < -1e-9)).any():
-        raise TraceError(
-            f"{trace.name}: request {is_wrong.argmax() + 1} (in arrival order) has its first "
-            "token before its arrival or after its finish; all times must be on one clock"
-        )
-    return requests, measured
+    return requests, times_of(requests, columns["first_token"], columns["finish"])
 
 
 def _first(requests: Requests, count: int) -> Requests:

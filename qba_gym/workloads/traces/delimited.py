@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from qba_gym._files import encoding_of
@@ -15,15 +16,18 @@ from qba_gym.workloads.traces import streams
 from qba_gym.workloads.traces.errors import TraceError
 from qba_gym.workloads.traces.formats import find_layout, plain, unrecognised
 from qba_gym.workloads.traces.tables import CHUNK_ROWS, Chunk, Table
+from qba_gym.workloads.traces.times import YEARS
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 100  # lines
 _PADDING_AFTER_QUOTE = re.compile(rf'" +(?=[{_DELIMITERS}\r\n]|$)')
 _BLOCK = 16 << 20
-_TIME_TYPES = (pa.timestamp("ns", "UTC"), pa.timestamp("ns"), pa.int64(), pa.float64())
+_TIME_TYPES = (pa.timestamp("ns", "UTC"), pa.timestamp("ns"), pa.int64())
+# Arrow would split a quoted cell, take a comment for a row, and read hexadecimal.
+_NOT_CLEAN = (b'"', b"# ", b"0x", b"0X")
 
 
-def from_delimited(path: Path, columns: Mapping[str, str]) -> Table:
+def from_delimited(path: Path, columns: Mapping[str, str], decimal: str | None) -> Table:
     streams.check_limits(path)
     csv.field_size_limit(max(csv.field_size_limit(), streams.MAX_LINE_BYTES))
     widest: list[str] = []
@@ -31,7 +35,7 @@ def from_delimited(path: Path, columns: Mapping[str, str]) -> Table:
         for delimiter in _DELIMITERS:
             header = next(csv.reader([line[: 1 << 16]], delimiter=delimiter, skipinitialspace=True), [])
             if layout := find_layout(header, columns):
-                reader = _Reader(path, delimiter, header, number, layout.positions)
+                reader = _Reader(path, delimiter, header, number, layout.positions, decimal)
                 return Table(header, layout, reader.chunks, "line", delimiter)
             if sum(map(bool, header)) > sum(map(bool, widest)):
                 widest = header
@@ -42,18 +46,26 @@ def from_delimited(path: Path, columns: Mapping[str, str]) -> Table:
 
 class _Reader:
     def __init__(
-        self, path: Path, delimiter: str, header: list[str], header_line: int, positions: dict[str, int]
+        self,
+        path: Path,
+        delimiter: str,
+        header: list[str],
+        header_line: int,
+        positions: dict[str, int],
+        decimal: str | None,
     ) -> None:
         self._path, self._delimiter, self._header = path, delimiter, header
         self._lines_read, self._positions = header_line, positions
+        # Arrow takes 1.500 for one and a half. Where it need not be, the cell parsers get the text.
+        has_points = decimal == "." or (decimal is None and delimiter == ",")
+        self._time_types = (*_TIME_TYPES, pa.float64() if has_points else pa.string())
 
     def chunks(self, roles: Iterable[str]) -> Iterator[Chunk]:
         positions = {role: self._positions[role] for role in roles}
         head = streams.head_of(self._path)
-        # Semicolons suggest decimal commas, where Arrow would misread 1.500.
         is_plain = (
             encoding_of(head) != "utf-16"
-            and self._delimiter != ";"
+            and self._header[-1].strip()  # values under no name mean that a row has shifted
             and b"\r" not in head[:-1].replace(b"\r\n", b"")
         )
         if not is_plain or not (yield from self._clean_chunks(positions)):
@@ -61,14 +73,14 @@ class _Reader:
 
     def _clean_chunks(self, positions: dict[str, int]) -> Generator[Chunk, None, bool]:
         """Returns whether it reached the end of the file."""
-        time_types = list(_TIME_TYPES)
+        time_types = list(self._time_types)
         with streams.open_bytes(self._path) as file:
             for _ in range(self._lines_read):
                 file.readline()
             buffer = bytearray(_BLOCK)
             while size := file.readinto(buffer):  # type: ignore[attr-defined]
                 buffer[size:] = file.readline()
-                if b'"' in buffer:  # a quoted cell may span lines
+                if any(mark in buffer for mark in _NOT_CLEAN):
                     return False
                 while (table := self._parse(buffer, positions, time_types[0])) is None:
                     del time_types[0]
@@ -86,7 +98,7 @@ class _Reader:
         kinds = {"arrival": time_type, "prompt_tokens": pa.int32(), "response_tokens": pa.int32()}
         types = {str(at): kinds.get(role, pa.string()) for role, at in positions.items()}
         try:
-            return pyarrow.csv.read_csv(
+            table = pyarrow.csv.read_csv(
                 pa.py_buffer(block),
                 pyarrow.csv.ReadOptions(column_names=[str(at) for at in range(len(self._header))]),
                 pyarrow.csv.ParseOptions(delimiter=self._delimiter, ignore_empty_lines=False),
@@ -94,6 +106,11 @@ class _Reader:
             )
         except pa.ArrowInvalid:
             return None
+        if "arrival" in positions and pa.types.is_timestamp(time_type):
+            extremes = pc.min_max(table[str(positions["arrival"])]).as_py().values()
+            if not all(YEARS[0] <= time.year <= YEARS[1] for time in extremes):
+                return None
+        return table
 
     def _careful_chunks(self, positions: dict[str, int]) -> Iterator[Chunk]:
         rows = self._rows(list(positions.values()))

@@ -10,8 +10,14 @@ from qba_gym.workloads.traces.errors import OptionNeededError, TraceError
 CORE = ("arrival", "prompt_tokens", "response_tokens")
 LABELS = ("true_long", "predicted_long", "predicted_tokens")
 # What a measured run adds: moments on the arrival's clock, or durations.
-TIMINGS = ("first_token", "finish", "ttft", "latency", "decode_time")
+DURATIONS = ("ttft", "latency", "decode_time")
+TIMINGS = ("first_token", "finish", *DURATIONS)
 _OPTIONAL = (*LABELS, *TIMINGS, "error", "hash_ids")
+# These change what a row means, so only a format can name them.
+MEANINGS = ("session", "waits", "client_wait")
+
+NO_START_TIMES = "SGLang or older vLLM benchmark"
+WAITING_TURNS = "turns that wait for earlier ones are not supported; give each its own row, time and lengths"
 
 
 class Format(NamedTuple):
@@ -24,13 +30,29 @@ class Format(NamedTuple):
     others: Mapping[str, str] = {}
     whole_times: bool = False  # the names are so common that fractional times put the unit in doubt
     hash_tokens: int | None = None  # prompt tokens for each of its hash_ids
+    clients: str = ""  # the setting of a run that limits its requests in flight
+    rate: str = ""  # the setting of a run that says how they are paced
 
 
 _MOONCAKE = ("timestamp", "input_length", "output_length")
 _AZURE = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 _BURSTGPT = ("Timestamp", "Request tokens", "Response tokens")
-_VLLM_LOG = {"first_token": "first_token_ts", "finish": "last_token_ts"}
-_VLLM_BENCHMARK = {"error": "errors", "ttft": "ttfts", "decode_time": "itls"}
+_TURNS = {"session": "session_id", "waits": "delay"}
+_SERVING_SIM_LOG = {"first_token": "first_token_ts", "finish": "last_token_ts"}
+_BENCHMARK = Format(
+    "vLLM benchmark",
+    "start_times",
+    "input_lens",
+    "output_lens",
+    "s",
+    marker="start_times",
+    others={"error": "errors", "ttft": "ttfts", "decode_time": "itls", "client_wait": "queue_times"},
+    clients="max_concurrency",
+    rate="request_rate",
+)
+_AIPERF_TIMINGS = {"ttft": "metrics.time_to_first_token.value", "latency": "metrics.request_latency.value"}
+# Of durations whose names do not end in their unit.
+_DURATION_UNITS = dict.fromkeys(_AIPERF_TIMINGS.values(), "ms")
 
 FORMATS = (
     Format("qba-gym", "arrival", "prompt_tokens", "response_tokens", "s"),
@@ -39,24 +61,72 @@ FORMATS = (
     Format("BurstGPT v2", *_BURSTGPT, "s", marker="Session ID"),
     Format("BurstGPT v1", *_BURSTGPT, "s"),
     Format("Qwen-Bailian", *_MOONCAKE, "s", marker="chat_id", hash_tokens=16),
-    Format("Mooncake or AIPerf", *_MOONCAKE, "ms", marker="hash_ids", hash_tokens=512),
-    Format("AIPerf", *_MOONCAKE, "ms", whole_times=True),
+    Format("Mooncake or AIPerf", *_MOONCAKE, "ms", marker="hash_ids", others=_TURNS, hash_tokens=512),
+    Format("AIPerf", *_MOONCAKE, "ms", others=_TURNS, whole_times=True),
     Format("Vidur", "arrived_at", "num_prefill_tokens", "num_decode_tokens", "s"),
     Format("SplitwiseSim", "arrival_timestamp", "prompt_size", "token_size", "s"),
     Format(
-        "vLLM request log",
+        "LLMServingSim request log",
         "queued_ts",
         "input_toks",
         "output_toks",
         "s",
         marker="queued_ts",
-        others=_VLLM_LOG,
+        others=_SERVING_SIM_LOG,
     ),
-    Format("LLMServingSim", "arrival_time_ns", "input_toks", "output_toks", "ns"),
+    Format(
+        "LLMServingSim",
+        "arrival_time_ns",
+        "input_toks",
+        "output_toks",
+        "ns",
+        others={"waits": "sub_requests"},
+    ),
     Format("ServeGen", "timestamp", "input_tokens", "output_tokens", "s"),
-    Format("vLLM benchmark", "start_times", "input_lens", "output_lens", "s", others=_VLLM_BENCHMARK),
+    _BENCHMARK,
+    _BENCHMARK._replace(name=NO_START_TIMES, arrival="", marker=""),
+    Format(
+        "AIPerf export",
+        "metadata.request_start_ns",
+        "metrics.input_sequence_length.value",
+        "metrics.output_sequence_length.value",
+        "ns",
+        others={**_AIPERF_TIMINGS, "error": "error.message"},
+    ),
+    Format(
+        "GuideLLM",
+        "request_start_time",
+        "prompt_tokens",
+        "output_tokens",
+        "s",
+        marker="request_start_time",
+        others={"ttft": "time_to_first_token_ms", "latency": "request_latency"},
+        clients="config.strategy.max_concurrency",
+        rate="config.strategy.type_",
+    ),
+    Format(
+        "inference-perf",
+        "start_time",
+        "info.request_metrics.text.input_tokens",
+        "info.response_metrics.output_tokens",
+        "s",
+        others={"first_token": "info.response_metrics.output_token_times", "finish": "end_time"},
+    ),
+    Format(
+        "older inference-perf",
+        "start_time",
+        "info.input_tokens",
+        "info.output_tokens",
+        "s",
+        others={"first_token": "info.output_token_times", "finish": "end_time"},
+    ),
 )
 _CUSTOM = Format("custom columns", "", "", "", None)
+_UNIT_WORDS = {unit: unit for unit in ("s", "ms", "us", "ns")} | {
+    "sec": "s",
+    "seconds": "s",
+    "milliseconds": "ms",
+}
 
 
 class Layout(NamedTuple):
@@ -67,6 +137,13 @@ class Layout(NamedTuple):
 def plain(name: object) -> str:
     """A column name without its case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", str(name).casefold())
+
+
+def duration_unit(name: object) -> str | None:
+    """The unit that a duration's name states, as ttft_ms, ttftMs and TTFT (s) do."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", str(name)).casefold().split() or [""]
+    known = {plain(column): unit for column, unit in _DURATION_UNITS.items()}
+    return known.get(plain(name)) or _UNIT_WORDS.get(words[-1])
 
 
 def check_columns(columns: Mapping[str, str] | None) -> dict[str, str]:
@@ -91,18 +168,19 @@ def find_layout(header: Sequence[object], columns: Mapping[str, str]) -> Layout 
         return None
     layouts = []
     for format in (*FORMATS, _CUSTOM):
-        wanted = {role: role for role in _OPTIONAL} | dict(format.others)
-        wanted |= {role: getattr(format, role) for role in CORE} | dict(columns)
+        # A format says nothing about the unit or meaning of columns that are not its own.
+        is_own = all(plain(columns[role]) == plain(getattr(format, role)) for role in CORE if role in columns)
+        wanted = [
+            *((role, role + unit) for role in DURATIONS for unit in _UNIT_WORDS),
+            *((role, name) for role, name in format.others.items() if is_own or role not in MEANINGS),
+            *((role, role) for role in _OPTIONAL),
+            *((role, getattr(format, role)) for role in CORE),
+            *columns.items(),
+        ]
         positions = {
-            role: names.index(plain(name))
-            for role, name in wanted.items()
-            if name != "" and plain(name) in names
+            role: names.index(plain(name)) for role, name in wanted if name != "" and plain(name) in names
         }
         if {*CORE[1:]} <= set(positions) and (not format.marker or plain(format.marker) in names):
-            # A format says nothing about the unit of a time column that is not its own.
-            is_own = all(
-                plain(columns[role]) == plain(getattr(format, role)) for role in CORE if role in columns
-            )
             layouts.append(Layout(format if is_own else _CUSTOM, positions))
     layouts.sort(key=lambda layout: ("arrival" not in layout.positions, layout.format is _CUSTOM))
     for position in layouts[0].positions.values() if layouts else ():
@@ -114,11 +192,18 @@ def find_layout(header: Sequence[object], columns: Mapping[str, str]) -> Layout 
 def unrecognised(header: Sequence[object], columns: Mapping[str, str]) -> TraceError:
     names = [plain(name) for name in header]
     found = f"{', '.join(map(repr, header[:20])):.300}"
+    if "subrequests" in names:
+        return TraceError(WAITING_TURNS)
+    if {"completed", "requestrate"} <= set(names) and "inputlens" not in names:
+        return TraceError(
+            "it is a benchmark's summary, without each request's lengths; run it again with "
+            "--save-detailed (vLLM) or --output-details (SGLang)"
+        )
     if missing := [name for name in columns.values() if plain(name) not in names]:
         return TraceError(f"it has no column {missing[0]!r}; its columns are {found}")
     for format in FORMATS:
         lengths = {plain(name) in names: name for name in (format.prompt_tokens, format.response_tokens)}
-        if len(lengths) == 2:
+        if len(lengths) == 2 and (not format.marker or plain(format.marker) in names):
             return OptionNeededError(
                 f"it has {lengths[True]} but no {lengths[False]}, and a simulation needs both "
                 "lengths; add that column, or name another with columns="

@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON documents: a list of requests, or an object of parallel arrays."""
+"""JSON Lines and JSON documents: a list of requests, an object of parallel arrays, or a benchmark's runs."""
 
 import functools
 import itertools
@@ -10,26 +10,78 @@ from typing import Any
 from qba_gym.workloads.traces import streams
 from qba_gym.workloads.traces.errors import TraceError
 from qba_gym.workloads.traces.formats import find_layout, plain
-from qba_gym.workloads.traces.tables import CHUNK_ROWS, Chunk, Table, as_arrow, from_columns, layout_of
+from qba_gym.workloads.traces.tables import (
+    CHUNK_ROWS,
+    Chunk,
+    Table,
+    as_arrow,
+    from_columns,
+    layout_of,
+    only_run,
+)
 
 COMMENTS = ("#", "//", "```")
 _KEYS_WITHIN = 1000  # records
+_BY_STATUS = ("requestssuccessful", "requestserrored", "requestsincomplete")
 _plain = functools.lru_cache(1024)(plain)
 
 
-def from_json(path: Path, columns: Mapping[str, str]) -> Table:
+def from_json(path: Path, columns: Mapping[str, str], run: int | None) -> Table:
     streams.check_limits(path, max_line_bytes=streams.MAX_DOCUMENT_BYTES)
-    first, *second = (line.strip() for _, line in itertools.islice(_content_lines(path), 2))
-    if second and first.startswith("{") and (first.endswith("}") or second[0].startswith("{")):
+    (number, first), *second = ((at, line.strip()) for at, line in itertools.islice(_content_lines(path), 2))
+    is_lines = second and first.startswith("{") and (first.endswith("}") or second[0][1].startswith("{"))
+
+    def lines() -> Iterator[tuple[int, Any]]:
+        return ((number, _parse(line, number)) for number, line in _content_lines(path))
+
+    if is_lines and not _is_run(_parse(first, number)):
         streams.check_limits(path)
-        return _from_records(
-            lambda: ((number, _parse(line, number)) for number, line in _content_lines(path)), "line", columns
-        )
+        return only_run([_from_records(lines, "line", columns)], run)
 
     streams.check_limits(path, streams.MAX_DOCUMENT_BYTES, streams.MAX_DOCUMENT_BYTES)
-    with streams.open_text(path) as file:
-        document = _parse("".join("\n" if line.lstrip().startswith(COMMENTS) else line for line in file), 1)
-    if isinstance(document, dict):
+    if is_lines:
+        document = [record for _, record in lines()]
+    else:
+        with streams.open_text(path) as file:
+            document = _parse(
+                "".join("\n" if line.lstrip().startswith(COMMENTS) else line for line in file), 1
+            )
+    runs = _flat(document, 0).get("benchmarks") if isinstance(document, dict) else document
+    if not (isinstance(runs, list) and runs and all(map(_is_run, runs))):
+        runs = [document]
+    if run is None and len(runs) > 1:
+        sizes = ", ".join(f"{_size(each):,}" for each in runs[:20])
+        raise TraceError(
+            f"it holds {len(runs):,} runs (of {sizes} requests); choose one by adding its number to "
+            f"the path, as in {path.name}#{len(runs)}"
+        )
+    document = only_run(runs, run)
+    return _from_document(document, columns)._replace(settings=_flat(document) if _is_run(document) else {})
+
+
+def _is_run(record: Any) -> bool:
+    """One result of vLLM's or SGLang's benchmark, or of GuideLLM."""
+    flat = _flat(record, 1) if isinstance(record, dict) else {}
+    has_requests = any(isinstance(flat.get(key), list) for key in ("inputlens", _BY_STATUS[0]))
+    return has_requests or {"completed", "requestrate"} <= set(flat)
+
+
+def _size(run: dict[str, Any]) -> int:
+    flat = _flat(run)
+    return sum(len(flat[key]) for key in ("inputlens", *_BY_STATUS) if isinstance(flat.get(key), list))
+
+
+def _from_document(document: Any, columns: Mapping[str, str]) -> Table:
+    if isinstance(document, dict) and isinstance((flat := _flat(document, 2)).get(_BY_STATUS[0]), list):
+        total, document = flat.get("metricsrequesttotalssuccessful"), flat[_BY_STATUS[0]]
+        if isinstance(total, int) and total > len(document):
+            raise TraceError(
+                f"it holds a sample of {len(document):,} of its {total:,} requests; run GuideLLM again "
+                "without sampling them"
+            )
+        failed = [flat[key] for key in _BY_STATUS[1:] if isinstance(flat.get(key), list)]
+        document = document + [{"error": "failed"}] * sum(map(len, failed))
+    elif isinstance(document, dict):
         # pandas writes each column as an object keyed by row.
         arrays = {
             key: list(value.values()) if isinstance(value, dict) else value for key, value in document.items()
@@ -40,6 +92,18 @@ def from_json(path: Path, columns: Mapping[str, str]) -> Table:
         lists = [value for value in arrays.values() if value and isinstance(value[0], dict)]
         document = lists[0] if len(lists) == 1 and not find_layout(list(document), columns) else [document]
     return _from_records(lambda: enumerate(document, 1), "request", columns)
+
+
+def _paths(record: dict[str, Any], prefix: str = "", depth: int = 4) -> Iterator[tuple[str, Any]]:
+    """Every value by its dotted path. Outer ones come last, so that they win where two spell alike."""
+    for key, value in record.items():
+        if depth and isinstance(value, dict):
+            yield from _paths(value, f"{prefix}{key}.", depth - 1)
+    yield from ((prefix + key, value) for key, value in record.items())
+
+
+def _flat(record: dict[str, Any], depth: int = 4) -> dict[str, Any]:
+    return {_plain(key): value for key, value in (_paths(record, "", depth) if depth else record.items())}
 
 
 def _content_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -74,13 +138,6 @@ def _from_arrays(arrays: dict[str, list[Any]], columns: Mapping[str, str]) -> Ta
                 f"{header[position]} has {len(values[position]):,} entries for {rows:,} requests; "
                 "save the result again"
             )
-        if position == positions.get("decode_time"):  # a list of gaps for each request
-            return [
-                sum(gaps)
-                if isinstance(gaps, list) and all(isinstance(gap, int | float) for gap in gaps)
-                else gaps
-                for gaps in values[position]
-            ]
         return values[position]
 
     return from_columns(header, column_at, rows, columns)._replace(place="request")
@@ -94,18 +151,26 @@ def _from_records(numbered: Any, place: str, columns: Mapping[str, str]) -> Tabl
             yield number, record
 
     spellings = {
-        _plain(key): key for _, record in itertools.islice(records(), _KEYS_WITHIN) for key in record
+        _plain(key): key
+        for _, record in itertools.islice(records(), _KEYS_WITHIN)
+        for key, _ in _paths(record)
     }
     if not spellings:
         raise TraceError("it holds no requests")
     header = list(spellings.values())
     layout = layout_of(header, columns)
+    depth = max(header[position].count(".") for position in layout.positions.values())
+    # The first failure, or the first later turn, may come after the records that gave the header.
+    for role in ("error", "waits"):
+        if role not in layout.positions and (
+            name := role if role == "error" else layout.format.others.get(role)
+        ):
+            layout.positions[role] = len(header)
+            header.append(name)
 
     def chunks(roles: Iterable[str]) -> Iterator[Chunk]:
         keys = {role: _plain(header[layout.positions[role]]) for role in roles}
-        by_key = (
-            (number, {_plain(key): value for key, value in record.items()}) for number, record in records()
-        )
+        by_key = ((number, _flat(record, depth)) for number, record in records())
         rows = ((number, *map(record.get, keys.values())) for number, record in by_key)
         while batch := list(itertools.islice(rows, CHUNK_ROWS)):
             numbers, *cells = zip(*batch, strict=True)

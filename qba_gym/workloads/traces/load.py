@@ -9,6 +9,7 @@ import pandas as pd
 
 from qba_gym.workloads.requests import side_stream
 from qba_gym.workloads.traces.errors import OptionNeededError, TraceError
+from qba_gym.workloads.traces.formats import NO_START_TIMES
 from qba_gym.workloads.traces.reading import Options, Trace, read_trace
 
 
@@ -22,7 +23,7 @@ def load_trace(
     decimal: str | None = None,
     hash_ids: bool = False,
 ) -> pd.DataFrame:
-    """Read a request log: a file, a DataFrame, or "azure2023-conv" or "azure2023-code".
+    """Read a request log: a file, a folder, a glob, a DataFrame, or "azure2023-conv" or "azure2023-code".
 
     Returns `arrival` (seconds, from 0, in order), `prompt_tokens` and `response_tokens`, and `true_long`,
     `predicted_long` and `predicted_tokens` if the log has them. Failed requests are dropped, with a warning.
@@ -52,6 +53,10 @@ def with_arrivals(trace: Trace, has_rate: bool) -> Trace:
     if "arrival" in trace.columns:
         return trace
     if not has_rate:
+        if trace.format == NO_START_TIMES:
+            raise TraceError(
+                f"{trace.name}: it is detailed, but has no start times; give a rate in requests a second"
+            )
         raise OptionNeededError(
             f"{trace.name}: it has lengths but no known time column; give a rate in requests a "
             "second, or name "

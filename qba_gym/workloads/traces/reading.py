@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,18 +13,33 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from qba_gym._files import as_path, encoding_of
-from qba_gym.workloads.traces import numerals, public, streams
+from qba_gym._files import encoding_of
+from qba_gym.workloads.traces import numerals, streams
 from qba_gym.workloads.traces.delimited import from_delimited
 from qba_gym.workloads.traces.errors import BadCell, TraceError
-from qba_gym.workloads.traces.formats import CORE, LABELS, TIMINGS, check_columns
+from qba_gym.workloads.traces.formats import (
+    CORE,
+    DURATIONS,
+    LABELS,
+    MEANINGS,
+    NO_START_TIMES,
+    TIMINGS,
+    WAITING_TURNS,
+    check_columns,
+    duration_unit,
+)
 from qba_gym.workloads.traces.hashes import Hashes, gather, id_lists
 from qba_gym.workloads.traces.json_tables import COMMENTS, from_json
-from qba_gym.workloads.traces.tables import Chunk, Table, from_frame, from_parquet
-from qba_gym.workloads.traces.times import PER_SECOND, Times, unit_of
+from qba_gym.workloads.traces.locating import Files, files_of
+from qba_gym.workloads.traces.senders import join_turns, pacing
+from qba_gym.workloads.traces.tables import Chunk, Table, from_frame, from_parquet, only_run
+from qba_gym.workloads.traces.times import PER_SECOND, Times, doubts, unit_of
 
 _MOMENTS = ("arrival", "first_token", "finish")
-_NO_ERROR = ("", "0", "0.0", "false", "no", "none", "null", "nan", "n/a", "na", "ok", "-")
+_NO_ERROR = (
+    r"^(|0|2\d\d)([.,]0+)?( ?ok)?$"
+    r"|^(false|no|none|null|nan|n/?a|-|\{\}|\[\]|success(ful)?|succeeded|completed?)$"
+)
 _TIME_LIKE = re.compile(r"time|date|arriv|created|start|sent|_at$|(^|_)ts?$", re.IGNORECASE)
 _LONGEST_GAP = 365 * 86_400
 _OTHER_KINDS = {
@@ -50,26 +65,17 @@ class Trace(NamedTuple):
     columns: dict[str, np.ndarray]
     notes: list[str]  # what the user must be told
     hashes: Hashes | None = None  # only if they were asked for, and the log has them
+    clients: int | None = None  # if the log says that it is a closed loop
+    at_once: bool = False  # the log says that all its requests were due at the start
 
 
 def name_of(source: Any) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else "the DataFrame"
 
 
-def locate(source: Any) -> Path:
+def locate(source: Any) -> Files:
     with _named(source):
-        if not isinstance(source, str | os.PathLike):
-            raise TraceError(
-                f"a trace must be a path, a public trace's name or a DataFrame, not {source!r:.80}"
-            )
-        path = public.fetch(source) if source in public.PUBLIC else as_path(source)
-        if not path.exists():
-            raise TraceError(
-                f"there is no such file; give a file's path, or one of {', '.join(public.PUBLIC)}"
-            )
-        if not path.is_file():
-            raise TraceError("it is a folder or a pipe; give a regular file")
-        return path
+        return files_of(source)
 
 
 def read_trace(source: Any, options: Options, *, timings: bool = False, hashes: bool = False) -> Trace:
@@ -82,14 +88,28 @@ def read_trace(source: Any, options: Options, *, timings: bool = False, hashes: 
         if getattr(options, option) not in (None, *allowed):
             raise TraceError(f"{option} must be one of {allowed}, not {getattr(options, option)!r}")
     named = check_columns(options.columns)
-    path = None if isinstance(source, pd.DataFrame) else locate(source)
+    wanted = (
+        *CORE,
+        *LABELS,
+        *MEANINGS,
+        "error",
+        *(TIMINGS if timings else ()),
+        *(["hash_ids"] if hashes else ()),
+    )
+    files = None if isinstance(source, pd.DataFrame) else locate(source)
+    collector = None
+    for path in files.paths if files else [source]:
+        is_one_of_many = files and len(files.paths) > 1
+        with _named(path if is_one_of_many else source):
+            table = _open(path, named, options.decimal, files.run) if files else from_frame(source, named)
+            collector = collector or _Collector(table, options, wanted)
+            collector.read(table, f"{path}, " if is_one_of_many else "")
+    assert collector
     with _named(source):
-        table = from_frame(source, named) if path is None else _open(path, named)
-        wanted = (*CORE, *LABELS, "error", *(TIMINGS if timings else ()), *(["hash_ids"] if hashes else ()))
-        collector = _Collector(table, options)
-        for chunk in table.chunks([role for role in wanted if role in table.layout.positions]):
-            collector.add(chunk)
-        return collector.finish(name_of(source))
+        trace = collector.finish(name_of(source))
+    if not timings:
+        trace.columns.pop("client_wait", None)
+    return trace
 
 
 @contextlib.contextmanager
@@ -106,13 +126,13 @@ def _named(source: Any) -> Iterator[None]:
         ) from None
 
 
-def _open(path: Path, columns: Mapping[str, str]) -> Table:
+def _open(path: Path, columns: Mapping[str, str], decimal: str | None, run: int | None) -> Table:
     head = streams.head_of(path)
     if head.startswith(b"PAR1"):
         with path.open("rb") as file:
             if file.read(4) != b"PAR1":
                 raise TraceError("it is gzipped Parquet; unpack it")
-        return from_parquet(path, columns)
+        return only_run([from_parquet(path, columns)], run)
     for magic, kind in _OTHER_KINDS.items():
         if head.startswith(magic):
             raise TraceError(f"it is {kind}; save it as CSV, JSON Lines or Parquet, plain or with gzip")
@@ -122,25 +142,53 @@ def _open(path: Path, columns: Mapping[str, str]) -> Table:
     lines = (line.strip() for line in text.splitlines())
     first = next((line for line in lines if line and not line.startswith(COMMENTS)), "")
     is_json = first.startswith("{") or (first.startswith("[") and first[1:].lstrip()[:1] in "{[]")
-    return from_json(path, columns) if is_json else from_delimited(path, columns)
+    return (
+        from_json(path, columns, run) if is_json else only_run([from_delimited(path, columns, decimal)], run)
+    )
 
 
 class _Collector:
-    def __init__(self, table: Table, options: Options) -> None:
-        self._table, self._options = table, options
+    def __init__(self, table: Table, options: Options, wanted: Sequence[str]) -> None:
+        self._table, self._options, self._wanted = table, options, wanted
+        self._files: list[tuple[int, str]] = []  # each one's first row, and its name
         self._numerals = numerals.Numerals(table.delimiter, options.decimal)
         self._times = {role: Times(self._numerals, options.day_first) for role in _MOMENTS}
         self._parts: dict[str, list[np.ndarray]] = {}
         self._places: list[Any] = []
         self._id_lists: list[Any] = []
-        self._failed = 0
+        self._rows = self._failed = 0
 
-    def add(self, chunk: Chunk) -> None:
+    def read(self, table: Table, name: str) -> None:
+        if self._kind(table) != self._kind(self._table):
+            raise TraceError(
+                f"its format or columns differ from those of {self._files[0][1]}so they are not one trace; "
+                "give a glob of the files that belong together"
+            )
+        self._table = table
+        self._files.append((self._rows, name))
+        for chunk in table.chunks([role for role in self._wanted if role in table.layout.positions]):
+            self._add(chunk)
+
+    def _kind(self, table: Table) -> tuple[Any, ...]:
+        positions = table.layout.positions
+        roles = [role for role in self._wanted if role in positions and role not in ("error", "waits")]
+        units = [duration_unit(table.header[positions[role]]) for role in roles if role in DURATIONS]
+        return table.layout.format.name, table.delimiter, roles, units
+
+    def _add(self, chunk: Chunk) -> None:
         rows = len(chunk.places)
-        if "error" in chunk.columns:
-            errors = pc.utf8_lower(numerals.as_text(chunk.columns.pop("error")))
-            chunk = _keep(chunk, numerals.as_numpy(pc.is_in(errors, pa.array(_NO_ERROR))))
+        streams.check_rows(self._rows + self._failed + rows)
+        if "error" in chunk.columns and (errors := chunk.columns.pop("error")).null_count < rows:
+            is_fine = pc.match_substring_regex(numerals.as_text(errors), _NO_ERROR, ignore_case=True)
+            chunk = _keep(chunk, numerals.as_numpy(is_fine))
+        if "waits" in chunk.columns and (waits := ~_is_empty(chunk.columns.pop("waits"))).any():
+            lacking = [_is_empty(chunk.columns[role]) if role in chunk.columns else waits for role in CORE]
+            if (waits := waits & np.any(lacking, axis=0)).any():
+                raise TraceError(f"{self._where(chunk.places[waits.argmax()], 'waits')}: {WAITING_TURNS}")
         if len(chunk.places):
+            for role in set(TIMINGS) & set(chunk.columns):  # an untimed request takes no time
+                instant = chunk.columns.get("arrival") if role in _MOMENTS else pa.scalar(0)
+                chunk.columns[role] = _filled(chunk.columns[role], instant)
             # Lengths go first: being whole, they can reveal the file's decimal mark.
             for role, cells in sorted(chunk.columns.items(), key=lambda item: item[0] in _MOMENTS):
                 try:
@@ -154,11 +202,15 @@ class _Collector:
             self._places.append(
                 chunk.places if isinstance(chunk.places, range) else np.array(chunk.places, np.int32)
             )
+        self._rows += len(chunk.places)
         self._failed += rows - len(chunk.places)
 
     def finish(self, name: str) -> Trace:
         if not self._parts:
-            raise TraceError("all of its requests failed" if self._failed else "it holds no requests")
+            failed = (
+                "all of its requests failed, by its error column; if that means something else, rename it"
+            )
+            raise TraceError(failed if self._failed else "it holds no requests")
         columns = {}
         for role in list(self._parts):
             parts = self._parts.pop(role)
@@ -167,6 +219,10 @@ class _Collector:
             role: times.collected() for role, times in self._times.items() if times.are_dates is not None
         }
         columns = moments | columns
+        notes = self._overlap(columns)
+        openers = join_turns(columns, notes) if "session" in columns else None
+        if "client_wait" in columns and "arrival" in columns:
+            columns["arrival"] = columns["arrival"] - columns["client_wait"]
 
         rows: Any = slice(None)
         total = len(columns["prompt_tokens"]) + self._failed
@@ -181,16 +237,31 @@ class _Collector:
         for role in columns:
             columns[role] = columns[role][rows]
         dropped = total - len(columns["prompt_tokens"])
-        notes = [f"dropped {dropped:,} of {total:,} requests that failed or have 0 tokens"] if dropped else []
+        if dropped:
+            notes.insert(0, f"dropped {dropped:,} of {total:,} requests that failed or have 0 tokens")
         unit = self._to_seconds(columns, rows, notes) if "arrival" in columns else None
-        if unit is None and (unread := [name for name in self._table.header if _TIME_LIKE.search(str(name))]):
+        format, hashes = self._table.layout.format, None
+        unread = [name for name in self._table.header if _TIME_LIKE.search(str(name))]
+        if unit is None and unread and format.name != NO_START_TIMES:
             notes.append(
                 f"its column {unread[0]!r} is not read; if it holds the arrivals, name it with columns="
             )
-        format, hashes = self._table.layout.format, None
         if self._id_lists:
-            hashes = gather(self._id_lists, np.arange(total - self._failed)[rows], format.hash_tokens)
-        return Trace(name, format.name, unit, columns, notes, hashes)
+            # A later turn's own ids do not begin its prompt; those of its session's first turn do.
+            holders = np.arange(self._rows) if openers is None else openers
+            is_native = unit in (None, "dates", format.unit)  # vLLM borrows Mooncake's names, not its blocks
+            hashes = gather(self._id_lists, holders[rows], format.hash_tokens if is_native else None)
+        return Trace(name, format.name, unit, columns, notes, hashes, *pacing(self._table, columns, notes))
+
+    def _overlap(self, columns: dict[str, np.ndarray]) -> list[str]:
+        starts = sorted({row for row, _ in self._files if row < self._rows})
+        if len(starts) < 2 or self._times["arrival"].are_dates is not False:
+            return []
+        firsts, lasts = (extreme.reduceat(columns["arrival"], starts) for extreme in (np.minimum, np.maximum))
+        order = np.lexsort((lasts, firsts))
+        if firsts.min() >= 1e9 or (firsts[order][1:] >= lasts[order][:-1]).all():
+            return []
+        return ["its files overlap in time, and are merged; if each has its own clock, read them one by one"]
 
     def _add_column(self, role: str, cells: Any) -> None:
         if role in _MOMENTS:
@@ -199,6 +270,8 @@ class _Collector:
             return self._id_lists.append(id_lists(cells))
         if role in CORE:
             values = self._numerals.lengths(cells)
+        elif role == "session":
+            values = numerals.as_numpy(numerals.as_text(cells))
         elif role in ("true_long", "predicted_long"):
             values = numerals.flags(cells)
         else:
@@ -215,27 +288,25 @@ class _Collector:
             gaps = np.diff(times.astype(float) / per_second)
             if gaps.max() > _LONGEST_GAP:
                 odd_one = gaps.argmax() + (gaps.argmax() + 1 >= len(times) / 2)
+                row = np.arange(self._rows)[rows][odd_one]
+                file = next(name for first, name in reversed(self._files) if first <= row)
                 raise TraceError(
-                    f"{self._where(np.concatenate(self._places)[rows][odd_one], 'arrival')}: this "
+                    f"{file}{self._where(np.concatenate(self._places)[row], 'arrival')}: this "
                     "time is over a year from its neighbour; do not mix epoch and relative "
                     "times, and check time_unit"
                 )
+        notes += doubts(times, bool(are_dates), None if self._options.time_unit else unit)
         times -= origin
         columns["arrival"] = times / per_second
         for role in set(TIMINGS) & set(columns):
             if role not in _MOMENTS:
-                columns[role] = (
-                    columns[role] / PER_SECOND[self._options.time_unit or "s" if are_dates else unit]
-                )
+                stated = duration_unit(self._table.header[self._table.layout.positions[role]])
+                usual = self._options.time_unit or "s" if are_dates else unit
+                columns[role] = columns[role] / PER_SECOND[stated or usual]
             elif self._times[role].are_dates == are_dates:
                 columns[role] = (columns[role] - origin) / per_second
             else:
                 raise TraceError(f"its arrival and {role} times should be both dates or both numbers")
-        if are_dates and (ties := np.count_nonzero(times[1:] == times[:-1])) > len(times) / 2:
-            notes.append(
-                f"{ties:,} of {len(times):,} times repeat the one before: if they were rounded, "
-                "these bursts are false"
-            )
         return "dates" if are_dates else unit
 
     def _where(self, place: int, role: str) -> str:
@@ -243,6 +314,20 @@ class _Collector:
             f"{self._table.place} {place}, column "
             f"{str(self._table.header[self._table.layout.positions[role]]).strip()!r}"
         )
+
+
+def _is_empty(cells: Any) -> np.ndarray:
+    return numerals.as_numpy(
+        pc.equal(numerals.as_text(cells), "") if cells.type == pa.string() else cells.is_null()
+    )
+
+
+def _filled(cells: Any, filler: Any) -> Any:
+    if filler is None or not (is_empty := _is_empty(cells)).any():
+        return cells
+    if is_empty.all():
+        return pa.repeat(filler, len(cells)) if isinstance(filler, pa.Scalar) else filler
+    return pc.if_else(is_empty, filler.cast(cells.type) if cells.type == pa.string() else filler, cells)
 
 
 def _keep(chunk: Chunk, mask: np.ndarray) -> Chunk:

@@ -31,9 +31,8 @@ def open_trace(workload: Workload, *, hashes: bool = False) -> Trace:
         if sum(column.nbytes for column in _arrays(trace)) < LARGE_BYTES:
             return trace
         return _mapped(f"{content_digest(trace)} {trace.notes} {trace.format}", lambda: trace)
-    path = locate(workload.trace)
-    status = path.stat()
-    identity = (str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    files = [(str(path.resolve()), path.stat()) for path in locate(workload.trace).paths]
+    identity = tuple((name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in files)
     return _open_file(workload.trace, identity, json.dumps(options), has_rate, hashes)
 
 
@@ -54,7 +53,7 @@ def _open_file(source: str, identity: tuple[Any, ...], options: str, has_rate: b
         return with_arrivals(read_trace(source, Options(*json.loads(options)), hashes=hashes), has_rate)
 
     key = f"{source} {identity} {options} {has_rate} {hashes}"
-    return read() if identity[1] < LARGE_BYTES else _mapped(key, read)
+    return read() if sum(file[1] for file in identity) < LARGE_BYTES else _mapped(key, read)
 
 
 def _mapped(key: str, read: Callable[[], Trace]) -> Trace:

@@ -1,7 +1,7 @@
 """Any container of requests as a header and chunks of Arrow columns."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,7 +10,11 @@ from qba_gym.workloads.traces.errors import TraceError
 from qba_gym.workloads.traces.formats import Layout, find_layout, unrecognised
 from qba_gym.workloads.traces.streams import check_rows
 
+_Run = TypeVar("_Run")
+
 CHUNK_ROWS = 1 << 17
+# Benchmarks save the gaps between a request's tokens, or each token's time.
+_OF_TOKENS: dict[str, Callable[[list[float]], float]] = {"decode_time": sum, "first_token": min}
 
 
 class Chunk(NamedTuple):
@@ -24,6 +28,7 @@ class Table(NamedTuple):
     chunks: Callable[[Iterable[str]], Iterable[Chunk]]  # for these roles
     place: str = "row"
     delimiter: str = ","
+    settings: Mapping[str, Any] = {}  # of a benchmark's run, by dotted path
 
 
 def layout_of(header: Sequence[Any], columns: Mapping[str, str]) -> Layout:
@@ -33,10 +38,20 @@ def layout_of(header: Sequence[Any], columns: Mapping[str, str]) -> Layout:
     return layout
 
 
+def only_run(runs: Sequence[_Run], number: int | None) -> _Run:
+    if number is not None and not 1 <= number <= len(runs):
+        raise TraceError(f"it has no run {number}; choose from 1 to {len(runs):,}")
+    return runs[(number or 1) - 1]
+
+
 def as_arrow(values: Any, role: str) -> Any:
     """Values of one type keep it. A mixture becomes text, which the cell parsers sort out."""
     try:
         array = pa.array(values, from_pandas=True)
+        if pa.types.is_list(array.type) and role in _OF_TOKENS:
+            return pa.array(
+                [_OF_TOKENS[role](times) if times else None for times in array.to_pylist()], pa.float64()
+            )
         if role == "hash_ids" or not pa.types.is_nested(array.type):
             return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
     except (pa.ArrowException, OverflowError, UnicodeError, TypeError, ValueError):
@@ -90,7 +105,8 @@ def from_parquet(source: Any, columns: Mapping[str, str]) -> Table:
             for batch in file.iter_batches(CHUNK_ROWS, columns=list(set(names.values()))):
                 check_rows(first + len(batch) - 1)
                 yield Chunk(
-                    {role: batch[name] for role, name in names.items()}, range(first, first + len(batch))
+                    {role: as_arrow(batch[name], role) for role, name in names.items()},
+                    range(first, first + len(batch)),
                 )
                 first += len(batch)
 

@@ -13,6 +13,7 @@ from qba_gym.workloads.traces.formats import Format
 from qba_gym.workloads.traces.numerals import Numerals, as_numpy, as_text, is_numeric, looks_numeric, require
 
 PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+YEARS = (1900, 2200)  # that a date in text may have
 
 _DAY_AND_MONTH = r"^(\d{1,2})[/.-] ?(\d{1,2})[/.-] ?(\d{4}|\d\d)\b,?"
 _MONTH = r"[A-Za-z]{3,9}\.?"
@@ -30,6 +31,7 @@ _TIDYING = (
 _NOT_A_DATE = "should be a date with a time, such as 2024-05-12 09:30:00.25"
 # Unix times of this century, in seconds and in milliseconds, that a unit would make absurd.
 _SUSPECT_STARTS = {"s": [(1e11, np.inf)], "ms": [(1.2e9, 2.5e9), (1e14, np.inf)]}
+_FLOOD_GAP_MS = 10
 
 
 class Times:
@@ -120,11 +122,37 @@ def unit_of(format: Format, numbers: np.ndarray) -> str:
     if format.unit is None:
         raise OptionNeededError(f"its times are numbers in an unknown unit; {remedy} (or save them as dates)")
     is_suspect = any(low <= numbers.min() <= high for low, high in _SUSPECT_STARTS.get(format.unit, ()))
-    if is_suspect or (format.whole_times and (numbers % 1).any()):
+    # vLLM's timed traces have Mooncake's names, in seconds. Taken for milliseconds, they are a flood.
+    is_flood = format.unit == "ms" and numbers[-1] - numbers[0] < _FLOOD_GAP_MS * (len(numbers) - 1)
+    if is_suspect or ((format.whole_times or is_flood) and (numbers % 1).any()):
         raise OptionNeededError(
             f"{format.name} times are in {format.unit}, but these look like another unit; {remedy}"
         )
     return format.unit
+
+
+def doubts(times: np.ndarray, are_dates: bool, assumed_unit: str | None) -> list[str]:
+    """What the user should know about these ordered times."""
+    ties, first = np.count_nonzero(times[1:] == times[:-1]), float(times[0])
+    if are_dates and ties > len(times) / 2:
+        return [
+            f"{ties:,} of {len(times):,} times repeat the one before: if they were rounded, "
+            "these bursts are false"
+        ]
+    if (
+        not are_dates
+        and ties
+        and first >= 1e9
+        and all(float(f"{time:.5e}") == time for time in np.unique(times))
+    ):
+        return [
+            f"its times have six digits at most, as in {first:.2E}, so {ties:,} of {len(times):,} "
+            "repeat the one before: a spreadsheet has probably rounded them; "
+            "export them again with every digit"
+        ]
+    if assumed_unit == "ms" and len(times) >= 100 and 0 < times[-1] - first < len(times):
+        return ["read as ms, its times give over 1,000 requests a second; settle the unit with time_unit="]
+    return []
 
 
 def _refuse_if_year_first(year_first: pd.Series, others: Iterable[pd.Series]) -> None:
@@ -156,4 +184,4 @@ def _parse(text: pd.Series) -> pd.Series:
 
 
 def _in_nanoseconds(times: pd.Series) -> pd.Series:
-    return times.where(times.dt.year.between(1900, 2200)).dt.as_unit("ns")
+    return times.where(times.dt.year.between(*YEARS)).dt.as_unit("ns")
