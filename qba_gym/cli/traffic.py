@@ -25,14 +25,18 @@ from qba_gym.cli.options import (
 
 
 def trace(
-    file: Annotated[str, typer.Argument(help="A request log, or azure2023-conv or azure2023-code.")],
+    file: Annotated[
+        str,
+        typer.Argument(help="A request log, a folder or glob of them, or azure2023-conv or azure2023-code."),
+    ],
     columns: Columns = None,
     time_unit: TimeUnit = None,
     day_first: DayFirst = None,
     decimal: Decimal = None,
     scenario: Annotated[
-        str, typer.Option(help="The preset or TOML file whose engine to compare with.")
-    ] = "paper",
+        str | None,
+        typer.Option(help="The preset or TOML file whose engine to compare with.  [default: paper]"),
+    ] = None,
     engine: Annotated[
         list[str] | None,
         typer.Option(metavar="KEY=VALUE", help="Set the engine, as in kv_capacity=40000. Repeatable."),
@@ -44,18 +48,27 @@ def trace(
     """Describe a request log, and suggest a load to suit an engine."""
     from qba_gym.evaluation import plots, trace_report
     from qba_gym.scenario import resolve
-    from qba_gym.workloads.traces import public, reading
+    from qba_gym.workloads.traces import errors, formats, public, reading, timings
 
     plot = plot and plots.check_plot_path(plot, overwrite)
-    resolved = resolve(scenario, engine=options.parse_settings(engine or ()))
-    read = reading.read_trace(
-        file, reading.Options(assignments(columns) or None, time_unit, day_first, decimal)
-    )
+    resolved = resolve(scenario or "paper", engine=options.parse_settings(engine or ()))
+    how = reading.Options(assignments(columns) or None, time_unit, day_first, decimal)
+    read = measured = None
+    try:
+        read = reading.read_trace(file, how, timings=True)
+        if not {"ttft", "first_token"}.isdisjoint(read.columns) and read.format != formats.NO_START_TIMES:
+            measured = trace_report.describe_server(timings.as_measured(read))
+    except errors.TraceError as error:  # bad timings leave the rest worth describing
+        read = read or reading.read_trace(file, how)
+        read.notes.append(f"its timings are not used ({str(error).removeprefix(f'{read.name}: ')})")
     if read.notes:
         warnings.warn(f"{read.name}: {'; '.join(read.notes)}", stacklevel=1)
-    report = trace_report.describe(read, resolved) | (
-        {"credit": public.CREDIT} if file in public.PUBLIC else {}
-    )
+    report = trace_report.describe(read, resolved) | {
+        "measured": measured,
+        "engine": " with ".join([scenario or "paper", *([", ".join(engine)] if engine else [])]),
+        "engine_is_assumed": not (scenario or engine),
+    }
+    report |= {"credit": public.CREDIT} if file in public.PUBLIC else {}
     output.print_json(report) if as_json else output.print_table(
         ["", ""], _trace_rows(report, trace_report.TARGET_LOAD)
     )
@@ -85,12 +98,19 @@ def _trace_rows(report: dict[str, Any], target_load: float) -> list[tuple[str, s
         rows.append(
             (name.replace("_", " "), "  ".join(f"{key} {value:,.0f}" for key, value in report[name].items()))
         )
-    if "rate" in report:
+    if report["clients"]:
+        rows.append(("closed loop", f"at most {report['clients']} in flight, so the server set the pace"))
+    if measured := report["measured"]:
+        rows += _server_rows(measured)
+    advice = " (assumed; give yours with --scenario, which calibrate --out writes)"
+    rows.append(("engine", report["engine"] + advice * report["engine_is_assumed"]))
+    # Beside a real server's timings, the load on an engine that nobody chose would mislead.
+    if "rate" in report and not (measured and report["engine_is_assumed"]):
         load = report["offered_load"]
         rows.append(
             (
                 "offered load",
-                f"{load:.1%} of what the engine can serve"
+                f"{load:.1%} of what that engine can serve"
                 if load
                 else "some requests can never fit as they are",
             )
@@ -98,9 +118,20 @@ def _trace_rows(report: dict[str, Any], target_load: float) -> list[tuple[str, s
     rate, scale = report["suggested"]["rate"], report["suggested"]["token_scale"]
     if rate:
         rows.append(
-            ("suggested", f"--rate {rate:g} --workload token_scale={scale:g}  (about {target_load:.0%} load)")
+            (
+                "suggested",
+                f"--rate {rate:g} --workload token_scale={scale:g}  (about {target_load:.0%} load on it)",
+            )
         )
     return rows + ([("credit", report["credit"])] if "credit" in report else [])
+
+
+def _server_rows(measured: dict[str, Any]) -> list[tuple[str, str]]:
+    shown = {name: output.number(value) for name, value in measured.items() if name != "overloaded"}
+    means = "finished {finished_rate} requests/s; mean TTFT {mean_ttft} s, mean latency {mean_latency} s"
+    trend = "median TTFT went from {early_ttft} s in the first quarter to {late_ttft} s in the last"
+    verdict = {True: "overloaded: ", False: "no growing backlog: ", None: ""}[measured["overloaded"]]
+    return [("measured", means.format(**shown)), ("logged server", verdict + trend.format(**shown))]
 
 
 def calibrate(

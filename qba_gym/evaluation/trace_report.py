@@ -22,12 +22,15 @@ from qba_gym.workloads.traces.reading import Trace
 TARGET_LOAD = 0.9
 _SAMPLE = 5000
 _PLOTTED = 1_000_000
+_MIN_QUARTER = 5  # requests
+_FALLING_BEHIND = 0.05  # seconds of extra wait for each second of the log
 
 
 def describe(trace: Trace, scenario: Scenario) -> dict[str, Any]:
     columns = trace.columns
     count = len(columns["prompt_tokens"])
     report: dict[str, Any] = {"format": trace.format, "time_unit": trace.unit, "requests": count}
+    report["clients"] = trace.clients
     if "arrival" in columns:
         gaps, span = np.diff(columns["arrival"]), float(columns["arrival"][-1])
         report |= {"span": span, "tied_share": float((gaps == 0).sum() / max(len(gaps), 1))}
@@ -49,6 +52,23 @@ def describe(trace: Trace, scenario: Scenario) -> dict[str, Any]:
     as_it_is = _sample_saturation(trace, scenario, 1.0, None)
     report["offered_load"] = report["rate"] / as_it_is if as_it_is and "rate" in report else None
     return report
+
+
+def describe_server(run: Trace) -> dict[str, Any]:
+    """How the server of a measured run fared. It was overloaded if TTFT kept growing."""
+    arrival, finish = run.columns["arrival"], run.columns["finish"]
+    ttft, quarter = run.columns["first_token"] - arrival, max(len(arrival) // 4, 1)
+    early, late = (float(np.median(part)) for part in (ttft[:quarter], ttft[-quarter:]))
+    elapsed = float(np.median(arrival[-quarter:]) - np.median(arrival[:quarter]))
+    can_tell = run.clients is None and quarter >= _MIN_QUARTER and elapsed > 0
+    return {
+        "finished_rate": len(arrival) / float(finish.max()),
+        "mean_ttft": float(ttft.mean()),
+        "mean_latency": float((finish - arrival).mean()),
+        "early_ttft": early,
+        "late_ttft": late,
+        "overloaded": late > 2 * early and late - early > _FALLING_BEHIND * elapsed if can_tell else None,
+    }
 
 
 def _suitable_scale(trace: Trace, scenario: Scenario) -> float:
