@@ -166,6 +166,11 @@ def test_each_tools_output_is_a_trace_and_a_measured_run(shared, name, rows, pro
     assert ttft.mean() == pytest.approx(mean_ttft, abs=1e-5)
 
 
+@pytest.mark.parametrize("blank", ["", "NaN", "n/a", None])
+def test_a_blank_timing_drops_its_request(blank):
+    assert measured(turns([0, 9], ttft=["50", blank], latency=900))[1].tolist() == [0.05]
+
+
 def test_inference_perf_with_failed_and_unstreamed_requests(saved):
     def request(start, times, error=None):
         response = None if error else {"output_tokens": 2, "output_token_times": times}
@@ -188,10 +193,12 @@ def test_guidellm_runs_failures_and_samples(saved):
         load_trace(f"{path}#2")
 
 
-@pytest.mark.parametrize(("clients", "starts"), [(2, [0, 0, 1, 2]), (None, [0, 0, 0, 0])])
+@pytest.mark.parametrize(
+    ("clients", "starts"), [(2, [0, 0, 1, 2]), ("2.0", [0, 0, 1, 2]), (None, [0, 0, 0, 0])]
+)
 def test_an_unpaced_sglang_run_gives_its_start_times(saved, clients, starts):
     run = {"request_rate": np.inf, "max_concurrency": clients, "input_lens": [9] * 4, "output_lens": [2] * 4}
-    run |= {"ttfts": [0.5] * 4, "itls": [[0.5], [2.5], [0.5], []]}
+    run |= {"ttfts": [0.5] * 4, "itls": [["0.5"], ["2.5"], ["0.5"], []]}
     assert measured(saved(run))[0].columns["arrival"].tolist() == starts
 
 

@@ -36,9 +36,10 @@ from qba_gym.workloads.traces.tables import Chunk, Table, from_frame, from_parqu
 from qba_gym.workloads.traces.times import PER_SECOND, Times, doubts, unit_of
 
 _MOMENTS = ("arrival", "first_token", "finish")
+_EMPTY = r"^(|none|null|nan|n/?a|-)$"
 _NO_ERROR = (
-    r"^(|0|2\d\d)([.,]0+)?( ?ok)?$"
-    r"|^(false|no|none|null|nan|n/?a|-|\{\}|\[\]|success(ful)?|succeeded|completed?)$"
+    rf"{_EMPTY}|^(0|2\d\d)([.,]0+)?( ?ok)?$"
+    r"|^(false|no|\{\}|\[\]|success(ful)?|succeeded|completed?)$"
 )
 _TIME_LIKE = re.compile(r"time|date|arriv|created|start|sent|_at$|(^|_)ts?$", re.IGNORECASE)
 _LONGEST_GAP = 365 * 86_400
@@ -316,10 +317,14 @@ class _Collector:
         )
 
 
+def _is_text(cells: Any) -> bool:
+    return cells.type in (pa.string(), pa.large_string())
+
+
 def _is_empty(cells: Any) -> np.ndarray:
-    return numerals.as_numpy(
-        pc.equal(numerals.as_text(cells), "") if cells.type == pa.string() else cells.is_null()
-    )
+    if not _is_text(cells):
+        return numerals.as_numpy(cells.is_null(nan_is_null=True))
+    return numerals.as_numpy(pc.match_substring_regex(numerals.as_text(cells), _EMPTY, ignore_case=True))
 
 
 def _filled(cells: Any, filler: Any) -> Any:
@@ -327,7 +332,7 @@ def _filled(cells: Any, filler: Any) -> Any:
         return cells
     if is_empty.all():
         return pa.repeat(filler, len(cells)) if isinstance(filler, pa.Scalar) else filler
-    return pc.if_else(is_empty, filler.cast(cells.type) if cells.type == pa.string() else filler, cells)
+    return pc.if_else(is_empty, filler.cast(cells.type) if _is_text(cells) else filler, cells)
 
 
 def _keep(chunk: Chunk, mask: np.ndarray) -> Chunk:

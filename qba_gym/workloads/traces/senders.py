@@ -1,5 +1,7 @@
 """What a log says of how its requests were sent: in sessions, or by a closed loop."""
 
+import re
+
 import numpy as np
 import pandas as pd
 
@@ -13,10 +15,12 @@ _UNPACED = ("synchronous", "concurrent", "throughput")  # GuideLLM's strategies 
 def pacing(table: Table, columns: dict[str, np.ndarray], notes: list[str]) -> tuple[int | None, bool]:
     """The clients of a closed loop, and whether every request was due at the start."""
     format, settings = table.layout.format, table.settings
-    clients, rate = settings.get(plain(format.clients)), settings.get(plain(format.rate))
+    limit, rate = settings.get(plain(format.clients)), settings.get(plain(format.rate))
+    whole = re.fullmatch(r"(\d{1,9})(\.0*)?", str(limit))
+    clients = int(whole[1]) if whole else 0
     at_once = rate in ("inf", np.inf)
     waited = "client_wait" in columns and columns["client_wait"].max() > _NO_WAIT
-    is_limited = isinstance(clients, int) and 0 < clients < len(columns["prompt_tokens"])
+    is_limited = 0 < clients < len(columns["prompt_tokens"])
     if not (is_limited and (waited or at_once or rate in _UNPACED)):
         return None, at_once
     if "arrival" in columns and "ttft" in table.layout.positions:

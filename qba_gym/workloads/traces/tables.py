@@ -14,7 +14,7 @@ _Run = TypeVar("_Run")
 
 CHUNK_ROWS = 1 << 17
 # Benchmarks save the gaps between a request's tokens, or each token's time.
-_OF_TOKENS: dict[str, Callable[[list[float]], float]] = {"decode_time": sum, "first_token": min}
+_OF_TOKENS: dict[str, Callable[[Iterable[float]], float]] = {"decode_time": sum, "first_token": min}
 
 
 class Chunk(NamedTuple):
@@ -50,7 +50,8 @@ def as_arrow(values: Any, role: str) -> Any:
         array = pa.array(values, from_pandas=True)
         if pa.types.is_list(array.type) and role in _OF_TOKENS:
             return pa.array(
-                [_OF_TOKENS[role](times) if times else None for times in array.to_pylist()], pa.float64()
+                [_OF_TOKENS[role](map(float, times)) if times else None for times in array.to_pylist()],
+                pa.float64(),
             )
         if role == "hash_ids" or not pa.types.is_nested(array.type):
             return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
