@@ -226,17 +226,23 @@ def given_settings(section: str, given: Any) -> Mapping[str, Any]:
     return given or {}
 
 
+def _names_files(trace: Any, folder: Path) -> bool:
+    """Whether a trace is a file, a folder, a glob or one run of a file, rather than a public trace's name."""
+    return isinstance(trace, str) and ((folder / as_path(trace)).exists() or bool(set(trace) & set("*?[#")))
+
+
 def from_file_data(data: Mapping[str, Any], path: Path) -> Scenario:
     """The scenario in a parsed file, whose relative paths start at that file's folder."""
 
-    def beside(name: Any) -> Any:
+    def beside(name: Any, is_path: bool = False) -> Any:
         # A bare word that is no file here names a preset or a public trace.
         is_file = isinstance(name, str) and (Path(name).suffix or (path.parent / name).is_file())
-        return os.fspath(path.parent.absolute() / as_path(name)) if is_file else name
+        return os.fspath(path.parent.absolute() / as_path(name)) if is_file or is_path else name
 
     data = dict(data)
     if isinstance(data.get("workload"), dict) and "trace" in data["workload"]:
-        data["workload"] = {**data["workload"], "trace": beside(data["workload"]["trace"])}
+        trace = data["workload"]["trace"]
+        data["workload"] = {**data["workload"], "trace": beside(trace, _names_files(trace, path.parent))}
     try:
         return resolve(beside(data.pop("scenario", "paper")), **data)
     except InputError as error:
@@ -258,7 +264,7 @@ def as_plain_data(scenario: Scenario) -> dict[str, Any]:
         return "none" if value is None else list(value) if isinstance(value, tuple) else value
 
     data = plain(scenario)
-    if trace is not None and as_path(trace).is_file():
+    if trace is not None and _names_files(trace, Path()):
         data["workload"]["trace"] = os.fspath(as_path(trace).absolute())
     return data
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from qba_gym import TraceError, calibrate, load_trace
-from qba_gym.scenario import Workload
+from qba_gym.scenario import Workload, resolve
 from qba_gym.workloads.traces import shared as cache
 from qba_gym.workloads.traces.reading import Options, read_trace
 from qba_gym.workloads.traces.timings import as_measured
@@ -232,6 +232,17 @@ def test_a_folder_a_glob_and_partitioned_parquet_are_one_trace(tmp_path):
         (daily / "c.csv").write_text(text)
         with pytest.raises(TraceError, match=message):
             load_trace(daily)
+
+
+@pytest.mark.parametrize("name", ["logs", "logs/*", "logs/result.json#2"])
+def test_a_saved_scenario_still_finds_a_folder_a_glob_or_a_run(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "logs").mkdir()
+    resolve(workload={"trace": name}).save("logs/saved.toml")
+    (tmp_path / "typed.toml").write_text(f'[workload]\ntrace = "{name}"')
+    monkeypatch.chdir("logs")
+    for file in ("saved.toml", str(tmp_path / "typed.toml")):
+        assert resolve(file).workload.trace == str(tmp_path / name)
 
 
 def test_the_cache_file_is_closed_before_it_is_renamed(monkeypatch):
