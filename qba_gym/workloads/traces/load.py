@@ -9,6 +9,7 @@ import pandas as pd
 
 from qba_gym.workloads.requests import side_stream
 from qba_gym.workloads.traces.errors import OptionNeededError, TraceError
+from qba_gym.workloads.traces.formats import NO_START_TIMES
 from qba_gym.workloads.traces.reading import Options, Trace, read_trace
 
 
@@ -20,26 +21,31 @@ def load_trace(
     rate: float | None = None,
     day_first: bool | None = None,
     decimal: str | None = None,
+    hash_ids: bool = False,
 ) -> pd.DataFrame:
-    """Read a request log: a file, a DataFrame, or "azure2023-conv" or "azure2023-code".
+    """Read a request log: a file, a folder, a glob, a DataFrame, or "azure2023-conv" or "azure2023-code".
 
     Returns `arrival` (seconds, from 0, in order), `prompt_tokens` and `response_tokens`, and `true_long`,
     `predicted_long` and `predicted_tokens` if the log has them. Failed requests are dropped, with a warning.
 
     `columns` maps those names to the log's own. `time_unit` ("s", "ms", "us" or "ns"), `day_first` and
     `decimal` ("." or ",") settle what the format does not. `rate`, in requests a second, stretches or
-    compresses the times, or gives Poisson arrivals to a log without any. Raises `TraceError`.
+    compresses the times, or gives Poisson arrivals to a log without any. `hash_ids=True` adds that column,
+    with an array of block ids for each request, if the log has it. Raises `TraceError`.
     """
     if rate is not None and (isinstance(rate, bool | str) or not 1e-6 <= rate <= 1e9):
         raise TraceError(f"rate must be a positive number of requests a second, not {rate!r}")
     trace = with_arrivals(
-        read_trace(source, Options(columns, time_unit, day_first, decimal)), rate is not None
+        read_trace(source, Options(columns, time_unit, day_first, decimal), hashes=hash_ids), rate is not None
     )
     if rate is not None:
         trace.columns["arrival"] = at_rate(trace.columns["arrival"], rate)
     if trace.notes:
         warnings.warn(f"{trace.name}: {'; '.join(trace.notes)}", stacklevel=2)
-    return pd.DataFrame(trace.columns, copy=False)
+    frame = pd.DataFrame(trace.columns, copy=False)
+    if trace.hashes is not None:
+        frame["hash_ids"] = trace.hashes.as_lists().to_pandas()
+    return frame
 
 
 def with_arrivals(trace: Trace, has_rate: bool) -> Trace:
@@ -47,6 +53,10 @@ def with_arrivals(trace: Trace, has_rate: bool) -> Trace:
     if "arrival" in trace.columns:
         return trace
     if not has_rate:
+        if trace.format == NO_START_TIMES:
+            raise TraceError(
+                f"{trace.name}: it is detailed, but has no start times; give a rate in requests a second"
+            )
         raise OptionNeededError(
             f"{trace.name}: it has lengths but no known time column; give a rate in requests a "
             "second, or name "

@@ -1,15 +1,20 @@
 """Any container of requests as a header and chunks of Arrow columns."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from qba_gym.workloads.traces.errors import TraceError
 from qba_gym.workloads.traces.formats import Layout, find_layout, unrecognised
 from qba_gym.workloads.traces.streams import check_rows
 
+_Run = TypeVar("_Run")
+
 CHUNK_ROWS = 1 << 17
+# Benchmarks save the gaps between a request's tokens, or each token's time.
+_OF_TOKENS: dict[str, Callable[[Iterable[float]], float]] = {"decode_time": sum, "first_token": min}
 
 
 class Chunk(NamedTuple):
@@ -23,6 +28,7 @@ class Table(NamedTuple):
     chunks: Callable[[Iterable[str]], Iterable[Chunk]]  # for these roles
     place: str = "row"
     delimiter: str = ","
+    settings: Mapping[str, Any] = {}  # of a benchmark's run, by dotted path
 
 
 def layout_of(header: Sequence[Any], columns: Mapping[str, str]) -> Layout:
@@ -32,14 +38,28 @@ def layout_of(header: Sequence[Any], columns: Mapping[str, str]) -> Layout:
     return layout
 
 
-def as_arrow(values: Any) -> Any:
+def only_run(runs: Sequence[_Run], number: int | None) -> _Run:
+    if number is not None and not 1 <= number <= len(runs):
+        raise TraceError(f"it has no run {number}; choose from 1 to {len(runs):,}")
+    return runs[(number or 1) - 1]
+
+
+def as_arrow(values: Any, role: str) -> Any:
     """Values of one type keep it. A mixture becomes text, which the cell parsers sort out."""
     try:
         array = pa.array(values, from_pandas=True)
-        if not pa.types.is_nested(array.type):
+        if pa.types.is_list(array.type) and role in _OF_TOKENS:
+            return pa.array(
+                [_OF_TOKENS[role](map(float, times)) if times else None for times in array.to_pylist()],
+                pa.float64(),
+            )
+        if role == "hash_ids" or not pa.types.is_nested(array.type):
             return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
     except (pa.ArrowException, OverflowError, UnicodeError, TypeError, ValueError):
-        pass
+        if role == "hash_ids":
+            raise TraceError(
+                "its hash_ids should all be lists of 64-bit whole numbers; correct them"
+            ) from None
     return pa.array(
         [None if value is None else str(value)[:200].encode(errors="replace") for value in values],
         pa.string(),
@@ -54,7 +74,9 @@ def from_columns(
     layout = layout_of(header, columns)
 
     def chunks(roles: Iterable[str]) -> Iterable[Chunk]:
-        yield Chunk({role: as_arrow(column_at(layout.positions[role])) for role in roles}, range(1, rows + 1))
+        yield Chunk(
+            {role: as_arrow(column_at(layout.positions[role]), role) for role in roles}, range(1, rows + 1)
+        )
 
     return Table(header, layout, chunks)
 
@@ -84,7 +106,8 @@ def from_parquet(source: Any, columns: Mapping[str, str]) -> Table:
             for batch in file.iter_batches(CHUNK_ROWS, columns=list(set(names.values()))):
                 check_rows(first + len(batch) - 1)
                 yield Chunk(
-                    {role: batch[name] for role, name in names.items()}, range(first, first + len(batch))
+                    {role: as_arrow(batch[name], role) for role, name in names.items()},
+                    range(first, first + len(batch)),
                 )
                 first += len(batch)
 
