@@ -16,6 +16,8 @@ import numba
 import numpy as np
 from numba.extending import intrinsic, overload
 
+from qba_gym._errors import CompileError
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 Record = Any  # one element of a structured array, whose fields compiled code reads as attributes
 Array = Any
@@ -153,7 +155,7 @@ def _sources_digest() -> bytes:
 
 def _compile(function: Callable[..., Any], signature: tuple[Any, ...]) -> Callable[..., Any]:
     if numba.config.DISABLE_JIT:
-        raise RuntimeError("qba-gym's engine runs only as compiled code; unset NUMBA_DISABLE_JIT")
+        raise CompileError("qba-gym's engine runs only as compiled code; unset NUMBA_DISABLE_JIT")
     # Numba names cache files after the function, and misses changes to callees in other files.
     key = hashlib.sha256(_sources_digest() + repr((signature, numba.config.BOUNDSCHECK)).encode())
     function.__qualname__ = f"{function.__name__}_{key.hexdigest()[:12]}"
@@ -163,7 +165,7 @@ def _compile(function: Callable[..., Any], signature: tuple[Any, ...]) -> Callab
         _say_compiling()
         return _entry_point(numba.njit(function, **_OPTIONS), signature)
     except Exception as error:
-        raise RuntimeError(
+        raise CompileError(
             f"qba-gym's engine does not compile with Numba {numba.__version__}; run: pip install '{_TESTED}'"
         ) from error
 

@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class MissingExtraError(ModuleNotFoundError):
     """An optional dependency is not installed. The message says how to install it."""
+
+
+class CompileError(RuntimeError):
+    """This Numba, as it is set up, cannot compile the engine. The message says what to change."""

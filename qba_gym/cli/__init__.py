@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import qba_gym
-from qba_gym._errors import InputError, MissingExtraError
+from qba_gym._errors import CompileError, InputError, MissingExtraError
 from qba_gym.cli import experiments, policies, timeline, traffic
 from qba_gym.workloads.traces.errors import OptionNeededError
 
@@ -64,7 +64,7 @@ def main() -> None:
             app()
         except OptionNeededError as error:
             sys.exit(f"error: {error}{_READING_OPTIONS}")
-        except (InputError, MissingExtraError) as error:
+        except (CompileError, InputError, MissingExtraError) as error:
             sys.exit(f"error: {error}")
         except OSError as error:
             sys.exit(f"error: {str(error).removeprefix(f'[Errno {error.errno}] ')}")
