@@ -1,11 +1,12 @@
 """Reading settings files, and writing results so that no file is ever half-written or lost."""
 
 import contextlib
+import itertools
 import json
 import os
 import secrets
 import tomllib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,10 @@ from qba_gym._errors import InputError
 PathLike = str | os.PathLike[str]
 
 _MAX_SETTINGS_BYTES = 16 << 20
+
+
+class _NewPath(type(Path())):  # type: ignore[misc]
+    """A name that was free when it was checked. `replacing` spares a file that has taken it since."""
 
 
 def as_path(path: PathLike) -> Path:
@@ -72,16 +77,23 @@ def check_version(stored: Mapping[str, Any], newest: int, path: Path) -> None:
 
 
 def check_new(path: PathLike, overwrite: bool = False) -> Path:
-    """Fail now, before any long work, if `path` could not be written or would replace a file."""
+    """Fail now, before any long work, if `path` could not be written or would replace a file.
+
+    Without `overwrite`, writing to the returned path never replaces a file that appears in the meantime.
+    """
+    if isinstance(path, _NewPath):  # the work is done by now, and a refusal would lose it
+        return path
     path = as_path(path)
     if path.is_dir():
         raise InputError(f"{path} is a folder; give a file name")
-    if path.exists() and not overwrite:
+    if os.path.lexists(path) and not overwrite:
         raise InputError(f"{path} already exists; choose another name, or ask to overwrite it")
-    nearest = next(folder for folder in path.absolute().parents if folder.exists())
+    nearest = next(folder for folder in path.absolute().parents if os.path.lexists(folder))
+    if not nearest.exists():
+        raise InputError(f"cannot write {path}: {nearest} is a link to nothing; mend it, or write elsewhere")
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"cannot write {path}: {nearest} is not a writable folder")
-    return path
+    return path if overwrite else _NewPath(path)
 
 
 @contextlib.contextmanager
@@ -105,9 +117,41 @@ def replacing(path: Path) -> Iterator[Path]:
             yield scratch
             with scratch.open("rb+") as file:
                 os.fsync(file.fileno())
-            scratch.replace(path)
+            if not isinstance(path, _NewPath):
+                scratch.replace(path)
+            elif not _take_name(scratch, path):
+                others = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+                kept = next(other for other in others if _take_name(scratch, other))
+                raise InputError(
+                    f"something else wrote {path} during this run, so this run's result is in {kept}"
+                )
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def _take_name(scratch: Path, path: Path) -> bool:
+    """Give the scratch file this name, unless another file has it."""
+    try:
+        try:
+            os.link(scratch, path)
+        except OSError:  # the name is taken, or this file system has no hard links
+            path.touch(exist_ok=False)
+            scratch.replace(path)
+    except FileExistsError:
+        return False
+    return True
+
+
+def write_each(writes: Iterable[Callable[[], object]]) -> None:
+    """Write all of a run's outputs before any refusal is raised, so that one refusal loses no other."""
+    refusals = []
+    for write in writes:
+        try:
+            write()
+        except InputError as refusal:
+            refusals.append(str(refusal))
+    if refusals:
+        raise InputError("; ".join(refusals))
 
 
 def write_file(path: Path, content: str | bytes) -> None:
