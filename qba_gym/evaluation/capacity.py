@@ -13,11 +13,12 @@ from qba_gym._checks import real_number
 from qba_gym._errors import InputError
 from qba_gym.evaluation.comparison import interval
 from qba_gym.evaluation.measuring import measure
+from qba_gym.evaluation.preflight import check_runnable
 from qba_gym.evaluation.repeats import samples_of, warn_of_repeats
 from qba_gym.evaluation.saturation import saturation_rate
 from qba_gym.evaluation.simulation import check_seeds
 from qba_gym.policies.agent import as_policy
-from qba_gym.scenario import resolve
+from qba_gym.scenario import Scenario, given_settings, resolve
 from qba_gym.workloads.requests import REPORTING_SEEDS
 from qba_gym.workloads.source import Source
 
@@ -65,9 +66,10 @@ def capacity(
     """The highest rate at which mean `slo_attainment` is at least `target`. The SLO is `objective.slo`."""
     policy, seeds, target = as_policy(policy), check_seeds(seeds), real_number("target", target, 1e-6, 1)
     base = resolve(**scenario)
-    if base.objective.slo is None:
-        raise InputError("capacity needs an SLO; set objective.slo, such as {'ttft': 2.0, 'tpot': 0.05}")
-    flooded = Source(resolve(base, workload={"rate": _FLOOD_RATE}))
+    flooded = flooded_source(base)
+    if given_settings("workload", scenario.get("workload")).get("rate") not in (None, "none"):
+        warnings.warn("workload.rate has no effect, since capacity searches over rates", stacklevel=2)
+    check_runnable([policy], flooded, seeds)
     warn_of_repeats(flooded, seeds)
     samples, saturation = samples_of(flooded, seeds), saturation_rate(policy, flooded, seeds)
 
@@ -84,6 +86,13 @@ def capacity(
     low = _highest(lambda rate: attainment(rate)[1] >= target, saturation)
     high = _highest(lambda rate: attainment(rate)[2] >= target, saturation)
     return Capacity(rate, min(low, rate), max(high, rate), saturation, target)
+
+
+def flooded_source(scenario: Scenario) -> Source:
+    """Where the search begins: the scenario's requests, all at once."""
+    if scenario.objective.slo is None:
+        raise InputError("capacity needs an SLO; set objective.slo, such as {'ttft': 2.0, 'tpot': 0.05}")
+    return Source(resolve(scenario, workload={"rate": _FLOOD_RATE}))
 
 
 def _highest(attains: Callable[[float], bool], saturation: float) -> float:

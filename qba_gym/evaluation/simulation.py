@@ -1,6 +1,7 @@
 """Running policies: one episode in detail, or many into a table."""
 
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,6 +12,7 @@ from qba_gym.baselines.base import Baseline
 from qba_gym.engine.metrics import METRICS, SLO_METRICS
 from qba_gym.engine.simulator import Simulator
 from qba_gym.evaluation.measuring import measure
+from qba_gym.evaluation.preflight import check_runnable
 from qba_gym.evaluation.repeats import warn_of_repeats
 from qba_gym.policies.agent import Policy, as_policy
 from qba_gym.policies.playing import run_episodes
@@ -116,6 +118,7 @@ def tabulate(
     source: Source,
     on_episode: Callable[[], None] = lambda: None,
 ) -> "pd.DataFrame":
+    check_runnable(itertools.chain(*policies.values()), source, seeds)
     warn_of_repeats(source, seeds)
     rows = []
     for name, runs in policies.items():
@@ -179,9 +182,10 @@ def _name_of(policy: Policy) -> str:
 def check_seeds(seeds: Iterable[int]) -> list[int]:
     if not isinstance(seeds, Iterable):
         raise InputError(f"seeds must be a list or a range, such as range(42, 142), not {seeds!r}")
-    checked = [check_seed(seed) for seed, _ in zip(seeds, range(MAX_SEEDS + 1), strict=False)]
-    if not 0 < len(checked) <= MAX_SEEDS:
+    listed = list(itertools.islice(seeds, MAX_SEEDS + 1))
+    if not 0 < len(listed) <= MAX_SEEDS:
         raise InputError(f"give from 1 to {MAX_SEEDS:,} seeds")
+    checked = [check_seed(seed) for seed in listed]
     if len(set(checked)) < len(checked):
         raise InputError("seeds has repeats, which would count one workload twice; give each seed once")
     return checked

@@ -1,5 +1,6 @@
 """True classes, and what the predictor makes of them."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,13 @@ from qba_gym._errors import InputError
 from qba_gym._quantiles import quantiles
 from qba_gym.scenario import Predictor, Scenario
 from qba_gym.workloads.requests import Requests, draw_setting, side_stream
+
+_MANY = 100  # among fewer requests, a fair predictor may fall short of all by chance
+
+
+def are_labels(predicted: np.ndarray, response: np.ndarray) -> bool:
+    """Whether predictions that should be lengths are labels or probabilities."""
+    return bool(predicted.max() <= 1 < response.max())
 
 
 def label(scenario: Scenario, seed: int, columns: dict[str, np.ndarray], uniforms: np.ndarray) -> Requests:
@@ -37,13 +45,13 @@ def label(scenario: Scenario, seed: int, columns: dict[str, np.ndarray], uniform
 
 def _predict_tokens(predictor: Predictor, seed: int, prompt: np.ndarray, response: np.ndarray) -> Any:
     if predictor.function is not None:
-        return _call(predictor.function, prompt)
+        return _call(predictor.function, prompt, response)
     if predictor.log_error is not None:
         return response * side_stream(seed, "log_error").lognormal(0, predictor.log_error, len(response))
     return None
 
 
-def _call(function: Callable[..., Any], prompt: np.ndarray) -> np.ndarray:
+def _call(function: Callable[..., Any], prompt: np.ndarray, response: np.ndarray) -> np.ndarray:
     result = function(prompt.copy())
     try:
         tokens = np.array(result, dtype=float)
@@ -55,4 +63,15 @@ def _call(function: Callable[..., Any], prompt: np.ndarray) -> np.ndarray:
         )
     if not (np.isfinite(tokens) & (tokens >= 0)).all():
         raise InputError("predictor.function returned a negative, infinite or NaN length; clip its result")
+    if are_labels(tokens, response):
+        raise InputError(
+            "predictor.function must return response lengths in tokens, but it gave only values from 0 to 1, "
+            "like labels or probabilities; turn them into lengths, as in np.where(is_long, 1000, 100)"
+        )
+    if len(tokens) >= _MANY and tokens.max() < response.min():
+        warnings.warn(
+            "predictor.function predicts less than the shortest response for every request; it must return "
+            "lengths in tokens, not classes or logarithms",
+            stacklevel=2,
+        )
     return tokens

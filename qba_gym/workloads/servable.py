@@ -1,6 +1,7 @@
 """Which requests a server can ever run."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -23,20 +24,25 @@ def _room_of(engine: Engine) -> _Room:
     return _Room(engine._kv_safe, engine._kv_limit if engine.kv_overflow == "preempt" else math.inf)
 
 
-def check_servable(engine: Engine, requests: Requests) -> None:
-    """Refuse a workload that would never finish, or not in any reasonable time."""
-    prompt, response = requests.prompt_tokens, requests.response_tokens
+def check_fit(engine: Engine, prompt: np.ndarray, response: np.ndarray, name: Callable[[int], str]) -> None:
+    """Refuse a request that could never finish. `name` says which request an index is."""
     needs = (prompt + np.minimum(response, engine.decode_block), prompt + response)
-    for tokens, limit, name in zip(
+    for tokens, limit, setting in zip(
         needs, _room_of(engine), ("kv_safety × kv_capacity", "kv_capacity"), strict=True
     ):
         worst = int(tokens.argmax())
         if tokens[worst] > limit:
             raise InputError(
-                f"request {worst} (prompt {prompt[worst]:,}, response {response[worst]:,} tokens) can never "
-                f"fit: it needs {tokens[worst]:,} KV tokens and {name} is {limit:,.10g}. Raise "
+                f"{name(worst)} (prompt {prompt[worst]:,}, response {response[worst]:,} tokens) can never "
+                f"fit: it needs {tokens[worst]:,} KV tokens and {setting} is {limit:,.10g}. Raise "
                 "engine.kv_capacity, or shorten requests with workload.max_tokens or workload.token_scale"
             )
+
+
+def check_servable(engine: Engine, requests: Requests) -> None:
+    """Refuse a workload that would never finish, or not in any reasonable time."""
+    prompt, response = requests.prompt_tokens, requests.response_tokens
+    check_fit(engine, prompt, response, lambda index: f"seed {requests.seed}: request {index}")
     batches = int(prompt.sum()) // engine.token_budget + int(response.sum()) // engine.decode_block
     if batches > MAX_BATCHES:
         raise InputError(

@@ -1,22 +1,28 @@
 """A scenario's supply of workloads, one for each seed."""
 
+import contextlib
 import copy
+import warnings
 from collections.abc import Hashable, Iterable
 from typing import Any
+
+import numpy as np
 
 from qba_gym._errors import InputError
 from qba_gym.scenario import Scenario, resolve
 from qba_gym.workloads import synthetic
 from qba_gym.workloads.labels import label
-from qba_gym.workloads.requests import Requests, check_seed, side_stream
-from qba_gym.workloads.servable import longest_servable
+from qba_gym.workloads.requests import TRAINING_SEEDS, Requests, check_seed, side_stream
+from qba_gym.workloads.servable import check_fit, longest_servable
 
 
 class Source:
     def __init__(self, scenario: Scenario) -> None:
         self.scenario = scenario
         workload = scenario.workload
+        _warn_of_ignored(scenario)
         self.windows = None
+        self._all_fit = False
         if workload.trace is not None:
             from qba_gym.workloads.windows import Windows  # pandas and Arrow are slow to import
 
@@ -35,13 +41,40 @@ class Source:
         workload, predictor = self.scenario.workload, self.scenario.predictor
         flips = self.episode_length if predictor.short_to_long or predictor.long_to_short else 0
         if self.windows:
+            if seed in TRAINING_SEEDS and self.windows.trace.columns:  # training reaches every row in the end
+                self.check_every_seed()
+            self.check([seed])
             columns, uniforms = self.windows.take(seed), side_stream(seed, "labels").random_sample(flips)
-        else:  # the generator's tail has no end, so without a limit it stops at what the engine can hold
-            longest = (
-                [workload.max_tokens] * 2 if workload.max_tokens else longest_servable(self.scenario.engine)
-            )
-            columns, uniforms = synthetic.generate(workload, seed, flips, *longest)
+        else:
+            columns, uniforms = synthetic.generate(workload, seed, flips, *self._longest())
         return label(self.scenario, seed, columns, uniforms)
+
+    def _longest(self) -> tuple[int, int]:
+        """The generator's tail has no end, so without a limit it stops at what the engine can hold."""
+        limit = self.scenario.workload.max_tokens
+        return (limit, limit) if limit else longest_servable(self.scenario.engine)
+
+    def check_every_seed(self) -> None:
+        """Refuse now if any seed could give a request that cannot fit."""
+        if self.windows and not self._all_fit:
+            self.windows.check_split(self.scenario.engine)
+        elif not self.windows:
+            prompt, response = np.array(self._longest())[:, None]
+            check_fit(self.scenario.engine, prompt, response, lambda _: "the longest generated request")
+        self._all_fit = True
+
+    def check(self, seeds: Iterable[int]) -> None:
+        """Refuse now if one of these seeds gives a request that cannot fit."""
+        if not self.windows:
+            with contextlib.suppress(InputError):  # if the longest fits, nothing needs to be drawn
+                self.check_every_seed()
+        for seed in () if self._all_fit else seeds:
+            if self.windows:
+                self.windows.check_window(self.scenario.engine, seed)
+            else:
+                columns, _ = synthetic.generate(self.scenario.workload, seed, 0, *self._longest())
+                lengths = columns["prompt_tokens"], columns["response_tokens"]
+                check_fit(self.scenario.engine, *lengths, f"seed {seed}: request {{}}".format)
 
     def narrowed_to(self, seeds: Iterable[int]) -> "Source":
         """A source for these seeds alone, which a worker can use without the whole trace or its file."""
@@ -71,3 +104,18 @@ class Source:
         ):
             return seed
         return self.windows.first_row(seed)
+
+
+def _warn_of_ignored(scenario: Scenario) -> None:
+    workload, objective = scenario.workload, scenario.objective
+    tail = ["short_tail_weight", "long_tail_weight", "tail_power"]
+    for settings, keys, is_ignored, reason in (
+        (workload, ["drift_period"], workload.trace is not None, "with a trace"),
+        (workload, ["drift_period"], workload.trace is None and not workload.drift, "without workload.drift"),
+        (workload, ["long_quantile"], workload.long_tokens is not None, "beside workload.long_tokens"),
+        (objective, tail, objective.measure == "slo", 'under the measure "slo"'),
+    ):
+        for key in keys if is_ignored else ():
+            if getattr(settings, key) != type(settings).model_fields[key].default:
+                name = f"{type(settings).__name__.lower()}.{key}"
+                warnings.warn(f"{name} has no effect {reason}; remove it", stacklevel=3)

@@ -1,5 +1,6 @@
 """Episodes cut from a trace, and the paper's rescaling of them."""
 
+import functools
 import math
 import warnings
 from collections.abc import Iterable
@@ -8,13 +9,16 @@ from typing import Any
 import numpy as np
 
 from qba_gym._errors import InputError
-from qba_gym.scenario import MAX_REQUESTS, Workload
+from qba_gym.scenario import MAX_REQUESTS, Engine, Workload
+from qba_gym.workloads.labels import are_labels
 from qba_gym.workloads.requests import MAX_TOKENS, TRAINING_SEEDS, draw_setting
+from qba_gym.workloads.servable import check_fit
 from qba_gym.workloads.synthetic import MIN_PROMPT
 from qba_gym.workloads.traces.load import at_rate
-from qba_gym.workloads.traces.shared import LARGE_BYTES, open_trace
+from qba_gym.workloads.traces.shared import LARGE_BYTES, content_digest, open_trace
 
 _GOLDEN_SECTION = 0.381966
+_CHECKED_AT_ONCE = 1 << 20
 
 
 class Windows:
@@ -43,15 +47,29 @@ class Windows:
         notes = [*self.trace.notes, *self._clipping_notes()]
         if workload.long_tokens is not None and "true_long" in self.trace.columns:
             notes.append("its own true_long column is used, not workload.long_tokens")
+        predicted = self.trace.columns.get("predicted_tokens")
+        if predicted is not None and are_labels(predicted, self.trace.columns["response_tokens"]):
+            notes.append("its predicted_tokens are all from 0 to 1; put labels in predicted_long instead")
         if notes:
             warnings.warn(f"{self.trace.name}: {'; '.join(notes)}", stacklevel=2)
 
+    @functools.cached_property
+    def digest(self) -> str:
+        return content_digest(self.trace)
+
     def __getstate__(self) -> dict[str, Any]:
         is_large = sum(column.nbytes for column in self.trace.columns.values()) >= LARGE_BYTES
-        return {**vars(self), "trace": None if is_large else self.trace}
+        return {**vars(self), "trace": None, "digest": self.digest} if is_large else vars(self)
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         vars(self).update(stored, trace=stored["trace"] or open_trace(stored["_workload"]))
+        if stored["trace"] is None and content_digest(self.trace) != self.digest:
+            raise InputError(
+                f"{self.trace.name} has changed since this env read it; restore it, or make a new env"
+            )
+
+    def __deepcopy__(self, _: Any) -> "Windows":
+        return self.under(self._workload)  # nothing writes to the columns, so a copy shares them
 
     def under(self, workload: Workload) -> "Windows":
         """The same windows, for a workload that differs in neither its split nor its length."""
@@ -88,14 +106,33 @@ class Windows:
         if workload.rate is not None:
             arrival = at_rate(arrival, draw_setting(workload.rate, seed, "rate"))
         columns["arrival"] = arrival
-        for name, shortest in self._shortest().items():
-            scaled = np.clip(
-                columns[name] * workload.token_scale, shortest, workload.max_tokens or MAX_TOKENS
-            )
-            columns[name] = scaled.astype(np.int64)
+        columns["prompt_tokens"], columns["response_tokens"] = self._lengths(columns)
         if "predicted_tokens" in columns:
             columns["predicted_tokens"] = columns["predicted_tokens"] * workload.token_scale
         return columns
+
+    def check_window(self, engine: Engine, seed: int) -> None:
+        self._check_rows(engine, self.first_row(seed), self._window(seed))
+
+    def check_split(self, engine: Engine) -> None:
+        end = self._first + self._rows
+        for first in range(self._first, end, _CHECKED_AT_ONCE):
+            rows = slice(first, min(first + _CHECKED_AT_ONCE, end))
+            self._check_rows(
+                engine, first, {name: self.trace.columns[name][rows] for name in self._shortest()}
+            )
+
+    def _check_rows(self, engine: Engine, first: int, columns: dict[str, np.ndarray]) -> None:
+        prompt, response = self._lengths(columns)
+        where = f"{self.trace.name}, counting from 0 as load_trace does"
+        check_fit(engine, prompt, response, lambda index: f"{where}: request {first + index}")
+
+    def _lengths(self, columns: dict[str, np.ndarray]) -> list[np.ndarray]:
+        scale, longest = self._workload.token_scale, self._workload.max_tokens or MAX_TOKENS
+        return [
+            np.clip(columns[name] * scale, shortest, longest).astype(np.int64)
+            for name, shortest in self._shortest().items()
+        ]
 
     def _shortest(self) -> dict[str, int]:
         return {"prompt_tokens": 1 if self._workload.token_scale == 1 else MIN_PROMPT, "response_tokens": 1}
