@@ -11,6 +11,7 @@ from qba_gym._checks import real_number, unknown
 from qba_gym._errors import InputError
 from qba_gym.engine.metrics import METRICS, SLO_METRICS
 from qba_gym.evaluation.summary import Summary
+from qba_gym.scenario import SECTIONS
 
 _IDENTITY = ("policy", "run", "oracle", "seed", "window")
 
@@ -69,7 +70,19 @@ def conditions_in(table: pd.DataFrame) -> list[str]:
 
 
 def _settings_in(table: pd.DataFrame) -> list[str]:
-    return [name for name in table.columns if "." in name or name == "scenario"]
+    """A sweep's columns, and any dotted one of the user's that is a label and not a measurement."""
+    dotted = [name for name in table.columns if name == "scenario" or (isinstance(name, str) and "." in name)]
+    swept = [name for name in dotted if name.partition(".")[0] in ("scenario", "policy", *SECTIONS)]
+    episode = [name for name in ("policy", "run", "seed") if name in table] + swept
+    needs_more = len(swept) < len(dotted) and table.duplicated(episode).any()
+
+    def is_label(name: str) -> bool:
+        if not pd.api.types.is_numeric_dtype(table[name]):
+            return True
+        seeds = table.groupby(name, dropna=False)["seed"].nunique()
+        return needs_more and seeds.min() >= min(2, table["seed"].nunique())
+
+    return [name for name in dotted if name in swept or is_label(name)]
 
 
 def interval(
