@@ -66,6 +66,10 @@ def fingerprint_of(value: Any) -> str:
     return hashlib.sha256(json.dumps(_describe(value)).encode()).hexdigest()
 
 
+def trace_fingerprint(source: Source) -> str | None:
+    return fingerprint_of(_columns_in_use(source)) if source.windows else None
+
+
 def _describe(value: Any) -> Any:
     """JSON that differs if results would."""
     match value:

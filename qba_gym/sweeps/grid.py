@@ -3,8 +3,7 @@
 import contextlib
 import functools
 import itertools
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from qba_gym._files import PathLike
 from qba_gym._progress import progress_bar
 from qba_gym.baselines.names import BASELINES, settings_of, with_settings
 from qba_gym.evaluation.measuring import measure_all
+from qba_gym.evaluation.preflight import check_runnable
 from qba_gym.evaluation.repeats import warn_of_repeats
 from qba_gym.evaluation.simulation import (
     as_table,
@@ -69,13 +69,11 @@ def sweep(
     With `out` (.csv or .parquet) the table is saved, and an interrupted sweep resumes when called again.
     """
     path = None if out is None else check_table_path(out, overwrite)
-    seeds, axes = check_seeds(seeds), _check_grid(grid)
-    named = name_policies(policies)
-    if math.prod(map(len, axes.values())) * len(seeds) * len(named) > MAX_EPISODES:
-        raise InputError(f"this sweep has over {MAX_EPISODES:,} episodes; use a smaller grid or fewer seeds")
+    seeds, named = check_seeds(seeds), name_policies(policies)
+    axes = check_grid(grid, len(seeds) * len(named))
     variants = _variants(named, {key: values for key, values in axes.items() if key.startswith(_POLICY)})
-    points = grid_points({key: values for key, values in axes.items() if not key.startswith(_POLICY)})
-    sources = [Source(_scenario_at(point, scenario)) for point in points]
+    points = scenario_points(axes)
+    sources = sources_at(points, scenario, [variant.policy for variant in variants], seeds)
     for source in sources:
         warn_of_repeats(source, seeds)
     blocks = [(point, block) for point, source in enumerate(sources) for block in _blocks(source, seeds)]
@@ -83,7 +81,8 @@ def sweep(
 
     with contextlib.ExitStack() as stack:
         labels = [variant[:3] for variant in variants]
-        journal = path and stack.enter_context(open_journal(path, [labels, runnable, sources, seeds]))
+        code = [*runnable, sources[0].scenario.predictor.function]
+        journal = path and stack.enter_context(open_journal(path, [labels, runnable, sources, seeds], code))
         results = dict(journal.finished) if journal else {}
         tasks = {
             key: functools.partial(measure_all, runnable, sources[point].narrowed_to(block), block)
@@ -116,11 +115,10 @@ def sweep(
     return table
 
 
-def _check_grid(grid: Mapping[str, Iterable[Any]] | None) -> dict[str, list[Any]]:
+def check_grid(grid: Mapping[str, Iterable[Any]] | None, episodes_each: int) -> dict[str, list[Any]]:
     if not isinstance(grid, Mapping | None):
         raise InputError(f"grid must be a dict such as {{'workload.rate': [28, 32]}}, not {grid!r:.80}")
-    axes = {}
-    for key, values in (grid or {}).items():
+    for key in grid or {}:
         if key not in _GRID_KEYS:
             meant = [known for known in _GRID_KEYS if known.endswith(f".{key}")]
             raise InputError(
@@ -128,14 +126,26 @@ def _check_grid(grid: Mapping[str, Iterable[Any]] | None) -> dict[str, list[Any]
                 if meant
                 else unknown("grid key", key, _GRID_KEYS)
             )
-        axes[key] = check_axis(key, values)
-    return axes
+    return check_axes(grid or {}, episodes_each)
 
 
-def check_axis(key: str, values: Any) -> list[Any]:
-    if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
-        raise InputError(f"the grid's {key} must be a list of values, not {values!r:.80}")
-    cells = [_cell(key, value) for value in itertools.islice(values, MAX_EPISODES + 1)]
+def check_axes(grid: Mapping[str, Any], episodes_each: int) -> dict[str, list[Any]]:
+    """The grid as lists. Its size is checked first, so that a vast one is never listed."""
+    room, sized = MAX_EPISODES // episodes_each, {}
+    for key, values in grid.items():
+        if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+            raise InputError(f"the grid's {key} must be a list of values, not {values!r:.80}")
+        if isinstance(values, range):  # whose len() can overflow
+            values = values[: room + 1]
+        sized[key] = values if isinstance(values, Sized) else list(itertools.islice(values, room + 1))
+        room //= max(len(sized[key]), 1)
+    if not room:
+        raise InputError(f"this would run over {MAX_EPISODES:,} episodes; use a smaller grid or fewer seeds")
+    return {key: _cells(key, values) for key, values in sized.items()}
+
+
+def _cells(key: str, values: Any) -> list[Any]:
+    cells = [_cell(key, value) for value in values]
     if not 0 < len(set(cells)) == len(cells):
         raise InputError(f"the grid's {key} must list one or more values, each once")
     return cells
@@ -159,6 +169,34 @@ def grid_points(axes: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
+def scenario_points(axes: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
+    return grid_points({key: values for key, values in axes.items() if not key.startswith(_POLICY)})
+
+
+def sources_at(
+    points: Sequence[Mapping[str, Any]],
+    keywords: Mapping[str, Any],
+    policies: Sequence[Policy],
+    seeds: Sequence[int],
+) -> list[Source]:
+    """Each point's source, checked against the policies and seeds."""
+    sources, traces = [], dict[str, Any]()
+    for point in points:
+        try:
+            source = Source(scenario_at(point, keywords))
+            check_runnable(policies, source, seeds)
+        except InputError as error:
+            if point:
+                where = ", ".join(f"{key}={value!r:.80}" for key, value in point.items())
+                error.args = (f"at the grid point {where}: {error}",)
+            raise
+        # A file is read once, but a DataFrame could have changed, so each point has just copied it.
+        if (windows := source.windows) and isinstance(source.scenario.workload.trace, pd.DataFrame):
+            windows.trace = traces.setdefault(windows.digest, windows.trace)
+        sources.append(source)
+    return sources
+
+
 def _variants(policies: Mapping[str, Sequence[Policy]], axes: Mapping[str, list[Any]]) -> list[_Variant]:
     variants = []
     for name, runs in policies.items():
@@ -179,7 +217,7 @@ def _variants(policies: Mapping[str, Sequence[Policy]], axes: Mapping[str, list[
     return variants
 
 
-def _scenario_at(point: Mapping[str, Any], keywords: Mapping[str, Any]) -> Scenario:
+def scenario_at(point: Mapping[str, Any], keywords: Mapping[str, Any]) -> Scenario:
     """The call's keywords with a grid point over them. They are merged first, as each may need the other."""
     merged = dict(keywords)
     for key, value in point.items():

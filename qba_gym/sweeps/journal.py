@@ -2,7 +2,8 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,18 @@ import filelock
 from qba_gym._errors import InputError
 from qba_gym._files import check_version, write_file, writing
 from qba_gym.sweeps.fingerprint import fingerprint_of
+from qba_gym.sweeps.user_code import code_fingerprint
 
 FORMAT_VERSION = 1
 
 
 class Journal:
-    def __init__(self, path: Path, fingerprint: str) -> None:
+    def __init__(self, path: Path, fingerprint: str, code: str | None) -> None:
         self.path = path
         self.finished: dict[int, Any] = {}
         if not path.exists():
-            write_file(path, json.dumps({"format_version": FORMAT_VERSION, "settings": fingerprint}) + "\n")
+            begun = {"format_version": FORMAT_VERSION, "settings": fingerprint, "code": code}
+            write_file(path, json.dumps(begun) + "\n")
         content = path.read_bytes()
         whole = content[: content.rfind(b"\n") + 1]  # a kill may have cut the last line short
         try:
@@ -37,6 +40,17 @@ class Journal:
                 f"{path} holds an unfinished sweep with other policies, grid, seeds or scenario; "
                 "repeat those to resume it, choose another output, or delete it"
             )
+        if header.get("code", code) != code:
+            raise InputError(
+                f"{path} holds an unfinished sweep with other code: one of your functions, or something that "
+                "it reads, has changed; undo that to resume it, choose another output, or delete it"
+            )
+        if code and "code" not in header:
+            warnings.warn(
+                f"{path} is from a release that did not record what your functions read; if any of that has "
+                "changed, delete it and start again",
+                stacklevel=2,
+            )
         with path.open("rb+") as file:
             file.truncate(len(whole))
 
@@ -46,14 +60,14 @@ class Journal:
 
 
 @contextlib.contextmanager
-def open_journal(out: Path, settings: Any) -> Iterator[Journal]:
+def open_journal(out: Path, settings: Any, code: Iterable[Any]) -> Iterator[Journal]:
     """The journal beside `out`. It is removed once the block ends without an error."""
     path = out.with_name(f"{out.name}.unfinished")
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = path.with_name(f".{path.name}.lock")
     try:
         with filelock.FileLock(lock, timeout=0):
-            yield Journal(path, fingerprint_of(settings))
+            yield Journal(path, fingerprint_of(settings), code_fingerprint(code))
             path.unlink()
     except filelock.Timeout:
         raise InputError(f"another process is writing {out}; wait for it, or choose another output") from None

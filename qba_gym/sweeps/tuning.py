@@ -1,7 +1,6 @@
 """The best fixed settings of a baseline."""
 
 import inspect
-import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -18,7 +17,7 @@ from qba_gym.engine.metrics import HIGHER_IS_BETTER, METRICS, SLO_METRICS, check
 from qba_gym.envs.controls import GAMMA_VALUES, K_VALUES
 from qba_gym.evaluation.simulation import check_seeds
 from qba_gym.scenario import resolve
-from qba_gym.sweeps.grid import MAX_EPISODES, check_axis, grid_points, sweep
+from qba_gym.sweeps.grid import check_axes, grid_points, sweep
 from qba_gym.workloads.requests import REPORTING_SEEDS, VALIDATION_SEEDS
 
 DEFAULT_GRID = {
@@ -68,10 +67,9 @@ def tune(
     check_metric(metric, resolve(**scenario))
     if not isinstance(grid, Mapping | None):
         raise InputError(f"grid must be a dict such as {{'k': [2, 5, 8]}}, not {grid!r:.80}")
-    axes = _factory_axes(baseline, grid) if is_factory else _baseline_axes(baseline, grid)
+    grid = _factory_grid(baseline, grid) if is_factory else _baseline_grid(baseline, grid)
     seeds = check_seeds(seeds)
-    if math.prod(map(len, axes.values())) * len(seeds) > MAX_EPISODES:
-        raise InputError(f"this search has over {MAX_EPISODES:,} episodes; use a smaller grid or fewer seeds")
+    axes = check_axes(grid, len(seeds))
     if set(seeds) & set(REPORTING_SEEDS):
         warnings.warn(
             "tuning on seeds 42–141 flatters any result reported on them; use 1000–1099", stacklevel=2
@@ -94,15 +92,15 @@ def tune(
     )
 
 
-def _baseline_axes(baseline: Baseline, grid: Mapping[str, Any] | None) -> dict[str, list[Any]]:
+def _baseline_grid(baseline: Baseline, grid: Mapping[str, Any] | None) -> Mapping[str, Any]:
     grid = grid or {key: DEFAULT_GRID[key] for key in settings_of(baseline)}
     for key in grid:
         if key not in settings_of(baseline):
             raise InputError(unknown(f"{type(baseline).__name__} setting", key, settings_of(baseline)))
-    return {key: check_axis(key, values) for key, values in grid.items()}
+    return grid
 
 
-def _factory_axes(factory: Callable[..., Any], grid: Mapping[str, Any] | None) -> dict[str, list[Any]]:
+def _factory_grid(factory: Callable[..., Any], grid: Mapping[str, Any] | None) -> Mapping[str, Any]:
     if not grid:
         raise InputError("tuning a function needs a grid of its arguments, such as {'a': [0.5, 1, 2]}")
     try:
@@ -115,7 +113,7 @@ def _factory_axes(factory: Callable[..., Any], grid: Mapping[str, Any] | None) -
     for key in grid:
         if key in METRICS + SLO_METRICS:
             raise InputError(f"{key} is also a metric's column in the table; rename that argument")
-    return {key: check_axis(key, values) for key, values in grid.items()}
+    return grid
 
 
 def _made_by(factory: Callable[..., Any], point: Mapping[str, Any]) -> Baseline:

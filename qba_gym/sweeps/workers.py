@@ -1,6 +1,7 @@
 """Running tasks in this process, on local cores or on a Dask cluster."""
 
 import importlib.util
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
@@ -20,6 +21,8 @@ Tasks = Mapping[int, Callable[[], Any]]
 def run_tasks(tasks: Tasks, jobs: int | None, cluster: str | None) -> Iterator[tuple[int, Any]]:
     """Yield each task's key and result as it finishes. The tasks of a worker that dies run again."""
     if cluster is not None:
+        if jobs is not None:
+            warnings.warn("jobs has no effect on a cluster, whose workers all take part", stacklevel=3)
         return _on_cluster(tasks, cluster)
     jobs = joblib.cpu_count() if jobs in (None, -1) else whole_number("jobs", jobs, 1, 1024)
     return _on_cores(tasks, jobs if len(tasks) > 1 else 1)
@@ -31,8 +34,12 @@ def _keyed(key: int, task: Callable[[], Any]) -> tuple[int, Any]:
 
 def _on_cores(tasks: Tasks, jobs: int) -> Iterator[tuple[int, Any]]:
     remaining = dict(tasks)
+    # A backend such as "multiprocessing" holds results back to the end, so a stop would lose them all.
+    backend = None if joblib.parallel.get_active_backend()[0].supports_return_generator else "loky"
     for _ in range(_ATTEMPTS):
-        parallel = joblib.Parallel(jobs, return_as="generator_unordered", batch_size=1, max_nbytes=None)
+        parallel = joblib.Parallel(
+            jobs, backend, return_as="generator_unordered", batch_size=1, max_nbytes=None
+        )
         try:
             for key, result in parallel([joblib.delayed(_keyed)(*item) for item in remaining.items()]):
                 del remaining[key]
