@@ -1,7 +1,9 @@
 """A training run's folder: its settings, and the checkpoint that `--resume` continues from."""
 
 import dataclasses
+import hashlib
 import json
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,8 @@ from qba_gym._errors import InputError
 from qba_gym._files import check_version, read_json, write_file
 from qba_gym.agents.recipe import Recipe
 from qba_gym.scenario import Scenario, as_plain_data, resolve
+from qba_gym.sweeps.fingerprint import trace_fingerprint
+from qba_gym.workloads.source import Source
 
 FORMAT_VERSION = 2
 HINDSIGHT_VERSION = 1  # such runs learn through `hindsight_env.py`, and resume in the same way
@@ -28,11 +32,12 @@ class Progress:
     best_cost: float | None = None  # the recipe's metric, negated if higher is better
 
 
-def write_settings(folder: Path, recipe: Recipe, scenario: Scenario) -> None:
+def write_settings(folder: Path, recipe: Recipe, source: Source) -> None:
     stored = {
         "format_version": FORMAT_VERSION,
         "recipe": recipe.model_dump(),
-        "scenario": as_plain_data(scenario),
+        "scenario": as_plain_data(source.scenario),
+        "trace_sha256": trace_fingerprint(source),
     }
     write_file(folder / SETTINGS, json.dumps(stored, indent=2) + "\n")
 
@@ -48,11 +53,35 @@ def read_settings(folder: Path) -> tuple[Recipe, Scenario, int]:
         raise InputError(f"{path} is damaged ({error}); restore it, or train into a new folder") from None
 
 
+def check_same_trace(folder: Path, source: Source) -> None:
+    """Scores on other requests could not be compared with that of the best agent so far."""
+    stored, trace = read_json(folder / SETTINGS), source.scenario.workload.trace
+    if trace is not None and "trace_sha256" not in stored:
+        warnings.warn(
+            f"the run in {folder} has no checksum of {trace}; if that has changed, train into a new folder",
+            stacklevel=2,
+        )
+    elif stored.get("trace_sha256") != trace_fingerprint(source):
+        raise InputError(
+            f"{trace} has changed since the run in {folder} began; restore it, or train into a new folder"
+        )
+
+
+def _checksum(tensors: dict[str, torch.Tensor], progress: dict[str, Any]) -> str:
+    digest = hashlib.sha256(json.dumps(progress, sort_keys=True).encode())
+    for name in sorted(tensors):
+        digest.update(name.encode() + tensors[name].numpy().tobytes())
+    return digest.hexdigest()
+
+
 def write_checkpoint(folder: Path, policy: Any, progress: Progress) -> None:
     tensors = {f"network.{name}": tensor for name, tensor in policy.state_dict().items()}
     for index, moments in policy.optimizer.state_dict()["state"].items():
         tensors |= {f"optimizer.{index}.{name}": tensor for name, tensor in moments.items()}
-    stored = json.dumps({"format_version": FORMAT_VERSION, "progress": dataclasses.asdict(progress)})
+    done = dataclasses.asdict(progress)
+    stored = json.dumps(
+        {"format_version": FORMAT_VERSION, "progress": done, "sha256": _checksum(tensors, done)}
+    )
     write_file(folder / CHECKPOINT, safetensors.torch.save(tensors, {"run": stored}))
 
 
@@ -66,6 +95,8 @@ def read_checkpoint(folder: Path, policy: Any) -> Progress | None:
             stored = json.loads(file.metadata()["run"])
             check_version(stored, FORMAT_VERSION, path)
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (not a dict)
+        if stored.get("format_version", 1) > 1 and stored["sha256"] != _checksum(tensors, stored["progress"]):
+            raise RuntimeError("it does not match its checksum")
         networks, moments = {}, dict[int, dict[str, torch.Tensor]]()
         for name, tensor in tensors.items():
             kind, _, rest = name.partition(".")

@@ -18,6 +18,7 @@ from qba_gym.agents.actor import Actor, weight_shapes
 from qba_gym.envs.kinds import TUNE_K, kind_of
 from qba_gym.policies.actors import GreedyActor, StockActor
 from qba_gym.policies.agent import Agent
+from qba_gym.scenario import Scenario, resolve
 
 FORMAT_VERSION = 2
 SHIPPED = Path(__file__).with_name("shipped")
@@ -32,9 +33,7 @@ def shipped_names() -> list[str]:
 
 def load(name: PathLike) -> Agent:
     """A shipped agent by its name, a folder that `save` wrote, or the best checkpoint of a training run."""
-    folder = SHIPPED / name if isinstance(name, str) and name in shipped_names() else as_path(name)
-    if folder.name == DESCRIPTION:
-        folder = folder.parent
+    folder = _folder_of(name)
     if not folder.exists():
         raise InputError(f"{unknown('agent', str(name), shipped_names())}, or give a training run's folder")
     path = folder / DESCRIPTION
@@ -59,6 +58,19 @@ def load(name: PathLike) -> Agent:
         raise InputError(
             f"the agent in {folder} is damaged ({reason}); restore it from a copy, or train again"
         ) from None
+
+
+def trained_on(name: PathLike) -> Scenario | None:
+    """The scenario of an agent that `load` opens, if it recorded one that this release can read."""
+    try:
+        return resolve(**read_json(_folder_of(name) / DESCRIPTION)["scenario"])
+    except (InputError, KeyError, TypeError):
+        return None
+
+
+def _folder_of(name: PathLike) -> Path:
+    folder = SHIPPED / name if isinstance(name, str) and name in shipped_names() else as_path(name)
+    return folder.parent if folder.name == DESCRIPTION else folder
 
 
 def save(folder: Path, actor: GreedyActor, description: Mapping[str, Any]) -> None:

@@ -2,7 +2,8 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,12 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
 from qba_gym._errors import InputError
-from qba_gym._files import PathLike, as_path, read_json
+from qba_gym._files import PathLike, as_path, check_new, read_json
 from qba_gym._progress import progress_bar
 from qba_gym.agents import run_folder, store
 from qba_gym.agents.hindsight_env import HindsightVecEnv, ScaledRolloutBuffer
 from qba_gym.agents.networks import Policy
-from qba_gym.agents.recipe import Recipe, read_recipe
+from qba_gym.agents.recipe import PPO, Recipe, read_recipe
 from qba_gym.agents.run_folder import Progress
 from qba_gym.agents.validation import Validator
 from qba_gym.agents.vec_env import SchedulingVecEnv
@@ -41,6 +42,7 @@ def train_run(
     resume: bool,
     changes: Mapping[str, Any],
     keywords: Mapping[str, Any],
+    on_scenario: Callable[[Scenario], None] = lambda _: None,
 ) -> Agent:
     folder = as_path(out)
     changes = {name: value for name, value in changes.items() if value is not None}
@@ -55,14 +57,19 @@ def train_run(
         if recipe_path or changes or keywords:
             _check_same(folder, (recipe, scenario), read_recipe(recipe_path, changes, keywords))
 
+    on_scenario(scenario)
+    source = Source(scenario)
+    if resume:
+        run_folder.check_same_trace(folder, source)
+    source.check_every_seed()
     with _one_thread():
-        trainer = _Trainer(recipe, scenario, folder, version)  # checks all settings before any writing
+        trainer = _Trainer(recipe, source, folder, version)  # checks all settings before any writing
         folder.mkdir(parents=True, exist_ok=True)
         try:
             with filelock.FileLock(folder / _LOCK, timeout=0):
                 if not resume:
                     _check_unused(folder)  # again, now that no other process can start here
-                    run_folder.write_settings(folder, recipe, scenario)
+                    run_folder.write_settings(folder, recipe, source)
                 trainer.run()
         except filelock.Timeout:
             raise InputError(
@@ -74,6 +81,7 @@ def train_run(
 def _check_unused(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(path.name != _LOCK for path in folder.iterdir())):
         raise InputError(f"{folder} already exists; train into a new folder, or resume the run in it")
+    check_new(folder / run_folder.SETTINGS)
 
 
 def _check_same(folder: Path, stored: tuple[Recipe, Scenario], given: tuple[Recipe, Scenario]) -> None:
@@ -95,8 +103,9 @@ def _one_thread() -> Iterator[None]:
 
 
 class _Trainer(BaseCallback):
-    def __init__(self, recipe: Recipe, scenario: Scenario, folder: Path, version: int) -> None:
+    def __init__(self, recipe: Recipe, source: Source, folder: Path, version: int) -> None:
         super().__init__()
+        scenario = source.scenario
         check_metric(recipe.metric, scenario)
         self.recipe, self.folder, self.progress = recipe, folder, Progress()
         ppo, kind = recipe.ppo, kind_of(recipe.env_id, recipe.env)
@@ -107,7 +116,6 @@ class _Trainer(BaseCallback):
             "scenario": as_plain_data(scenario),
             "seed": recipe.seed,
         }
-        source = Source(scenario)
         reference, buffer = parse_baseline(recipe.reference), dict[str, Any]()
         self.env: SchedulingVecEnv
         if version == run_folder.HINDSIGHT_VERSION:
@@ -115,6 +123,8 @@ class _Trainer(BaseCallback):
             buffer["rollout_buffer_class"] = ScaledRolloutBuffer
             buffer["rollout_buffer_kwargs"] = {"env": self.env, "emphasis": ppo.emphasis}
         else:
+            if ppo.emphasis != PPO().emphasis:
+                warnings.warn("ppo.emphasis has no effect on a new run; remove it", stacklevel=2)
             self.env = SchedulingVecEnv(
                 recipe.env_id, ppo.envs, {**recipe.env, "reference": reference}, source
             )
@@ -155,6 +165,7 @@ class _Trainer(BaseCallback):
         if self.progress.validations > self.recipe.validations:
             return
         if (self.folder / store.DESCRIPTION).exists():  # it may be newer than the checkpoint
+            store.load(self.folder)  # a damaged one may stay the best, and be refused only at the end
             saved = read_json(self.folder / store.DESCRIPTION)
             self.progress.best_cost = self._as_cost(saved[f"validation_{self.recipe.metric}"])
         # Envs are seeded seed, seed + 1, ...: a hash keeps runs, and the parts of a resumed run, apart.
