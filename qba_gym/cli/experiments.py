@@ -1,5 +1,6 @@
 """Commands that run many episodes: sweeps, the paper and the benchmark."""
 
+import sys
 import warnings
 from pathlib import Path
 from typing import Annotated, Any
@@ -36,13 +37,19 @@ def sweep(
     keywords: dict[str, Any],
 ) -> None:
     """Run policies over a grid of scenario or policy settings."""
+    from qba_gym.baselines.names import PAPER_RULES
     from qba_gym.cli.policy_names import TypedPolicies
     from qba_gym.evaluation import comparison
-    from qba_gym.sweeps.grid import sweep as run_sweep
+    from qba_gym.evaluation.simulation import check_seeds
+    from qba_gym.evaluation.tables import check_table_path
+    from qba_gym.sweeps import grid as grids
 
-    axes, checked_seeds = options.parse_grid(grid), options.parse_seeds(seeds)
-    named = TypedPolicies(policies, keywords).by_label
-    table = run_sweep(
+    out = out and check_table_path(out, overwrite)
+    checked_seeds = check_seeds(options.parse_seeds(seeds))
+    axes = grids.check_grid(options.parse_grid(grid), len(checked_seeds) * len(set(policies or PAPER_RULES)))
+    sources = grids.sources_at(grids.scenario_points(axes), keywords, [], checked_seeds)
+    named = TypedPolicies(policies, keywords, sources, checked_seeds).by_label
+    table = grids.sweep(
         named, axes, checked_seeds, out=out, overwrite=overwrite, jobs=jobs, cluster=cluster, **keywords
     )
     with warnings.catch_warnings(action="ignore"):  # repeated windows have just been reported
@@ -71,11 +78,19 @@ def paper(
 ) -> None:
     """Reproduce the paper: the surrogate, Figures 2–5 and Table II."""
     from qba_gym.cli.policy_names import TypedPolicies
+    from qba_gym.evaluation.simulation import check_seeds
+    from qba_gym.paper.experiments import AXES
     from qba_gym.paper.report import reproduce
+    from qba_gym.scenario import resolve
+    from qba_gym.workloads.source import Source
 
-    extra = TypedPolicies(agent, {}).by_label if agent else {}
+    checked_seeds = check_seeds(options.parse_seeds(seeds))
+    generated = Source(resolve(workload={"requests": requests}))
+    extra = TypedPolicies(agent, {}, [generated], checked_seeds, varied=list(AXES)).by_label
     source = None if trace.lower() == "none" else trace
-    for path in reproduce(out, extra, options.parse_seeds(seeds), requests, source, jobs, cluster, overwrite):
+    if source:
+        print(f"traffic of Table II: {source}", file=sys.stderr)
+    for path in reproduce(out, extra, checked_seeds, requests, source, jobs, cluster, overwrite):
         output.say_saved(path)
 
 
@@ -84,8 +99,11 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Measure speed on one core, against CartPole-v1 in the same run."""
+    from qba_gym.cli.scenario_note import say_scenario
     from qba_gym.evaluation import bench as benchmark
+    from qba_gym.scenario import resolve
 
+    say_scenario([resolve()])
     figures = benchmark.bench(seconds)
     contests = {
         "serving_steps": ("QBAServing-v0, steps", "cartpole_steps"),

@@ -100,13 +100,20 @@ def parse_settings(texts: Iterable[str]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for key, text in assignments(texts).items():
         outer, dot, inner = key.partition(".")
-        if not dot:
-            settings[key] = parse_value(text)
-        elif isinstance(settings.setdefault(outer, {}), dict):
-            settings[outer][inner] = text if outer == "columns" else parse_value(text)
-        else:
-            raise InputError(f"{outer} is given twice; keep one")
+        value = text if dot and outer == "columns" else parse_value(text)
+        settings = merged(settings, {outer: {inner: value} if dot else value})
     return settings
+
+
+def merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+    """The settings of two options, neither of which may undo the other."""
+    both = first | second
+    for key in first.keys() & second.keys():
+        if isinstance(first[key], dict) and isinstance(second[key], dict):
+            both[key] = merged(first[key], second[key])
+        elif first[key] != second[key]:
+            raise InputError(f"{key} is given twice; keep one")
+    return both
 
 
 def parse_value(text: str) -> Any:
@@ -136,7 +143,9 @@ def _expand(item: str) -> list[Any]:
     if len(parts) not in (2, 3) or not all(isinstance(part, int | float) for part in parts):
         return [parse_value(item)]
     first, last, step = [*parts, 1][:3]
-    if not step > 0 or not 0 <= (last - first) / step < _MAX_LISTED:
+    if step > 0 and last - first >= step * _MAX_LISTED:
+        raise InputError(f"the range {item!r} has over {_MAX_LISTED:,} values; use a smaller grid")
+    if not (step > 0 and last >= first):
         raise InputError(f"cannot read the range {item!r}; write FIRST:LAST or FIRST:LAST:STEP, rising")
     return [round(first + index * step, 12) for index in range(int((last - first) / step + 1e-9) + 1)]
 

@@ -37,6 +37,7 @@ def evaluate(
     keywords: dict[str, Any],
 ) -> None:
     """Compare policies on the same workloads."""
+    from qba_gym._files import write_each
     from qba_gym._progress import progress_bar
     from qba_gym.cli.policy_names import TypedPolicies
     from qba_gym.engine.metrics import METRICS, SLO_METRICS
@@ -53,21 +54,27 @@ def evaluate(
     if axes and (len(axes) != 2 or not plot):
         raise InputError("give two metrics and a file, as in --plot-metrics cost,max_wait --plot plot.png")
     check_metrics(axes, METRICS + (SLO_METRICS if source.scenario.objective.slo else ()))
-    typed = TypedPolicies(policies, keywords)
+    typed = TypedPolicies(policies, keywords, [source], checked_seeds)
     named, against = simulation.name_policies(typed.by_label), typed.reference(against)
     with progress_bar("evaluating", sum(map(len, named.values())) * len(checked_seeds)) as bar:
         table = simulation.tabulate(named, checked_seeds, source, bar.advance)
     with warnings.catch_warnings(action="ignore"):  # repeated windows have just been reported
         summary = compare(table, against)
     output.print_json(summary) if as_json else output.print_comparison(summary, against)
-    if csv:
-        tables.write_table(table, csv)
-        output.say_saved(csv)
-    if plot:
-        with warnings.catch_warnings(action="ignore"):
-            figure = plot_comparison(table, *axes, against=against)
-        plots.save_figure(figure, plot)
-        output.say_saved(plot)
+
+    def save_table() -> None:
+        if csv:
+            tables.write_table(table, csv)
+            output.say_saved(csv)
+
+    def save_plot() -> None:
+        if plot:
+            with warnings.catch_warnings(action="ignore"):
+                figure = plot_comparison(table, *axes, against=against)
+            plots.save_figure(figure, plot)
+            output.say_saved(plot)
+
+    write_each([save_table, save_plot])
 
 
 @with_scenario
@@ -96,11 +103,14 @@ def tune(
     """
     from qba_gym.baselines.names import parse_baseline
     from qba_gym.cli.policy_names import free_settings
+    from qba_gym.cli.scenario_note import say_scenario
     from qba_gym.evaluation import tables
+    from qba_gym.scenario import resolve
     from qba_gym.sweeps import tuning
 
     csv = csv and tables.check_table_path(csv, overwrite)
     start, axes = parse_baseline(baseline), options.parse_grid(grid) or free_settings(baseline)
+    say_scenario([resolve(**keywords)])
     tuned = tuning.tune(start, axes, metric=metric, seeds=options.parse_seeds(seeds), jobs=jobs, **keywords)
     best = dataclasses.asdict(tuned.best)  # type: ignore[call-overload]
     if as_json:
@@ -148,14 +158,17 @@ def train(
     from qba_gym import agents
     from qba_gym._files import as_path, read_json
     from qba_gym.agents.store import DESCRIPTION
+    from qba_gym.cli.scenario_note import say_scenario
 
     if resume and out is None:
         raise InputError("--resume needs the run's folder; add --out FOLDER")
     out = as_path(out or Path("runs") / time.strftime("%Y%m%d-%H%M%S"))
+    agents._require_train_extra()
+    from qba_gym.agents.training import train_run
+
+    changes = {"seed": seed, "steps": steps, "minutes": minutes, "metric": metric}
     try:
-        agents.train(
-            recipe, out=out, seed=seed, steps=steps, minutes=minutes, metric=metric, resume=resume, **keywords
-        )
+        train_run(recipe, out, resume, changes, keywords, lambda scenario: say_scenario([scenario]))
     except KeyboardInterrupt:
         if out.exists():
             print(f"stopped; continue with: qba-gym train --out {out} --resume", file=sys.stderr)

@@ -1,6 +1,7 @@
 """From the policies that a user types to labelled baselines and agents."""
 
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from qba_gym._files import as_path
 from qba_gym.agents import store
 from qba_gym.baselines import names
 from qba_gym.baselines.base import Baseline
+from qba_gym.cli import scenario_note
+from qba_gym.evaluation.preflight import check_runnable
 from qba_gym.scenario import Scenario, resolve
 from qba_gym.workloads.source import Source
 
@@ -20,11 +23,32 @@ _TUNED = ":tuned"
 class TypedPolicies:
     """`by_label` holds each policy once, under the name that tables show."""
 
-    def __init__(self, texts: list[str] | None, keywords: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        texts: list[str] | None,
+        keywords: dict[str, Any],
+        sources: Sequence[Source],
+        seeds: Sequence[int],
+        varied: Sequence[str] = (),
+    ) -> None:
+        """Says the scenario, and checks the policies against its sources and seeds before any tuning.
+
+        `varied` names any settings that the command goes on to vary by itself.
+        """
+        scenarios = [source.scenario for source in sources]
+        scenario_note.say_scenario(scenarios, varied)
         self.by_label: dict[str, Any] = {}
         self._labels: dict[str, str] = {}
-        for text in dict.fromkeys(texts or names.PAPER_RULES):
-            label, policy = _policy_of(text, keywords)
+        typed = {text: _policy_of(text) for text in texts or names.PAPER_RULES}
+        for source in sources:
+            check_runnable([policy for _, policy in typed.values()], source, seeds)
+        for text, (label, policy) in typed.items():
+            if not isinstance(policy, Baseline):
+                for trained in filter(None, map(store.trained_on, _runs_of(text))):
+                    scenario_note.warn_if_other(text, trained, scenarios, varied)
+            elif text.endswith(_TUNED):
+                policy = _tuned(text.removesuffix(_TUNED), resolve(**keywords))
+                label = f"{names.label_of(policy)} tuned"
             if label in self.by_label and self.by_label[label] != policy:
                 label = text if text not in self.by_label else f"{text} ({len(self.by_label) + 1})"
             self.by_label[label], self._labels[text] = policy, label
@@ -55,12 +79,10 @@ def free_settings(text: str) -> dict[str, Any]:
     return grid
 
 
-def _policy_of(text: str, keywords: dict[str, Any]) -> tuple[str, Any]:
+def _policy_of(text: str) -> tuple[str, Any]:
+    """A baseline that is to be tuned is still as it was typed."""
     if names.names_a_baseline(text):
-        if text.endswith(_TUNED):
-            best = _tuned(text.removesuffix(_TUNED), resolve(**keywords))
-            return f"{names.label_of(best)} tuned", best
-        baseline = names.parse_baseline(text)
+        baseline = names.parse_baseline(text.removesuffix(_TUNED))
         return names.label_of(baseline), baseline
     if text in store.shipped_names():
         return text, store.load(text)
@@ -69,9 +91,14 @@ def _policy_of(text: str, keywords: dict[str, Any]) -> tuple[str, Any]:
         raise InputError(
             f"{unknown('policy', text, [*names.BASELINES, *store.shipped_names()])}, or give a run's folder"
         )
-    runs: list[Path] = sorted(folder.glob(f"*/{store.DESCRIPTION}")) or [folder]
     name = folder.resolve().name.encode(errors="backslashreplace").decode()  # tables hold only valid Unicode
-    return name, [store.load(run) for run in runs]
+    return name, [store.load(run) for run in _runs_of(text)]
+
+
+def _runs_of(text: str) -> Sequence[str | Path]:
+    if text in store.shipped_names():
+        return [text]
+    return sorted(as_path(text).glob(f"*/{store.DESCRIPTION}")) or [as_path(text)]
 
 
 def _tuned(text: str, scenario: Scenario) -> Baseline:

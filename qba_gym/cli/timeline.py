@@ -38,7 +38,7 @@ def timeline(
     out = plots.check_plot_path(out, overwrite)
     seconds = None if span is None else check_span(options.parse_value(span.replace(":", ",")))
     seed, source = check_seed(seed), Source(resolve(**keywords))
-    named = simulation.name_policies(TypedPolicies(policies, keywords).by_label)
+    named = simulation.name_policies(TypedPolicies(policies, keywords, [source], [seed]).by_label)
     first, *others = (simulation.run_once(runs[0], source, seed) for runs in named.values())
     names = [
         name if len(runs) == 1 else f"{name} (first of {len(runs)} runs)" for name, runs in named.items()

@@ -192,11 +192,16 @@ def capacity(
     from qba_gym.cli.policy_names import TypedPolicies
     from qba_gym.evaluation import capacity as search
     from qba_gym.evaluation import simulation, tables
+    from qba_gym.scenario import resolve
 
     if slo:
-        keywords["objective"] = keywords.get("objective", {}) | {"slo": options.parse_settings(slo)}
-    checked_seeds, results = options.parse_seeds(seeds), {}
-    named = simulation.name_policies(TypedPolicies(policies, keywords).by_label)
+        keywords["objective"] = options.merged(
+            keywords.get("objective", {}), {"slo": options.parse_settings(slo)}
+        )
+    checked_seeds, results = simulation.check_seeds(options.parse_seeds(seeds)), {}
+    flooded = search.flooded_source(resolve(**keywords))
+    typed = TypedPolicies(policies, keywords, [flooded], checked_seeds, varied=["workload.rate"])
+    named = simulation.name_policies(typed.by_label)
     with progress_bar("searching", len(named)) as bar:
         for name, runs in named.items():
             for run, policy in enumerate(runs):
