@@ -1,9 +1,15 @@
 """A trace's hash ids follow their requests through every container, and through the cache."""
 
+import json
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+import qba_gym
 from qba_gym import TraceError, load_trace
 from qba_gym.scenario import Workload
 from qba_gym.workloads.traces import shared as cache
@@ -62,3 +68,31 @@ def test_bailian_blocks_have_16_tokens(shared):
     trace = read_trace(shared / "traces/excerpts/bailian_traceA_subsample_24.jsonl", Options(), hashes=True)
     assert trace.hashes.tokens == 16
     assert len(trace.hashes.offsets) == 25
+
+
+ODD_NUMBERS = st.sampled_from(
+    [0, 7, 7, 7, 12, 12, 300, 2.0, 0.5, -1, 2**53 + 1, 2**64, float("nan"), None, "7", True]
+)
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(st.integers(1, 99), min_size=8, max_size=8),
+    st.dictionaries(st.integers(0, 7), ODD_NUMBERS, max_size=2),
+)
+def test_both_readers_of_json_lines_agree(tmp_path_factory, numbers, changes):
+    """A comment at the end sends a file to the slower one."""
+    values = [changes.get(position, number) for position, number in enumerate(numbers)]
+    keys = ("timestamp", "input_length", "output_length")
+    records = [
+        dict(zip(keys, values[first:], strict=False), hash_ids=[values[first + 3]]) for first in (0, 4)
+    ]
+    path, results = tmp_path_factory.getbasetemp() / "lines.jsonl", []
+    for ending in ("", "# end\n"):
+        path.write_text("".join(json.dumps(record) + "\n" for record in records) + ending)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                results.append(qba_gym.load_trace(path, hash_ids=True).to_json(double_precision=15))
+        except qba_gym.TraceError as error:
+            results.append(str(error))
+    assert results[0] == results[1]

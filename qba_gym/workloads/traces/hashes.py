@@ -35,7 +35,9 @@ def id_lists(cells: Any) -> Any:
 
 
 def gather(parts: Sequence[Any], rows: np.ndarray, tokens: int | None) -> Hashes:
-    return Hashes.of(pa.chunked_array(parts, _LISTS).take(rows).combine_chunks(), tokens)
+    lists = pa.chunked_array(parts, _LISTS)
+    is_in_order = np.array_equal(rows, np.arange(len(lists)))
+    return Hashes.of((lists if is_in_order else lists.take(rows)).combine_chunks(), tokens)
 
 
 def _cast(cells: Any) -> Any:

@@ -7,6 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
 from qba_gym.workloads.traces import streams
 from qba_gym.workloads.traces.errors import TraceError
 from qba_gym.workloads.traces.formats import find_layout, plain
@@ -36,7 +40,7 @@ def from_json(path: Path, columns: Mapping[str, str], run: int | None) -> Table:
 
     if is_lines and not _is_run(_parse(first, number)):
         streams.check_limits(path)
-        return only_run([_from_records(lines, "line", columns)], run)
+        return only_run([_from_number_lines(path, columns) or _from_records(lines, "line", columns)], run)
 
     streams.check_limits(path, streams.MAX_DOCUMENT_BYTES, streams.MAX_DOCUMENT_BYTES)
     if is_lines:
@@ -57,6 +61,31 @@ def from_json(path: Path, columns: Mapping[str, str], run: int | None) -> Table:
         )
     document = only_run(runs, run)
     return _from_document(document, columns)._replace(settings=_flat(document) if _is_run(document) else {})
+
+
+def _from_number_lines(path: Path, columns: Mapping[str, str]) -> Table | None:
+    """Arrow is faster, and must agree where each line is one flat object with the same numeric keys."""
+    with streams.open_bytes(path) as file:
+        data = file.read(streams.MAX_DOCUMENT_BYTES + 1)
+    rows = data.count(b"\n") + (not data.endswith(b"\n"))
+    is_flat = data.startswith(b"{") and data.count(b"{") == data.count(b"\n{") + 1 == rows
+    if len(data) > streams.MAX_DOCUMENT_BYTES or not is_flat or b"\r" in data:
+        return None
+    try:
+        table = pa.json.read_json(pa.BufferReader(data), pa.json.ReadOptions(use_threads=False))
+        header = table.column_names
+    except (pa.ArrowException, UnicodeError):
+        return None
+    if len(table) != rows or len(set(map(_plain, header))) < len(header) or not all(map(_is_exact, table)):
+        return None
+    return from_columns(header, lambda at: table[at].combine_chunks(), rows, columns)._replace(place="line")
+
+
+def _is_exact(column: Any) -> bool:
+    """Arrow reads a whole number past 64 bits as a float."""
+    if column.type == pa.float64():
+        return not column.null_count and pc.all(pc.less(pc.abs(column), 2.0**53)).as_py()
+    return not column.null_count and column.type in (pa.int64(), pa.list_(pa.int64()))
 
 
 def _is_run(record: Any) -> bool:
