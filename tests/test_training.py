@@ -58,9 +58,10 @@ def progress_of(folder):
         return json.loads(file.metadata()["run"])["progress"]
 
 
+@pytest.mark.parametrize("reward", ["twin", "fork"])
 @pytest.mark.parametrize("env_id", ["QBAServing-v0", "QBAAdmission-v0"])
-def test_training_keeps_the_best_validated_checkpoint_and_logs_it(recipe, tmp_path, env_id):
-    recipe.write_text(f'env_id = "{env_id}"\n{TINY}')
+def test_training_keeps_the_best_validated_checkpoint_and_logs_it(recipe, tmp_path, env_id, reward):
+    recipe.write_text(f'env_id = "{env_id}"\nreward = "{reward}"\n{TINY}')
     agent = qba_gym.agents.train(recipe, out=tmp_path / "run", seed=3)
     saved = json.loads((tmp_path / "run/agent.json").read_text())
     assert (saved["format_version"], saved["env_id"], saved["seed"]) == (1, env_id, 3)
@@ -109,7 +110,7 @@ def test_a_seed_repeats_a_run_and_training_beats_the_reference(recipe, tmp_path)
 
 
 @pytest.mark.parametrize("picks", [False, True])
-def test_a_version_1_runs_actions_do_not_depend_on_hidden_facts(picks):
+def test_actions_do_not_depend_on_hidden_facts(picks):
     env = HindsightVecEnv("QBAAdmission-v0" if picks else "QBAServing-v0", 32, SMALL, QBA(), discount=0.98)
     env.seed(0)
     observations = env.reset()
@@ -131,7 +132,7 @@ def test_a_version_1_runs_actions_do_not_depend_on_hidden_facts(picks):
     assert actions.reshape(32, -1).T.tolist() == [part.tolist() for part in expected]
 
 
-def test_a_version_1_runs_return_is_the_saving_over_the_reference():
+def test_the_trainers_return_is_the_saving_over_the_reference():
     env = HindsightVecEnv(
         "QBAServing-v0", 1, {"controls": ["k"], "step_on": "choice", **SMALL}, QBA(), discount=0.98
     )

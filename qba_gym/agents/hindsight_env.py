@@ -1,4 +1,4 @@
-"""How runs of format version 1 learn. It is kept so that they can be resumed.
+"""The trainer's twin reward, which takes the luck of the arrivals out of the learning signal.
 
 A fixed reference rule runs on each episode's arrivals first. Its cost is subtracted from the reward (Mao et
 al., 2019, "Variance Reduction for Reinforcement Learning in Input-Driven Environments"), its state and the

@@ -1,7 +1,7 @@
 """A training recipe: the env, the scenario and PPO's settings, as a TOML file."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -14,6 +14,12 @@ from qba_gym.envs.kinds import ADMISSION, SERVING, check_env_id
 from qba_gym.scenario import KEYWORDS, Scenario, from_file_data, resolve
 
 FORMAT_VERSION = 1
+# The largest k holds a long request back for as long as the agent likes.
+_ENV_WITHOUT_A_RECIPE = {
+    "controls": ["k"],
+    "observation": "scale_free",
+    "k_values": [1, 2, 4, 8, 14, 30, 1000],
+}
 
 Layers = Annotated[list[Annotated[Count, Field(le=4096)]], Field(min_length=1, max_length=16)]
 
@@ -40,6 +46,7 @@ class Recipe(Settings):
     steps: Annotated[Whole, Field(ge=1)] = 8_000_000
     minutes: Positive | None = None
     reference: str = "qba"
+    reward: Literal["twin", "fork"] = "twin"
     metric: str = "cost"
     start_from_reference: bool = False
     validations: Count = 20
@@ -68,10 +75,10 @@ class Recipe(Settings):
 
 
 def read_recipe(
-    path: PathLike | None, changes: Mapping[str, Any], keywords: Mapping[str, Any]
+    path: PathLike | None, changes: Mapping[str, Any], keywords: Mapping[str, Any], run_version: int = 2
 ) -> tuple[Recipe, Scenario]:
     """A recipe and its scenario, with a caller's changes to each."""
-    recipe, scenario = Recipe(), resolve()
+    recipe, scenario = Recipe() if run_version == 1 else Recipe(env=_ENV_WITHOUT_A_RECIPE), resolve()
     if path is not None:
         path = as_path(path)
         data = read_toml(path)

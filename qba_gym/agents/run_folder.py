@@ -19,7 +19,6 @@ from qba_gym.sweeps.fingerprint import trace_fingerprint
 from qba_gym.workloads.source import Source
 
 FORMAT_VERSION = 2
-HINDSIGHT_VERSION = 1  # such runs learn through `hindsight_env.py`, and resume in the same way
 SETTINGS, CHECKPOINT = "run.json", "checkpoint.safetensors"
 
 

@@ -48,14 +48,13 @@ def train_run(
     changes = {name: value for name, value in changes.items() if value is not None}
     if not resume:
         recipe, scenario = read_recipe(recipe_path, changes, keywords)
-        version = run_folder.FORMAT_VERSION
         _check_unused(folder)
     elif not (folder / run_folder.SETTINGS).is_file():
         raise InputError(f"{folder} holds no training run to resume; start one without resume")
     else:
         recipe, scenario, version = run_folder.read_settings(folder)
         if recipe_path or changes or keywords:
-            _check_same(folder, (recipe, scenario), read_recipe(recipe_path, changes, keywords))
+            _check_same(folder, (recipe, scenario), read_recipe(recipe_path, changes, keywords, version))
 
     on_scenario(scenario)
     source = Source(scenario)
@@ -63,7 +62,7 @@ def train_run(
         run_folder.check_same_trace(folder, source)
     source.check_every_seed()
     with _one_thread():
-        trainer = _Trainer(recipe, source, folder, version)  # checks all settings before any writing
+        trainer = _Trainer(recipe, source, folder)  # checks all settings before any writing
         folder.mkdir(parents=True, exist_ok=True)
         try:
             with filelock.FileLock(folder / _LOCK, timeout=0):
@@ -103,7 +102,7 @@ def _one_thread() -> Iterator[None]:
 
 
 class _Trainer(BaseCallback):
-    def __init__(self, recipe: Recipe, source: Source, folder: Path, version: int) -> None:
+    def __init__(self, recipe: Recipe, source: Source, folder: Path) -> None:
         super().__init__()
         scenario = source.scenario
         check_metric(recipe.metric, scenario)
@@ -118,13 +117,13 @@ class _Trainer(BaseCallback):
         }
         reference, buffer = parse_baseline(recipe.reference), dict[str, Any]()
         self.env: SchedulingVecEnv
-        if version == run_folder.HINDSIGHT_VERSION:
+        if recipe.reward == "twin":
             self.env = HindsightVecEnv(recipe.env_id, ppo.envs, recipe.env, reference, ppo.discount, source)
             buffer["rollout_buffer_class"] = ScaledRolloutBuffer
             buffer["rollout_buffer_kwargs"] = {"env": self.env, "emphasis": ppo.emphasis}
         else:
             if ppo.emphasis != PPO().emphasis:
-                warnings.warn("ppo.emphasis has no effect on a new run; remove it", stacklevel=2)
+                warnings.warn("ppo.emphasis has no effect with the fork reward; remove it", stacklevel=2)
             self.env = SchedulingVecEnv(
                 recipe.env_id, ppo.envs, {**recipe.env, "reference": reference}, source
             )
