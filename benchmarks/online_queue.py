@@ -7,7 +7,7 @@ import time
 import numpy as np
 
 from qba_gym.scheduling.online import OnlineQueue
-from qba_gym.scheduling.state import HRRN, QBA, CurrentWaits, RecentWaits, Setting
+from qba_gym.scheduling.state import HRRN, QBA, CurrentWaits, RecentWaits, Setting, Terms
 
 WAVE = 1000
 QUEUES = {
@@ -35,7 +35,7 @@ def serve_a_wave(queue, stream, now):
 
 def main(requests):
     for name, (setting, aging) in QUEUES.items():
-        queue, stream, now = OnlineQueue(setting, aging), np.random.default_rng(0), 0.0
+        queue, stream, now = OnlineQueue(setting, aging, Terms()), np.random.default_rng(0), 0.0
         for _ in range(WAVE):
             queue.arrive(now, 100, False)
         began, held = time.process_time(), set()

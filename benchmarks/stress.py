@@ -1,4 +1,4 @@
-"""Random actions over random scenarios, with bounds checking. Usage: python benchmarks/stress.py [STEPS]"""
+"""Random actions and scenarios, with bounds checking. Usage: python benchmarks/stress.py [STEPS [SERVER]]"""
 
 import os
 import resource
@@ -10,17 +10,26 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 import gymnasium as gym
 import numpy as np
-from scenarios import random_scenario
+from scenarios import random_scenario, random_vllm_scenario
 
 import qba_gym
 from qba_gym.baselines import HRRN, QBA
 from qba_gym.scenario import preset_names
 
+SERVER = sys.argv[2] if len(sys.argv) > 2 else "paper"
 ENVS, MOST_STEPS = 16, 4000
 KINDS = [("QBAServing-v0", {}), ("QBAServing-v0", {"step_on": "choice", "hold": 2}), ("QBAAdmission-v0", {})]
+KINDS += [
+    (env_id, {"observation": "scale_free", "reference": "qba"})
+    for env_id in ("QBATuneK-v0", "QBAAdmission-v0")
+]
 
 
 def scenario_for(seed):
+    if SERVER == "vllm":
+        scenario = random_vllm_scenario(seed, most_requests=[10, 60, 600][seed % 7 % 3])
+        scenario["workload"] |= {"concurrency": 9} if seed % 11 == 0 else {}
+        return scenario
     if seed % 10:
         return random_scenario(seed, most_requests=[10, 60, 2000][seed // 10 % 3])
     presets = preset_names()
@@ -30,17 +39,22 @@ def scenario_for(seed):
     }
 
 
+def is_settled(requests):
+    return requests["outcome" if "outcome" in requests else "finish"].notna().all()
+
+
 def stress(seed):
     """Returns the steps and episodes played."""
-    (env_id, options), scenario = KINDS[seed % 3], scenario_for(seed)
+    (env_id, options), scenario = KINDS[seed % 23 % len(KINDS)], scenario_for(seed)
     envs = gym.make_vec(env_id, ENVS, autoreset_mode="SameStep", **options, **scenario)
     envs.reset(seed=seed)
     space, steps, episodes = envs.single_action_space, 0, 0
     sizes, shape = space.nvec if space.shape else space.n, (MOST_STEPS, ENVS, *space.shape)
     for actions in np.random.default_rng(seed).integers(sizes, size=shape):
         observations, rewards, terminated, _, infos = envs.step(actions)
-        assert ((observations >= 0) & (observations <= 1)).all(), seed
-        assert (np.isfinite(rewards) & (rewards <= 0) & (infos["elapsed"] >= 0)).all(), seed
+        assert observations in envs.observation_space, seed
+        assert (np.isfinite(rewards) & (infos["elapsed"] >= 0)).all(), seed
+        assert "reference" in options or SERVER == "vllm" or (rewards <= 0).all(), seed
         steps, episodes = steps + ENVS, episodes + int(terminated.sum())
         if terminated.any():
             assert np.isfinite(list(infos["final_info"]["metrics"].values())).all(), seed
@@ -48,7 +62,7 @@ def stress(seed):
             break
     assert len(envs.views) == ENVS
     for rule in (QBA(), HRRN()):
-        assert qba_gym.simulate(rule, seed, **scenario).requests["finish"].notna().all(), seed
+        assert is_settled(qba_gym.simulate(rule, seed, **scenario).requests), seed
     return steps, episodes
 
 

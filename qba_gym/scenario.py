@@ -19,8 +19,20 @@ FORMAT_VERSION = 1
 MAX_REQUESTS = 30_000_000
 PRESETS = Path(__file__).with_name("presets")
 
-_TRACE_KEYS = ["split", "token_scale", "columns", "time_unit", "day_first", "decimal"]
+_TRACE_KEYS = ["split", "token_scale", "columns", "time_unit", "day_first", "decimal", "hash_tokens"]
 _GENERATOR_KEYS = ["arrival_cv2", "drift"]
+
+MAX_CACHED_BLOCKS = 10_000_000
+# The paper's own settings, at the values that hold on vLLM, and vLLM's own, at its defaults on a GPU.
+_PAPER_ONLY = {"decode_block": 1, "kv_safety": 1.0, "kv_packing": 1.0, "kv_overflow": "preempt"}
+_VLLM_ONLY = {
+    "block_size": 16,
+    "prefix_caching": True,
+    "async_scheduling": True,
+    "watermark": 0.0,
+    "long_prefill_tokens": 0,
+}
+_VLLM_DEFAULTS: dict[str, Any] = {"token_budget": 2048, "max_running": 256, **_PAPER_ONLY, **_VLLM_ONLY}
 
 Range = float | tuple[float, float]
 Value = TypeVar("Value")
@@ -62,6 +74,11 @@ class Workload(Settings):
     time_unit: OrNone[Literal["s", "ms", "us", "ns"]] = None
     day_first: OrNone[bool] = None
     decimal: OrNone[Literal[".", ","]] = None
+    hash_tokens: OrNone[Count] = None
+
+    shared_prefix: Annotated[Whole, Field(ge=0, le=10**9)] = 0
+    timeout: OrNone[Positive] = None
+    concurrency: OrNone[Count] = None
 
     @field_validator("trace")
     @classmethod
@@ -76,6 +93,8 @@ class Workload(Settings):
     def _settings_apply(self) -> Self:
         if self.split[0] >= self.split[1]:
             raise InputError(f"split = {self.split} is empty; give (start, end) with start below end")
+        if self.concurrency and self.rate is not None:
+            raise InputError("a closed loop of concurrency clients sets its own rate; remove one of the two")
         unused, needs = (
             (_TRACE_KEYS, "a trace") if self.trace is None else (_GENERATOR_KEYS, "the generated workload")
         )
@@ -95,17 +114,21 @@ class Predictor(Settings):
     long_to_short: Annotated[Range, _number_or_range(Share)] = 0.0
     log_error: OrNone[Annotated[NonNegative, Field(le=10)]] = None
     function: Callable[..., Any] | None = None
+    enabled: bool = True
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         if self.log_error is not None and self.function is not None:
             raise InputError("log_error and function both set predicted_tokens; keep one of them")
+        if not self.enabled and (self.short_to_long or self.long_to_short or self.log_error or self.function):
+            raise InputError("enabled = false means that there is no predictor; remove its other settings")
         return self
 
 
 class Engine(Settings):
     """The server: its batch budget, its KV cache and the time that a batch takes."""
 
+    server: Literal["paper", "vllm"] = "paper"
     token_budget: Count = 128
     decode_block: Count = 8
     kv_capacity: Annotated[Whole, Field(ge=1, le=10**12)] = 8192
@@ -114,6 +137,15 @@ class Engine(Settings):
     max_running: OrNone[Count] = None
     kv_overflow: Literal["count", "preempt"] = "count"
     aging_reference: Literal["history", "queue"] = "history"
+    aging_window: OrNone[Count] = None
+    max_wait: OrNone[Positive] = None
+    max_model_len: OrNone[Count] = None
+
+    block_size: OrNone[Annotated[Count, Field(le=4096)]] = None
+    prefix_caching: OrNone[bool] = None
+    async_scheduling: OrNone[bool] = None
+    watermark: OrNone[Annotated[Share, Field(lt=1)]] = None
+    long_prefill_tokens: OrNone[Annotated[Whole, Field(ge=0, le=10**9)]] = None
 
     base_time: Positive = 0.003
     time_per_token: NonNegative = 2e-5
@@ -121,6 +153,47 @@ class Engine(Settings):
     time_per_kv_token: NonNegative = 0.0
     concurrency_slowdown: NonNegative = 0.0
     jitter: Annotated[NonNegative, Field(le=10)] = 0.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _vllm_defaults(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or values.get("server") != "vllm":
+            return values
+        unset = {key: value for key, value in _VLLM_DEFAULTS.items() if values.get(key) in (None, "none")}
+        if "max_running" in unset and isinstance(values.get("token_budget"), int):
+            unset["max_running"] = max(min(unset["max_running"], values["token_budget"]), 1)
+        return values | unset
+
+    @model_validator(mode="after")
+    def _suits_its_server(self) -> Self:
+        others, other = (
+            (_PAPER_ONLY, "paper") if self.server == "vllm" else (dict.fromkeys(_VLLM_ONLY), "vllm")
+        )
+        for key, value in others.items():
+            if getattr(self, key) != value:
+                raise InputError(f'{key} is a setting of server = "{other}"; remove it, or change the server')
+        if self.aging_window and self.aging_reference != "history":
+            raise InputError(
+                'aging_window applies only to aging_reference = "history"; remove one of the two'
+            )
+        if self.block_size is None:
+            return self
+        if self._kv_limit < 2:
+            raise InputError(
+                "kv_capacity must hold two blocks of block_size, since one is unusable; raise it"
+            )
+        if self.prefix_caching and self.kv_capacity // self.block_size > MAX_CACHED_BLOCKS:
+            raise InputError(
+                f"caching is limited to {MAX_CACHED_BLOCKS:,} blocks; give your server's kv_capacity, "
+                "or set prefix_caching to false"
+            )
+        if self._running_limit > self.token_budget:
+            raise InputError("vLLM refuses a max_running above token_budget; lower it")
+        if self.max_model_len and self.max_model_len > self._kv_limit:
+            raise InputError(
+                f"max_model_len is above the {self._kv_limit:,} usable KV tokens, as vLLM forbids; lower it"
+            )
+        return self
 
     @model_validator(mode="after")
     def _can_decode(self) -> Self:
@@ -137,7 +210,14 @@ class Engine(Settings):
 
     @property
     def _kv_limit(self) -> int:
+        if self.block_size:
+            return (self.kv_capacity // self.block_size - 1) * self.block_size
         return int(self.kv_capacity * self.kv_packing)
+
+    @property
+    def _longest_request(self) -> int | None:
+        """The prompt and response tokens above which a request is rejected."""
+        return self.max_model_len or (min(self._kv_limit, 2**31 - 2**13) if self.server == "vllm" else None)
 
     @property
     def _kv_safe(self) -> float:
@@ -194,6 +274,10 @@ class Scenario(Settings):
     engine: Engine = Field(default_factory=Engine)
     objective: Objective = Field(default_factory=Objective)
 
+    @property
+    def _has_real_clients(self) -> bool:
+        return bool(self.engine._longest_request or self.workload.timeout or self.workload.concurrency)
+
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write a TOML file that `scenario=` reads back."""
         path = check_new(path, overwrite)
@@ -213,8 +297,17 @@ def resolve(scenario: PathLike | Scenario = "paper", **sections: Any) -> Scenari
         if settings := given_settings(name, given):
             if isinstance(settings.get("slo"), Mapping):  # its limits layer like any other settings
                 settings = {**settings, "slo": {**dict(base.objective.slo or {}), **settings["slo"]}}
-            changed[name] = SECTIONS[name](**{**dict(getattr(base, name)), **settings})
+            changed[name] = SECTIONS[name](**{**_inherited(getattr(base, name), settings), **settings})
     return base.model_copy(update=changed) if changed else base
+
+
+def _inherited(section: Settings, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A change of server leaves the old one's own settings and defaults behind."""
+    if not isinstance(section, Engine) or settings.get("server", section.server) == section.server:
+        return dict(section)
+    defaults = dict(Engine(server=section.server))
+    own = (*_PAPER_ONLY, *_VLLM_ONLY)
+    return {key: value for key, value in section if key not in own and value != defaults[key]}
 
 
 def given_settings(section: str, given: Any) -> Mapping[str, Any]:

@@ -52,8 +52,8 @@ class Picker:
 
 
 class Oracle:
-    def __init__(self, table, engine, tail_power=2, seed=42):
-        self.tail_power = tail_power
+    def __init__(self, table, engine, tail_power=2, seed=42, timeout=math.inf):
+        self.tail_power, self.timeout = tail_power, timeout
         columns = ["arrival", "prompt_tokens", "response_tokens", "true_long", "predicted_long"]
         columns += ["predicted_tokens"] * ("predicted_tokens" in table)
         self.requests = [Request(i, *row) for i, row in enumerate(table[columns].itertuples(index=False))]
@@ -121,8 +121,9 @@ class Oracle:
         self._arrive()
 
     def threshold(self, gamma):
+        history = self.history[-(self.engine.aging_window or len(self.history)) :]
         by_history = self.engine.aging_reference == "history"
-        return quantile(self.history if by_history else [self.clock - r.arrival for r in self.queue], gamma)
+        return quantile(history if by_history else [self.clock - r.arrival for r in self.queue], gamma)
 
     def _picks(self, started, picker):
         """A pick is asked for only while the shortest waiting prompt might fit."""
@@ -212,3 +213,7 @@ class Oracle:
             self.clock = max(self.clock, self.future[0].arrival)
         while self.future and self.future[0].arrival <= self.clock:
             self.queue.append(self.future.pop(0))
+        for requests in (self.queue, self.running):
+            requests[:] = [r for r in requests if r.arrival + self.timeout > self.clock]
+        if self.future and not self.queue and not self.running:
+            self._arrive()

@@ -42,6 +42,46 @@ def random_scenario(seed, kv_overflow=None, most_requests=60):
     }
 
 
+def random_vllm_scenario(seed, most_requests=40):
+    """Tiny pools, and prompts that repeat, share a system prompt or carry on an earlier one."""
+    rng = np.random.default_rng(seed)
+    count, scale = int(rng.integers(2, most_requests + 1)), int(rng.choice([8, 30, 100]))
+    hash_tokens, block = int(rng.choice([3, 16, 48])), int(rng.choice([1, 4, 16, 32]))
+    prompt, response = rng.integers(1, 3 * scale, count), rng.integers(1, rng.choice([3, 20, 60]), count)
+    hash_ids = []
+    for index in range(count):
+        earlier, kind = int(rng.integers(index + 1)), rng.random()
+        if earlier < index and kind < 0.2:
+            prompt[index] = prompt[earlier]
+        shared = hash_ids[earlier] if earlier < index and kind < 0.7 else []
+        shared = shared[: rng.integers(len(shared) + 1)] if kind > 0.4 else shared
+        hash_ids.append(
+            [*shared, *range(1000 * index, 1000 * index + 300)][: -(-prompt[index] // hash_tokens)]
+        )
+    arrival = np.cumsum(rng.exponential(rng.choice([0.001, 0.02, 0.1, 0.5]), count))
+    trace = pd.DataFrame(
+        {"arrival": arrival - arrival[0], "prompt_tokens": prompt, "response_tokens": response}
+    )
+    least = -(-(prompt + response).max() // block) + 1
+    budget, caches = int(rng.choice([16, 64, 256, 2048])), bool(rng.random() < 0.7)
+    engine = {
+        "server": "vllm",
+        "token_budget": budget,
+        "max_running": min(budget, int(rng.choice([2, 8, 16, 256]))),
+        "block_size": block,
+        "kv_capacity": int(least * rng.choice([1, 1.2, 1.5, 2, 3, 8])) * block,
+        "prefix_caching": caches,
+        "async_scheduling": bool(rng.random() < 0.6),
+        "watermark": float(rng.choice([0, 0, 0.05, 0.2])),
+        "long_prefill_tokens": int(rng.choice([0, 0, 7, 40])),
+        **{"base_time": 0.0171, "time_per_token": 1.03e-4, "time_per_kv_token": float(rng.choice([0, 1e-6]))},
+    }
+    workload = {"timeout": float(rng.choice([0.11, 0.53, 2.1])) if rng.random() < 0.4 else None}
+    if caches:
+        trace, workload["hash_tokens"] = trace.assign(hash_ids=hash_ids), hash_tokens
+    return {"workload": {"trace": trace, **workload}, "engine": engine}
+
+
 def scenarios(**options):
     return st.integers(0, 2**32).map(lambda seed: random_scenario(seed, **options))
 

@@ -24,6 +24,7 @@ def costs_of(requests, measure, power):
     return seconds + np.where(requests.true_long, 1, 0.5) * seconds**power
 
 
+@pytest.mark.filterwarnings("ignore:objective.tail_power has no effect")
 @settings(max_examples=150)
 @given(scenarios(), st.sampled_from(["ttft", "latency", "slo"]), st.sampled_from([SERVING, ADMISSION]))
 def test_the_return_is_minus_the_cost_under_each_measure(scenario, measure, env_id):
@@ -68,6 +69,7 @@ def test_unscaled_rewards_add_up_to_the_saving_over_the_reference(seed):
     ][seed % 6]
     scenario = random_scenario(seed, most_requests=40)
     scenario["objective"] |= {"measure": "latency"}
+    scenario["engine"]["aging_reference"] = "history"
     env = gym.make(env_id, reference=rule, **scenario)
     env.action_space.seed(seed)
     env.reset(options={"workload_seed": 42})

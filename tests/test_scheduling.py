@@ -1,5 +1,6 @@
 """The queue on its own, with no simulator, against the rules stated over plain lists."""
 
+import math
 import random
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from oracle import quantile
 
 from qba_gym.scheduling import state as rules
 from qba_gym.scheduling.online import OnlineQueue
-from qba_gym.scheduling.state import CurrentWaits, RecentWaits, Setting
+from qba_gym.scheduling.state import CurrentWaits, RecentWaits, Setting, Terms
 
 
 @dataclass(eq=False)
@@ -24,8 +25,8 @@ class Request:
 
 
 class PlainQueue:
-    def __init__(self, setting, aging):
-        self.setting, self.aging = setting, aging
+    def __init__(self, setting, aging, terms):
+        self.setting, self.aging, self.terms = setting, aging, terms
         self.waiting, self.prefilling, self.decoding, self.waits = [], [], [], []
         self.quota, self.debt = 0, False
 
@@ -41,8 +42,19 @@ class PlainQueue:
         promotes = self.setting.rule == rules.AA or (self.setting.rule == rules.QBA and self.debt)
         return promotes and request.is_long and self.now - request.arrival > self.threshold
 
+    def work_ratio(self, request):
+        work = request.predicted * (request.prompt + request.predicted / 2)
+        return (self.now - request.arrival + 0.5) / (work**0.5 * request.prompt)
+
+    def is_in_time(self, request):
+        return self.now <= request.arrival + 20 - request.prompt * 0.1
+
     def peek(self):
+        if self.now - self.waiting[0].arrival >= self.terms.max_wait:
+            return self.waiting[0]
         order = {
+            rules.LEAST_WORK: lambda request: -self.work_ratio(request),
+            rules.DEADLINE: lambda request: request.prompt if self.is_in_time(request) else math.inf,
             rules.FCFS: lambda request: 0,
             rules.HRRN: lambda request: -(self.now - request.arrival) / request.prompt,
             rules.SHORTEST_PROMPT: lambda request: request.prompt,
@@ -62,9 +74,15 @@ def take(stream, requests):
     return requests.pop(stream.randrange(len(requests)))
 
 
-def drive(setting, aging, batches, crowd):
+def drive(setting, aging, batches, crowd, max_wait=math.inf):
     """Random events, in waves that fill the queue to about `crowd` and drain it. Returns the queue."""
-    stream, queue, plain, now = random.Random(0), OnlineQueue(setting, aging), PlainQueue(setting, aging), 0.0
+    terms = Terms(max_wait, ttft_limit=20, time_per_prompt_token=0.1)
+    stream, queue, plain, now = (
+        random.Random(0),
+        OnlineQueue(setting, aging, terms),
+        PlainQueue(setting, aging, terms),
+        0.0,
+    )
     for batch in range(batches):
         now += stream.choice([0, stream.random()])
         for _ in range(stream.randrange(8 if batch // crowd % 2 == 0 else 2)):
@@ -94,7 +112,9 @@ def drive(setting, aging, batches, crowd):
 
 @pytest.mark.parametrize("rule", [rules.FCFS, rules.PSF, *rules.RANKED_RULES])
 def test_each_rule_orders_a_queue_that_requests_also_leave(rule):
-    drive(Setting(rule), RecentWaits(10), 1500, 150)
+    setting = Setting(rule, work_exponent=0.5, head_start=0.5 * (rule == rules.LEAST_WORK))
+    drive(setting, RecentWaits(10), 1000, 150)
+    drive(setting, RecentWaits(10), 600, 150, max_wait=15)
 
 
 @pytest.mark.parametrize("rule", rules.AGING_RULES)
@@ -113,6 +133,7 @@ def test_memory_follows_the_requests_present_and_not_all_there_were(setting):
 def test_a_queue_loads_no_simulator():
     code = (
         "import sys, qba_gym.scheduling.online, qba_gym.scheduling.candidates; "
-        "print({name.split('.')[1] for name in sys.modules if name.startswith('qba_gym.')} - {'_compile'})"
+        "print({name.split('.')[1] for name in sys.modules if name.startswith('qba_gym.')}"
+        " - {'_compile', '_errors'})"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "{'scheduling'}"

@@ -2,6 +2,18 @@
 
 from qba_gym.baselines.paper_rules import AA, FCFS, PSF, QBA
 from qba_gym.baselines.priority import Priority
-from qba_gym.baselines.ranked import HRRN, OracleSJF, ShortestPredicted, ShortestPrompt
+from qba_gym.baselines.ranked import HRRN, Deadline, LeastWork, OracleSJF, ShortestPredicted, ShortestPrompt
 
-__all__ = ["AA", "FCFS", "HRRN", "PSF", "QBA", "OracleSJF", "Priority", "ShortestPredicted", "ShortestPrompt"]
+__all__ = [
+    "AA",
+    "FCFS",
+    "HRRN",
+    "PSF",
+    "QBA",
+    "Deadline",
+    "LeastWork",
+    "OracleSJF",
+    "Priority",
+    "ShortestPredicted",
+    "ShortestPrompt",
+]

@@ -7,6 +7,7 @@ from qba_gym._errors import InputError
 from qba_gym.engine.simulator import Simulator
 from qba_gym.scenario import Scenario
 from qba_gym.scheduling.state import Setting
+from qba_gym.workloads.prefixes import Prefixes
 from qba_gym.workloads.requests import Requests
 
 
@@ -28,12 +29,21 @@ class Baseline(abc.ABC):
     def _check(self, requests: Requests) -> None:  # noqa: B027 (most rules need nothing)
         """Refuse a workload that lacks what the rule needs."""
 
-    def _simulator(self, scenario: Scenario, length: int, *, observed: bool = False) -> Simulator:
-        return Simulator(scenario, length, self._setting(), observed=observed, reveals_lengths=self.oracle)
+    def _simulator(
+        self, scenario: Scenario, length: int, prefixes: Prefixes, *, observed: bool = False
+    ) -> Simulator:
+        return Simulator(
+            scenario,
+            length,
+            self._setting(),
+            prefixes=prefixes,
+            observed=observed,
+            reveals_lengths=self.oracle,
+        )
 
     def _load(self, scenario: Scenario, requests: Requests, *, observed: bool = False) -> Simulator:
         self._check(requests)
-        simulator = self._simulator(scenario, len(requests.arrival), observed=observed)
+        simulator = self._simulator(scenario, len(requests.arrival), requests.prefixes, observed=observed)
         simulator.load(0, requests)
         return simulator
 

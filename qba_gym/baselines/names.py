@@ -9,12 +9,14 @@ from qba_gym._checks import unknown
 from qba_gym._errors import InputError
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.paper_rules import AA, FCFS, PSF, QBA
-from qba_gym.baselines.ranked import HRRN, OracleSJF, ShortestPredicted, ShortestPrompt
+from qba_gym.baselines.ranked import HRRN, Deadline, LeastWork, OracleSJF, ShortestPredicted, ShortestPrompt
 
 PAPER_RULES: dict[str, FCFS | PSF | AA | QBA] = {"FCFS": FCFS(), "PSF": PSF(), "AA": AA(), "QBA": QBA()}
 BASELINES: dict[str, Baseline] = {
     **{name.lower(): rule for name, rule in PAPER_RULES.items()},
     "hrrn": HRRN(),
+    "least-work": LeastWork(),
+    "deadline": Deadline(),
     "shortest-prompt": ShortestPrompt(),
     "shortest-predicted": ShortestPredicted(),
     "oracle-sjf": OracleSJF(),

@@ -9,9 +9,10 @@ from qba_gym._errors import InputError
 from qba_gym._layers import layers_of
 from qba_gym.baselines.binding import BoundBaseline, look_inside
 from qba_gym.engine.simulator import Simulator
+from qba_gym.engine.state import REJECTED
 from qba_gym.scheduling import candidates
 from qba_gym.scheduling.online import OnlineQueue
-from qba_gym.scheduling.state import FCFS, HRRN, PSF, PastWaits, RecentWaits, Setting
+from qba_gym.scheduling.state import DECODING, FCFS, HRRN, PSF, PastWaits, RecentWaits, Setting, Terms
 
 if TYPE_CHECKING:
     from qba_gym.envs.episodes import Episodes
@@ -77,15 +78,15 @@ class _Mirror:
     """Tells a queue what a live server would have told it since the last pick."""
 
     def __init__(self, setting: Setting, simulator: Simulator, row: int) -> None:
-        aging = simulator.sims.queue.aging
-        self._queue = OnlineQueue(
-            setting, RecentWaits(simulator.length) if isinstance(aging, PastWaits) else aging
-        )
+        queues = simulator.sims.queue
+        aging = RecentWaits(simulator.length) if isinstance(queues.aging, PastWaits) else queues.aging
+        self._queue = OnlineQueue(setting, aging, Terms(*queues.state["terms"][row].tolist()))
         self._simulator, self._row = simulator, row
         self._handles: dict[int, int] = {}
         self._long_handles: set[int] = set()
         self._arrived = self._started = self._finished = 0
         self._batch = -1
+        self._serving: set[int] = set()
 
     def picks_long(self) -> bool:
         """Both rules take the oldest request of a class."""
@@ -95,31 +96,40 @@ class _Mirror:
         self._add_arrivals(max(started, default=-1) + 1)  # if others have acted in between
         for index in started:
             queue.start(handles[index])
-        prefilling = set(started)
-        if self._batch != episode["batches"]:
-            resumed = set(simulator.unfinished(row)[simulator.status(row).decoding :].tolist())
-            for index in prefilling - resumed:
-                queue.prompt_done(handles[index])
+        self._serving.update(started)
+        requests, theirs = simulator.sims.requests[row], simulator.sims.queue
+        entries = {index: theirs.entries[requests["handle"][index], row] for index in self._serving}
+        batch = theirs.state["batch"][row]
+        if self._batch != batch:
             for index in order["finished"][self._finished : episode["finished"]].tolist():
-                queue.remove(handles.pop(index))
-            for index in resumed:
-                queue.evict(handles[index])
+                self._add_arrivals(index + 1)
+                if entries.pop(index, None) is not None and not np.isnan(requests["first_token"][index]):
+                    self._set_decoding(index, True)
+                if index in handles:
+                    queue.remove(handles.pop(index))
+                self._serving.discard(index)
+            for index, entry in entries.items():  # as they stood when this batch began
+                if not np.isnan(requests["first_token"][index]):
+                    self._set_decoding(index, True)
+                self._set_decoding(index, entry["stage"] == DECODING and entry["prompt_done_in"] != batch)
             self._add_arrivals(episode["arrived"])
             queue.begin_batch(simulator.clock(row))
-            prefilling = resumed
-        for index in prefilling:  # a pick is asked for only once every started prompt is done
-            queue.prompt_done(handles[index])
-        self._started, self._finished, self._batch = (
-            episode["started"],
-            episode["finished"],
-            episode["batches"],
-        )
+        for index, entry in entries.items():
+            self._set_decoding(index, entry["stage"] == DECODING)
+        self._started, self._finished, self._batch = episode["started"], episode["finished"], batch
         return queue.peek() in self._long_handles
+
+    def _set_decoding(self, index: int, is_decoding: bool) -> None:
+        handle = self._handles[index]
+        if is_decoding != (self._queue.arrays.entries["stage"][handle, 0] == DECODING):
+            (self._queue.prompt_done if is_decoding else self._queue.evict)(handle)
 
     def _add_arrivals(self, count: int) -> None:
         requests = self._simulator.sims.requests[self._row]
         for index in range(self._arrived, count):
             request = requests[index]
+            if request["outcome"] == REJECTED:
+                continue
             is_long = bool(request["predicted_class"])
             self._handles[index] = handle = self._queue.arrive(request["arrival"], request["prompt"], is_long)
             (self._long_handles.add if is_long else self._long_handles.discard)(handle)

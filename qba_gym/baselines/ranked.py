@@ -1,5 +1,6 @@
 """Compiled schedulers that rank the whole queue. Ties go to the older request."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,8 @@ from qba_gym._errors import InputError
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.binding import look_inside
 from qba_gym.baselines.picking import BoundRanking
+from qba_gym.engine.simulator import Simulator
+from qba_gym.scenario import Scenario
 from qba_gym.scheduling import state as rules
 from qba_gym.scheduling.state import Setting
 from qba_gym.workloads.requests import Requests
@@ -40,6 +43,51 @@ class HRRN(_ByWaitAndPrompt):
 
     def _setting(self) -> Setting:
         return Setting(rules.HRRN, exponent=self.exponent, long_weight=self.long_weight)
+
+
+@dataclass(frozen=True)
+class LeastWork(Baseline):
+    """The highest (`head_start` + wait) / (work ** `work_exponent` × prompt ** `exponent`) first.
+
+    That is times `long_weight` if predicted long. Work is p × (prompt + p / 2), where p is the predicted
+    response, or 1 without a numeric predictor.
+    """
+
+    work_exponent: float = 0.5
+    exponent: float = 0.25
+    long_weight: float = 1.6
+    head_start: float = 0.5
+
+    def __post_init__(self) -> None:
+        real_number("work_exponent", self.work_exponent, 0, 10)
+        real_number("exponent", self.exponent, 0, 10)
+        real_number("long_weight", self.long_weight, 1e-6, 1e6)
+        real_number("head_start", self.head_start, 0, 1e6)
+
+    def _setting(self) -> Setting:
+        return Setting(rules.LEAST_WORK, **dataclasses.asdict(self))
+
+
+@dataclass(frozen=True)
+class Deadline(Baseline):
+    """The shortest prompt that can still meet the SLO's `ttft` first, and the others last, oldest first.
+
+    A request can meet it while its wait and the time for its prompt in full batches are within `share` of the
+    limit. Late requests can starve, so use this with `engine.max_wait` or `workload.timeout`.
+    """
+
+    share: float = 1.0
+
+    def __post_init__(self) -> None:
+        real_number("share", self.share, 1e-6, 1e6)
+
+    def _setting(self) -> Setting:
+        return Setting(rules.DEADLINE, deadline_share=self.share)
+
+    def _simulator(self, scenario: Scenario, *arguments: Any, **keywords: Any) -> Simulator:
+        if scenario.objective.slo is None or scenario.objective.slo.ttft is None:
+            raise InputError("Deadline needs a limit on the time to first token; set objective.slo.ttft")
+        return super()._simulator(scenario, *arguments, **keywords)
 
 
 @dataclass(frozen=True)

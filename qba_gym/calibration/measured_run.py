@@ -153,7 +153,7 @@ def _measurements(trace: Trace) -> tuple[Requests, np.ndarray]:
 
 
 def _first(requests: Requests, count: int) -> Requests:
-    columns: list[Any] = [requests.seed, *(column[:count] for column in requests[1:-1]), None]
+    columns: list[Any] = [requests.seed, *(column[:count] for column in requests[1:6]), None]
     return Requests(*columns)
 
 

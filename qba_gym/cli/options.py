@@ -15,7 +15,8 @@ from qba_gym._errors import InputError
 
 SEEDS_HELP = "Workload seeds: ranges with both ends, or single seeds, separated by commas."
 POLICIES_HELP = (
-    "Baselines (fcfs, psf, aa, qba, hrrn, shortest-prompt, shortest-predicted, oracle-sjf), with "
+    "Baselines (fcfs, psf, aa, qba, hrrn, least-work, deadline, shortest-prompt, shortest-predicted, "
+    "oracle-sjf), with "
     "settings as in qba:k=3,gamma=0.9, or qba:tuned for the best on the validation seeds; "
     "shipped agents such as ppo-k; a training run's folder; or a folder of runs of one recipe.  "
     "[default: fcfs psf aa qba]"

@@ -20,10 +20,13 @@ COLUMNS = {
     "max_wait": "max\nwait",
     "p99_latency": "P99\nlatency",
     "kv_overflow_rate": "KV\nfull",
+    "prefix_hit_rate": "prefix\nhits",
+    "timeouts": "timed\nout",
+    "rejections": "rejected",
     "slo_attainment": "meet\nSLO",
     "goodput": "goodput\n(req/s)",
 }
-_SHARES = ("kv_overflow_rate", "slo_attainment")
+_SHARES = ("prefix_hit_rate", "kv_overflow_rate", "slo_attainment")
 
 
 def print_json(value: Any) -> None:

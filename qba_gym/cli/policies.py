@@ -40,7 +40,7 @@ def evaluate(
     from qba_gym._files import write_each
     from qba_gym._progress import progress_bar
     from qba_gym.cli.policy_names import TypedPolicies
-    from qba_gym.engine.metrics import METRICS, SLO_METRICS
+    from qba_gym.engine.metrics import metrics_of
     from qba_gym.evaluation import plots, simulation, tables
     from qba_gym.evaluation.comparison import compare
     from qba_gym.evaluation.comparison_plot import check_metrics, plot_comparison
@@ -53,7 +53,7 @@ def evaluate(
     axes = [] if plot_metrics is None else [name.strip() for name in plot_metrics.split(",")]
     if axes and (len(axes) != 2 or not plot):
         raise InputError("give two metrics and a file, as in --plot-metrics cost,max_wait --plot plot.png")
-    check_metrics(axes, METRICS + (SLO_METRICS if source.scenario.objective.slo else ()))
+    check_metrics(axes, metrics_of(source.scenario))
     typed = TypedPolicies(policies, keywords, [source], checked_seeds)
     named, against = simulation.name_policies(typed.by_label), typed.reference(against)
     with progress_bar("evaluating", sum(map(len, named.values())) * len(checked_seeds)) as bar:
@@ -80,7 +80,10 @@ def evaluate(
 @with_scenario
 def tune(
     baseline: Annotated[
-        str, typer.Argument(help="qba, aa or hrrn, with any settings to hold, as in qba:gamma=0.9.")
+        str,
+        typer.Argument(
+            help="qba, aa, hrrn, least-work or deadline, with any settings to hold, as in qba:gamma=0.9."
+        ),
     ] = "qba",
     grid: Annotated[
         list[str] | None,

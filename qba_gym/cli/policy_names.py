@@ -68,11 +68,11 @@ class TypedPolicies:
 
 def free_settings(text: str) -> dict[str, Any]:
     """The default grid of each setting that a typed baseline does not hold."""
-    from qba_gym.sweeps.tuning import DEFAULT_GRID
+    from qba_gym.sweeps.tuning import default_grid
 
     held = assignments(filter(None, [text.partition(":")[2]]))
     grid = {
-        key: DEFAULT_GRID[key] for key in names.settings_of(names.parse_baseline(text)) if key not in held
+        key: values for key, values in default_grid(names.parse_baseline(text)).items() if key not in held
     }
     if held and not grid:
         raise InputError(f"{text} holds every setting, so there is nothing to tune; leave one out")

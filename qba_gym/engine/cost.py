@@ -7,7 +7,7 @@ of 1, w, w² and w³.
 import numpy as np
 
 from qba_gym._compile import Array, Record, inlined
-from qba_gym.engine.state import LATENCY, SLO, TTFT
+from qba_gym.engine.state import LATENCY, REJECTED, SLO, TIMED_OUT, TTFT
 from qba_gym.scheduling.state import LONG, SHORT
 
 _DELAYS, _SQUARES, _CUBES = range(3)
@@ -23,6 +23,11 @@ compiled_tpot = inlined(time_per_output_token)
 
 @inlined
 def final_cost(config: Record, request: Record) -> float:
+    """A rejected request is left to `rejection_cost`."""
+    if request.outcome == REJECTED:
+        return 0.0
+    if request.outcome == TIMED_OUT:
+        return 1.0 if config.measure == SLO else cost_of(config, request.true_class, request.delay)
     if config.measure == SLO:
         return 0.0 if meets_slo(config, request) else 1.0
     if config.measure == TTFT:
@@ -33,13 +38,19 @@ def final_cost(config: Record, request: Record) -> float:
 
 
 @inlined
+def rejection_cost(config: Record, highest_cost: float) -> float:
+    """A rejected request has no times, so it costs as much as the episode's costliest other one."""
+    return 1.0 if config.measure == SLO else highest_cost
+
+
+@inlined
 def meets_ttft(config: Record, request: Record) -> bool:
     return request.first_token - request.arrival <= config.slo[0]
 
 
 @inlined
 def meets_slo(config: Record, request: Record) -> bool:
-    return (
+    return (  # the missing times of a dropped request are NaN, which meets no limit
         meets_ttft(config, request)
         and compiled_tpot(request.first_token, request.finish, request.response) <= config.slo[1]
         and request.finish - request.arrival <= config.slo[2]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from qba_gym._compile import Array, Record, array_type, inlined, kernel, record
+from qba_gym._compile import Array, Record, array_type, kernel, record, spliced
 from qba_gym.engine.simulator import Simulator
 from qba_gym.engine.state import Sim
 
@@ -45,11 +45,11 @@ def _gather(sims: Sim, first: int, end: int, started: Array, finished: Array) ->
     for row in range(first, end):
         episode, requests, order = sims.episode[row], sims.requests[row], sims.order[row]
         for rank in range(episode.step_started, episode.started):
-            _describe(started[starts], row, order[rank].started, requests[order[rank].started])
+            _describe(started[starts], episode, row, order[rank].started, requests[order[rank].started])
             starts += 1
         for rank in range(episode.step_finished, episode.finished):
             out, request = finished[finishes], requests[order[rank].finished]
-            _describe(out, row, order[rank].finished, request)
+            _describe(out, episode, row, order[rank].finished, request)
             out.finish, out.response_tokens, out.true_long = (
                 request.finish,
                 request.response,
@@ -58,9 +58,10 @@ def _gather(sims: Sim, first: int, end: int, started: Array, finished: Array) ->
             finishes += 1
 
 
-@inlined
-def _describe(out: Record, row: int, index: int, request: Record) -> None:
-    out.env, out.id, out.arrival, out.wait = row, index, request.arrival, request.start - request.arrival
+@spliced  # it writes records of two types
+def _describe(out: Record, episode: Record, row: int, index: int, request: Record) -> None:
+    out.env, out.id, out.arrival = row, index, request.arrival
+    out.wait = (request.start if request.start < episode.clock else episode.clock) - request.arrival
     out.prompt_tokens, out.predicted_long = request.prompt, request.predicted_class
     out.predicted_tokens, out.start, out.first_token = (
         request.predicted_tokens,

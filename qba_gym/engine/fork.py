@@ -1,8 +1,10 @@
 """Copies of a running simulation, in time that follows the requests in the system and not the episode."""
 
+import numpy as np
+
 from qba_gym._compile import Record, inlined
 from qba_gym.engine import server
-from qba_gym.engine.advance import expect_next_arrival
+from qba_gym.engine.lifecycle import expect_next_arrival
 from qba_gym.engine.state import Sim, sim_in
 from qba_gym.scheduling import aging, queue
 from qba_gym.scheduling.state import LONG, NOBODY, SHORT
@@ -21,7 +23,10 @@ def fork(sims: Sim, row: int, copies: Sim, to: int, setting: Record, length: int
     episode, state = copy.episode, copy.queue.state
     episode.length = max(length, episode.arrived)
 
-    for position in range(episode.started - episode.finished):
+    if episode.next_timeout < np.inf:  # the time-outs look at every recent request, finished or not
+        for index in range(episode.expiring, episode.arrived):
+            copy.requests[index] = sim.requests[index]
+    for position in range(episode.unfinished):
         _copy_request(sim, copy, server.started_request(sim, position)[0])
     for kind in (SHORT, LONG):
         handle = state.oldest[kind]

@@ -4,9 +4,9 @@ import numba
 
 from qba_gym._compile import Array, array_type, inlined, kernel
 from qba_gym.engine import server
-from qba_gym.engine.advance import BATCHES_PER_CALL, OVER, PAUSED, Stop, advance
+from qba_gym.engine.advance import BATCHES_PER_CALL, OVER, PAUSED, advance
 from qba_gym.engine.cost import accrue
-from qba_gym.engine.state import Sim, sim_in, work_of
+from qba_gym.engine.state import Sim, Stop, sim_in, work_of
 from qba_gym.scheduling.state import LONG, SHORT
 
 # The columns of a recording: these, then the facts.
@@ -71,7 +71,7 @@ def compare_now(
 def _facts(sim: Sim) -> tuple[float, ...]:
     episode = sim.episode
     running_work = 0.0
-    for position in range(episode.started - episode.finished):
+    for position in range(episode.unfinished):
         index, left = server.started_request(sim, position)
         request = sim.requests[index]
         running_work += work_of(request.prompt + request.response - left, left)

@@ -2,9 +2,31 @@
 
 import numpy as np
 
-from qba_gym._compile import Record, inlined, spliced
-from qba_gym.engine.cost import begin_delay, charge_so_far, end_delay, meets_slo, meets_ttft
-from qba_gym.engine.state import LATENCY, SLO, TTFT, WAIT, Sim, work_of
+from qba_gym._compile import Record, generic, inlined, rarely_called, spliced
+from qba_gym.engine.cost import (
+    begin_delay,
+    charge_so_far,
+    cost_of,
+    end_delay,
+    final_cost,
+    meets_slo,
+    meets_ttft,
+    rejection_cost,
+)
+from qba_gym.engine.state import (
+    FINISHED,
+    LATENCY,
+    NEVER,
+    REJECTED,
+    SLO,
+    TIMED_OUT,
+    TTFT,
+    WAIT,
+    PlainClients,
+    RealClients,
+    Sim,
+    work_of,
+)
 from qba_gym.scheduling import queue
 
 
@@ -22,19 +44,21 @@ def arrive(sim: Sim, index: int) -> None:
             charge_so_far(sim.config, sim.episode, request.true_class, waited)
 
 
+@inlined
+def begin_batch(sim: Sim, may_admit: bool) -> None:
+    queue.begin_batch(sim.queue, sim.episode.clock, may_admit)
+
+
 @spliced
 def start(sim: Sim, index: int) -> None:
     episode, request = sim.episode, sim.requests[index]
     request.promoted = queue.start(sim.queue, request.handle)
     episode.promotions += request.promoted
-    request.start = episode.clock
-    request.delay = episode.clock - request.arrival
-    if _accrues(sim, WAIT):
-        end_delay(sim.config, episode, request.true_class, request.delay)
-    if sim.config.is_observed:
-        _count_work(episode, request, -1)
+    request.start = max(episode.clock, episode.busy_until)
+    _stop_waiting(sim, request, request.start)
     sim.order[episode.started].started = index
     episode.started += 1
+    episode.unfinished += 1
 
 
 @inlined
@@ -78,16 +102,109 @@ def resume(sim: Sim, index: int, evicted_at: float) -> None:
 def finish(sim: Sim, index: int) -> None:
     episode, request = sim.episode, sim.requests[index]
     queue.remove(sim.queue, request.handle)
-    request.finish = episode.clock
-    if _accrues(sim, LATENCY):
-        end_delay(sim.config, episode, request.true_class, request.finish - request.arrival)
-    elif _accrues(sim, SLO):
-        episode.cost += meets_ttft(sim.config, request) and not meets_slo(sim.config, request)
-    sim.order[episode.finished].finished = index
-    episode.finished += 1
+    request.finish, request.outcome = episode.clock, FINISHED
+    episode.unfinished -= 1
+    _end_latency(sim, request)
+    _leave(sim, index)
+
+
+@rarely_called
+def time_out(sim: Sim, index: int) -> None:
+    """For a request that the server does not hold, or no longer. What it has accrued ends here."""
+    episode, request = sim.episode, sim.requests[index]
+    if np.isnan(request.start):
+        _stop_waiting(sim, request, episode.clock)
+    else:
+        episode.unfinished -= 1
+    first_token(sim, index)
+    queue.remove(sim.queue, request.handle)
+    request.finish, request.outcome = episode.clock, FINISHED
+    _end_latency(sim, request)
+    _charge_for_giving_up(sim, request)
+    _leave(sim, index)
 
 
 @inlined
+def reject(sim: Sim, index: int) -> None:
+    sim.requests[index].outcome = REJECTED
+    sim.episode.rejections += 1
+    _leave(sim, index)
+
+
+@inlined
+def expect_next_arrival(sim: Sim) -> None:
+    episode = sim.episode
+    has_more = episode.arrived < episode.length
+    episode.next_arrival = sim.requests[episode.arrived].arrival if has_more else np.inf
+
+
+@inlined
+def _stop_waiting(sim: Sim, request: Record, at: float) -> None:
+    """`at` is ahead of the clock if the batch begins only when another ends."""
+    config, episode = sim.config, sim.episode
+    request.delay = at - request.arrival
+    if _accrues(sim, WAIT):
+        so_far, kind = episode.clock - request.arrival, request.true_class
+        end_delay(config, episode, kind, so_far)
+        episode.cost += cost_of(config, kind, request.delay) - cost_of(config, kind, so_far)
+    if config.is_observed:
+        _count_work(episode, request, -1)
+
+
+@inlined
+def _end_latency(sim: Sim, request: Record) -> None:
+    if _accrues(sim, LATENCY):
+        end_delay(sim.config, sim.episode, request.true_class, request.finish - request.arrival)
+    elif _accrues(sim, SLO):
+        sim.episode.cost += meets_ttft(sim.config, request) and not meets_slo(sim.config, request)
+
+
+@rarely_called
+def _charge_for_giving_up(sim: Sim, request: Record) -> None:
+    """It costs as if it had waited out the time-out twice, which is more than any served request can."""
+    config, episode = sim.config, sim.episode
+    accrued = final_cost(config, request)
+    request.outcome, request.finish = TIMED_OUT, np.nan
+    request.delay = max(2 * config.timeout, episode.clock - request.arrival)
+    if request.first_token >= request.arrival + config.timeout:
+        request.first_token = np.nan
+    episode.cost += final_cost(config, request) - accrued
+
+
+@inlined
+def _leave(sim: Sim, index: int) -> None:
+    episode = sim.episode
+    sim.order[episode.finished].finished = index
+    episode.finished += 1
+    _tell_client(sim, index)
+
+
+@generic("clients")
+def _tell_client(sim: Sim, index: int) -> None:
+    """A request has left, with any outcome."""
+
+
+@_tell_client.register(PlainClients)
+def _tell_nobody(sim: Sim, index: int) -> None:
+    pass
+
+
+@_tell_client.register(RealClients)
+def _tell_real_client(sim: Sim, index: int) -> None:
+    episode, request = sim.episode, sim.requests[index]
+    if request.finish > request.arrival + sim.config.timeout:  # it left during the last batch
+        _charge_for_giving_up(sim, request)
+    if episode.sent < episode.length:  # its client sends the next one
+        sim.requests[episode.sent].arrival = episode.clock
+        episode.sent += 1
+        expect_next_arrival(sim)
+    if sim.config.is_observed and sim.config.longest_request < NEVER:
+        episode.highest_cost = max(episode.highest_cost, final_cost(sim.config, request))
+        if episode.finished == episode.length:
+            episode.cost += episode.rejections * rejection_cost(sim.config, episode.highest_cost)
+
+
+@spliced
 def _accrues(sim: Sim, measure: int) -> bool:
     return sim.config.is_observed and sim.config.measure == measure
 

@@ -1,15 +1,16 @@
 """The figures of a finished episode."""
 
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 
 from qba_gym._checks import unknown
-from qba_gym._compile import Array, array_type, kernel
+from qba_gym._compile import Array, array_type, inlined, kernel
 from qba_gym._errors import InputError
 from qba_gym._quantiles import quantiles
-from qba_gym.engine.cost import compiled_tpot, final_cost, meets_slo
-from qba_gym.engine.state import CONFIG, REQUEST
+from qba_gym.engine.cost import compiled_tpot, final_cost, meets_slo, rejection_cost
+from qba_gym.engine.state import CONFIG, FINISHED, REJECTED, REQUEST
 from qba_gym.scenario import Scenario
 from qba_gym.scheduling.state import LONG
 
@@ -21,14 +22,27 @@ METRICS = (
     *(f"{statistic}_{time}" for time in _TIMES for statistic in ("mean", *_PERCENTILES)),
     *("throughput", "utilization", "kv_peak", "kv_overflow_rate", "preemptions", "promotions", "batches"),
 )
-HIGHER_IS_BETTER = ("throughput", "utilization", *SLO_METRICS)
+# Those that only some scenarios have.
+OPTIONAL_METRICS = ("prefix_hit_rate", "timeouts", "rejections", *SLO_METRICS)
+ALL_METRICS = METRICS + OPTIONAL_METRICS
+HIGHER_IS_BETTER = ("prefix_hit_rate", "throughput", "utilization", *SLO_METRICS)
+
+
+def metrics_of(scenario: Scenario) -> tuple[str, ...]:
+    applies = {
+        "prefix_hit_rate": scenario.engine.prefix_caching,
+        "timeouts": scenario.workload.timeout,
+        "rejections": scenario.engine._longest_request,
+        **dict.fromkeys(SLO_METRICS, scenario.objective.slo),
+    }
+    return METRICS + tuple(name for name in OPTIONAL_METRICS if applies[name])
 
 
 def check_metric(metric: str, scenario: Scenario) -> None:
     """For a metric that is about to be optimised."""
     objective = scenario.objective
-    if metric not in METRICS + SLO_METRICS:
-        raise InputError(unknown("metric", metric, METRICS + SLO_METRICS))
+    if metric not in ALL_METRICS:
+        raise InputError(unknown("metric", metric, ALL_METRICS))
     if metric in SLO_METRICS and objective.slo is None:
         raise InputError(f"{metric} needs an SLO; set objective.slo, such as {{'ttft': 2.0}}")
     if objective.slo is not None and objective.measure != "slo" and metric not in SLO_METRICS:
@@ -41,15 +55,23 @@ def check_metric(metric: str, scenario: Scenario) -> None:
 
 def measure(config: Array, episode: Array, requests: Array, scenario: Scenario) -> dict[str, float]:
     """The metrics that are defined for this episode."""
-    requests, slo = requests[scenario.workload.warmup :], scenario.objective.slo
-    count = len(requests)
+    warmup = scenario.workload.warmup
+    count = len(requests) - warmup
     samples = np.empty((5, count))
-    cost, tokens, span, longs, streamed, attained = _collect.call(config, requests, samples)
+    totals = _collect.call(config, requests, samples)
     wait, by_class, ttft, tpot, latency = samples
-    short, long, tpot = by_class[: count - longs], by_class[count - longs :], tpot[:streamed]
+    short, long = by_class[: totals.taken - totals.longs], by_class[count - totals.longs :]
+    wait, ttft, tpot, latency = (
+        wait[: totals.taken],
+        ttft[: totals.taken],
+        tpot[: totals.streamed],
+        latency[: totals.taken],
+    )
 
-    metrics = {"cost": cost / count, "mean_wait": float(wait.sum()) / count}
-    metrics["p50_wait"], metrics["p99_wait"], metrics["max_wait"] = quantiles(wait, (0.5, 0.99, 1))
+    metrics = {"cost": totals.cost / count}
+    if len(wait):
+        metrics["mean_wait"] = float(wait.sum()) / len(wait)
+        metrics["p50_wait"], metrics["p99_wait"], metrics["max_wait"] = quantiles(wait, (0.5, 0.99, 1))
     for name, sample in (("short_p99_wait", short), ("long_p99_wait", long)):
         if len(sample):
             [metrics[name]] = quantiles(sample, [0.99])
@@ -60,40 +82,76 @@ def measure(config: Array, episode: Array, requests: Array, scenario: Scenario) 
                 metrics[f"{name}_{time}"] = value
 
     batches = int(episode["batches"] - episode["warmup_batches"])
-    if span > 0:
-        metrics["throughput"] = tokens / span
-    metrics["utilization"] = int(episode["charged_tokens"]) / (batches * scenario.engine.token_budget)
+    if totals.span > 0:
+        metrics["throughput"] = totals.tokens / totals.span
+    metrics["utilization"] = int(episode["charged_tokens"]) / (max(batches, 1) * scenario.engine.token_budget)
     metrics["kv_peak"] = round(int(episode["kv_peak"]) / scenario.engine.kv_packing)
-    metrics["kv_overflow_rate"] = int(episode["overflows"]) / batches
+    metrics["kv_overflow_rate"] = int(episode["overflows"]) / max(batches, 1)
     metrics["preemptions"] = int(episode["preemptions"])
     metrics["promotions"] = int(episode["promotions"])
     metrics["batches"] = batches
-    if slo is not None:
-        metrics["slo_attainment"] = attained / count
-        if span > 0:
-            metrics["goodput"] = attained / span
-    return metrics
+    optional = {
+        "prefix_hit_rate": totals.cached_tokens / max(totals.prompt_tokens, 1),
+        "timeouts": totals.timeouts,
+        "rejections": count - totals.taken,
+        "slo_attainment": totals.attained / count,
+        **({"goodput": totals.attained / totals.span} if totals.span > 0 else {}),
+    }
+    return metrics | {
+        name: optional[name] for name in metrics_of(scenario)[len(METRICS) :] if name in optional
+    }
+
+
+class _Totals(NamedTuple):
+    cost: float
+    span: float
+    tokens: int  # of finished requests
+    prompt_tokens: int
+    cached_tokens: int
+    # Requests.
+    taken: int  # not rejected
+    longs: int
+    streamed: int
+    attained: int
+    timeouts: int
 
 
 @kernel(array_type(CONFIG), array_type(REQUEST), array_type("f8", 2))
-def _collect(config: Array, requests: Array, samples: Array) -> tuple[float, int, float, int, int, int]:
-    waits, waits_by_class = samples[0], samples[1]
+def _collect(configs: Array, requests: Array, samples: Array) -> _Totals:
+    """A time that a request did not reach before it timed out counts as the time-out, and not as missing."""
+    config, waits, waits_by_class = configs[0], samples[0], samples[1]
     ttfts, tpots, latencies = samples[2], samples[3], samples[4]
-    cost = last_finish = 0.0
-    tokens = longs = streamed = attained = 0
-    for row in range(len(waits)):
-        request = requests[row]
-        is_long = request.true_class == LONG
-        waits[row] = request.start - request.arrival
-        waits_by_class[len(waits) - 1 - longs if is_long else row - longs] = waits[row]
-        longs += is_long
-        ttfts[row] = request.first_token - request.arrival
-        latencies[row] = request.finish - request.arrival
-        tpot = compiled_tpot(request.first_token, request.finish, request.response)
-        tpots[streamed] = tpot
-        streamed += request.response > 1
-        attained += meets_slo(config[0], request)
-        cost += final_cost(config[0], request)
-        tokens += request.prompt + request.response
-        last_finish = max(last_finish, request.finish)
-    return cost, tokens, last_finish - requests[0].arrival, longs, streamed, attained
+    cost = highest_cost = last_finish = 0.0
+    tokens = prompt_tokens = cached_tokens = taken = longs = streamed = attained = timeouts = 0
+    for request in requests[config.warmup :]:
+        prompt_tokens += request.prompt
+        if request.outcome == REJECTED:
+            continue
+        is_long, has_finished = request.true_class == LONG, request.outcome == FINISHED
+        waits[taken] = _at_most(request.start - request.arrival, config.timeout)
+        waits_by_class[len(waits) - 1 - longs if is_long else taken - longs] = waits[taken]
+        ttfts[taken] = _at_most(request.first_token - request.arrival, config.timeout)
+        latencies[taken] = _at_most(request.finish - request.arrival, config.timeout)
+        tpots[streamed] = compiled_tpot(request.first_token, request.finish, request.response)
+        taken, longs, streamed = (
+            taken + 1,
+            longs + is_long,
+            streamed + (has_finished and request.response > 1),
+        )
+        attained += meets_slo(config, request)
+        timeouts += not has_finished
+        own_cost = final_cost(config, request)
+        cost, highest_cost = cost + own_cost, max(highest_cost, own_cost)
+        tokens += (request.prompt + request.response) * has_finished
+        cached_tokens += request.cached_tokens
+        last_finish = max(last_finish, request.finish if has_finished else request.arrival + config.timeout)
+    cost += (len(waits) - taken) * rejection_cost(config, highest_cost)
+    span = last_finish - requests[config.warmup].arrival
+    return _Totals(
+        cost, span, tokens, prompt_tokens, cached_tokens, taken, longs, streamed, attained, timeouts
+    )
+
+
+@inlined
+def _at_most(seconds: float, timeout: float) -> float:
+    return seconds if seconds < timeout else timeout

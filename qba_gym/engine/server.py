@@ -4,24 +4,32 @@ A server reports what happens to its requests through `lifecycle.py`.
 """
 
 from qba_gym._compile import generic
-from qba_gym.engine.state import Sim
+from qba_gym.engine.state import Sim, Stop
 from qba_gym.scheduling.status import Status
 
 _of_each_server = generic("server")
 
 
 @_of_each_server
-def coast(sim: Sim, batch_limit: int, until: float, through_prefill: bool) -> bool:
+def open_server(sim: Sim) -> None:
+    """Begin an episode, after `state` has been reset."""
+
+
+@_of_each_server
+def coast(sim: Sim, stop: Stop, until: float) -> bool:
     """Run batches in which nothing is decided, if there are any. Returns whether some ran.
 
-    It stops once the clock reaches `until`, or the next arrival if that could be admitted. Batches that
-    carry on with a prompt are included only with `through_prefill`.
+    It stops once the clock reaches `until`, or the next arrival if that could be admitted. It passes no
+    boundary at which `stop` could hold.
     """
 
 
 @_of_each_server
 def open_batch(sim: Sim) -> bool:
-    """Schedule the running requests, evicting as needed. Returns whether anything may be admitted."""
+    """Schedule the running requests, evicting as needed, and call `lifecycle.begin_batch`.
+
+    Returns whether anything may be admitted.
+    """
 
 
 @_of_each_server
@@ -35,6 +43,11 @@ def next_interrupted(sim: Sim) -> int:
 
 
 @_of_each_server
+def might_admit(sim: Sim, shortest_prompt: int) -> bool:
+    """False if no waiting request could fit in the open batch."""
+
+
+@_of_each_server
 def admit(sim: Sim, index: int) -> bool:
     """Give a request its next chunk in the open batch, if that fits."""
 
@@ -42,6 +55,16 @@ def admit(sim: Sim, index: int) -> bool:
 @_of_each_server
 def run_batch(sim: Sim) -> None:
     """Advance the clock over the open batch, and retire the requests that it completes."""
+
+
+@_of_each_server
+def abort(sim: Sim, index: int) -> None:
+    """Between batches, forget a started request and free its KV."""
+
+
+@_of_each_server
+def cached_tokens(sim: Sim, index: int) -> int:
+    """How much of a waiting request's prompt is in the prefix cache."""
 
 
 @_of_each_server

@@ -8,16 +8,15 @@ import numpy as np
 
 from qba_gym._compile import Array, Kernel, array_type, kernel, map_arrays
 from qba_gym._errors import InputError
-from qba_gym.engine import metrics, paper, server
+from qba_gym.engine import metrics, paper, server, vllm
 from qba_gym.engine.advance import (
     BATCHES_PER_CALL,
     OVER,
     UNFINISHED,
-    Stop,
     advance,
-    deliver_arrivals,
-    expect_next_arrival,
 )
+from qba_gym.engine.clients import deliver_events
+from qba_gym.engine.lifecycle import expect_next_arrival
 from qba_gym.engine.state import (
     CONFIG,
     EPISODE,
@@ -26,26 +25,31 @@ from qba_gym.engine.state import (
     NEVER,
     NO_REQUEST,
     ORDER,
+    PENDING,
     REQUEST,
     TIMING,
+    PlainClients,
+    RealClients,
     Sim,
+    Stop,
     sim_in,
 )
-from qba_gym.scenario import Scenario
+from qba_gym.scenario import Engine, Scenario
 from qba_gym.scheduling import state as queues
 from qba_gym.scheduling.queue import open_queue
 from qba_gym.scheduling.state import Setting
 from qba_gym.scheduling.status import Status
 from qba_gym.scheduling.waiting import list_waiting
+from qba_gym.workloads.prefixes import NO_PREFIXES, Prefixes
 from qba_gym.workloads.requests import Requests
 from qba_gym.workloads.servable import check_servable
 
 MAX_SIMULATIONS = 16_384
 MAX_TOTAL_REQUESTS = 50_000_000
 
-_COLUMN_TYPES = ("f8", "i8", "i8", "?", "?", "f8")
-_AGING: dict[str, queues.Aging] = {"history": queues.PastWaits(), "queue": queues.CurrentWaits()}
-_SIMS_TYPES: dict[tuple[type, type], Any] = {}
+_COLUMN_TYPES = ("f8", "i8", "i8", "?", "?", "f8", "i8", "i8")
+_SERVERS = {"paper": paper.allocate, "vllm": vllm.allocate}
+_SIMS_TYPES: dict[tuple[type, ...], Any] = {}
 
 
 class Simulator:
@@ -62,6 +66,7 @@ class Simulator:
         setting: Setting,
         count: int = 1,
         *,
+        prefixes: Prefixes = NO_PREFIXES,
         observed: bool = False,
         reveals_lengths: bool = False,
     ) -> None:
@@ -70,17 +75,21 @@ class Simulator:
                 f"{count:,} envs of {length:,} requests exceed the limit of {MAX_TOTAL_REQUESTS:,} requests "
                 "in memory; use fewer envs or lower workload.requests"
             )
-        self.scenario, self.length = scenario, length
-        aging = _AGING[scenario.engine.aging_reference]
-        ttft_limit = getattr(scenario.objective.slo, "ttft", None)
+        self.scenario, self.length, self.prefixes = scenario, length, prefixes
+        engine = scenario.engine
+        allocate = np.zeros if observed else np.empty  # envs get pickled, so they hold no stray memory
         self.sims = sims = Sim(
-            _config_of(scenario, observed, reveals_lengths),
+            _config_of(scenario, prefixes, observed, reveals_lengths),
+            RealClients() if scenario._has_real_clients else PlainClients(),
+            prefixes.names,
             np.zeros(count, EPISODE),
-            np.zeros((count, length), REQUEST),
-            np.zeros((count, length), ORDER),
-            np.zeros((count, length if scenario.engine.kv_overflow == "preempt" else 0), EVICTION),
-            queues.allocate(count, setting, aging, length, observed=observed, ttft_limit=ttft_limit),
-            paper.allocate(scenario.engine, count, length),
+            allocate((count, length), REQUEST),
+            allocate((count, length), ORDER),
+            np.zeros((count, length if engine.kv_overflow == "preempt" else 0), EVICTION),
+            queues.allocate(
+                count, setting, _aging_of(engine, length), length, _terms_of(scenario), observed=observed
+            ),
+            _SERVERS[engine.server](engine, count, length),
         )
         self._blanks = [
             states[:1].tobytes() for states in (sims.episode, sims.queue.state, sims.server.state)
@@ -92,8 +101,8 @@ class Simulator:
 
     @property
     def sims_type(self) -> Any:
-        """Numba's type for `sims`. Kernels are compiled for each server and kind of aging apart."""
-        kind = type(self.sims.server), type(self.sims.queue.aging)
+        """Numba's type for `sims`. Kernels are compiled for each server, aging and kind of client apart."""
+        kind = type(self.sims.server), type(self.sims.queue.aging), type(self.sims.clients)
         if kind not in _SIMS_TYPES:
             _SIMS_TYPES[kind] = numba.typeof(self.sims)
         return _SIMS_TYPES[kind]
@@ -114,15 +123,15 @@ class Simulator:
         check_servable(self.scenario.engine, requests)
         columns = tuple(
             np.ascontiguousarray(() if values is None else values, kind)
-            for values, kind in zip(requests[1:], _COLUMN_TYPES, strict=True)
+            for values, kind in zip(requests[1:-1], _COLUMN_TYPES, strict=True)
         )
-        assert {len(values) for values in columns[:-1]} == {self.length}, "kernels do not check bounds"
+        assert {len(values) for values in columns} - {0} == {self.length}, "kernels do not check bounds"
         sims = self.sims
         for states, blank in zip(
             (sims.episode, sims.queue.state, sims.server.state), self._blanks, strict=True
         ):
             states[row : row + 1].view(np.uint8).data[:] = blank
-        self.call(_begin, row, requests.seed, columns)
+        self.call(_begin, row, requests.seed, self.scenario.workload.concurrency or self.length, columns)
 
     def run(self, row: int, choose: Callable[[], int] | None = None) -> None:
         """Run to the end. `choose`, if given, names each waiting request to try next, in the rule's place."""
@@ -153,15 +162,36 @@ class Simulator:
         self.call(_list_waiting, row, indices)
         return indices
 
+    def cached_tokens(self, row: int, indices: np.ndarray) -> np.ndarray:
+        """How much of these waiting requests' prompts is in the prefix cache."""
+        tokens = np.zeros(len(indices), np.int64)
+        if len(self.prefixes.names):
+            self.call(_list_cached, row, indices, tokens)
+        return tokens
+
     def unfinished(self, row: int) -> np.ndarray:
         """The indices of the requests that have started and not finished, in their order of admission."""
         episode = self.sims.episode[row]
-        indices = np.empty(episode["started"] - episode["finished"], np.int64)
+        indices = np.empty(episode["unfinished"], np.int64)
         self.call(_list_unfinished, row, indices)
         return indices
 
 
-def _config_of(scenario: Scenario, observed: bool, reveals_lengths: bool) -> np.ndarray:
+def _aging_of(engine: Engine, length: int) -> queues.Aging:
+    if engine.aging_reference == "queue":
+        return queues.CurrentWaits()
+    return queues.RecentWaits(min(engine.aging_window, length)) if engine.aging_window else queues.PastWaits()
+
+
+def _terms_of(scenario: Scenario) -> queues.Terms:
+    engine, slo = scenario.engine, scenario.objective.slo
+    full_batch = engine.base_time + engine.time_per_token * max(engine.token_budget - engine.knee_tokens, 0)
+    return queues.Terms(
+        engine.max_wait or np.inf, (slo and slo.ttft) or np.inf, full_batch / engine.token_budget
+    )
+
+
+def _config_of(scenario: Scenario, prefixes: Prefixes, observed: bool, reveals_lengths: bool) -> np.ndarray:
     engine, objective = scenario.engine, scenario.objective
     values = {name: getattr(engine, name) for name in TIMING} | {
         "tail_weight": (objective.short_tail_weight, objective.long_tail_weight),
@@ -169,6 +199,9 @@ def _config_of(scenario: Scenario, observed: bool, reveals_lengths: bool) -> np.
         "measure": MEASURES[objective.measure],
         "slo": [getattr(objective.slo, time, None) or np.inf for time in ("ttft", "tpot", "latency")],
         "warmup": scenario.workload.warmup,
+        "timeout": scenario.workload.timeout or np.inf,
+        "longest_request": engine._longest_request or NEVER,
+        "tokens_per_prefix": prefixes.tokens_per_name,
         "is_observed": observed,
         "reveals_lengths": reveals_lengths,
     }
@@ -177,20 +210,31 @@ def _config_of(scenario: Scenario, observed: bool, reveals_lengths: bool) -> np.
     return config
 
 
-@kernel(numba.int64, numba.uint64, numba.types.Tuple([array_type(kind) for kind in _COLUMN_TYPES]))
-def _begin(sims: Sim, row: int, seed: int, columns: tuple[Array, ...]) -> None:
+@kernel(
+    numba.int64, numba.uint64, numba.int64, numba.types.Tuple([array_type(kind) for kind in _COLUMN_TYPES])
+)
+def _begin(sims: Sim, row: int, seed: int, clients: int, columns: tuple[Array, ...]) -> None:
     sim = sim_in(sims, row)
-    arrival, prompt, response, true_long, predicted_long, predicted_tokens = columns
+    arrival, prompt, response, true_long, predicted_long, predicted_tokens, first_prefix, prefix_tokens = (
+        columns
+    )
     for index in range(len(sim.requests)):
         request = sim.requests[index]
         request.arrival, request.prompt, request.response = arrival[index], prompt[index], response[index]
         request.true_class, request.predicted_class = true_long[index], predicted_long[index]
         request.predicted_tokens = predicted_tokens[index] if len(predicted_tokens) else np.nan
         request.start = request.first_token = request.finish = np.nan
+        request.outcome, request.cached_tokens, request.delay, request.promoted = PENDING, 0, 0.0, False
+        request.first_prefix = first_prefix[index] if len(first_prefix) else 0
+        request.prefix_tokens = prefix_tokens[index] if len(prefix_tokens) else 0
+        if index >= clients:
+            request.arrival = np.inf
+    sim.episode.sent, sim.episode.next_timeout = min(clients, len(sim.requests)), np.inf
     sim.episode.length, sim.episode.jitter_seed, sim.episode.pick = len(sim.requests), seed, NO_REQUEST
     open_queue(sim.queue)
+    server.open_server(sim)
     expect_next_arrival(sim)
-    deliver_arrivals(sim)
+    deliver_events(sim)
     sim.episode.step_clock = sim.episode.clock
 
 
@@ -216,3 +260,9 @@ def _list_unfinished(sims: Sim, row: int, indices: Array) -> None:
     sim = sim_in(sims, row)
     for position in range(len(indices)):
         indices[position] = server.started_request(sim, position)[0]
+
+
+@kernel(numba.int64, array_type("i8"), array_type("i8"))
+def _list_cached(sims: Sim, row: int, indices: Array, tokens: Array) -> None:
+    for position, index in enumerate(indices):
+        tokens[position] = server.cached_tokens(sim_in(sims, row), index)

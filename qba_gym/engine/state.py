@@ -11,6 +11,9 @@ NO_REQUEST = -1
 WAIT, TTFT, LATENCY, SLO = range(4)
 MEASURES = {"wait": WAIT, "ttft": TTFT, "latency": LATENCY, "slo": SLO}
 
+PENDING, FINISHED, TIMED_OUT, REJECTED = range(4)
+OUTCOMES = {FINISHED: "finished", TIMED_OUT: "timed_out", REJECTED: "rejected"}
+
 TIMING = ("base_time", "time_per_token", "knee_tokens", "time_per_kv_token", "concurrency_slowdown", "jitter")
 
 # What all the simulations of a scenario share.
@@ -21,6 +24,9 @@ CONFIG = record(
     measure="i8",
     slo=("f8", 3),  # limits on the time to first token, the time per output token and the latency
     warmup="i8",
+    timeout="f8",
+    longest_request="i8",  # in prompt and response tokens; longer ones are rejected
+    tokens_per_prefix="f8",
     is_observed="?",  # by an env, which needs the cost as it accrues
     reveals_lengths="?",  # to the queue, as predictions: for oracles alone
 )
@@ -28,11 +34,16 @@ CONFIG = record(
 EPISODE = record(
     # Progress, in seconds and in requests.
     clock="f8",
+    busy_until="f8",  # the end of the last batch that was chosen, if that can be ahead of the clock
     next_arrival="f8",
+    next_timeout="f8",
     length="i4",
     arrived="i4",
     started="i4",
-    finished="i4",
+    finished="i4",  # by any outcome
+    unfinished="i4",  # of the started
+    sent="i4",  # in a closed loop, the rest have no arrival time yet
+    expiring="i4",  # the request to which `next_timeout` belongs
     batches="i8",
     forming="?",  # a batch is open
     pick="i4",  # the request to try next after a pause for one, and otherwise NO_REQUEST
@@ -55,6 +66,8 @@ EPISODE = record(
     waiting_work=("f8", 2),  # by predicted class
     jitter_seed="u8",
     resumptions="i8",
+    rejections="i8",
+    highest_cost="f8",
 )
 
 REQUEST = record(
@@ -62,11 +75,15 @@ REQUEST = record(
     start="f8",
     first_token="f8",
     finish="f8",
-    delay="f8",  # the wait, plus any time spent evicted
+    delay="f8",  # the wait, plus any time spent evicted; for a time-out, what it is charged for
     predicted_tokens="f8",
     prompt="i4",
     response="i4",
     handle="u4",  # in the queue, from arrival to finish
+    first_prefix="u4",  # the names of its first `prefix_tokens` begin here in `prefixes`
+    prefix_tokens="i4",
+    cached_tokens="i4",  # at its first admission
+    outcome="u1",
     true_class="u1",
     predicted_class="u1",
     promoted="?",
@@ -77,10 +94,29 @@ ORDER = record(started="u4", finished="u4")
 EVICTION = record(request="i8", evicted_at="f8", resumed_at="f8")
 
 
+class Stop(NamedTuple):
+    """Where the engine's loop returns, if the episode is not over first."""
+
+    batches: int  # UNFINISHED once this many have run in all
+    started: int  # PAUSED at a boundary, once this many requests have started in all
+    at_choice: bool  # and then only where the rule matters
+    for_picks: bool  # PAUSED inside a batch before each new request, for the caller to set `episode.pick`
+
+
+class PlainClients(NamedTuple):
+    """They send at the workload's times, are never turned away, and wait for ever."""
+
+
+class RealClients(NamedTuple):
+    """They may give up, be rejected, or form a closed loop. Only scenarios that need that compile it."""
+
+
 class Sim(NamedTuple):
     """One simulation. Python holds the same fields with a leading axis, a row for each simulation."""
 
-    config: Record
+    config: Record  # the first three are shared by all rows
+    clients: PlainClients | RealClients
+    prefixes: Array
     episode: Record
     requests: Array
     order: Array
@@ -91,9 +127,11 @@ class Sim(NamedTuple):
 
 @spliced
 def sim_in(sims: Sim, row: int) -> Sim:
-    config, episodes, requests, order, evictions, queues, servers = sims
+    config, clients, prefixes, episodes, requests, order, evictions, queues, servers = sims
     return Sim(
         config[0],
+        clients,
+        prefixes,
         episodes[row],
         requests[row],
         order[row],

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from qba_gym._bits import scrambled
 from qba_gym._compile import Record, inlined
 
 _MIN_JITTER_FACTOR = 0.7
@@ -32,6 +33,4 @@ def _normal(seed: np.uint64, batch: int) -> float:
 def _uniform(seed: np.uint64, counter: int) -> float:
     """SplitMix64. A stream without config is the same for every policy, and needs no pickling."""
     bits = (seed << np.uint64(32)) + np.uint64(counter + 1) * np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return float((bits ^ (bits >> np.uint64(31))) >> np.uint64(11)) * 2.0**-53
+    return float(scrambled(bits) >> np.uint64(11)) * 2.0**-53

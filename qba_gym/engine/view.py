@@ -54,11 +54,21 @@ def view_of(simulator: Simulator, row: int) -> View:
 
 
 def waiting_table(simulator: Simulator, row: int, *, with_truth: bool = False) -> np.recarray:
-    return _table(simulator, row, simulator.waiting(row), _TRUTH if with_truth else {})
+    ids = simulator.waiting(row)
+    cached = simulator.cached_tokens(row, ids) if simulator.scenario.engine.prefix_caching else None
+    return _table(simulator, row, ids, _TRUTH if with_truth else {}, cached)
 
 
-def _table(simulator: Simulator, row: int, ids: np.ndarray, extra: dict[str, tuple[str, str]]) -> np.recarray:
+def _table(
+    simulator: Simulator,
+    row: int,
+    ids: np.ndarray,
+    extra: dict[str, tuple[str, str]],
+    cached: np.ndarray | None = None,
+) -> np.recarray:
     requests, columns = simulator.sims.requests[row].take(ids), _KNOWN | extra
+    if cached is not None:
+        requests["cached_tokens"], columns = cached, columns | {"cached_tokens": ("cached_tokens", "i8")}
     table = np.empty(
         len(ids), [("id", "i8"), ("wait", "f8"), *((name, kind) for name, (_, kind) in columns.items())]
     )

@@ -57,7 +57,14 @@ class Episodes:
             self.step_limit = whole_number("max_episode_steps", step_limit, 1, _NO_LIMIT)
         scenario = {key: value for key, value in keywords.items() if key not in kind.options}
         self.source = source = source or Source(resolve(**scenario))
-        self.simulator = Simulator(source.scenario, source.episode_length, kind.initial, count, observed=True)
+        self.simulator = Simulator(
+            source.scenario,
+            source.episode_length,
+            kind.initial,
+            count,
+            prefixes=source.prefixes,
+            observed=True,
+        )
         self.streams: list[Any] = [None] * count
         self.stream_seeds: list[int | None] = [None] * count
         self.resets = [0] * count

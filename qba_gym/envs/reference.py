@@ -12,11 +12,11 @@ import numpy as np
 
 from qba_gym._compile import Array, inlined, kernel, rarely_called, record
 from qba_gym.baselines.base import Baseline
-from qba_gym.engine.advance import Stop, advance
+from qba_gym.engine.advance import advance
 from qba_gym.engine.cost import final_cost
 from qba_gym.engine.fork import fork
 from qba_gym.engine.simulator import Simulator
-from qba_gym.engine.state import NEVER, NO_REQUEST, Sim, is_over, sim_in
+from qba_gym.engine.state import NEVER, NO_REQUEST, Sim, Stop, is_over, sim_in
 from qba_gym.scheduling import queue
 from qba_gym.scheduling.state import AGING_RULES, QBA, SETTING
 
@@ -45,12 +45,15 @@ class Reference:
 
     def __init__(self, baseline: Baseline, simulator: Simulator, picks: bool) -> None:
         self.baseline, self._simulator, self._picks = baseline, simulator, picks
-        self._forks = baseline._simulator(simulator.scenario, simulator.length)
         self._forecasts = np.zeros(len(simulator.sims.episode), _FORECAST)
         self._bind()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("fork_before", "saving")}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("fork_before", "saving", "_forks")
+        }
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         vars(self).update(stored, _forecasts=np.array(stored["_forecasts"]))
@@ -60,6 +63,8 @@ class Reference:
         self._forecasts[row] = np.nan, 0
 
     def _bind(self) -> None:
+        simulator = self._simulator
+        self._forks = self.baseline._simulator(simulator.scenario, simulator.length, simulator.prefixes)
         setting = np.array([self.baseline._setting()], SETTING)
         arrays = Arrays(self._simulator.sims, self._forks.sims, setting, self._forecasts, self._picks)
         self.fork_before, self.saving = (

@@ -6,12 +6,13 @@ import numba
 
 from qba_gym._compile import Array, array_type, generic, inlined, kernel, spliced
 from qba_gym.engine import server
-from qba_gym.engine.advance import BATCHES_PER_CALL, OVER, PAUSED, UNFINISHED, Stop, advance
+from qba_gym.engine.advance import BATCHES_PER_CALL, OVER, PAUSED, UNFINISHED, advance
 from qba_gym.engine.cost import accrue
-from qba_gym.engine.state import NEVER, Sim, is_over, sim_in
+from qba_gym.engine.state import NEVER, Sim, Stop, is_over, sim_in
 from qba_gym.scheduling import candidates, scale_free
 from qba_gym.scheduling.observation import observe
 from qba_gym.scheduling.queue import switch_paper_rule
+from qba_gym.scheduling.state import NOBODY
 
 # What a call does: take the action, carry on with an UNFINISHED step, or only observe.
 ACT, CARRY_ON, LOOK = range(3)
@@ -165,4 +166,7 @@ def _observe_candidates(actions: Picks, sim: Sim, row: int, out: Array) -> None:
 @_observe_scale_free.register(Picks)
 def _observe_candidates_scale_free(actions: Picks, sim: Sim, row: int, out: Array) -> None:
     offered = actions.candidates[row]
+    for handle in offered:
+        if handle != NOBODY and len(sim.prefixes):
+            sim.queue.entries[handle].cached_tokens = server.cached_tokens(sim, sim.queue.entries[handle].id)
     scale_free.observe_candidates(sim.queue, server.status(sim), sim.episode.clock, offered, out)

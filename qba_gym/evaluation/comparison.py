@@ -9,7 +9,7 @@ from scipy.special import stdtrit
 
 from qba_gym._checks import real_number, unknown
 from qba_gym._errors import InputError
-from qba_gym.engine.metrics import METRICS, SLO_METRICS
+from qba_gym.engine.metrics import ALL_METRICS
 from qba_gym.evaluation.summary import Summary
 from qba_gym.scenario import SECTIONS
 
@@ -59,7 +59,7 @@ def check_table(table: Any, caller: str) -> None:
 
 def metrics_in(table: pd.DataFrame) -> list[str]:
     """Our metrics, and then any numeric column that the user added."""
-    ours = [name for name in table.columns if name in METRICS + SLO_METRICS]
+    ours = [name for name in table.columns if name in ALL_METRICS]
     taken = (*_IDENTITY, *_settings_in(table), *ours)
     return ours + [name for name in table.select_dtypes("number") if name not in taken]
 

@@ -10,7 +10,7 @@ from matplotlib.ticker import FuncFormatter
 
 from qba_gym._checks import unknown
 from qba_gym._errors import InputError
-from qba_gym.engine.metrics import SLO_METRICS
+from qba_gym.engine.metrics import OPTIONAL_METRICS
 from qba_gym.evaluation.comparison import check_table, compare, conditions_in, metrics_in
 from qba_gym.evaluation.metric_labels import label_with_direction
 from qba_gym.evaluation.plots import Style, literal, new_figure, styles_for, wrapped
@@ -65,7 +65,7 @@ def plot_comparison(
 
 def check_metrics(wanted: Sequence[str], known: Sequence[str]) -> None:
     for metric in wanted:
-        if not isinstance(metric, str) or metric not in (*known, *SLO_METRICS):
+        if not isinstance(metric, str) or metric not in (*known, *OPTIONAL_METRICS):
             raise InputError(unknown("metric", metric, known))
         if metric not in known:
             raise InputError(f"{metric} needs an SLO; evaluate with one in the objective, such as slo.ttft=2")

@@ -26,6 +26,9 @@ AXIS_LABELS = {
     "preemptions": "Evictions (per episode)",
     "promotions": "Promotions (per episode)",
     "batches": "Batches (per episode)",
+    "prefix_hit_rate": "Prompt tokens found in the cache (share)",
+    "timeouts": "Time-outs (per episode)",
+    "rejections": "Rejected requests (per episode)",
     "slo_attainment": "Requests that meet the SLO (share)",
     "goodput": "Goodput (requests/s)",
 }

@@ -9,8 +9,9 @@ import numpy as np
 
 from qba_gym._errors import InputError
 from qba_gym.baselines.base import Baseline
-from qba_gym.engine.metrics import METRICS, SLO_METRICS
+from qba_gym.engine.metrics import METRICS, OPTIONAL_METRICS, SLO_METRICS
 from qba_gym.engine.simulator import Simulator
+from qba_gym.engine.state import FINISHED, OUTCOMES
 from qba_gym.evaluation.measuring import measure
 from qba_gym.evaluation.preflight import check_runnable
 from qba_gym.evaluation.repeats import warn_of_repeats
@@ -33,6 +34,7 @@ class History(NamedTuple):
     requests: np.ndarray
     evictions: np.ndarray
     has_every_eviction: bool
+    timeout: float | None
 
 
 class Run:
@@ -43,10 +45,12 @@ class Run:
         evictions = simulator.evictions(row)
         # The metric `preemptions` leaves out the warm-up, so it cannot tell whether the record is full.
         is_whole = len(evictions) == simulator.sims.episode["resumptions"][row]
-        self._history = History(simulator.sims.requests[row], evictions, is_whole)
+        self._history = History(
+            simulator.sims.requests[row], evictions, is_whole, simulator.scenario.workload.timeout
+        )
         self._name = _name_of(policy)
         self._is_oracle = getattr(policy, "oracle", False)
-        self._preempts = simulator.scenario.engine.kv_overflow == "preempt"
+        self._scenario = simulator.scenario
 
     def __repr__(self) -> str:
         return f"Run(requests={len(self._history.requests)}, cost={self.metrics['cost']:.4g})"
@@ -67,8 +71,14 @@ class Run:
         }
         if not np.isnan(records["predicted_tokens"][0]):
             columns["predicted_tokens"] = records["predicted_tokens"]
-        if self._preempts:
-            columns["time_evicted"] = records["delay"] - (records["start"] - records["arrival"])
+        engine = self._scenario.engine
+        if engine.kv_overflow == "preempt":
+            evicted = records["delay"] - (records["start"] - records["arrival"])
+            columns["time_evicted"] = np.where(records["outcome"] == FINISHED, evicted, np.nan)
+        if engine.prefix_caching:
+            columns["cached_tokens"] = records["cached_tokens"].astype(np.int64)
+        if self._scenario._has_real_clients:
+            columns["outcome"] = pd.Series(records["outcome"]).map(OUTCOMES)
         return pd.DataFrame(columns)
 
     def plot_timeline(
@@ -144,7 +154,9 @@ def identify(name: str, run: int, policy: Policy, seed: int, source: Source) -> 
 def as_table(rows: list[dict[str, Any]], settings: Sequence[str] = ()) -> "pd.DataFrame":
     import pandas as pd
 
-    metrics = [*METRICS, *(SLO_METRICS if any(SLO_METRICS[0] in row for row in rows) else ())]
+    present = {name for name in OPTIONAL_METRICS if any(name in row for row in rows)}
+    present |= {*SLO_METRICS} if SLO_METRICS[0] in present else set()
+    metrics = [*METRICS, *(name for name in OPTIONAL_METRICS if name in present)]
     table = pd.DataFrame(rows, columns=["policy", "run", "oracle", *settings, "seed", "window", *metrics])
     unused = {
         "run": not table["run"].any(),

@@ -11,6 +11,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 
 from qba_gym._errors import InputError
+from qba_gym.engine.state import FINISHED, TIMED_OUT
 from qba_gym.evaluation.plots import new_figure, wrapped
 
 if TYPE_CHECKING:
@@ -33,13 +34,19 @@ _EVICTED = "#F0E442"
 
 def draw_timeline(histories: Sequence["History"], names: Sequence[str], span: Span | None) -> Figure:
     """A column for each run, and a row of panels for each true class that has requests in the span."""
+    histories = [_with_every_time(history) for history in histories]
     workload = histories[0].requests
     for history in histories[1:]:
-        if not all(np.array_equal(history.requests[key], workload[key]) for key in ("arrival", "true_class")):
+        if not all(
+            np.array_equal(history.requests[key], workload[key])
+            for key in ("prompt", "response", "true_class")
+        ):
             raise InputError("these runs had different requests; simulate them with one seed and workload")
     start, end = span = _default_span(histories) if span is None else check_span(span)
     last_finish = np.max([history.requests["finish"] for history in histories], axis=0)
-    is_present = (workload["arrival"] <= end) & (last_finish >= start)
+    is_present = (np.min([history.requests["arrival"] for history in histories], axis=0) <= end) & (
+        last_finish >= start
+    )
     if not is_present.any():
         raise InputError(
             f"no request is in the system from {start:g} to {end:g} s; choose another span between "
@@ -81,6 +88,15 @@ def draw_timeline(histories: Sequence["History"], names: Sequence[str], span: Sp
     return figure
 
 
+def _with_every_time(history: "History") -> "History":
+    """A dropped request's last phase ends where its client gave up."""
+    requests = history.requests.copy()
+    gone = requests["arrival"] + np.where(requests["outcome"] == TIMED_OUT, history.timeout or 0, 0)
+    for time in ("start", "first_token", "finish"):
+        requests[time] = np.where(np.isnan(requests[time]), gone, requests[time])
+    return history._replace(requests=requests)
+
+
 def check_span(span: Any) -> Span:
     ends = list(span) if isinstance(span, tuple | list | np.ndarray) and np.iterable(span) else []
     are_times = all(isinstance(end, numbers.Real) and abs(end) < 1e15 for end in ends)  # type: ignore[operator]
@@ -120,6 +136,8 @@ def _draw_panel(axis: Axes, history: "History", present: np.ndarray, per_row: in
         evicted_rows, evicted_at = np.searchsorted(shown, evictions["request"]), evictions["evicted_at"]
         _draw_bars(axis, evicted_rows, evicted_at, evictions["resumed_at"], _EVICTED, "evicted")
         axis.plot(evicted_at, evicted_rows, "kx", markersize=3, markeredgewidth=0.6, label="eviction")
+    if (dropped := requests["outcome"] != FINISHED).any():
+        axis.plot(requests["finish"][dropped], rows[dropped], "k|", markersize=4, label="dropped")
     if (promoted := requests["promoted"]).any():
         marker: dict[str, Any] = {"markersize": 3, "markerfacecolor": "white", "markeredgewidth": 0.6}
         axis.plot(requests["start"][promoted], rows[promoted], "kD", label="promotion", **marker)

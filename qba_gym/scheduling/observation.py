@@ -55,7 +55,7 @@ def observe(queue: Queue, status: Status, now: float, out: Array) -> None:
     out[19], out[20] = threshold, long[1] > threshold
     out[21] = min(RECENT_ARRIVALS, state.arrived - 1) / max(now - state.recent_since, 1e-6)
     out[22] = min(SLOW_ARRIVALS, state.arrived - 1) / max(now - state.slow_since, 1e-6)
-    out[23] = state.arrived_long / state.arrived
+    out[23] = state.arrived_long / max(state.arrived, 1)
     for column in range(min(_LENGTH, len(out))):  # a length unknown to the compiler makes it vectorise
         out[column] /= out[column] + _SCALES[column]
 

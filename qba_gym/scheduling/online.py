@@ -13,6 +13,7 @@ from qba_gym.scheduling.state import (
     Queue,
     RecentWaits,
     Setting,
+    Terms,
     allocate,
     count_waiting,
     queue_in,
@@ -24,8 +25,8 @@ _FIRST_CAPACITY = 64
 class OnlineQueue:
     """The methods are those of `queue.py`. Memory follows the requests that have not been removed."""
 
-    def __init__(self, setting: Setting, aging: RecentWaits | CurrentWaits) -> None:
-        self._allocate = functools.partial(allocate, 1, setting, aging, observed=True)
+    def __init__(self, setting: Setting, aging: RecentWaits | CurrentWaits, terms: Terms) -> None:
+        self._allocate = functools.partial(allocate, 1, setting, aging, terms=terms, observed=True)
         self.arrays = self._allocate(capacity=_FIRST_CAPACITY)
         arrays_type = numba.typeof(self.arrays)
         self._kernels = {event: event.taking(arrays_type) for event in _EVENTS}

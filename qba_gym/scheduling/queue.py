@@ -41,7 +41,13 @@ def change_rule(queue: Queue, setting: Record) -> None:
     """To any rule, which ranks the waiting requests anew if it is one that ranks."""
     state = queue.state
     switch_paper_rule(state, setting)
-    state.setting.exponent, state.setting.long_weight = setting.exponent, setting.long_weight
+    ours = state.setting
+    ours.exponent, ours.long_weight, ours.work_exponent = (
+        setting.exponent,
+        setting.long_weight,
+        setting.work_exponent,
+    )
+    ours.head_start, ours.deadline_share = setting.head_start, setting.deadline_share
     state.lane_width = 0
     if setting.rule in RANKED_RULES:
         tournament.redraw(queue)
@@ -66,7 +72,7 @@ def arrive(queue: Queue, id: int, arrival: float, prompt: int, is_long: bool, pr
         state.free = queue.entries[handle].younger
     entry = queue.entries[handle]
     entry.id, entry.arrival, entry.prompt, entry.predicted_tokens = id, arrival, prompt, predicted_tokens
-    entry.predicted_class, entry.stage, entry.has_output = is_long, WAITING, False
+    entry.predicted_class, entry.stage, entry.has_output, entry.cached_tokens = is_long, WAITING, False, 0
 
     state.now = max(state.now, arrival)
     _count_arrival(queue, entry)
@@ -81,7 +87,7 @@ def arrive(queue: Queue, id: int, arrival: float, prompt: int, is_long: bool, pr
 def begin_batch(queue: Queue, now: float, may_admit: bool) -> None:
     """Call this for every batch, after its evictions. One call can stand for several that admit nothing."""
     state = queue.state
-    state.now = max(state.now, now)
+    state.now, state.batch = max(state.now, now), state.batch + 1
     paper_rules.incur_debt(state)
     state.promotes_above = np.inf
     if may_admit and state.waiting[LONG] and paper_rules.promotes(state):
@@ -92,6 +98,10 @@ def begin_batch(queue: Queue, now: float, may_admit: bool) -> None:
 def peek(queue: Queue) -> int:
     """The request that the rule would start next, of one or more that wait. This commits nothing."""
     rule = queue.state.setting.rule
+    if queue.state.terms.max_wait < np.inf:
+        oldest = waiting.oldest_waiting(queue)
+        if is_overdue(queue.state, queue.entries[oldest]):
+            return oldest
     if rule == FCFS:
         return paper_rules.fcfs(queue)
     if rule == PSF:
@@ -99,6 +109,12 @@ def peek(queue: Queue) -> int:
     if rule == AA or rule == QBA:  # noqa: SIM109 (a tuple compiles to a loop)
         return paper_rules.aged_first(queue)
     return tournament.best_ranked(queue)
+
+
+@inlined
+def is_overdue(state: Record, entry: Record) -> bool:
+    """The guard against starvation: such requests go first under any rule, oldest first."""
+    return state.now - entry.arrival >= state.terms.max_wait
 
 
 @spliced
@@ -119,7 +135,7 @@ def prompt_done(queue: Queue, handle: int) -> None:
     """The open batch takes a started request's last chunk."""
     entry = queue.entries[handle]
     paper_rules.count_towards_quota(queue.state, entry)
-    entry.stage, entry.has_output = DECODING, True
+    entry.stage, entry.has_output, entry.prompt_done_in = DECODING, True, queue.state.batch
     _count_decoding(queue.state, entry, 1)
     aging.note_queued(queue, entry.arrival, False)
 

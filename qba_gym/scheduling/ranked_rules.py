@@ -1,37 +1,75 @@
 """Rules that rank the whole queue. Ties go to the older request.
 
-Each gives a request a key when it arrives. HRRN serves the highest wait / key, and the others the lowest key.
+Each gives a request a key when it arrives, and says which of two requests is ahead, and until when.
 """
 
 import numpy as np
 
-from qba_gym._compile import Record, inlined
-from qba_gym.scheduling.state import HRRN, LONG, SHORTEST_PREDICTED
+from qba_gym._compile import Record, inlined, rarely_called
+from qba_gym.scheduling.state import DEADLINE, HRRN, LEAST_WORK, LONG, SHORTEST_PREDICTED
 
 _EARLY = 1e-9  # so that rounding cannot hide the moment at which two scores cross
 
 
-@inlined
-def rank_key(setting: Record, entry: Record) -> float:
-    if setting.rule == HRRN:
-        return entry.prompt**setting.exponent / (setting.long_weight if entry.predicted_class == LONG else 1)
-    if setting.rule == SHORTEST_PREDICTED:
-        return entry.predicted_tokens
-    return entry.prompt
+@rarely_called
+def rank_key(state: Record, entry: Record) -> float:
+    rule = state.setting.rule
+    if rule == HRRN:
+        return _hrrn_key(state.setting, entry)
+    if rule == LEAST_WORK:
+        return _least_work_key(state.setting, entry)
+    if rule == DEADLINE:
+        return _latest_start(state, entry)
+    return entry.predicted_tokens if rule == SHORTEST_PREDICTED else entry.prompt
 
 
 @inlined
-def has_overtaken(state: Record, younger: Record, older: Record) -> bool:
-    if state.setting.rule == HRRN:
-        now = state.now
-        return (now - younger.arrival) / younger.rank_key > (now - older.arrival) / older.rank_key
-    return younger.rank_key < older.rank_key
+def contest(state: Record, older: Record, younger: Record) -> tuple[bool, float]:
+    """Whether the younger request is ahead, and a time at or before which that could change."""
+    rule = state.setting.rule
+    if rule == HRRN or rule == LEAST_WORK:  # noqa: SIM109 (a tuple compiles to a loop)
+        return _highest_wait_over_key(state, older, younger)
+    if rule == DEADLINE:
+        return _shortest_in_time(state, older, younger)
+    return younger.rank_key < older.rank_key, np.inf
 
 
 @inlined
-def overtakes_at(state: Record, younger: Record, older: Record) -> float:
-    """A time at or before the one at which a request that is behind goes ahead; infinity if it never does."""
-    if state.setting.rule != HRRN or younger.rank_key >= older.rank_key:
-        return np.inf
+def _hrrn_key(setting: Record, entry: Record) -> float:
+    return entry.prompt**setting.exponent / (setting.long_weight if entry.predicted_class == LONG else 1)
+
+
+@inlined
+def _least_work_key(setting: Record, entry: Record) -> float:
+    """Work is KV held × tokens decoded. Without a prediction, every response counts as one token."""
+    response = entry.predicted_tokens if entry.predicted_tokens > 1 else 1.0
+    return (response * (entry.prompt + response / 2)) ** setting.work_exponent * _hrrn_key(setting, entry)
+
+
+@inlined
+def _highest_wait_over_key(state: Record, older: Record, younger: Record) -> tuple[bool, float]:
+    """HRRN, and LeastWork, whose waits begin with a head start."""
+    now, head_start = state.now, state.setting.head_start
+    if (now - younger.arrival + head_start) / younger.rank_key > (
+        now - older.arrival + head_start
+    ) / older.rank_key:
+        return True, np.inf
+    if younger.rank_key >= older.rank_key:
+        return False, np.inf
     catch_up = (younger.arrival - older.arrival) * younger.rank_key / (older.rank_key - younger.rank_key)
-    return max((younger.arrival + catch_up) * (1 - _EARLY), state.now)
+    return False, max((younger.arrival + catch_up) * (1 - _EARLY) - head_start, now)
+
+
+@inlined
+def _latest_start(state: Record, entry: Record) -> float:
+    allowed = state.setting.deadline_share * state.terms.ttft_limit
+    return entry.arrival + allowed - entry.prompt * state.terms.time_per_prompt_token
+
+
+@inlined
+def _shortest_in_time(state: Record, older: Record, younger: Record) -> tuple[bool, float]:
+    """Deadline: the shortest prompt that can still have its first token in time, and then the late ones."""
+    older_in_time, younger_in_time = state.now <= older.rank_key, state.now <= younger.rank_key
+    if younger_in_time and (younger.prompt < older.prompt or not older_in_time):
+        return True, younger.rank_key
+    return False, older.rank_key if older_in_time else np.inf

@@ -29,7 +29,7 @@ NAMES = (
     *("recent_rate", "long_share"),
 )
 CONTEXT = (*NAMES, "prefill_budget", "kv_room", "long_is_oldest")
-FEATURES = ("present", "predicted_long", "wait", "prompt", "predicted_tokens", "fits", "late")
+FEATURES = ("present", "predicted_long", "wait", "prompt", "predicted_tokens", "fits", "late", "cached")
 
 # A candidate's wait and prompt are logarithms over these, so that rules such as wait / prompt are linear.
 WAIT_SPREAD, LENGTH_SPREAD = 2.5, 1.0
@@ -60,7 +60,7 @@ def observe(queue: Queue, status: Status, now: float, out: Array) -> None:
     out[24] = np.log1p(status.prefill_left / status.token_budget) * 2
     out[25] = np.log1p(status.evicted) * 2
     out[26] = np.log((recent_gaps + 1) * gap / (now - state.recent_since + gap)) * 4
-    out[27] = (state.arrived_long / state.arrived - 0.2) * 5
+    out[27] = (state.arrived_long / max(state.arrived, 1) - 0.2) * 5
     _clip(out[:_BATCH_COLUMN])
 
 
@@ -85,6 +85,7 @@ def observe_candidates(queue: Queue, status: Status, now: float, candidates: Arr
             out[first + 4] = _prediction(state, entry, SHORT)
             out[first + 5] = 1.0 if would_fit(status, entry.prompt, status.first_tokens) else -1.0
             out[first + 6] = _lateness(state, wait)
+            out[first + 7] = 3 * entry.cached_tokens / entry.prompt
     _clip(out)
 
 
@@ -151,9 +152,9 @@ def _prediction(state: Record, entry: Record, kind: int) -> float:
 @inlined
 def _lateness(state: Record, wait: float) -> float:
     """From −1 on arrival, through 0 at the limit on the time to first token, to 1. Without a limit, 0."""
-    if state.ttft_limit == np.inf:
+    if state.terms.ttft_limit == np.inf:
         return 0.0
-    return wait / state.ttft_limit - 1 if wait < state.ttft_limit else 1.0
+    return wait / state.terms.ttft_limit - 1 if wait < state.terms.ttft_limit else 1.0
 
 
 @inlined

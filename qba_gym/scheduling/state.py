@@ -11,9 +11,9 @@ SHORT, LONG = 0, 1
 # The handle of no request. Its entry may be written to freely, and is younger than any, which saves branches.
 NOBODY = 0
 
-FCFS, PSF, AA, QBA, HRRN, SHORTEST_PROMPT, SHORTEST_PREDICTED = range(7)
+FCFS, PSF, AA, QBA, HRRN, SHORTEST_PROMPT, SHORTEST_PREDICTED, LEAST_WORK, DEADLINE = range(9)
 PAPER_RULES = {"FCFS": FCFS, "PSF": PSF, "AA": AA, "QBA": QBA}
-RANKED_RULES = (HRRN, SHORTEST_PROMPT, SHORTEST_PREDICTED)
+RANKED_RULES = (HRRN, SHORTEST_PROMPT, SHORTEST_PREDICTED, LEAST_WORK, DEADLINE)
 AGING_RULES = (AA, QBA)
 DEFAULT_K, DEFAULT_GAMMA = 5, 0.8
 
@@ -48,12 +48,26 @@ class Setting(NamedTuple):
     gamma: float = DEFAULT_GAMMA
     exponent: float = 1.0
     long_weight: float = 1.0
+    work_exponent: float = 0.0
+    head_start: float = 0.0
+    deadline_share: float = 1.0
 
 
-SETTING = record(rule="i8", k="i8", gamma="f8", exponent="f8", long_weight="f8")
+class Terms(NamedTuple):
+    """What a scheduler is told about its server, whatever its rule. Times are in seconds."""
+
+    max_wait: float = np.inf
+    ttft_limit: float = np.inf
+    time_per_prompt_token: float = 0.0  # in a full batch
+
+
+SETTING = record(rule="i8", k="i8", **dict.fromkeys(Setting._fields[2:], "f8"))
+TERMS = record(**dict.fromkeys(Terms._fields, "f8"))
 
 STATE = record(
     setting=SETTING,
+    terms=TERMS,
+    batch="u4",  # counts calls of `begin_batch`
     now="f8",  # when the open batch began, or the latest arrival
     arrived="i8",
     arrived_long="i8",
@@ -87,7 +101,6 @@ STATE = record(
     class_log_prompt=("f8", 2),
     log_prediction="f8",
     predictions="i8",
-    ttft_limit="f8",  # the server's promise, or infinity
 )
 
 ENTRY = record(
@@ -100,6 +113,8 @@ ENTRY = record(
     stage="u1",
     has_output="?",
     leaf="u4",
+    cached_tokens="i4",  # as the server last reported, for a candidate
+    prompt_done_in="u4",  # which batch
     rank_key="f8",
     predicted_tokens="f8",
 )
@@ -124,24 +139,25 @@ def allocate(
     setting: Setting,
     aging: Aging,
     capacity: int,
+    terms: Terms,
     *,
     observed: bool,
-    ttft_limit: float | None = None,
 ) -> Queue:
     """Queues for `capacity` requests at a time, which under `PastWaits` is also the limit on all starts."""
     states = np.zeros(rows, STATE)
-    states["setting"], states["ttft_limit"] = setting, ttft_limit or np.inf
+    states["setting"], states["terms"] = setting, terms
     ranks, window = setting.rule in RANKED_RULES, aging.window if isinstance(aging, RecentWaits) else 0
     nodes = sample.nodes_needed(window or capacity, removes=not isinstance(aging, PastWaits))
     if isinstance(aging, PastWaits) and not observed and setting.rule not in AGING_RULES:
         nodes = 0  # nothing would read them
+    unset = np.zeros if observed else np.empty  # envs get pickled, so they hold no stray memory
     # Few entries and nodes are in use. With the queues as the last axis, the rest are never paged in.
     return Queue(
         aging,
         states,
-        np.zeros((capacity + 1, rows), ENTRY),
+        unset((capacity + 1, rows), ENTRY),
         np.zeros((rows, 4 << (capacity - 1).bit_length() if ranks else 0), MATCH),
-        np.zeros((nodes, rows), sample.NODE),
+        unset((nodes, rows), sample.NODE),
         np.zeros((rows, SLOW_ARRIVALS if observed else 0)),
         np.zeros((rows, window)),
     )

@@ -8,7 +8,7 @@ When a lane runs out, the tournament is drawn again, at a width that suits the q
 import numpy as np
 
 from qba_gym._compile import inlined, rarely_called
-from qba_gym.scheduling.ranked_rules import has_overtaken, overtakes_at, rank_key
+from qba_gym.scheduling.ranked_rules import contest, rank_key
 from qba_gym.scheduling.state import LONG, NOBODY, SHORT, Queue
 
 _ROOT, _FIRST_LANE = 1, 2
@@ -94,7 +94,7 @@ def _holds_below(queue: Queue, node: int, key: float) -> bool:
 def _take_leaf(queue: Queue, handle: int) -> None:
     state, entry = queue.state, queue.entries[handle]
     kind = entry.predicted_class
-    entry.rank_key = rank_key(state.setting, entry)
+    entry.rank_key = rank_key(state, entry)
     entry.leaf = (_FIRST_LANE + kind) * state.lane_width + state.lane_used[kind]
     state.lane_used[kind] += 1
     queue.matches[entry.leaf].winner = handle
@@ -111,7 +111,7 @@ def _replay_above(queue: Queue, node: int) -> None:
             break
 
 
-@inlined
+@rarely_called
 def _replay(queue: Queue, node: int) -> None:
     left, right, match = queue.matches[2 * node], queue.matches[2 * node + 1], queue.matches[node]
     first, second, expiry = left.winner, right.winner, min(left.expiry, right.expiry)
@@ -120,8 +120,5 @@ def _replay(queue: Queue, node: int) -> None:
         return
     if node == _ROOT and queue.entries[second].id < queue.entries[first].id:  # where the two lanes meet
         first, second = second, first
-    older, younger = queue.entries[first], queue.entries[second]
-    if has_overtaken(queue.state, younger, older):
-        match.winner, match.expiry = second, expiry
-    else:
-        match.winner, match.expiry = first, min(expiry, overtakes_at(queue.state, younger, older))
+    second_is_ahead, until = contest(queue.state, queue.entries[first], queue.entries[second])
+    match.winner, match.expiry = second if second_is_ahead else first, min(expiry, until)

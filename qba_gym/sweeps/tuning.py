@@ -10,22 +10,39 @@ import pandas as pd
 
 from qba_gym._checks import unknown
 from qba_gym._errors import InputError
+from qba_gym.baselines import LeastWork
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import settings_of, with_settings
 from qba_gym.baselines.paper_rules import QBA
-from qba_gym.engine.metrics import HIGHER_IS_BETTER, METRICS, SLO_METRICS, check_metric
+from qba_gym.engine.metrics import ALL_METRICS, HIGHER_IS_BETTER, check_metric
 from qba_gym.envs.controls import GAMMA_VALUES, K_VALUES
 from qba_gym.evaluation.simulation import check_seeds
 from qba_gym.scenario import resolve
 from qba_gym.sweeps.grid import check_axes, grid_points, sweep
 from qba_gym.workloads.requests import REPORTING_SEEDS, VALIDATION_SEEDS
 
-DEFAULT_GRID = {
+_GRIDS = {
     "k": K_VALUES,
     "gamma": GAMMA_VALUES,
     "exponent": (0.0, 0.25, 0.5, 0.75, 1.0, 1.25, 1.5, 2.0, 3.0),
     "long_weight": (0.1, 0.25, 0.5, 0.7, 1.0, 1.4, 2.0, 4.0),
+    "share": (0.25, 0.5, 0.7, 0.85, 1.0, 1.25),
 }
+# With four settings, it can afford only a few values of each.
+_LEAST_WORK_GRID = {
+    "work_exponent": (0.0, 0.25, 0.5, 0.75),
+    "exponent": (0.0, 0.25, 0.75),
+    "long_weight": (0.6, 1.0, 1.6),
+    "head_start": (0.0, 0.5, 4.0),
+}
+
+
+def default_grid(baseline: Baseline) -> dict[str, Any]:
+    return (
+        _LEAST_WORK_GRID
+        if isinstance(baseline, LeastWork)
+        else {key: _GRIDS[key] for key in settings_of(baseline)}
+    )
 
 
 @dataclass(frozen=True)
@@ -79,7 +96,7 @@ def tune(
     make = baseline if is_factory else lambda **settings: with_settings(baseline, settings)
     candidates = {str(index): _made_by(make, point) for index, point in enumerate(points)}
     episodes = sweep(candidates, None, seeds, jobs=jobs, progress=progress, **scenario)
-    metrics = [name for name in METRICS + SLO_METRICS if name in episodes]
+    metrics = [name for name in ALL_METRICS if name in episodes]
     sample = "window" if "window" in episodes else "seed"
     by_sample = episodes.groupby([episodes["policy"].astype(int), sample])[metrics].mean()
     table = pd.DataFrame(points).join(by_sample.groupby("policy").mean())
@@ -93,7 +110,7 @@ def tune(
 
 
 def _baseline_grid(baseline: Baseline, grid: Mapping[str, Any] | None) -> Mapping[str, Any]:
-    grid = grid or {key: DEFAULT_GRID[key] for key in settings_of(baseline)}
+    grid = grid or default_grid(baseline)
     for key in grid:
         if key not in settings_of(baseline):
             raise InputError(unknown(f"{type(baseline).__name__} setting", key, settings_of(baseline)))
@@ -111,7 +128,7 @@ def _factory_grid(factory: Callable[..., Any], grid: Mapping[str, Any] | None) -
             "tune(lambda a: Priority(...), {'a': [1, 2]})"
         ) from None
     for key in grid:
-        if key in METRICS + SLO_METRICS:
+        if key in ALL_METRICS:
             raise InputError(f"{key} is also a metric's column in the table; rename that argument")
     return grid
 

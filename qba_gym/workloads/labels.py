@@ -28,6 +28,8 @@ def label(scenario: Scenario, seed: int, columns: dict[str, np.ndarray], uniform
         [cutoff] = quantiles(response.astype(np.int32), [workload.long_quantile])
     true_long = columns.get("true_long", response > cutoff)
 
+    if not predictor.enabled:
+        return Requests(seed, columns["arrival"], prompt, response, true_long, np.zeros_like(true_long), None)
     tokens = _predict_tokens(predictor, seed, prompt, response)
     if tokens is not None:
         looks_long = tokens > cutoff

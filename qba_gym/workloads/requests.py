@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qba_gym._checks import whole_number
+from qba_gym.workloads.prefixes import NO_PREFIXES, Prefixes
 
 REPORTING_SEEDS = range(42, 142)
 VALIDATION_SEEDS = range(1000, 1100)
@@ -22,6 +23,10 @@ class Requests(NamedTuple):
     true_long: np.ndarray
     predicted_long: np.ndarray
     predicted_tokens: np.ndarray | None
+    # Where the names of each prompt's first `prefix_tokens` begin among `prefixes`.
+    first_prefix: np.ndarray | None = None
+    prefix_tokens: np.ndarray | None = None
+    prefixes: Prefixes = NO_PREFIXES
 
 
 def check_seed(seed: Any) -> int:

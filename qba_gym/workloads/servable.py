@@ -26,7 +26,9 @@ def _room_of(engine: Engine) -> _Room:
 
 def check_fit(engine: Engine, prompt: np.ndarray, response: np.ndarray, name: Callable[[int], str]) -> None:
     """Refuse a request that could never finish. `name` says which request an index is."""
-    needs = (prompt + np.minimum(response, engine.decode_block), prompt + response)
+    needs = [prompt + np.minimum(response, engine.decode_block), prompt + response]
+    if engine._longest_request:  # the longer ones are rejected as they arrive
+        needs = [tokens * (needs[1] <= engine._longest_request) for tokens in needs]
     for tokens, limit, setting in zip(
         needs, _room_of(engine), ("kv_safety × kv_capacity", "kv_capacity"), strict=True
     ):
@@ -43,6 +45,11 @@ def check_servable(engine: Engine, requests: Requests) -> None:
     """Refuse a workload that would never finish, or not in any reasonable time."""
     prompt, response = requests.prompt_tokens, requests.response_tokens
     check_fit(engine, prompt, response, lambda index: f"seed {requests.seed}: request {index}")
+    if engine._longest_request and (prompt + response).min() > engine._longest_request:
+        raise InputError(
+            f"every request has over {engine._longest_request:,} tokens, so all would be rejected; raise "
+            "engine.max_model_len and engine.kv_capacity"
+        )
     batches = int(prompt.sum()) // engine.token_budget + int(response.sum()) // engine.decode_block
     if batches > MAX_BATCHES:
         raise InputError(

@@ -12,6 +12,7 @@ from qba_gym._errors import InputError
 from qba_gym.scenario import Scenario, resolve
 from qba_gym.workloads import synthetic
 from qba_gym.workloads.labels import label
+from qba_gym.workloads.prefixes import NO_PREFIXES, ONE_SHARED_PREFIX
 from qba_gym.workloads.requests import TRAINING_SEEDS, Requests, check_seed, side_stream
 from qba_gym.workloads.servable import check_fit, longest_servable
 
@@ -26,7 +27,10 @@ class Source:
         if workload.trace is not None:
             from qba_gym.workloads.windows import Windows  # pandas and Arrow are slow to import
 
-            self.windows = Windows(workload)
+            self.windows = Windows(workload, scenario.engine.prefix_caching)
+        has_own = self.windows and self.windows.prefixes
+        shares_one = workload.shared_prefix and scenario.engine.prefix_caching
+        self.prefixes = has_own or (ONE_SHARED_PREFIX if shares_one else NO_PREFIXES)
         self.episode_length = (
             self.windows.episode_length if self.windows else workload.requests or synthetic.DEFAULT_REQUESTS
         )
@@ -47,7 +51,19 @@ class Source:
             columns, uniforms = self.windows.take(seed), side_stream(seed, "labels").random_sample(flips)
         else:
             columns, uniforms = synthetic.generate(workload, seed, flips, *self._longest())
-        return label(self.scenario, seed, columns, uniforms)
+        if workload.concurrency:  # the engine sets the later ones as clients become free
+            columns["arrival"] = np.zeros(self.episode_length)
+        return self._with_prefixes(label(self.scenario, seed, columns, uniforms))
+
+    def _with_prefixes(self, requests: Requests) -> Requests:
+        if len(self.prefixes.names) == 0:
+            return requests
+        if runs := self.windows and self.windows.runs_of(requests.seed):
+            first, named = runs[0], np.floor(runs[1] * self.prefixes.tokens_per_name)
+        else:
+            first, named = None, self.scenario.workload.shared_prefix
+        tokens = np.minimum(requests.prompt_tokens, named)
+        return requests._replace(first_prefix=first, prefix_tokens=tokens, prefixes=self.prefixes)
 
     def _longest(self) -> tuple[int, int]:
         """The generator's tail has no end, so without a limit it stops at what the engine can hold."""
@@ -113,6 +129,7 @@ def _warn_of_ignored(scenario: Scenario) -> None:
         (workload, ["drift_period"], workload.trace is not None, "with a trace"),
         (workload, ["drift_period"], workload.trace is None and not workload.drift, "without workload.drift"),
         (workload, ["long_quantile"], workload.long_tokens is not None, "beside workload.long_tokens"),
+        (workload, ["shared_prefix"], not scenario.engine.prefix_caching, "without prefix caching"),
         (objective, tail, objective.measure == "slo", 'under the measure "slo"'),
     ):
         for key in keys if is_ignored else ():

@@ -11,23 +11,31 @@ import numpy as np
 from qba_gym._errors import InputError
 from qba_gym.scenario import MAX_REQUESTS, Engine, Workload
 from qba_gym.workloads.labels import are_labels
+from qba_gym.workloads.prefixes import MAX_HASH_IDS, Prefixes, named_runs
 from qba_gym.workloads.requests import MAX_TOKENS, TRAINING_SEEDS, draw_setting
 from qba_gym.workloads.servable import check_fit
 from qba_gym.workloads.synthetic import MIN_PROMPT
+from qba_gym.workloads.traces.formats import FORMATS
 from qba_gym.workloads.traces.load import at_rate
+from qba_gym.workloads.traces.reading import Trace
 from qba_gym.workloads.traces.shared import LARGE_BYTES, content_digest, open_trace
 
 _GOLDEN_SECTION = 0.381966
 _CHECKED_AT_ONCE = 1 << 20
+_HASHED_FORMATS = [format.name for format in FORMATS if format.marker in ("hash_ids", "chat_id")]
 
 
 class Windows:
     """The split's consecutive runs of `episode_length` requests."""
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, caches_prefixes: bool | None) -> None:
+        """`caches_prefixes` is None on a server that cannot."""
         self._workload = workload
         self._kept: dict[int, dict[str, np.ndarray]] = {}
-        self.trace = open_trace(workload)
+        trace = open_trace(workload, hashes=bool(caches_prefixes))
+        self.trace = trace._replace(hashes=None)
+        self.prefixes = _prefixes_of(trace, workload)
+        self._first_prefix = trace.hashes.offsets if trace.hashes and self.prefixes else None
         rows = len(self.trace.columns["arrival"])
         self._first, end = (round(share * rows) for share in workload.split)
         self._rows = end - self._first
@@ -50,6 +58,8 @@ class Windows:
         predicted = self.trace.columns.get("predicted_tokens")
         if predicted is not None and are_labels(predicted, self.trace.columns["response_tokens"]):
             notes.append("its predicted_tokens are all from 0 to 1; put labels in predicted_long instead")
+        if caches_prefixes is None and trace.format in _HASHED_FORMATS:
+            notes.append('its hash_ids are used only by engine.server = "vllm" with prefix caching')
         if notes:
             warnings.warn(f"{self.trace.name}: {'; '.join(notes)}", stacklevel=2)
 
@@ -111,6 +121,13 @@ class Windows:
             columns["predicted_tokens"] = columns["predicted_tokens"] * workload.token_scale
         return columns
 
+    def runs_of(self, seed: int) -> tuple[np.ndarray, np.ndarray] | None:
+        """Where each request's names begin among `prefixes`, and how many it has, if the trace has them."""
+        if self._first_prefix is None:
+            return None
+        offsets = self._first_prefix[self.first_row(seed) :][: self.episode_length + 1]
+        return offsets[:-1], np.diff(offsets)
+
     def check_window(self, engine: Engine, seed: int) -> None:
         self._check_rows(engine, self.first_row(seed), self._window(seed))
 
@@ -151,3 +168,22 @@ class Windows:
         return [
             f"{rows.sum():,} of {self._rows:,} requests {note}" for note, rows in notes.items() if rows.any()
         ]
+
+
+def _prefixes_of(trace: Trace, workload: Workload) -> Prefixes | None:
+    if trace.hashes is None or len(trace.hashes.ids) == 0:
+        if workload.hash_tokens:
+            warnings.warn(f"{trace.name}: no hash_ids are in use, so hash_tokens has no effect", stacklevel=4)
+        return None
+    tokens = workload.hash_tokens or trace.hashes.tokens
+    if tokens is None:
+        raise InputError(
+            f"{trace.name}: set workload.hash_tokens to the prompt tokens that each hash id stands for"
+        )
+    if workload.shared_prefix:
+        raise InputError(
+            f"{trace.name}: its hash_ids say what prompts share, so remove workload.shared_prefix"
+        )
+    if len(trace.hashes.ids) > MAX_HASH_IDS:
+        raise InputError(f"{trace.name}: it has over {MAX_HASH_IDS:,} hash ids, the limit; split it")
+    return Prefixes(named_runs(trace.hashes.offsets, trace.hashes.ids), tokens * workload.token_scale)

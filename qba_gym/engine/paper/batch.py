@@ -10,7 +10,7 @@ from qba_gym.engine.paper.running import begin_running, decode_tokens, evict_new
 from qba_gym.engine.paper.state import PaperServer, prefill_budget
 from qba_gym.engine.state import NO_REQUEST, Sim
 from qba_gym.engine.timing import batch_time
-from qba_gym.scheduling.status import Status, kv_needed
+from qba_gym.scheduling.status import Status, kv_needed, would_fit
 
 
 @server.open_batch.register(PaperServer)
@@ -26,9 +26,10 @@ def open_batch(sim: Sim) -> bool:
     state.prefill_tokens = 0
     state.kv_growth = decode
     state.kv_committed = state.kv + (decode if limits.preempts else state.decode_charged)
-    if limits.preempts:
-        return not evicted
-    return state.kv < limits.kv_safe and state.running < limits.running_limit
+    has_memory_and_seats = state.kv < limits.kv_safe and state.running < limits.running_limit
+    may_admit = not evicted if limits.preempts else has_memory_and_seats
+    lifecycle.begin_batch(sim, may_admit)
+    return may_admit
 
 
 @server.has_room.register(PaperServer)
@@ -41,6 +42,11 @@ def has_room(sim: Sim) -> bool:
 def next_interrupted(sim: Sim) -> int:
     _, state, active = sim.server
     return active[state.running].request if state.interrupted else NO_REQUEST
+
+
+@server.might_admit.register(PaperServer)
+def might_admit(sim: Sim, shortest_prompt: int) -> bool:
+    return would_fit(server.status(sim), shortest_prompt, 0)
 
 
 @server.admit.register(PaperServer)

@@ -3,7 +3,7 @@
 from qba_gym._compile import inlined
 from qba_gym.engine import server
 from qba_gym.engine.paper.state import PaperServer
-from qba_gym.engine.state import Sim
+from qba_gym.engine.state import Sim, Stop
 from qba_gym.engine.timing import batch_time, is_time_variable
 from qba_gym.scheduling.state import count_waiting
 
@@ -17,12 +17,12 @@ def admission_possible(sim: Sim) -> bool:
 
 
 @server.coast.register(PaperServer)
-def coast(sim: Sim, batch_limit: int, until: float, through_prefill: bool) -> bool:
+def coast(sim: Sim, stop: Stop, until: float) -> bool:
     limits, state, _ = sim.server
     first, decode = sim.episode.batches, state.running * limits.decode_block
-    last, chunk = min(state.next_finish, batch_limit), 0
+    last, chunk = min(state.next_finish, stop.batches), 0
     if admission_possible(sim):
-        if state.prefilled > 0 and through_prefill and not limits.preempts:
+        if state.prefilled > 0 and sim.episode.started < stop.started and not limits.preempts:
             chunk = limits.token_budget - decode
             last = min(last, first + (state.prefill_left - 1) // chunk)
             last = min(last, first + (int(limits.kv_safe) - state.kv) // limits.token_budget)

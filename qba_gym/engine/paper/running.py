@@ -65,6 +65,30 @@ def evict_newest(sim: Sim) -> None:
     lifecycle.evict(sim, entry.request)
 
 
+@server.abort.register(PaperServer)
+def abort(sim: Sim, index: int) -> None:
+    _, state, active = sim.server
+    position = 0
+    while active[position].request != index:
+        position += 1
+    entry, request = active[position], sim.requests[index]
+    if position < state.running:
+        state.kv -= request.prompt + request.response - _tokens_left(sim, entry)
+        # If it was the next to finish, that batch retires nothing and finds the real next one.
+        state.next_shortfall -= entry.shortfall * (entry.last_batch == state.next_finish)
+        state.running -= 1
+    else:
+        state.interrupted -= 1
+        if np.isnan(entry.evicted_at):  # the continuation
+            state.kv -= state.prefilled
+            state.prefilled = state.prefill_left = 0
+        else:
+            lifecycle.resume(sim, index, entry.evicted_at)
+    while position < state.running + state.interrupted:
+        active[position] = active[position + 1]
+        position += 1
+
+
 @inlined
 def retire_finished(sim: Sim) -> None:
     state, active = sim.server.state, sim.server.active

@@ -58,6 +58,16 @@ def allocate(engine: Engine, rows: int, requests: int) -> PaperServer:
     return PaperServer(limits, states, np.zeros((rows, most_started + 1), ACTIVE))
 
 
+@server.open_server.register(PaperServer)
+def _open(sim: Sim) -> None:
+    pass
+
+
+@server.cached_tokens.register(PaperServer)
+def _no_prefix_cache(sim: Sim, index: int) -> int:
+    return 0
+
+
 @server.copy_server.register(PaperServer)
 def _copy(sims: Sim, row: int, copies: Sim, to: int) -> None:
     state = sims.server.state[row]
