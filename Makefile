@@ -1,9 +1,10 @@
 PYTHON ?= python3
 MINUTES ?= 3
 BIN := .venv/bin
+VLLM_CASES ?= 120
 RUN := runs/$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: run test
+.PHONY: run test test-vllm
 
 run: .venv/installed
 	$(BIN)/qba-gym train --minutes $(MINUTES) --out $(RUN)/ppo
@@ -14,9 +15,18 @@ test: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+test-vllm: .venv-vllm/installed
+	VLLM_CASES=$(VLLM_CASES) .venv-vllm/bin/pytest -q tests_vllm
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[train,cluster,dev]'
+	touch $@
+
+.venv-vllm/installed: pyproject.toml tests_vllm/requirements.txt tests_vllm/requirements-no-deps.txt
+	$(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/pip install --quiet --requirement tests_vllm/requirements.txt --editable .
+	.venv-vllm/bin/pip install --quiet --no-deps --requirement tests_vllm/requirements-no-deps.txt
 	touch $@

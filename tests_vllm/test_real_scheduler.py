@@ -1,0 +1,48 @@
+"""Our vLLM server against vLLM's own scheduler, step for step. VLLM_CASES sets how many random cases."""
+
+import os
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from real_scheduler import RealServer
+from scenarios import random_vllm_scenario
+
+import qba_gym
+from qba_gym.baselines import FCFS
+from qba_gym.scenario import resolve
+
+
+def snapshot(simulator):
+    [limits], [state], [active], [extents], _, _ = simulator.sims.server
+    running, evicted = np.split(active[: state["running"] + state["evicted"]], [state["running"]])
+    cached, index = [], extents["after"][0] if len(extents) else 0
+    while index:
+        cached += [
+            limits["block_size"] * n for n in range(extents["end"][index], extents["first"][index], -1)
+        ]
+        index = extents["after"][index]
+    free = [None] * (state["free_blocks"] - len(cached)) + cached
+    return running[["request", "computed"]].tolist(), evicted["request"].tolist(), free
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("VLLM_CASES", 120))))
+def test_every_step_matches(seed):
+    scenario = resolve(**random_vllm_scenario(seed))
+    real = RealServer(scenario)
+    env = gym.make("QBAServing-v0", controls=["k"], fixed={"rule": "FCFS"}, scenario=scenario)
+    env.reset(seed=0)
+    simulator, terminated = env._episodes.simulator, False
+    while not terminated:
+        terminated = env.step(0)[2]
+        real.step()
+        assert terminated == real.is_over
+        assert simulator.clock(0) == pytest.approx(real.clock, abs=1e-9)
+        assert snapshot(simulator) == real.snapshot()
+
+    # `simulate` coasts through many steps at once. A client sees nothing that comes after it gave up.
+    run = qba_gym.simulate(FCFS(), scenario=scenario)
+    gave_up = run.requests[["arrival"]].to_numpy() + (scenario.workload.timeout or np.inf)
+    real.times[:, 1:][real.times[:, 1:] > gave_up] = np.nan
+    np.testing.assert_allclose(run.requests[["start", "first_token", "finish"]], real.times, atol=1e-9)
+    assert run.metrics["preemptions"] == real.preemptions
