@@ -14,7 +14,6 @@ import qba_gym
 from qba_gym.baselines import QBA
 
 STEPS = 100_000
-SLO = {"slo": {"ttft": 2.0}}
 ADMISSION = {"observation": "scale_free", "reference": "hrrn"}
 
 
@@ -22,9 +21,9 @@ def trained(seed, **keywords):
     return PPO("MlpPolicy", gym.make("QBATuneK-v0", **keywords), seed=seed).learn(STEPS)
 
 
-def report(policies, bar, metrics=("cost", "max_wait"), **scenario):
+def report(policies, bar, **scenario):
     table = qba_gym.evaluate({"bar": bar, **policies}, **scenario)
-    summary = qba_gym.compare(table, against="bar").query(f"metric in {list(metrics)}")
+    summary = qba_gym.compare(table, against="bar").query("metric in ['cost', 'max_wait']")
     print(f"The bar is {bar}.")
     print(summary[["policy", "metric", "mean", "change", "difference_low", "difference_high"]], flush=True)
 
@@ -40,18 +39,10 @@ def picking():
     report({"MaskablePPO": model}, QBA())
 
 
-def attaining():
-    objective = SLO | {"measure": "slo"}
-    models = {"trained on waits": trained(0), "trained on the SLO": trained(0, objective=objective)}
-    best = qba_gym.tune(QBA, {"k": range(1, 15)}, jobs=1, objective=objective).best
-    report(models, best, ("slo_attainment", "max_wait"), objective=objective)
-
-
 TASKS = {
     "k": lambda: tuning_k(range(5)),
-    "hard-limit": lambda: tuning_k(range(1), engine={"kv_overflow": "preempt"}),
+    "hard-limit": lambda: tuning_k(range(3), engine={"kv_overflow": "preempt"}),
     "admission": picking,
-    "slo": attaining,
 }
 
 if __name__ == "__main__":

@@ -120,3 +120,13 @@ def test_deadline_needs_a_limit_and_then_meets_it_more_often():
         qba_gym.simulate(rule, **scenario).metrics["slo_attainment"] for rule in (Deadline(), FCFS())
     )
     assert deadline > 2 * fcfs
+
+
+def test_time_outs_do_not_raise_the_rate_at_which_a_server_saturates():
+    patient, impatient = (
+        qba_gym.capacity(
+            FCFS(), seeds=[1], workload={"requests": 200, "timeout": timeout}, objective={"slo": {"ttft": 1}}
+        )
+        for timeout in (None, 2)
+    )
+    assert impatient.saturation == patient.saturation

@@ -92,7 +92,9 @@ def flooded_source(scenario: Scenario) -> Source:
     """Where the search begins: the scenario's requests, all at once."""
     if scenario.objective.slo is None:
         raise InputError("capacity needs an SLO; set objective.slo, such as {'ttft': 2.0, 'tpot': 0.05}")
-    return Source(resolve(scenario, workload={"rate": _FLOOD_RATE}))
+    return Source(
+        resolve(scenario, workload={"rate": _FLOOD_RATE, "timeout": None})
+    )  # none may leave unserved
 
 
 def _highest(attains: Callable[[float], bool], saturation: float) -> float:

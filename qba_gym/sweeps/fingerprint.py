@@ -82,7 +82,8 @@ def _describe(value: Any) -> Any:
         case np.ndarray():
             return hashlib.sha256(np.ascontiguousarray(value).data).hexdigest()
         case Source():
-            return _describe([value.scenario, _columns_in_use(value)])
+            prefixes = [value.prefixes.names] if len(value.prefixes.names) else []
+            return _describe([value.scenario, _columns_in_use(value), *prefixes])
         case Settings():
             return _describe(_changed_settings(value))
         case Baseline() | Agent():
