@@ -31,9 +31,7 @@ def main():
     for rule in (FCFS(), QBA(), HRRN()):
         for rate in (1, 6):  # light, and overloaded
             small, large = (microseconds(rule, requests, rate) for requests in (1000, 100_000))
-            print(
-                f"{type(rule).__name__}, {rate} a second: {small:.1f} µs a request at 1,000, {large:.1f} at 100,000"
-            )
+            print(f"{rule}, rate {rate}: {small:.1f} µs a request at 1,000, {large:.1f} at 100,000")
 
 
 if __name__ == "__main__":
