@@ -203,8 +203,11 @@ def test_the_scale_free_observation_is_the_same_on_a_server_with_other_units(env
 
 
 def test_the_scale_free_observation_is_centred_with_a_spread_near_one():
-    observations, _ = scale_free_observations("QBATuneK-v0", 700, predictor={"log_error": 0.5})
+    envs = gym.make_vec("QBATuneK-v0", 32, reference=None, predictor={"log_error": 0.5})
+    envs.reset(seed=0)
+    envs.action_space.seed(0)
+    observations = np.concatenate([envs.step(envs.action_space.sample())[0] for _ in range(800)])
     varying = observations[:, observations.std(axis=0) > 0.1]
     assert varying.shape[1] >= 24
-    assert np.abs(varying.mean(axis=0)).max() < 1.5
+    assert np.abs(varying.mean(axis=0)).max() < 1.25
     assert 0.5 < np.median(varying.std(axis=0)) < varying.std(axis=0).max() < 2
