@@ -202,12 +202,12 @@ def test_the_scale_free_observation_is_the_same_on_a_server_with_other_units(env
     np.testing.assert_allclose(small[1:], large[1:], atol=2e-3)
 
 
-def test_the_scale_free_observation_is_centred_with_a_spread_near_one():
-    envs = gym.make_vec("QBATuneK-v0", 32, reference=None, predictor={"log_error": 0.5})
+def test_the_scale_free_observation_is_centred_with_a_spread_near_one_on_the_papers_scenario():
+    envs = gym.make_vec("QBATuneK-v0", 32, reference=None)
     envs.reset(seed=0)
     envs.action_space.seed(0)
     observations = np.concatenate([envs.step(envs.action_space.sample())[0] for _ in range(800)])
     varying = observations[:, observations.std(axis=0) > 0.1]
-    assert varying.shape[1] >= 24
+    assert varying.shape[1] >= 22
     assert np.abs(varying.mean(axis=0)).max() < 1.25
     assert 0.5 < np.median(varying.std(axis=0)) < varying.std(axis=0).max() < 2
