@@ -74,11 +74,11 @@ def test_unscaled_rewards_add_up_to_the_saving_over_the_reference(seed):
     env.action_space.seed(seed)
     env.reset(options={"workload_seed": 42})
     to_come = qba_gym.simulate(rule, **scenario).metrics["cost"] * len(scenario["workload"]["trace"])
-    terminated = False
+    terminated, scale = False, 0.4 if scenario["engine"]["kv_overflow"] == "preempt" else 0.8
     while not terminated:
         _, reward, terminated, _, _ = env.step(env.action_space.sample())
         settled = costs_of(env.view.finished, "latency", scenario["objective"]["tail_power"]).sum()
-        to_come -= reward / 0.8 * np.sqrt(to_come + 20) + settled
+        to_come -= reward / scale * np.sqrt(to_come + 20) + settled
     assert to_come == pytest.approx(0, abs=1e-7)
 
 

@@ -26,7 +26,8 @@ _HORIZON, _STRIDE = 40, 40
 # The saving is divided by √(the reference's cost + this), so that overloaded moments do not drown the rest.
 _COST_FLOOR = 20.0
 _ROUNDING = 1e-11  # equal costs that were added up in another order differ by less than this share
-_SCALE = 0.8  # gives a spread of about 1/3 on the paper's scenario
+# For a spread of about 1/3 or less, which suits stock learners. Evictions make the savings more erratic.
+_SCALES = {"count": 0.8, "preempt": 0.4}
 
 # What the rule would yet cost for the unfinished requests among the first `length`, or NaN if not known.
 _FORECAST = record(cost="f8", length="i8")
@@ -38,6 +39,7 @@ class Arrays(NamedTuple):
     setting: Array
     forecasts: Array
     picks: bool
+    scale: float
 
 
 class Reference:
@@ -66,7 +68,8 @@ class Reference:
         simulator = self._simulator
         self._forks = self.baseline._simulator(simulator.scenario, simulator.length, simulator.prefixes)
         setting = np.array([self.baseline._setting()], SETTING)
-        arrays = Arrays(self._simulator.sims, self._forks.sims, setting, self._forecasts, self._picks)
+        scale = _SCALES[simulator.scenario.engine.kv_overflow]
+        arrays = Arrays(self._simulator.sims, self._forks.sims, setting, self._forecasts, self._picks, scale)
         self.fork_before, self.saving = (
             functools.partial(function.taking(numba.typeof(arrays)), arrays)
             for function in (_fork_before, _saving)
@@ -106,7 +109,11 @@ def _saving(reference: Arrays, row: int) -> float:
     _run(reference.forks, NEVER)
     forecast.cost = _cost_since(copy, sim.episode.finished)
     saved = before - settled - forecast.cost
-    return 0.0 if abs(saved) < _ROUNDING * (before + 1) else _SCALE * saved / np.sqrt(before + _COST_FLOOR)
+    return (
+        0.0
+        if abs(saved) < _ROUNDING * (before + 1)
+        else reference.scale * saved / np.sqrt(before + _COST_FLOOR)
+    )
 
 
 @rarely_called
