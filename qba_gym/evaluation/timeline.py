@@ -137,7 +137,7 @@ def _draw_panel(axis: Axes, history: "History", present: np.ndarray, per_row: in
         _draw_bars(axis, evicted_rows, evicted_at, evictions["resumed_at"], _EVICTED, "evicted")
         axis.plot(evicted_at, evicted_rows, "kx", markersize=3, markeredgewidth=0.6, label="eviction")
     if (dropped := requests["outcome"] != FINISHED).any():
-        axis.plot(requests["finish"][dropped], rows[dropped], "k|", markersize=4, label="dropped")
+        axis.plot(requests["finish"][dropped], rows[dropped], "k>", markersize=4, label="dropped")
     if (promoted := requests["promoted"]).any():
         marker: dict[str, Any] = {"markersize": 3, "markerfacecolor": "white", "markeredgewidth": 0.6}
         axis.plot(requests["start"][promoted], rows[promoted], "kD", label="promotion", **marker)
