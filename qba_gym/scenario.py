@@ -12,6 +12,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, field_
 from qba_gym._checks import Count, NonNegative, Positive, Real, Settings, Share, Whole, unknown
 from qba_gym._errors import InputError
 from qba_gym._files import PathLike, as_path, check_new, check_version, read_toml, write_file
+from qba_gym._fit_record import COEFFICIENTS, Fit
 
 __all__ = ["SLO", "Engine", "Objective", "Predictor", "Scenario", "Workload"]
 
@@ -153,6 +154,9 @@ class Engine(Settings):
     time_per_kv_token: NonNegative = 0.0
     concurrency_slowdown: NonNegative = 0.0
     jitter: Annotated[NonNegative, Field(le=10)] = 0.0
+    lone_token_time: NonNegative = 0.0
+    request_overhead: NonNegative = 0.0
+    fit: OrNone[Fit] = None
 
     @model_validator(mode="before")
     @classmethod
@@ -303,11 +307,25 @@ def resolve(scenario: PathLike | Scenario = "paper", **sections: Any) -> Scenari
 
 def _inherited(section: Settings, settings: Mapping[str, Any]) -> dict[str, Any]:
     """A change of server leaves the old one's own settings and defaults behind."""
-    if not isinstance(section, Engine) or settings.get("server", section.server) == section.server:
+    if not isinstance(section, Engine):
         return dict(section)
+    kept = dict(section, fit=_fit_under(section, settings))
+    if settings.get("server", section.server) == section.server:
+        return kept
     defaults = dict(Engine(server=section.server))
     own = (*_PAPER_ONLY, *_VLLM_ONLY)
-    return {key: value for key, value in section if key not in own and value != defaults[key]}
+    return {key: value for key, value in kept.items() if key not in own and value != defaults[key]}
+
+
+def _fit_under(engine: Engine, settings: Mapping[str, Any]) -> Fit | None:
+    """A fit says nothing about coefficients that a user has replaced, and assumes no size that was given."""
+    if engine.fit is None or any(
+        settings[key] != getattr(engine, key) for key in {*COEFFICIENTS} & {*settings}
+    ):
+        return None
+    return engine.fit.model_copy(
+        update={"kv_capacity_is_assumed": False} if "kv_capacity" in settings else {}
+    )
 
 
 def given_settings(section: str, given: Any) -> Mapping[str, Any]:
@@ -354,6 +372,8 @@ def as_plain_data(scenario: Scenario) -> dict[str, Any]:
     def plain(value: Any) -> Any:
         if isinstance(value, Settings):
             return {key: plain(item) for key, item in value if key != "function"}
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in value.items()}
         return "none" if value is None else list(value) if isinstance(value, tuple) else value
 
     data = plain(scenario)

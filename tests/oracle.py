@@ -187,6 +187,7 @@ class Oracle:
     def _batch_time(self, tokens, decoding, kv):
         engine = self.engine
         time = engine.base_time + engine.time_per_token * max(0, tokens - engine.knee_tokens)
+        time += engine.lone_token_time if tokens == 1 else 0
         time = (time + engine.time_per_kv_token * kv) * (1 + engine.concurrency_slowdown * decoding)
         return (
             time * max(0.7, 1 + engine.jitter * jitter_normal(self.seed, self.batches))
@@ -210,8 +211,8 @@ class Oracle:
 
     def _arrive(self):
         if self.future and not self.queue and not self.running:
-            self.clock = max(self.clock, self.future[0].arrival)
-        while self.future and self.future[0].arrival <= self.clock:
+            self.clock = max(self.clock, self.future[0].arrival + self.engine.request_overhead)
+        while self.future and self.future[0].arrival + self.engine.request_overhead <= self.clock:
             self.queue.append(self.future.pop(0))
         for requests in (self.queue, self.running):
             requests[:] = [r for r in requests if r.arrival + self.timeout > self.clock]

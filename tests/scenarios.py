@@ -35,11 +35,12 @@ def random_scenario(seed, kv_overflow=None, most_requests=60):
         "concurrency_slowdown": float(rng.choice([0, 0.05])),
         "jitter": float(rng.choice([0, 0, 0.3])),
     }
-    return {
-        "workload": {"trace": trace},
-        "engine": engine,
-        "objective": {"tail_power": int(rng.integers(2, 5))},
-    }
+    objective = {"tail_power": int(rng.integers(2, 5))}
+    return {"workload": {"trace": trace}, "engine": engine | _small_delays(rng), "objective": objective}
+
+
+def _small_delays(rng):
+    return {name: float(rng.choice([0, 0, 0.00713])) for name in ("request_overhead", "lone_token_time")}
 
 
 def random_vllm_scenario(seed, most_requests=40):
@@ -79,7 +80,7 @@ def random_vllm_scenario(seed, most_requests=40):
     workload = {"timeout": float(rng.choice([0.11, 0.53, 2.1])) if rng.random() < 0.4 else None}
     if caches:
         trace, workload["hash_tokens"] = trace.assign(hash_ids=hash_ids), hash_tokens
-    return {"workload": {"trace": trace, **workload}, "engine": engine}
+    return {"workload": {"trace": trace, **workload}, "engine": engine | _small_delays(rng)}
 
 
 def scenarios(**options):

@@ -100,6 +100,10 @@ class RealServer:
     def is_over(self):
         return not (self.future or self.scheduler.has_unfinished_requests())
 
+    @property
+    def next_arrival(self):
+        return self.future[0].arrival + self.engine.request_overhead
+
     def snapshot(self):
         """Running requests with their computed tokens, the evicted, and each free block's prefix."""
         scheduler = self.scheduler
@@ -119,10 +123,10 @@ class RealServer:
     def deliver(self):
         while True:
             if self.future and not self.scheduler.has_unfinished_requests():
-                while self.flight and self.future[0].arrival > self.clock:
+                while self.flight and self.next_arrival > self.clock:
                     self.complete()
-                self.clock = max(self.clock, self.future[0].arrival)
-            if self.future and self.future[0].arrival <= self.clock:
+                self.clock = max(self.clock, self.next_arrival)
+            if self.future and self.next_arrival <= self.clock:
                 self.send(self.future.popleft())
             elif self.deadlines and self.deadlines[0][0] <= self.clock:
                 self.scheduler.finish_requests(self.deadlines.popleft()[1], RequestStatus.FINISHED_ABORTED)
@@ -154,6 +158,7 @@ class RealServer:
             self.times[int(name), 0] = np.fmin(self.times[int(name), 0], self.busy_until)
         if tokens := output.total_num_scheduled_tokens:
             prefill = engine.time_per_token * max(0, tokens - engine.knee_tokens)
+            prefill += engine.lone_token_time * (tokens == 1)
             self.busy_until += engine.base_time + prefill + engine.time_per_kv_token * context
         names = list(output.num_scheduled_tokens)
         result = ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled)

@@ -1,77 +1,62 @@
-"""Fitting the engine to a measured vLLM run."""
+"""Fitting the engine to measured vLLM runs."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from qba_gym._checks import real_number
+from qba_gym._checks import real_number, whole_number
 from qba_gym._errors import InputError
-from qba_gym.calibration.fitting import TIMES, Problem, replay, times_of
-from qba_gym.evaluation.plots import STYLES, new_figure
-from qba_gym.scenario import Engine, Scenario, resolve
-from qba_gym.workloads.requests import Requests
-from qba_gym.workloads.traces.reading import Options, Trace, read_trace
-from qba_gym.workloads.traces.timings import as_measured
+from qba_gym._fit_record import COEFFICIENTS, Fit
+from qba_gym.calibration.fitting import Solution, solve
+from qba_gym.calibration.logs import Log, read_log
+from qba_gym.calibration.replay import Replay
+from qba_gym.calibration.scores import Replayed, draw, score
+from qba_gym.calibration.uncertainty import Uncertainty
+from qba_gym.scenario import MAX_CACHED_BLOCKS, Engine, Scenario, given_settings, resolve
+from qba_gym.workloads.traces.reading import Options
 
-_MIN_FITTED, _MAX_FITTED = 10, 1000
+_MIN_FITTED, _MAX_FITTED, _MAX_LOGS = 10, 2000, 40
 _UNLIMITED_KV = 10**12
-_POOR_FIT = 0.05
-_LABELS = {"ttft": "Time to first token (s)", "tpot": "Time per output token (s)", "latency": "Latency (s)"}
+_POOR_FIT = {"mean_ttft": 0.2, "mean_tpot": 0.1, "mean_latency": 0.1}
 
 
 @dataclass(frozen=True)
 class Calibration:
     """`measured` and `simulated` hold the mean and P99 of TTFT, TPOT and latency, as `p99_ttft`, for the
-    requests left out of the fit. `errors` is simulated / measured − 1."""
+    requests left out of the fit, or for all if none were. `errors` is simulated / measured − 1.
+
+    `intervals` holds each fitted coefficient's 95% interval.
+    """
 
     engine: Engine
     errors: dict[str, float]
     measured: dict[str, float]
     simulated: dict[str, float]
-    _times: tuple[np.ndarray, np.ndarray] = field(repr=False, compare=False)
-    _first_held_out: int = field(repr=False)
+    intervals: dict[str, tuple[float, float]]
+    _replays: list[Replayed] = field(repr=False, compare=False)
+    _options: Options = field(repr=False)
+    _shared_prefix: int = field(repr=False)
 
     @property
     def scenario(self) -> Scenario:
         """The fitted engine, with no clipping of lengths. `.save(path)` writes it."""
-        return resolve(engine=dict(self.engine), workload={"max_tokens": None})
+        workload = {"max_tokens": None, "shared_prefix": self._shared_prefix}
+        return resolve(engine=dict(self.engine), workload=workload)
+
+    def check(self, log: Any, *, concurrency: int | None = None) -> dict[str, float]:
+        """The errors on another log of the same server, which is read as the fitted ones were."""
+        return score([self._replay_of(read_log(log, self._options, concurrency))]).errors
 
     def plot(self) -> Figure:
         """Measured against simulated times, request by request."""
-        figure, axes = new_figure(3)
-        for axis, name, measured, simulated in zip(axes, TIMES, *self._times, strict=True):
-            axis.plot(
-                measured,
-                "o",
-                color=STYLES["FCFS"].color,
-                markersize=3,
-                fillstyle="none",
-                markeredgewidth=0.5,
-                label="measured",
-            )
-            axis.plot(simulated, ".", color=STYLES["PSF"].color, markersize=2.5, label="simulated")
-            if self._first_held_out:
-                axis.axvspan(
-                    self._first_held_out,
-                    len(measured),
-                    color="0.5",
-                    alpha=0.13,
-                    linewidth=0,
-                    label="left out of the fit",
-                )
-            axis.set(xlabel="Request, in arrival order", ylabel=_LABELS[name], ylim=0)
-        figure.legend(
-            *axes[0].get_legend_handles_labels(),
-            loc="outside upper center",
-            ncols=3,
-            frameon=False,
-            markerscale=2,
-        )
-        return figure
+        return draw(self._replays)
+
+    def _replay_of(self, log: Log) -> Replayed:
+        return _replayed(self.engine, log, self._shared_prefix, 0)
 
 
 def calibrate(
@@ -81,85 +66,125 @@ def calibrate(
     max_running: int,
     kv_capacity: int | None = None,
     base_time: float | None = None,
-    holdout: float = 0.5,
+    holdout: float | None = None,
+    concurrency: int | Sequence[int | None] | None = None,
+    engine: Mapping[str, Any] | None = None,
     columns: Mapping[str, str] | None = None,
     time_unit: str | None = None,
     day_first: bool | None = None,
     decimal: str | None = None,
 ) -> Calibration:
-    """Fit the batch-time model to a log (a file or DataFrame) of a vLLM server that ran FCFS from idle.
+    """Fit vLLM's server to a log (a file or DataFrame), or a list of them, of runs under FCFS from idle.
 
-    The limits are the server's own; without `kv_capacity`, memory never binds. `base_time`, if you have
-    measured it as a lone request's time per output token, is not fitted. The last `holdout` share of the
-    requests is left out of the fit, and gives the errors; with 0, they are errors on the fitted requests.
+    The limits are the server's own; without `kv_capacity`, memory never binds. What `engine` sets is not
+    fitted, and nor is `base_time`, if you have measured it as a lone request's time per output token.
+    `concurrency` is each log's closed-loop clients, or 0 for an open loop; by default the log shows it.
+    The last `holdout` share of each log is left out of the fit, and gives the errors. By default that is half
+    of a single log, and none of several.
     """
-    real_number("holdout", holdout, 0, 0.95)
-    known: dict[str, Any] = {} if base_time is None else {"base_time": base_time}
+    sources = list(log) if isinstance(log, list | tuple) else [log]
+    if not 0 < len(sources) <= _MAX_LOGS:
+        raise InputError(f"give from 1 to {_MAX_LOGS} logs, not {len(sources):,}")
+    clients = list(concurrency) if isinstance(concurrency, list | tuple) else [concurrency] * len(sources)
+    if len(clients) != len(sources):
+        raise InputError(
+            f"concurrency has {len(clients)} values for {len(sources)} log(s); give one for each"
+        )
+    holdout = real_number("holdout", 0.5 * (len(sources) == 1) if holdout is None else holdout, 0, 0.95)
+    known = dict(given_settings("engine", engine))
+    if base_time is not None:
+        known = {"lone_token_time": 0.0} | known | {"base_time": base_time}
+    server = _server(token_budget, max_running, kv_capacity, known)
+    options = Options(columns, time_unit, day_first, decimal)
+    logs = [read_log(source, options, count) for source, count in zip(sources, clients, strict=True)]  # type: ignore[arg-type]
+    splits = [_split(log, holdout) for log in logs]
+    for whole in logs:
+        Replay(server, whole)  # refuses limits that some request cannot fit in
+
+    most = _MAX_FITTED // max(len(logs), 2)
+    solution = solve(
+        server, [log.first(min(split, most)) for log, split in zip(logs, splits, strict=True)], known
+    )
+    uncertainty = Uncertainty(solution.problem, solution.point)
+    fitted = solution.engine.model_copy(update={"fit": _record(solution, uncertainty, kv_capacity is None)})
+    shared = solution.problem.shared_prefix
+    replays = [_replayed(fitted, whole, shared, split) for whole, split in zip(logs, splits, strict=True)]
+    _warn_of_doubts(uncertainty.undetermined(), replays)
+    return Calibration(fitted, *score(replays), uncertainty.intervals(), replays, options, shared)
+
+
+def _replayed(engine: Engine, log: Log, shared_prefix: int, fitted: int) -> Replayed:
+    simulated = Replay(engine, log, shared_prefix).times()
+    return Replayed(log.warmed(simulated), simulated, fitted)
+
+
+def _server(token_budget: int, max_running: int, kv_capacity: int | None, known: Mapping[str, Any]) -> Engine:
+    if fixed := {"server", "token_budget", "max_running", "kv_capacity", "fit"} & {*known}:
+        raise InputError(f"calibrate sets {min(fixed)} itself or by its own argument; remove it from engine")
+    if {*COEFFICIENTS} <= {*known}:
+        raise InputError("engine sets every coefficient, which leaves nothing to fit; remove some")
+    budget = whole_number("token_budget", token_budget, 1, 10**9)
     limits: dict[str, Any] = {
-        "token_budget": token_budget,
-        "max_running": max_running,
+        "server": "vllm",
+        "token_budget": budget,
+        "max_running": min(whole_number("max_running", max_running, 1, 10**9), budget),
         "kv_capacity": _UNLIMITED_KV if kv_capacity is None else kv_capacity,
     }
-    engine = Engine(**limits, **known, decode_block=1, kv_safety=1.0, kv_overflow="preempt")
-    trace = as_measured(read_trace(log, Options(columns, time_unit, day_first, decimal), timings=True))
-    requests, measured = _measurements(trace)
-    if trace.notes:
-        warnings.warn(f"{trace.name}: {'; '.join(trace.notes)}", stacklevel=2)
-    count = len(requests.arrival)
-    split = count - round(count * holdout)
+    uncached = Engine(**limits, **{**known, "prefix_caching": False})
+    can_cache = uncached.kv_capacity // (uncached.block_size or 1) <= MAX_CACHED_BLOCKS
+    return Engine(**limits, **{"prefix_caching": can_cache, **known})
+
+
+def _split(log: Log, holdout: float) -> int:
+    split = log.length - round(log.length * holdout)
     if split < _MIN_FITTED:
         raise InputError(
-            f"{trace.name} leaves {split} requests to fit, and at least {_MIN_FITTED} are needed; "
+            f"{log.name} leaves {split} requests to fit, and at least {_MIN_FITTED} are needed; "
             "use a longer log or a lower holdout"
         )
-    replay(engine, requests)  # refuses limits that some request cannot fit in
+    return split
 
-    fitted = min(split, _MAX_FITTED)
-    overlapping = np.searchsorted(requests.arrival, (requests.arrival + measured[-1])[:fitted].max(), "right")
-    problem = Problem(
-        engine, _first(requests, min(int(overlapping), 3 * fitted)), measured[:, :fitted], known
-    )
-    engine = Engine(**dict(problem.solve()))
-    simulated, first_held_out = replay(engine, requests)[0], split % count
-    figures = [
-        _figures(times[:, first_held_out:], requests.response_tokens[first_held_out:])
-        for times in (measured, simulated)
-    ]
-    errors = {name: figures[1][name] / value - 1 for name, value in figures[0].items() if value > 0}
 
-    if loose := problem.undetermined(engine):
-        warnings.warn(
-            f"this log cannot determine {', '.join(loose)}, so trust the fit only near the logged "
-            "load; a log with both light and heavy load, and varied lengths, would pin it down, "
-            "and so would a measured base_time",
-            stacklevel=2,
+def _record(solution: Solution, uncertainty: Uncertainty, kv_capacity_is_assumed: bool) -> Fit:
+    solution.problem.residuals(solution.point)  # leaves each replay as the fitted engine runs it
+    sizes, prompts = [], []
+    for log, replay in zip(solution.logs, solution.problem.replays, strict=True):
+        ran, own = replay.requests, replay.requests[log.cold : log.length]
+        midway = (own["first_token"] + own["finish"]) / 2
+        begun = np.searchsorted(np.sort(ran["start"]), midway, "right")
+        sizes += (
+            np.quantile(begun - np.searchsorted(np.sort(ran["finish"]), midway), [0.1, 1]).round().tolist()
         )
-    if abs(errors[worst := max(errors, key=lambda name: abs(errors[name]))]) > _POOR_FIT:
-        warnings.warn(
-            f"the fit is poor: {worst} is off by {errors[worst]:+.0%}. Check token_budget, max_running and "
-            "kv_capacity, and that the log holds all the requests of one replica",
-            stacklevel=2,
-        )
-    return Calibration(engine, errors, figures[0], figures[1], (measured, simulated), first_held_out)
-
-
-def _measurements(trace: Trace) -> tuple[Requests, np.ndarray]:
-    columns = trace.columns
-    nobody = np.zeros(len(columns["arrival"]), bool)
-    requests = Requests(
-        0, columns["arrival"], columns["prompt_tokens"], columns["response_tokens"], nobody, nobody, None
+        prompts += [int(own["prompt"].min()), int(own["prompt"].max())]
+    return Fit(
+        batch_size=(min(sizes), max(sizes)),
+        prompt_tokens=(min(prompts), max(prompts)),
+        kv_tokens=max(int(replay.episode["kv_peak"]) for replay in solution.problem.replays),
+        token_budget=solution.engine.token_budget,
+        kv_capacity_is_assumed=kv_capacity_is_assumed,
+        undetermined=tuple(uncertainty.undetermined()),
+        alternatives={
+            name: tuple(float(f"{value:.5g}") for value in values)
+            for name, values in uncertainty.alternatives().items()
+        },
     )
-    return requests, times_of(requests, columns["first_token"], columns["finish"])
 
 
-def _first(requests: Requests, count: int) -> Requests:
-    columns: list[Any] = [requests.seed, *(column[:count] for column in requests[1:6]), None]
-    return Requests(*columns)
-
-
-def _figures(times: np.ndarray, response_tokens: np.ndarray) -> dict[str, float]:
-    figures: dict[str, float] = {}
-    for name, values in zip(TIMES, times, strict=True):
-        if len(values := values[response_tokens > 1] if name == "tpot" else values):
-            figures |= {f"mean_{name}": float(values.mean()), f"p99_{name}": float(np.quantile(values, 0.99))}
-    return figures
+def _warn_of_doubts(undetermined: Sequence[str], replays: Sequence[Replayed]) -> None:
+    if undetermined:
+        logs = "this log" if len(replays) == 1 else "these logs"
+        warnings.warn(
+            f"{logs} cannot determine {', '.join(undetermined)}, "
+            "so trust the fit only near the logged load; add logs with one client and with many, and with "
+            "varied lengths",
+            stacklevel=3,
+        )
+    for replay in replays:
+        errors = score([replay]).errors
+        if poor := [name for name, limit in _POOR_FIT.items() if abs(errors.get(name, 0)) > limit]:
+            warnings.warn(
+                f"the fit is poor on {replay.log.name}: {poor[0]} is off by {errors[poor[0]]:+.0%}. Check "
+                "token_budget, max_running and kv_capacity, and that the log holds all the requests of one "
+                "replica",
+                stacklevel=3,
+            )

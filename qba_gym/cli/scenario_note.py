@@ -80,7 +80,7 @@ def _values_of(scenarios: Sequence[Scenario]) -> dict[str, list[Any]]:
 
 
 def _settings_of(scenario: Scenario) -> dict[str, Any]:
-    settings = _flat(scenario)
+    settings = {key: value for key, value in _flat(scenario).items() if not key.startswith("engine.fit")}
     trace = scenario.workload.trace
     if trace is None:
         settings["workload.rate"] = scenario.workload.rate or DEFAULT_RATE

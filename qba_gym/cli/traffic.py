@@ -1,9 +1,8 @@
-"""Commands for your own traffic and hardware: inspect a log, fit the engine, find its capacity."""
+"""Commands for your own traffic and hardware: inspect a log, and find a server's capacity."""
 
 import dataclasses
 import math
 import warnings
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -132,77 +131,6 @@ def _server_rows(measured: dict[str, Any]) -> list[tuple[str, str]]:
     trend = "median TTFT went from {early_ttft} s in the first quarter to {late_ttft} s in the last"
     verdict = {True: "overloaded: ", False: "no growing backlog: ", None: ""}[measured["overloaded"]]
     return [("measured", means.format(**shown)), ("logged server", verdict + trend.format(**shown))]
-
-
-def calibrate(
-    log: Annotated[Path, typer.Argument(help="A per-request log with first-token and finish times.")],
-    token_budget: Annotated[int, typer.Option(help="vLLM's --max-num-batched-tokens.")],
-    max_running: Annotated[int, typer.Option(help="vLLM's --max-num-seqs.")],
-    kv_capacity: Annotated[
-        int | None, typer.Option(help="The GPU KV cache size in tokens.  [default: no limit]")
-    ] = None,
-    base_time: Annotated[
-        float | None, typer.Option(help="A lone request's seconds per output token.  [default: fitted]")
-    ] = None,
-    holdout: Annotated[
-        float, typer.Option(help="The share of requests, from the end, left out of the fit.")
-    ] = 0.5,
-    columns: Columns = None,
-    time_unit: TimeUnit = None,
-    day_first: DayFirst = None,
-    decimal: Decimal = None,
-    out: Annotated[Path | None, typer.Option(help="Save the fitted scenario (.toml).")] = None,
-    plot: Plot = None,
-    as_json: Json = False,
-    overwrite: Overwrite = False,
-) -> None:
-    """Fit the batch-time model to a measured vLLM run."""
-    from qba_gym._files import check_new
-    from qba_gym.calibration import fitting, measured_run
-    from qba_gym.evaluation import plots
-
-    out, plot = out and check_new(out, overwrite), plot and plots.check_plot_path(plot, overwrite)
-    limits: dict[str, Any] = {
-        "token_budget": token_budget,
-        "max_running": max_running,
-        "kv_capacity": kv_capacity,
-    }
-    fit = measured_run.calibrate(
-        log,
-        **limits,
-        base_time=base_time,
-        holdout=holdout,
-        columns=assignments(columns) or None,
-        time_unit=time_unit,
-        day_first=day_first,
-        decimal=decimal,
-    )
-    if as_json:
-        output.print_json(
-            {
-                "engine": dict(fit.engine),
-                "errors": fit.errors,
-                "measured": fit.measured,
-                "simulated": fit.simulated,
-            }
-        )
-    else:
-        rows = [
-            [name, output.number(fit.measured[name]), output.number(fit.simulated[name]), f"{error:+.1%}"]
-            for name, error in fit.errors.items()
-        ]
-        fitted = "\n".join(f"{name} = {getattr(fit.engine, name):.4g}" for name in fitting.COEFFICIENTS)
-        output.print_table(
-            ["left out of the fit" if holdout else "all requests", "measured (s)", "simulated (s)", "error"],
-            rows,
-            fitted,
-        )
-    if out:
-        fit.scenario.save(out, overwrite=overwrite)
-        output.say_saved(out)
-    if plot:
-        plots.save_figure(fit.plot(), plot)
-        output.say_saved(plot)
 
 
 @with_scenario

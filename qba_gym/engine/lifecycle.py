@@ -135,7 +135,8 @@ def reject(sim: Sim, index: int) -> None:
 def expect_next_arrival(sim: Sim) -> None:
     episode = sim.episode
     has_more = episode.arrived < episode.length
-    episode.next_arrival = sim.requests[episode.arrived].arrival if has_more else np.inf
+    sent = sim.requests[episode.arrived].arrival if has_more else np.inf
+    episode.next_arrival = sent + sim.config.request_overhead
 
 
 @inlined

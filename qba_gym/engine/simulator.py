@@ -17,6 +17,7 @@ from qba_gym.engine.advance import (
 )
 from qba_gym.engine.clients import deliver_events
 from qba_gym.engine.lifecycle import expect_next_arrival
+from qba_gym.engine.reach import warn_if_outside
 from qba_gym.engine.state import (
     CONFIG,
     EPISODE,
@@ -147,6 +148,7 @@ class Simulator:
 
     def metrics(self, row: int) -> dict[str, float]:
         sims = self.sims
+        warn_if_outside(self.scenario.engine, sims.episode[row], sims.requests[row])
         return metrics.measure(sims.config, sims.episode[row], sims.requests[row], self.scenario)
 
     def evictions(self, row: int) -> np.ndarray:

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from qba_gym._compile import Array, Record, inlined, record, row_of, spliced
+from qba_gym._fit_record import COEFFICIENTS
 from qba_gym.scheduling.state import Queue, queue_in
 
 NEVER = 2**62
@@ -14,7 +15,7 @@ MEASURES = {"wait": WAIT, "ttft": TTFT, "latency": LATENCY, "slo": SLO}
 PENDING, FINISHED, TIMED_OUT, REJECTED = range(4)
 OUTCOMES = {FINISHED: "finished", TIMED_OUT: "timed_out", REJECTED: "rejected"}
 
-TIMING = ("base_time", "time_per_token", "knee_tokens", "time_per_kv_token", "concurrency_slowdown", "jitter")
+TIMING = (*COEFFICIENTS, "concurrency_slowdown", "jitter")
 
 # What all the simulations of a scenario share.
 CONFIG = record(
@@ -35,7 +36,7 @@ EPISODE = record(
     # Progress, in seconds and in requests.
     clock="f8",
     busy_until="f8",  # the end of the last batch that was chosen, if that can be ahead of the clock
-    next_arrival="f8",
+    next_arrival="f8",  # at the scheduler, which is `request_overhead` after it was sent
     next_timeout="f8",
     length="i4",
     arrived="i4",

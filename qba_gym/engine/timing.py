@@ -11,6 +11,8 @@ _MIN_JITTER_FACTOR = 0.7
 @inlined
 def batch_time(config: Record, tokens: int, decoding: int, kv: int, seed: np.uint64, batch: int) -> float:
     time = config.base_time + config.time_per_token * max(0.0, tokens - config.knee_tokens)
+    if tokens == 1:  # some GPUs run a lone token through slower kernels
+        time += config.lone_token_time
     time = (time + config.time_per_kv_token * kv) * (1 + config.concurrency_slowdown * decoding)
     if config.jitter > 0:
         time *= max(_MIN_JITTER_FACTOR, 1 + config.jitter * _normal(seed, batch))

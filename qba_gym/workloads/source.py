@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from qba_gym._errors import InputError
-from qba_gym.scenario import Scenario, resolve
+from qba_gym.scenario import Engine, Scenario, resolve
 from qba_gym.workloads import synthetic
 from qba_gym.workloads.labels import label
 from qba_gym.workloads.prefixes import NO_PREFIXES, ONE_SHARED_PREFIX
@@ -22,6 +22,7 @@ class Source:
         self.scenario = scenario
         workload = scenario.workload
         _warn_of_ignored(scenario)
+        _warn_of_assumed(scenario.engine)
         self.windows = None
         self._all_fit = False
         if workload.trace is not None:
@@ -120,6 +121,15 @@ class Source:
         ):
             return seed
         return self.windows.first_row(seed)
+
+
+def _warn_of_assumed(engine: Engine) -> None:
+    if engine.fit and engine.fit.kv_capacity_is_assumed:
+        warnings.warn(
+            f"this server's KV cache was not recorded, and is assumed to hold {engine.kv_capacity:,} tokens; "
+            "set engine.kv_capacity to the size that vLLM logs at start-up",
+            stacklevel=3,
+        )
 
 
 def _warn_of_ignored(scenario: Scenario) -> None:

@@ -1,0 +1,90 @@
+"""A measured run as calibration needs it: its requests, their times, and how they were sent."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qba_gym._checks import whole_number
+from qba_gym.engine.cost import time_per_output_token
+from qba_gym.workloads.requests import Requests
+from qba_gym.workloads.traces.reading import Options, Trace, read_trace
+from qba_gym.workloads.traces.timings import as_measured
+
+TIMES = ("ttft", "tpot", "latency")
+TTFT, TPOT, LATENCY = range(3)
+
+# In a closed loop, this share of the requests follow a finish within this many seconds, or 1% of a latency.
+_MOST, _AT_ONCE = 0.9, 0.01
+_OPENING = 4  # requests after the first round
+_COLD = 2.0  # times as slow to its first token as the log's other requests would suggest
+
+
+class Log(NamedTuple):
+    name: str
+    requests: Requests
+    times: np.ndarray  # a row for each of TIMES. Later requests than it has columns for are only load
+    clients: int | None  # of a closed loop
+    cold: int = 0  # the first requests, which met a cold server
+
+    @property
+    def length(self) -> int:
+        return self.times.shape[1]
+
+    def first(self, count: int) -> "Log":
+        """The first requests, and as load those that arrived before they had finished."""
+        arrival, times = self.requests.arrival, self.times[:, :count]
+        overlapping = int(np.searchsorted(arrival, (arrival[:count] + times[LATENCY]).max(), "right"))
+        columns: list[Any] = [column[: min(overlapping, 3 * count)] for column in self.requests[1:6]]
+        return self._replace(requests=Requests(0, *columns, None), times=times)  # type: ignore[call-arg]
+
+    def warmed(self, simulated: np.ndarray) -> "Log":
+        """Without a cold start, which shows as a first answer far later than `simulated` has it."""
+        sent, ttft = self.requests.arrival[: self.length], self.times[TTFT]
+        expected = simulated[TTFT, : self.length]
+        answered = sent + ttft
+        at_start = sent < (sent + expected).min()
+        ready, due = answered[at_start].min(), (sent + expected).min()
+        cold = int(np.searchsorted(sent, ready))
+        is_whole_log = cold > self.length / 2
+        usual = 1.0 if is_whole_log else max(float(np.median((ttft / expected)[cold:])), 1.0)
+        if ready < _COLD * usual * due:
+            return self
+        if not is_whole_log:
+            return self._replace(cold=cold)
+        stalled = np.clip(ready - due - sent, 0, np.maximum(ttft - due, 0))
+        return self._replace(times=self.times - stalled * np.array([[1], [0], [1]]))
+
+
+def read_log(source: Any, options: Options, clients: int | None) -> Log:
+    trace = as_measured(read_trace(source, options, timings=True))
+    columns = trace.columns
+    nobody = np.zeros(len(columns["arrival"]), bool)
+    requests = Requests(
+        0, columns["arrival"], columns["prompt_tokens"], columns["response_tokens"], nobody, nobody, None
+    )
+    # How a closed loop's arrivals came about matters only to those who replay them as they are.
+    if notes := [note for note in trace.notes if not note.startswith("it is a closed loop")]:
+        warnings.warn(f"{trace.name}: {'; '.join(notes)}", stacklevel=3)
+    clients = _clients_of(trace) if clients is None else whole_number("concurrency", clients, 0, 10**9)
+    times = times_of(requests.arrival, columns["first_token"], columns["finish"], requests.response_tokens)
+    return Log(trace.name, requests, times, clients or None)
+
+
+def times_of(sent: np.ndarray, first_token: np.ndarray, finish: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+    """A row for each of TIMES. A one-token response has 0 for its time per output token."""
+    return np.array([first_token - sent, time_per_output_token(first_token, finish, tokens), finish - sent])
+
+
+def _clients_of(trace: Trace) -> int | None:
+    """As the log states them, or else as its times show: each request is sent when another finishes."""
+    if trace.clients and trace.at_once:
+        return trace.clients
+    sent, finished = trace.columns["arrival"], np.sort(trace.columns["finish"])
+    clients = int(np.searchsorted(sent, finished[0]))
+    pauses = sent[clients:] - finished[: len(sent) - clients]
+    slack = max(_AT_ONCE, 0.01 * float(np.median(trace.columns["finish"] - sent)))
+    follows = np.abs(pauses) < slack
+    # Some logs keep only a sample of their requests, and then only the opening shows the loop.
+    opens_as_one = sent[clients - 1] < slack and follows[:_OPENING].sum() == _OPENING
+    return clients if opens_as_one or (len(pauses) > 1 and follows.mean() >= _MOST) else None

@@ -1,0 +1,49 @@
+"""Running a log's requests through the exact vLLM server, under FCFS."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from qba_gym._errors import InputError
+from qba_gym.baselines import FCFS
+from qba_gym.calibration.logs import Log, times_of
+from qba_gym.scenario import Engine, Scenario, Workload
+from qba_gym.workloads.prefixes import ONE_SHARED_PREFIX
+
+
+class Replay:
+    """One simulation's memory, which is run again for each set of coefficients."""
+
+    def __init__(self, engine: Engine, log: Log, shared_prefix: int = 0) -> None:
+        requests = log.requests
+        longest = int((requests.prompt_tokens + requests.response_tokens).max())
+        if engine._longest_request and longest > engine._longest_request:
+            raise InputError(
+                f"{log.name} has a request of {longest:,} tokens, which can never fit in "
+                f"{engine._longest_request:,}; give the kv_capacity that the server logged"
+            )
+        if log.clients:  # the engine sets the later ones as clients become free
+            requests = requests._replace(arrival=np.zeros(len(requests.arrival)))
+        if shared_prefix:
+            tokens = np.minimum(requests.prompt_tokens, shared_prefix)
+            requests = requests._replace(prefix_tokens=tokens, prefixes=ONE_SHARED_PREFIX)
+        self._requests = requests
+        scenario = Scenario(engine=engine, workload=Workload(concurrency=log.clients))
+        self._simulator = FCFS()._load(scenario, requests)
+
+    def times(self, coefficients: Mapping[str, float] = {}) -> np.ndarray:
+        """A row for each of TIMES. The coefficients replace the engine's from now on."""
+        for name, value in coefficients.items():
+            self._simulator.sims.config[name] = value
+        self._simulator.load(0, self._requests)
+        self._simulator.run(0)
+        ran = self.requests
+        return times_of(ran["arrival"], ran["first_token"], ran["finish"], ran["response"])
+
+    @property
+    def requests(self) -> np.ndarray:
+        return self._simulator.sims.requests[0]
+
+    @property
+    def episode(self) -> np.ndarray:
+        return self._simulator.sims.episode[0]

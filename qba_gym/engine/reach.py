@@ -1,0 +1,44 @@
+"""Saying when an episode has left what its engine's calibration covered."""
+
+import warnings
+
+import numpy as np
+
+from qba_gym._compile import Array
+from qba_gym.scenario import Engine
+
+_WELL_OUTSIDE = 2.0  # times the covered range's end
+_RARE = 0.05  # of the prompts, which may lie outside unremarked
+
+
+class OutsideFitWarning(UserWarning):
+    pass
+
+
+def warn_if_outside(engine: Engine, episode: Array, requests: Array) -> None:
+    """The messages hold no figure of the episode, so that Python shows each only once."""
+    fit = engine.fit
+    if fit is None or episode["batches"] == 0:
+        return
+    served = requests[~np.isnan(requests["finish"])]
+    batch_size = max(served["response"].sum(dtype=np.int64) / episode["batches"], 1)
+    prompts, (fewest, most), (shortest, longest) = requests["prompt"], fit.batch_size, fit.prompt_tokens
+    budgets = sorted((engine.token_budget, fit.token_budget))
+    outside = {
+        f"batches of {fewest:g} to {most:g} requests": not (
+            fewest / _WELL_OUTSIDE <= batch_size <= most * _WELL_OUTSIDE
+        ),
+        f"prompts of {shortest:,} to {longest:,} tokens": (
+            (prompts > longest * _WELL_OUTSIDE).mean() > _RARE or prompts.mean() < shortest / _WELL_OUTSIDE
+        ),
+        f"up to {fit.kv_tokens:,.0f} tokens of KV in use": episode["kv_peak"] > fit.kv_tokens * _WELL_OUTSIDE,
+        f"a token_budget of {fit.token_budget:,}": budgets[1] > budgets[0] * _WELL_OUTSIDE,
+    }
+    doubt = f", and could not determine {', '.join(fit.undetermined)}" if fit.undetermined else ""
+    for covered in (covered for covered, is_outside in outside.items() if is_outside):
+        warnings.warn(
+            f"this run is well outside the engine's calibration, which covered {covered}{doubt}; "
+            "its times are an extrapolation, so calibrate on a log that is more like it",
+            OutsideFitWarning,
+            stacklevel=1,
+        )
