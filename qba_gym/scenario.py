@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 MAX_REQUESTS = 30_000_000
 PRESETS = Path(__file__).with_name("presets")
 
-_TRACE_KEYS = ["split", "token_scale", "columns", "time_unit", "day_first", "decimal", "hash_tokens"]
+_TRACE_KEYS = "split", "parts", "token_scale", "columns", "time_unit", "day_first", "decimal", "hash_tokens"
 _GENERATOR_KEYS = ["arrival_cv2", "drift"]
 
 MAX_CACHED_BLOCKS = 10_000_000
@@ -70,6 +70,7 @@ class Workload(Settings):
 
     trace: OrNone[Any] = None
     split: tuple[Share, Share] = (0.0, 1.0)
+    parts: OrNone[tuple[Positive, Positive, Positive]] = None
     token_scale: Annotated[Positive, Field(le=1e4)] = 1.0
     columns: OrNone[dict[str, str]] = None
     time_unit: OrNone[Literal["s", "ms", "us", "ns"]] = None
@@ -94,6 +95,11 @@ class Workload(Settings):
     def _settings_apply(self) -> Self:
         if self.split[0] >= self.split[1]:
             raise InputError(f"split = {self.split} is empty; give (start, end) with start below end")
+        if self.parts and abs(sum(self.parts) - 1) > 1e-6:
+            raise InputError(
+                "parts are the shares for training, validation and testing, and must add up to 1, "
+                "as in (0.4, 0.2, 0.4)"
+            )
         if self.concurrency and self.rate is not None:
             raise InputError("a closed loop of concurrency clients sets its own rate; remove one of the two")
         unused, needs = (

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -32,6 +33,16 @@ def azure(shared):
 @pytest.fixture(autouse=True)
 def _private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("QBA_GYM_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def downloaded(shared, _private_cache):
+    """The public traces are in the cache already, so that nothing is fetched."""
+    from qba_gym.workloads.traces import public
+
+    for name, published in public.PUBLIC.items():
+        [copy] = shared.glob(f"traces/{name.replace('-', '_')}.*")
+        shutil.copy(copy, public.cache_folder() / published.file)
 
 
 @pytest.fixture

@@ -10,7 +10,6 @@ from conftest import ROOT
 
 from qba_gym.engine.metrics import METRICS
 from qba_gym.scenario import SECTIONS, preset_names, resolve
-from qba_gym.workloads.traces import public
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SAMPLE = re.compile(r"^```(python|sh|toml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -20,9 +19,7 @@ SAMPLE = re.compile(r"^```(python|sh|toml)\n(.*?)^```", re.MULTILINE | re.DOTALL
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if SAMPLE.search(page.read_text())], ids=lambda page: page.stem
 )
-def test_samples_run(page, cli, shared, azure, tmp_path):
-    # In the cache already, so that nothing is downloaded.
-    shutil.copy(azure, public.cache_folder() / public.PUBLIC["azure2023-conv"][0])
+def test_samples_run(page, cli, shared, azure, downloaded, tmp_path):
     shutil.copy(azure, tmp_path / "traffic.csv")
     shutil.copy(shared / "vllm-runs/rtx4090_llama31_8b.jsonl", tmp_path / "run.jsonl")
     namespace = {}

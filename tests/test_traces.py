@@ -116,9 +116,8 @@ def publisher(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(public, "BASE_URL", f"http://127.0.0.1:{server.server_port}/")
-        monkeypatch.setitem(
-            public.PUBLIC, "azure2023-conv", ("conv.csv", hashlib.sha256(content).hexdigest())
-        )
+        published = public.Published("conv.csv", hashlib.sha256(content).hexdigest(), "", "A credit")
+        monkeypatch.setitem(public.PUBLIC, "azure2023-conv", published)
         yield server
         server.shutdown()
 
@@ -148,8 +147,6 @@ def test_offline_the_error_gives_the_address_and_the_place(publisher):
 
 
 def test_the_checksums_are_those_of_the_published_files(shared):
-    for name, (_, checksum) in public.PUBLIC.items():
-        assert (
-            hashlib.sha256((shared / f"traces/{name.replace('-', '_')}.csv").read_bytes()).hexdigest()
-            == checksum
-        )
+    for name, published in public.PUBLIC.items():
+        [copy] = shared.glob(f"traces/{name.replace('-', '_')}.*")
+        assert hashlib.sha256(copy.read_bytes()).hexdigest() == published.checksum

@@ -3,6 +3,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from conftest import ROOT
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import qba_gym
+from qba_gym.agents import training
 from qba_gym.agents.hindsight_env import HindsightVecEnv
 from qba_gym.agents.networks import Networks
 from qba_gym.agents.recipe import read_recipe
@@ -253,3 +255,66 @@ def test_a_damaged_or_newer_agent_is_refused(tmp_path, damage, message):
     damage(folder)
     with pytest.raises(ValueError, match=message):
         qba_gym.agents.load(folder)
+
+
+MIXED = """
+env_id = "QBAAdmission-v0"
+steps = 256
+validations = 1
+validation_episodes = 2
+reference = "best"
+loads = [0.8, 1.2]
+variants = 2
+mix = [{ workload = { requests = 60, rate = 90 }, engine = { server = "vllm" } }]
+env = { observation = "scale_free", candidates = "wide" }
+workload = { requests = 80, rate = 40 }
+engine = { server = "vllm", kv_capacity = 5000 }
+ppo = { envs = 12, rollout_steps = 16, batch_size = 64, actor_layers = [8, 4] }
+"""
+
+
+def test_a_mix_trains_on_every_scenario_and_its_variants_and_another_run_can_start_from_it(
+    tmp_path, monkeypatch
+):
+    envs = []
+    monkeypatch.setattr(
+        training,
+        "MixedVecEnv",
+        lambda groups, mixed=training.MixedVecEnv: mixed(envs.extend(groups) or groups),
+    )
+    (tmp_path / "mixed.toml").write_text(MIXED + "start_from_reference = true")
+    first = qba_gym.agents.train(tmp_path / "mixed.toml", out=tmp_path / "first")
+    scenarios = [env.scenario for env in envs]
+    assert [scenario.workload.requests for scenario in scenarios] == [80] * 3 + [60] * 3
+    assert [scenarios[index].workload.rate for index in (0, 3)] == [(32, 48), (72, 108)]
+    assert len({scenario.engine.base_time for scenario in scenarios}) == 5
+    assert len({int(env._episodes.streams[row].integers(2**62)) for env in envs for row in (0, 1)}) == 12
+
+    (tmp_path / "next.toml").write_text(MIXED + 'start_from = "first"')
+    monkeypatch.setattr(training.stable_baselines3.PPO, "train", lambda _: None)
+    second = qba_gym.agents.train(tmp_path / "next.toml", out=tmp_path / "second", seed=1)
+    np.testing.assert_equal(second.policy.weights, first.policy.weights)
+    (tmp_path / "next.toml").write_text(MIXED + 'start_from = "ppo-admit"')
+    with pytest.raises(ValueError, match="start_from needs an agent"):
+        qba_gym.agents.train(tmp_path / "next.toml", out=tmp_path / "third")
+
+
+def test_a_learner_that_starts_from_deadline_is_about_as_good_at_once(tmp_path, downloaded, monkeypatch):
+    monkeypatch.setattr(training.stable_baselines3.PPO, "train", lambda _: None)
+    general = [line for line in MIXED.splitlines() if not line.startswith(("loads", "variants", "mix"))]
+    (tmp_path / "recipe.toml").write_text("\n".join([*general, "start_from_reference = true"]))
+    agent = qba_gym.agents.train(tmp_path / "recipe.toml", out=tmp_path / "run", scenario="code")
+    rules = {
+        "agent": agent,
+        "deadline": qba_gym.baselines.Deadline(),
+        "shortest": qba_gym.baselines.ShortestPrompt(),
+    }
+    cost = qba_gym.evaluate(rules, range(1000, 1007), scenario="code").groupby("policy")["cost"].mean()
+    assert cost["agent"] < 1.05 * cost["deadline"] < cost["shortest"]
+
+
+def test_the_trainer_warns_when_the_queue_is_nearly_empty(recipe, tmp_path):
+    with pytest.warns(UserWarning, match="nearly empty"):
+        qba_gym.agents.train(recipe, out=tmp_path / "idle", steps=128, workload={"rate": 3})
+    with warnings.catch_warnings(action="error"):
+        qba_gym.agents.train(recipe, out=tmp_path / "busy", steps=128)

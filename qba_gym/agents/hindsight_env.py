@@ -6,7 +6,7 @@ true outstanding work are shown to the critic, and its coming cost sets the unit
 depends on the agent's actions, and the actor sees none of it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ _IDLE_WAIT_BATCHES = 30  # keeps the unit of values above zero when nothing queu
 
 
 class HindsightVecEnv(SchedulingVecEnv):
-    """Observations are the env's own followed by hidden facts."""
+    """Observations are the env's own followed by hidden facts. Costs are counted in `cost_unit`s."""
 
     def __init__(
         self,
@@ -39,11 +39,12 @@ class HindsightVecEnv(SchedulingVecEnv):
         reference: Baseline,
         discount: float,
         source: Source | None = None,
+        cost_unit: float = 1.0,
     ) -> None:
         super().__init__(env_id, count, keywords, source)
         self.visible = len(self.observation_names)
         self.observation_space = spaces.Box(-np.inf, np.inf, (self.visible + _HIDDEN,), np.float32)
-        self._reference = reference
+        self._reference, self._cost_unit = reference, cost_unit
         self._horizon = self._episodes.kind.starts_per_step / (1 - discount)  # in requests
         self._recordings = np.zeros(
             (count, hindsight.rows_needed(self._episodes.source.episode_length), FIRST_FACT + FACTS)
@@ -62,7 +63,7 @@ class HindsightVecEnv(SchedulingVecEnv):
         visible, rewards, dones, infos = super().step_wait()
         observations = self._with_hidden_facts(visible)
         rewards = rewards + np.where(dones, totals, self._reference_cost) - paid
-        return observations, rewards, dones, infos
+        return observations, rewards / self._cost_unit, dones, infos
 
     def value_unit(self, observations: np.ndarray) -> np.ndarray:
         return np.exp(observations[..., -1]) * self._horizon * _VALUE_SHARE
@@ -91,13 +92,14 @@ class HindsightVecEnv(SchedulingVecEnv):
         reference = (recorded[:, FIRST_FACT:] / self._fact_units).astype(np.float32)
         states = simulator.sims.episode
         to_come = np.minimum((states["length"] - states["arrived"]) / (2 * self._horizon), 1)
+        coming_costs = recorded[:, NEAR_COST : FAR_COST + 1] + self._idle_cost
         columns = [
             visible,
             np.log(own + 1),
             np.log(reference + 1),
             (own - reference) / (own + reference + 10),
             to_come[:, None],
-            np.log(recorded[:, NEAR_COST : FAR_COST + 1] + self._idle_cost),  # `value_unit` reads the last
+            np.log(coming_costs / self._cost_unit),  # `value_unit` reads the last
         ]
         self.latest = np.concatenate(columns, axis=1, dtype=np.float32)
         return self.latest
@@ -106,13 +108,14 @@ class HindsightVecEnv(SchedulingVecEnv):
 class ScaledRolloutBuffer(RolloutBuffer):
     """Values and advantages in the env's `value_unit`, so that overloaded moments do not drown the rest."""
 
-    def __init__(self, *args: Any, env: HindsightVecEnv, emphasis: float, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, envs: Sequence[HindsightVecEnv], emphasis: float, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._env, self._emphasis = env, emphasis
+        self._envs, self._emphasis = envs, emphasis
 
     def compute_returns_and_advantage(self, last_values: torch.Tensor, dones: np.ndarray) -> None:
-        units = self._env.value_unit(self.observations)
-        last_units = torch.as_tensor(self._env.value_unit(self._env.latest))
+        value_unit = self._envs[0].value_unit
+        units = value_unit(self.observations)
+        last_units = torch.as_tensor(np.concatenate([value_unit(env.latest) for env in self._envs]))
         self.values *= units
         super().compute_returns_and_advantage(last_values.flatten() * last_units, dones)
         self.values /= units

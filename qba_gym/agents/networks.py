@@ -11,11 +11,15 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
 from qba_gym.agents import actor
-from qba_gym.baselines import HRRN
+from qba_gym.agents.recipe import Startable
+from qba_gym.baselines import Deadline, LeastWork
 from qba_gym.envs.kinds import Kind
+from qba_gym.envs.observations import Observation
+from qba_gym.policies.actors import Weights
 
 _MIN_SPREAD = 0.02
 _SHARPNESS = 8.0
+_CACHED_SLOPE = 0.85  # of −log(the share not cached) against the feature, for a prompt that is 90% cached
 
 
 class Policy(ActorCriticPolicy):
@@ -91,21 +95,52 @@ class Networks(nn.Module):
             gain.copy_(torch.where(spread > 1e-6, 1 / spread.clamp(min=_MIN_SPREAD), 0))
 
     @torch.no_grad()
-    def start_from(self, rule: HRRN) -> None:
-        """Make the scorer a softened copy of this rule, whose log score is linear in the features."""
-        slopes = {
-            "wait": self.kind.observation.wait_spread,
-            "prompt": -rule.exponent * self.kind.observation.prompt_spread,
-            "predicted_long": math.log(rule.long_weight),
-        }
-        for name, slope in slopes.items():
-            feature = self.kind.observation.feature_names.index(name)
-            if gain := self.actor["candidate_gain"][feature].item():
-                self.actor["direct_weight"][feature] = _SHARPNESS * slope / (gain * actor.DIRECT_GAIN)
+    def start_from(self, rule: Startable) -> None:
+        """Make the scorer a softened copy of this rule, whose log score is about linear in the features."""
+        names = self.kind.observation.feature_names
+        for name, slope in _log_slopes(rule, self.kind.observation).items():
+            if name in names and (gain := self.actor["candidate_gain"][names.index(name)].item()):
+                self.actor["direct_weight"][names.index(name)] = (
+                    _SHARPNESS * slope / (gain * actor.DIRECT_GAIN)
+                )
+        if isinstance(rule, Deadline):
+            self._put_last_if_late(names.index("late"))
+
+    def _put_last_if_late(self, feature: int) -> None:
+        """A step is not linear, so the first unit of each layer is set aside to carry it."""
+        weights, steepness = self.actor, 4.0
+        if not (gain := weights["candidate_gain"][feature].item()):
+            return
+        layers = sum(name.startswith("bias") for name in weights)
+        for name in ("candidate_weight", *(f"weight{layer}" for layer in range(layers - 1))):
+            weights[name][:, 0] = 0
+        weights["candidate_weight"][feature, 0] = steepness / gain
+        weights["bias0"][0] = steepness * (weights["candidate_mean"][feature] - 0.5)
+        for layer in range(1, layers):
+            weights[f"weight{layer}"][0, 0] = steepness if layer < layers - 1 else -3 * _SHARPNESS
+
+    @torch.no_grad()
+    def load_actor(self, weights: Weights) -> None:
+        for name, weight in weights.items():
+            self.actor[name].copy_(torch.tensor(weight))
 
     def export(self) -> actor.Actor:
         weights = {name: weight.detach().numpy().copy() for name, weight in self.actor.items()}
         return actor.Actor(weights, self.kind)
+
+
+def _log_slopes(rule: Startable, observation: Observation) -> dict[str, float]:
+    """For LeastWork they leave out its head start, and hold for responses shorter than their prompts."""
+    if isinstance(rule, Deadline):
+        return {"prompt": -observation.prompt_spread}
+    work, cache = (rule.work_exponent, rule.cache_weight) if isinstance(rule, LeastWork) else (0, 0)
+    return {
+        "wait": observation.wait_spread,
+        "prompt": -(rule.exponent + work) * observation.prompt_spread,
+        "predicted_long": math.log(rule.long_weight),
+        "predicted_tokens": -work * observation.prompt_spread,
+        "cached": cache * rule.exponent * _CACHED_SLOPE,
+    }
 
 
 def _initial(name: str, shape: tuple[int, ...], last_layer: int) -> nn.Parameter:

@@ -1,6 +1,7 @@
 """A training recipe: the env, the scenario and PPO's settings, as a TOML file."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -8,12 +9,15 @@ from pydantic import Field, field_validator, model_validator
 from qba_gym._checks import Count, NonNegative, Positive, Settings, Share, Whole
 from qba_gym._errors import InputError
 from qba_gym._files import PathLike, as_path, check_version, read_toml
-from qba_gym.baselines import HRRN
-from qba_gym.baselines.names import parse_baseline
+from qba_gym.baselines import HRRN, Deadline, LeastWork
+from qba_gym.baselines.names import names_a_baseline, parse_baseline
 from qba_gym.envs.kinds import ADMISSION, SERVING, check_env_id
-from qba_gym.scenario import KEYWORDS, Scenario, from_file_data, resolve
+from qba_gym.scenario import KEYWORDS, Scenario, as_plain_data, from_file_data, resolve
 
 FORMAT_VERSION = 1
+BEST = "best"  # as a reference: the fixed rule that does best in each scenario
+Startable = HRRN | LeastWork | Deadline
+_MAX_SCENARIOS = 256
 # The largest k holds a long request back for as long as the agent likes.
 _ENV_WITHOUT_A_RECIPE = {
     "controls": ["k"],
@@ -49,11 +53,22 @@ class Recipe(Settings):
     reward: Literal["twin", "fork"] = "twin"
     metric: str = "cost"
     start_from_reference: bool = False
+    start_from: str | None = None
+    mix: Annotated[list[dict[str, Any]], Field(max_length=_MAX_SCENARIOS)] = Field(default_factory=list)
+    variants: Annotated[Whole, Field(ge=0, le=_MAX_SCENARIOS)] = 0
+    loads: tuple[Positive, Positive] | None = None
     validations: Count = 20
     validation_episodes: Annotated[Count, Field(le=100)] = 100
     ppo: PPO = Field(default_factory=PPO)
 
     _known_env = field_validator("env_id")(check_env_id)
+
+    @property
+    def _first_rule(self) -> str | None:
+        """The rule that the first policy copies, if any."""
+        if self.start_from_reference:
+            return self.reference
+        return self.start_from if self.start_from and names_a_baseline(self.start_from) else None
 
     @model_validator(mode="before")
     @classmethod
@@ -66,9 +81,28 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
-        reference = parse_baseline(self.reference)
-        if self.start_from_reference and (self.env_id != ADMISSION or not isinstance(reference, HRRN)):
-            raise InputError("start_from_reference needs QBAAdmission-v0 and an hrrn reference")
+        if self.reference != BEST:
+            parse_baseline(self.reference)
+        if self._first_rule is not None:
+            rule = Deadline() if self._first_rule == BEST else parse_baseline(self._first_rule)
+            if self.env_id != ADMISSION or not isinstance(rule, Startable):
+                raise InputError(
+                    f"start_from{'_reference' * self.start_from_reference} needs QBAAdmission-v0 and an hrrn "
+                    "reference, or least-work, deadline or best"
+                )
+            if isinstance(rule, Deadline) and self.env.get("observation") != "scale_free":
+                raise InputError(f'starting from {self._first_rule} needs env.observation = "scale_free"')
+        if self.start_from_reference and self.start_from:
+            raise InputError("start_from and start_from_reference both set the first policy; keep one")
+        if (scenarios := (1 + len(self.mix)) * (1 + self.variants)) > min(self.ppo.envs, _MAX_SCENARIOS):
+            raise InputError(
+                f"mix and variants make {scenarios} scenarios, which is over {_MAX_SCENARIOS} or "
+                "ppo.envs; use fewer"
+            )
+        if self.loads and self.loads[0] > self.loads[1]:
+            raise InputError(
+                "loads is a range of multiples of the rate; put the lower first, as in [0.8, 1.2]"
+            )
         if misplaced := set(self.env) & {*KEYWORDS, "reference"}:
             raise InputError(f"move {misplaced.pop()} out of [env], to the top of the recipe")
         return self
@@ -85,6 +119,7 @@ def read_recipe(
         check_version(data, FORMAT_VERSION, path)
         data.pop("format_version", None)
         scenario = from_file_data({key: data.pop(key) for key in KEYWORDS if key in data}, path)
+        data |= _read_beside(data, path)
         try:
             recipe = Recipe(**data)
         except InputError as error:
@@ -98,3 +133,14 @@ def read_recipe(
         }
         scenario = resolve(keywords["scenario"], objective=weights)
     return Recipe(**{**dict(recipe), **budget, **changes}), resolve(**{**keywords, "scenario": scenario})
+
+
+def _read_beside(data: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """The settings that may name other files, in a form that holds wherever the run is resumed."""
+    found: dict[str, Any] = {}
+    if isinstance(data.get("mix"), list):
+        tables = (item if isinstance(item, dict) else {"scenario": item} for item in data["mix"])
+        found["mix"] = [as_plain_data(from_file_data(table, path)) for table in tables]
+    if isinstance(start := data.get("start_from"), str) and (path.parent / as_path(start)).is_dir():
+        found["start_from"] = str(path.parent.absolute() / as_path(start))
+    return found

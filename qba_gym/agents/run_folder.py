@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,12 +32,13 @@ class Progress:
     best_cost: float | None = None  # the recipe's metric, negated if higher is better
 
 
-def write_settings(folder: Path, recipe: Recipe, source: Source) -> None:
+def write_settings(folder: Path, recipe: Recipe, sources: Sequence[Source]) -> None:
     stored = {
         "format_version": FORMAT_VERSION,
         "recipe": recipe.model_dump(),
-        "scenario": as_plain_data(source.scenario),
-        "trace_sha256": trace_fingerprint(source),
+        "scenario": as_plain_data(sources[0].scenario),
+        "trace_sha256": trace_fingerprint(sources[0]),
+        "mix_sha256": [trace_fingerprint(source) for source in sources[1:]],
     }
     write_file(folder / SETTINGS, json.dumps(stored, indent=2) + "\n")
 
@@ -52,18 +54,22 @@ def read_settings(folder: Path) -> tuple[Recipe, Scenario, int]:
         raise InputError(f"{path} is damaged ({error}); restore it, or train into a new folder") from None
 
 
-def check_same_trace(folder: Path, source: Source) -> None:
+def check_same_traces(folder: Path, sources: Sequence[Source]) -> None:
     """Scores on other requests could not be compared with that of the best agent so far."""
-    stored, trace = read_json(folder / SETTINGS), source.scenario.workload.trace
+    stored, trace = read_json(folder / SETTINGS), sources[0].scenario.workload.trace
     if trace is not None and "trace_sha256" not in stored:
         warnings.warn(
             f"the run in {folder} has no checksum of {trace}; if that has changed, train into a new folder",
             stacklevel=2,
         )
-    elif stored.get("trace_sha256") != trace_fingerprint(source):
-        raise InputError(
-            f"{trace} has changed since the run in {folder} began; restore it, or train into a new folder"
-        )
+        return
+    checksums = [stored.get("trace_sha256"), *stored.get("mix_sha256", [])]
+    for source, checksum in zip(sources, checksums, strict=False):
+        if checksum != trace_fingerprint(source):
+            raise InputError(
+                f"{source.scenario.workload.trace} has changed since the run in {folder} began; restore it, "
+                "or train into a new folder"
+            )
 
 
 def _checksum(tensors: dict[str, torch.Tensor], progress: dict[str, Any]) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +18,23 @@ from qba_gym._errors import InputError
 from qba_gym._files import PathLike, as_path, check_new, read_json
 from qba_gym._progress import progress_bar
 from qba_gym.agents import run_folder, store
+from qba_gym.agents.actor import Actor, weight_shapes
 from qba_gym.agents.hindsight_env import HindsightVecEnv, ScaledRolloutBuffer
+from qba_gym.agents.mixed_env import MixedVecEnv
 from qba_gym.agents.networks import Policy
-from qba_gym.agents.recipe import PPO, Recipe, read_recipe
+from qba_gym.agents.recipe import BEST, PPO, Recipe, read_recipe
 from qba_gym.agents.run_folder import Progress
 from qba_gym.agents.validation import Validator
+from qba_gym.agents.variants import at_loads, variants_of
 from qba_gym.agents.vec_env import SchedulingVecEnv
+from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import parse_baseline
+from qba_gym.benchmark.bars import quick_bar_of
 from qba_gym.engine.metrics import HIGHER_IS_BETTER, check_metric
-from qba_gym.envs.kinds import kind_of
+from qba_gym.envs.kinds import Kind, kind_of
+from qba_gym.policies.actors import Weights
 from qba_gym.policies.agent import Agent
-from qba_gym.scenario import Scenario, as_plain_data
+from qba_gym.scenario import Scenario, as_plain_data, resolve
 from qba_gym.workloads.source import Source
 
 _CHECKPOINT_SECONDS = 10
@@ -57,18 +63,19 @@ def train_run(
             _check_same(folder, (recipe, scenario), read_recipe(recipe_path, changes, keywords, version))
 
     on_scenario(scenario)
-    source = Source(scenario)
+    sources = [Source(each) for each in (scenario, *(resolve(**data) for data in recipe.mix))]
     if resume:
-        run_folder.check_same_trace(folder, source)
-    source.check_every_seed()
+        run_folder.check_same_traces(folder, sources)
+    for source in sources:
+        source.check_every_seed()
     with _one_thread():
-        trainer = _Trainer(recipe, source, folder)  # checks all settings before any writing
+        trainer = _Trainer(recipe, sources, folder)  # checks all settings before any writing
         folder.mkdir(parents=True, exist_ok=True)
         try:
             with filelock.FileLock(folder / _LOCK, timeout=0):
                 if not resume:
                     _check_unused(folder)  # again, now that no other process can start here
-                    run_folder.write_settings(folder, recipe, source)
+                    run_folder.write_settings(folder, recipe, sources)
                 trainer.run()
         except filelock.Timeout:
             raise InputError(
@@ -101,33 +108,63 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
+def _first_weights(recipe: Recipe, kind: Kind) -> Weights:
+    if recipe.start_from is None or recipe._first_rule:
+        return {}
+    agent, shapes = store.load(recipe.start_from), weight_shapes(kind, recipe.ppo.actor_layers)
+    if not (
+        isinstance(agent.policy, Actor)
+        and (agent.env_id, agent.env_kwargs) == (recipe.env_id, recipe.env)
+        and {name: weight.shape for name, weight in agent.policy.weights.items()} == shapes
+    ):
+        raise InputError(
+            f"start_from needs an agent of this trainer with the recipe's env_id, [env] and actor_layers; "
+            f"copy those from the agent.json of {recipe.start_from}"
+        )
+    return agent.policy.weights
+
+
 class _Trainer(BaseCallback):
-    def __init__(self, recipe: Recipe, source: Source, folder: Path) -> None:
+    def __init__(self, recipe: Recipe, given: Sequence[Source], folder: Path) -> None:
         super().__init__()
-        scenario = source.scenario
-        check_metric(recipe.metric, scenario)
         self.recipe, self.folder, self.progress = recipe, folder, Progress()
         ppo, kind = recipe.ppo, kind_of(recipe.env_id, recipe.env)
+        self._first_weights = _first_weights(recipe, kind)
+        sources, rules = list[Source](), list[Baseline]()
+        for index, source in enumerate(given):
+            check_metric(recipe.metric, source.scenario)
+            # They are the same for every training seed, so that validation costs compare.
+            variants = variants_of(source, recipe.variants, index, needs_labels=not kind.picks)
+            sources += [at_loads(each, recipe.loads) for each in (source, *variants)]
+            rule = quick_bar_of(source) if recipe.reference == BEST else parse_baseline(recipe.reference)
+            rules += [rule] * (1 + recipe.variants)
+        first = recipe._first_rule
+        self._first_rule = rules[0] if first == BEST else first and parse_baseline(first)
         self.description: dict[str, Any] = {
             "env_id": recipe.env_id,
             "env_kwargs": recipe.env,
             "actor_layers": ppo.actor_layers,
-            "scenario": as_plain_data(scenario),
+            **({} if recipe.mix else {"scenario": as_plain_data(sources[0].scenario)}),
             "seed": recipe.seed,
         }
-        reference, buffer = parse_baseline(recipe.reference), dict[str, Any]()
-        self.env: SchedulingVecEnv
+        self.validator = Validator(recipe, sources, rules, kind)
+        buffer, count = dict[str, Any](), ppo.envs // len(sources)
+        groups: list[SchedulingVecEnv]
         if recipe.reward == "twin":
-            self.env = HindsightVecEnv(recipe.env_id, ppo.envs, recipe.env, reference, ppo.discount, source)
+            groups = [
+                HindsightVecEnv(recipe.env_id, count, recipe.env, rule, ppo.discount, source, unit)
+                for source, rule, unit in zip(sources, rules, self.validator.cost_units, strict=True)
+            ]
             buffer["rollout_buffer_class"] = ScaledRolloutBuffer
-            buffer["rollout_buffer_kwargs"] = {"env": self.env, "emphasis": ppo.emphasis}
+            buffer["rollout_buffer_kwargs"] = {"envs": groups, "emphasis": ppo.emphasis}
         else:
             if ppo.emphasis != PPO().emphasis:
                 warnings.warn("ppo.emphasis has no effect with the fork reward; remove it", stacklevel=2)
-            self.env = SchedulingVecEnv(
-                recipe.env_id, ppo.envs, {**recipe.env, "reference": reference}, source
-            )
-        self.validator = Validator(recipe, source, kind)
+            groups = [
+                SchedulingVecEnv(recipe.env_id, count, {**recipe.env, "reference": rule}, source)
+                for source, rule in zip(sources, rules, strict=True)
+            ]
+        self.env = MixedVecEnv(groups) if len(groups) > 1 else groups[0]
         self.ppo = stable_baselines3.PPO(
             Policy,
             self.env,
@@ -181,12 +218,14 @@ class _Trainer(BaseCallback):
             self.ppo.learn(2**62, self)
 
     def _initialise(self) -> None:
-        rule = parse_baseline(self.recipe.reference) if self.recipe.start_from_reference else None
-        if rule:  # once to sample the states that the rule visits, and again in the scales found there
-            self.networks.start_from(rule)
+        def set_first_policy() -> None:
+            if self._first_rule:
+                self.networks.start_from(self._first_rule)
+            self.networks.load_actor(self._first_weights)
+
+        set_first_policy()  # once to sample the states that it visits, and again in the scales found there
         self.networks.standardise_inputs(self._sample_observations())
-        if rule:
-            self.networks.start_from(rule)
+        set_first_policy()
 
     def _sample_observations(self) -> np.ndarray:
         observations: list[Any] = [self.env.reset()]
@@ -209,7 +248,7 @@ class _Trainer(BaseCallback):
         self._rollout_began = time.monotonic()
 
     def _on_rollout_end(self) -> None:
-        self.progress.steps += self.recipe.ppo.envs * self.recipe.ppo.rollout_steps
+        self.progress.steps += self.env.num_envs * self.recipe.ppo.rollout_steps
         self.progress.env_seconds += time.monotonic() - self._rollout_began
 
     def _on_step(self) -> bool:

@@ -1,7 +1,8 @@
 """Scoring an actor on the validation seeds, and logging that to TensorBoard."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,13 @@ from qba_gym._errors import InputError
 from qba_gym.agents.actor import Actor
 from qba_gym.agents.recipe import Recipe
 from qba_gym.agents.run_folder import Progress
-from qba_gym.baselines.names import PAPER_RULES, label_of, parse_baseline
+from qba_gym.baselines import FCFS
+from qba_gym.baselines.base import Baseline
+from qba_gym.baselines.names import PAPER_RULES, label_of
 from qba_gym.envs.kinds import Kind, Serving
-from qba_gym.evaluation.measuring import mean_metrics
-from qba_gym.policies.agent import Agent
+from qba_gym.evaluation.measuring import Metrics, mean_metrics
+from qba_gym.policies.agent import Agent, Policy
+from qba_gym.policies.playing import run_episodes
 from qba_gym.workloads.requests import VALIDATION_SEEDS
 from qba_gym.workloads.source import Source
 
@@ -30,18 +34,29 @@ _LOGGED = (
     "slo_attainment",
 )
 _AGENT = "agent"
+_QUEUE_SAMPLES = 10
 
 
 class Validator:
-    def __init__(self, recipe: Recipe, source: Source, kind: Kind) -> None:
-        self._recipe, self._source, self._kind = recipe, source, kind
+    """Over several scenarios, the cost and the recipe's metric weigh each by the reference's result there."""
+
+    def __init__(
+        self, recipe: Recipe, sources: Sequence[Source], rules: Sequence[Baseline], kind: Kind
+    ) -> None:
+        self._recipe, self._sources, self._kind = recipe, sources, kind
         self._seeds = VALIDATION_SEEDS[: recipe.validation_episodes]
-        reference = parse_baseline(recipe.reference)
-        self._reference = label_of(reference)
-        baselines = {**PAPER_RULES, self._reference: reference}
-        self._baselines = {name: mean_metrics(rule, source, self._seeds) for name, rule in baselines.items()}
-        if recipe.metric not in self._baselines[self._reference]:
+        self._reference = label_of(rules[0]) if len(set(rules)) == 1 else "the references"
+        references = [mean_metrics(*pair, self._seeds) for pair in zip(rules, sources, strict=True)]
+        others = PAPER_RULES if len(sources) == 1 else {}
+        results = {name: self._measure(rule) for name, rule in others.items()} | {self._reference: references}
+        if any(recipe.metric not in metrics for metrics in references):
             raise InputError(f"{recipe.metric} is undefined in this scenario; choose another metric")
+        self._weights = {
+            name: _equalising([metrics[name] for metrics in references]) for name in ("cost", recipe.metric)
+        }
+        self.cost_units = [metrics["cost"] or 1.0 for metrics in references] if len(sources) > 1 else [1.0]
+        self._baselines = {name: self._combined(each) for name, each in results.items()}
+        _warn_if_idle(sources[0], self._seeds[:_QUEUE_SAMPLES])
 
     @contextlib.contextmanager
     def logging_to(self, folder: Path, steps: int) -> Iterator[None]:
@@ -58,9 +73,7 @@ class Validator:
     def validate(self, actor: Actor, progress: Progress, losses: Mapping[str, Any]) -> dict[str, float]:
         """The mean of each metric."""
         watched = _Watched(actor)
-        metrics = mean_metrics(
-            Agent(watched, self._recipe.env_id, self._recipe.env), self._source, self._seeds
-        )
+        metrics = self._combined(self._measure(Agent(watched, self._recipe.env_id, self._recipe.env)))
         for name, values in {_AGENT: metrics, **self._baselines}.items():
             for metric in {*_LOGGED, self._recipe.metric} & set(values):
                 self._writers[name].add_scalar(f"validation/{metric}", values[metric], progress.steps)
@@ -84,6 +97,18 @@ class Validator:
             else f"{self._reference}: 0"
         )
 
+    def _measure(self, policy: Policy) -> list[Metrics]:
+        return [mean_metrics(policy, source, self._seeds) for source in self._sources]
+
+    def _combined(self, results: Sequence[Metrics]) -> Metrics:
+        shared = (name for name in results[0] if all(name in metrics for metrics in results))
+        return {
+            name: float(
+                np.mean(np.multiply([metrics[name] for metrics in results], self._weights.get(name, 1)))
+            )
+            for name in shared
+        }
+
     def _choices(self, actions: np.ndarray) -> dict[str, np.ndarray]:
         if not isinstance(self._kind, Serving):
             return {"slot": actions}
@@ -92,6 +117,28 @@ class Validator:
             name: column if name == "rule" else np.take(self._kind.controls.values[name], column)
             for name, column in columns
         }
+
+
+def _equalising(references: Sequence[float]) -> np.ndarray:
+    """Weights under which each scenario counts by its ratio to the reference."""
+    mean = np.mean(references)
+    return np.array([mean / reference if reference else 1.0 for reference in references])
+
+
+def _warn_if_idle(source: Source, seeds: Sequence[int]) -> None:
+    left_waiting = []
+    for simulator, row in run_episodes(FCFS(), source, seeds):
+        requests = simulator.sims.requests[row]
+        served = requests[~np.isnan(requests["start"])]
+        starts = np.sort(served["start"])
+        arrived, started = (np.searchsorted(times, starts, "right") for times in (served["arrival"], starts))
+        left_waiting.append((arrived - started).sum() / max(len(starts), 1))
+    if (mean := np.mean(left_waiting)) < 1:
+        warnings.warn(
+            f"the queue is nearly empty: under FCFS a request that starts leaves {mean:.2g} others waiting "
+            "on average, so there is little to learn; raise workload.rate (`qba-gym trace` suggests one)",
+            stacklevel=2,
+        )
 
 
 class _Watched:

@@ -29,9 +29,13 @@ class Baseline(abc.ABC):
     def _check(self, requests: Requests) -> None:  # noqa: B027 (most rules need nothing)
         """Refuse a workload that lacks what the rule needs."""
 
+    def _check_scenario(self, scenario: Scenario) -> None:  # noqa: B027
+        """Refuse a scenario that lacks what the rule needs."""
+
     def _simulator(
         self, scenario: Scenario, length: int, prefixes: Prefixes, *, observed: bool = False
     ) -> Simulator:
+        self._check_scenario(scenario)
         return Simulator(
             scenario,
             length,

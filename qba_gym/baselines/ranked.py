@@ -9,7 +9,6 @@ from qba_gym._errors import InputError
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.binding import look_inside
 from qba_gym.baselines.picking import BoundRanking
-from qba_gym.engine.simulator import Simulator
 from qba_gym.scenario import Scenario
 from qba_gym.scheduling import state as rules
 from qba_gym.scheduling.state import Setting
@@ -50,19 +49,22 @@ class LeastWork(Baseline):
     """The highest (`head_start` + wait) / (work ** `work_exponent` × prompt ** `exponent`) first.
 
     That is times `long_weight` if predicted long. Work is p × (prompt + p / 2), where p is the predicted
-    response, or 1 without a numeric predictor.
+    response, or 1 without a numeric predictor. The prompt that is raised to `exponent` leaves out
+    `cache_weight` of the tokens that were in the prefix cache when the request arrived.
     """
 
     work_exponent: float = 0.5
     exponent: float = 0.25
     long_weight: float = 1.6
     head_start: float = 0.5
+    cache_weight: float = 0.0
 
     def __post_init__(self) -> None:
         real_number("work_exponent", self.work_exponent, 0, 10)
         real_number("exponent", self.exponent, 0, 10)
         real_number("long_weight", self.long_weight, 1e-6, 1e6)
         real_number("head_start", self.head_start, 0, 1e6)
+        real_number("cache_weight", self.cache_weight, 0, 1)
 
     def _setting(self) -> Setting:
         return Setting(rules.LEAST_WORK, **dataclasses.asdict(self))
@@ -84,10 +86,9 @@ class Deadline(Baseline):
     def _setting(self) -> Setting:
         return Setting(rules.DEADLINE, deadline_share=self.share)
 
-    def _simulator(self, scenario: Scenario, *arguments: Any, **keywords: Any) -> Simulator:
+    def _check_scenario(self, scenario: Scenario) -> None:
         if scenario.objective.slo is None or scenario.objective.slo.ttft is None:
             raise InputError("Deadline needs a limit on the time to first token; set objective.slo.ttft")
-        return super()._simulator(scenario, *arguments, **keywords)
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,8 @@ def calibrate(
     solution = solve(
         server, [log.first(min(split, most)) for log, split in zip(logs, splits, strict=True)], known
     )
-    uncertainty = Uncertainty(solution.problem, solution.point)
+    uncertainty = Uncertainty(solution.problem, solution.point, may_move=all(log.clients for log in logs))
+    solution = solution._replace(point=uncertainty.point)
     fitted = solution.engine.model_copy(update={"fit": _record(solution, uncertainty, kv_capacity is None)})
     shared = solution.problem.shared_prefix
     replays = [_replayed(fitted, whole, shared, split) for whole, split in zip(logs, splits, strict=True)]

@@ -9,7 +9,7 @@ import typer
 
 import qba_gym
 from qba_gym._errors import CompileError, InputError, MissingExtraError
-from qba_gym.cli import calibrate, experiments, policies, timeline, traffic
+from qba_gym.cli import calibrate, experiments, policies, score, timeline, traffic
 from qba_gym.workloads.traces.errors import OptionNeededError
 
 _READING_OPTIONS = (
@@ -25,7 +25,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for _command in (
-    *(policies.evaluate, timeline.timeline, policies.tune, policies.train),
+    *(policies.evaluate, score.score, timeline.timeline, policies.tune, policies.train),
     *(experiments.sweep, experiments.paper, experiments.bench),
     *(traffic.trace, calibrate.calibrate, traffic.capacity),
 ):

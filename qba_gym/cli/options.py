@@ -54,7 +54,7 @@ def _section(name: str, example: str) -> Any:
 _SCENARIO_OPTIONS = {
     "scenario": Annotated[str | None, typer.Option(help="A preset's name or a TOML file.  [default: paper]")],
     "trace": Annotated[
-        str | None, typer.Option(help="Replay a request log, or azure2023-conv or azure2023-code.")
+        str | None, typer.Option(help="Replay a request log, or a public one such as azure2023-conv.")
     ],
     "rate": Annotated[
         float | None, typer.Option(help="Requests a second.  [default: 32, or the trace's own]")

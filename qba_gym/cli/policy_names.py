@@ -17,7 +17,7 @@ from qba_gym.evaluation.preflight import check_runnable
 from qba_gym.scenario import Scenario, resolve
 from qba_gym.workloads.source import Source
 
-_TUNED = ":tuned"
+_TUNED, _TASK = ":tuned", "{task}"
 
 
 class TypedPolicies:
@@ -66,6 +66,17 @@ class TypedPolicies:
         return label
 
 
+def on_each_task(text: str, tasks: Sequence[str]) -> tuple[str, dict[str, Any]]:
+    """A typed policy's label, and the policy itself for each task."""
+    if _TASK in text:
+        label = as_path(text.replace(_TASK, "")).name.strip("-_") or "specialist"
+        return label, {task: _policy_of(text.replace(_TASK, Path(task).stem))[1] for task in tasks}
+    label, policy = _policy_of(text)
+    if isinstance(policy, Baseline) and text.endswith(_TUNED):
+        return f"{label} tuned", {task: _tuned(text.removesuffix(_TUNED), resolve(task)) for task in tasks}
+    return label, dict.fromkeys(tasks, policy)
+
+
 def free_settings(text: str) -> dict[str, Any]:
     """The default grid of each setting that a typed baseline does not hold."""
     from qba_gym.sweeps.tuning import default_grid
@@ -109,7 +120,7 @@ def _tuned(text: str, scenario: Scenario) -> Baseline:
 
 def _held_apart(scenario: Scenario) -> Scenario:
     """On a trace, other seeds give the same windows, so tuning takes the larger part outside the split."""
-    if scenario.workload.trace is None:
+    if scenario.workload.trace is None or scenario.workload.parts:
         return scenario
     start, end = scenario.workload.split
     try:

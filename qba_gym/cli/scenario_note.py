@@ -15,7 +15,7 @@ from qba_gym.scenario import Scenario, preset_names, resolve
 from qba_gym.workloads.synthetic import DEFAULT_RATE, DEFAULT_REQUESTS
 
 # These choose which requests are scored, and scoring on others than training saw is right.
-_SAMPLING = ("workload.requests", "workload.split", "workload.warmup")
+_SAMPLING = ("workload.requests", "workload.split", "workload.parts", "workload.warmup")
 
 
 def say_scenario(scenarios: Sequence[Scenario], varied: Iterable[str] = ()) -> None:

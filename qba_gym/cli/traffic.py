@@ -67,7 +67,7 @@ def trace(
         "engine": " with ".join([scenario or "paper", *([", ".join(engine)] if engine else [])]),
         "engine_is_assumed": not (scenario or engine),
     }
-    report |= {"credit": public.CREDIT} if file in public.PUBLIC else {}
+    report |= {"credit": public.PUBLIC[file].credit} if file in public.PUBLIC else {}
     output.print_json(report) if as_json else output.print_table(
         ["", ""], _trace_rows(report, trace_report.TARGET_LOAD)
     )

@@ -3,6 +3,7 @@
 import numpy as np
 
 from qba_gym._compile import Record, generic, inlined, rarely_called, spliced
+from qba_gym.engine import server
 from qba_gym.engine.cost import (
     begin_delay,
     charge_so_far,
@@ -35,7 +36,10 @@ def arrive(sim: Sim, index: int) -> None:
     request = sim.requests[index]
     predicted = request.response if sim.config.reveals_lengths else request.predicted_tokens
     is_long = request.predicted_class != 0
-    request.handle = queue.arrive(sim.queue, index, request.arrival, request.prompt, is_long, predicted)
+    cached = server.cached_tokens(sim, index) if len(sim.prefixes) else 0
+    request.handle = queue.arrive(
+        sim.queue, index, request.arrival, request.prompt, is_long, predicted, cached
+    )
     if sim.config.is_observed:
         _count_work(sim.episode, request, 1)
         if sim.config.measure != SLO:

@@ -14,16 +14,19 @@ class AdmissionEnv(SchedulingEnv):
     its oldest request, then the next oldest with a strictly shorter prompt, and so on; a longer
     staircase is thinned and keeps both ends. An empty slot means the oldest request, and
     `action_masks()` marks the filled ones. A pick that does not fit in the KV cache ends the batch's
-    admissions, as it does under every rule, and keeps waiting.
+    admissions, as it does under every rule, and keeps waiting. `candidates="wide"` fills the empty slots
+    with requests that look small for their wait.
 
     ## Observation
     123 float32 values in [0, 1], named by `observation_names`: the 24 of QBAServing-v0, three on the
     batch being formed, and six for each candidate.
 
     ## Reward and episode end
-    As in QBAServing-v0. A step lasts until the next pick, which may be in the same batch.
+    As in QBAServing-v0. A step lasts until the next pick, which may be in the same batch. With
+    `step_on="choice"`, a pick that does not fit stands until it starts or another request arrives.
 
     ## Arguments
+    `observation`, `reference`, `candidates`, `step_on`,
     `scenario`, `workload`, `predictor`, `engine`, `objective` and `render_mode`.
     """
 

@@ -54,6 +54,12 @@ class Kind(abc.ABC):
     def option(self, name: str, default: Any) -> Any:
         return self.options.get(name, self.defaults.get(name, default))
 
+    def one_of(self, name: str, *values: str) -> str:
+        """The first value is the default."""
+        if (value := self.option(name, values[0])) not in values:
+            raise InputError(unknown(name, value, values))
+        return value
+
     def warn_of_unused_options(self) -> None:
         if self.unused:
             notes = (f"{name} has no effect {remedy}" for name, remedy in self.unused.items())
@@ -86,9 +92,7 @@ class Serving(Kind):
         self.controls = Controls(
             **{key: value for key, value in {**self.defaults, **options}.items() if key in _GRID_OPTIONS}
         )
-        step_on = self.option("step_on", "batch")
-        if step_on not in ("batch", "choice"):
-            raise InputError(unknown("step_on", step_on, ["batch", "choice"]))
+        step_on = self.one_of("step_on", "batch", "choice")
         hold = whole_number("hold", self.option("hold", 4), 1, 10**9)
         self._hold = hold if step_on == "choice" else 0
         if "hold" in options and step_on == "batch":
@@ -121,18 +125,23 @@ class TuneK(Serving):
 
 
 class Admission(Kind):
+    option_names = ("candidates", "step_on", *Kind.option_names)
     picks = True
     action_names, action_sizes = ("candidate",), (candidates.COUNT,)
     initial = Setting(SHORTEST_PROMPT)  # the ranking from which candidates are read
 
     def __init__(self, env_id: str, options: Mapping[str, Any]) -> None:
         super().__init__(env_id, options)
+        self._are_wide = self.one_of("candidates", "staircase", "wide") == "wide"
+        self._hold = self.one_of("step_on", "pick", "choice") == "choice"
+        if self._are_wide and not self.is_scale_free:
+            raise InputError("candidates='wide' needs observation='scale_free', which shows how they differ")
         context, features = self.observation.context_names, self.observation.feature_names
         slots = (f"slot{slot}_{feature}" for slot in range(candidates.COUNT) for feature in features)
         self.observation_names, self.context_length = (*context, *slots), len(context)
 
     def actions(self, count: int) -> steps.Picks:
-        return steps.Picks(np.full((count, candidates.COUNT), NOBODY, np.uint32))
+        return steps.Picks(np.full((count, candidates.COUNT), NOBODY, np.uint32), self._are_wide, self._hold)
 
 
 _KINDS: dict[str, type[Kind]] = {SERVING: Serving, ADMISSION: Admission, TUNE_K: TuneK}

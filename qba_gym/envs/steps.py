@@ -3,13 +3,14 @@
 from typing import Any, NamedTuple
 
 import numba
+import numpy as np
 
 from qba_gym._compile import Array, array_type, generic, inlined, kernel, spliced
 from qba_gym.engine import server
 from qba_gym.engine.advance import BATCHES_PER_CALL, OVER, PAUSED, UNFINISHED, advance
 from qba_gym.engine.cost import accrue
-from qba_gym.engine.state import NEVER, Sim, Stop, is_over, sim_in
-from qba_gym.scheduling import candidates, scale_free
+from qba_gym.engine.state import NEVER, NO_REQUEST, PENDING, Sim, Stop, is_over, sim_in
+from qba_gym.scheduling import candidates, scale_free, wide
 from qba_gym.scheduling.observation import observe
 from qba_gym.scheduling.queue import switch_paper_rule
 from qba_gym.scheduling.state import NOBODY
@@ -29,6 +30,8 @@ class Picks(NamedTuple):
     """Actions that pick a request."""
 
     candidates: Array  # handles, by env and slot
+    are_wide: bool
+    hold: bool  # whether a pick that does not fit stands until another request arrives
 
 
 class Envs(NamedTuple):
@@ -95,7 +98,12 @@ def _begin_step(actions: Any, sim: Sim, row: int, action: int) -> None:
 def _run_step(actions: Any, sim: Sim) -> tuple[int, float, float]:
     episode, status, reward, elapsed = sim.episode, OVER, 0.0, 0.0
     if not is_over(episode):
-        status = advance(sim, _end_of_step(actions, sim))
+        pick, arrived = episode.pick, episode.arrived
+        while True:
+            status = advance(sim, _end_of_step(actions, sim))
+            if not (status == PAUSED and _still_holds(actions, sim, pick, arrived)):
+                break
+            episode.pick = pick
         if status != UNFINISHED:
             accrue(sim.config, episode)
             reward, elapsed, episode.cost = -episode.cost, episode.clock - episode.step_clock, 0.0
@@ -110,6 +118,11 @@ def _take_action(actions: Any, sim: Sim, row: int, action: int) -> None:
 @generic()
 def _end_of_step(actions: Any, sim: Sim) -> Stop:
     """Where the step that is under way stops."""
+
+
+@generic()
+def _still_holds(actions: Any, sim: Sim, pick: int, arrived: int) -> bool:
+    """Whether a step that has paused goes on with the pick that it began with."""
 
 
 @generic()
@@ -134,6 +147,11 @@ def _end_of_hold(actions: Settings, sim: Sim) -> Stop:
     return Stop(episode.batches + batches, episode.step_started + actions.hold, holds, False)
 
 
+@_still_holds.register(Settings)
+def _has_no_pick(actions: Settings, sim: Sim, pick: int, arrived: int) -> bool:
+    return False
+
+
 @_observe.register(Settings)
 def _observe_queue(actions: Settings, sim: Sim, row: int, out: Array) -> None:
     if len(out):
@@ -155,6 +173,13 @@ def _next_pick(actions: Picks, sim: Sim) -> Stop:
     return Stop(sim.episode.batches + BATCHES_PER_CALL, NEVER, False, True)
 
 
+@_still_holds.register(Picks)
+def _is_still_waiting(actions: Picks, sim: Sim, pick: int, arrived: int) -> bool:
+    if not actions.hold or pick == NO_REQUEST or sim.episode.arrived > arrived:
+        return False
+    return np.isnan(sim.requests[pick].start) and sim.requests[pick].outcome == PENDING
+
+
 @_observe.register(Picks)
 def _observe_candidates(actions: Picks, sim: Sim, row: int, out: Array) -> None:
     offered = actions.candidates[row]
@@ -166,6 +191,8 @@ def _observe_candidates(actions: Picks, sim: Sim, row: int, out: Array) -> None:
 @_observe_scale_free.register(Picks)
 def _observe_candidates_scale_free(actions: Picks, sim: Sim, row: int, out: Array) -> None:
     offered = actions.candidates[row]
+    if actions.are_wide:
+        wide.widen(sim.queue, sim.episode.clock, offered)
     for handle in offered:
         if handle != NOBODY and len(sim.prefixes):
             sim.queue.entries[handle].cached_tokens = server.cached_tokens(sim, sim.queue.entries[handle].id)

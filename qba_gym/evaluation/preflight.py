@@ -10,11 +10,10 @@ from qba_gym.workloads.source import Source
 
 def check_runnable(policies: Iterable[Policy], source: Source, seeds: Sequence[int]) -> None:
     source.check(one_seed_per_episode(source, seeds))
-    needy = [
-        policy
-        for policy in policies
-        if isinstance(policy, Baseline) and type(policy)._check is not Baseline._check
-    ]
+    baselines = [policy for policy in policies if isinstance(policy, Baseline)]
+    for baseline in baselines:
+        baseline._check_scenario(source.scenario)
+    needy = [baseline for baseline in baselines if type(baseline)._check is not Baseline._check]
     # A predictor function always gives lengths, and one more call could change what it gives later.
     if needy and source.scenario.predictor.function is None:
         requests = source.draw(seeds[0])

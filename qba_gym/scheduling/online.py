@@ -74,7 +74,7 @@ def _open(queues: Queue) -> None:
 @kernel(numba.float64, numba.int64, numba.boolean, numba.float64)
 def _arrive(queues: Queue, arrival: float, prompt: int, is_long: bool, predicted_tokens: float) -> int:
     return queue.arrive(
-        queue_in(queues, 0), queues.state[0].arrived, arrival, prompt, is_long, predicted_tokens
+        queue_in(queues, 0), queues.state[0].arrived, arrival, prompt, is_long, predicted_tokens, 0
     )
 
 

@@ -48,6 +48,7 @@ def change_rule(queue: Queue, setting: Record) -> None:
         setting.work_exponent,
     )
     ours.head_start, ours.deadline_share = setting.head_start, setting.deadline_share
+    ours.cache_weight = setting.cache_weight
     state.lane_width = 0
     if setting.rule in RANKED_RULES:
         tournament.redraw(queue)
@@ -61,7 +62,9 @@ def switch_paper_rule(state: Record, setting: Record) -> None:
 
 
 @inlined
-def arrive(queue: Queue, id: int, arrival: float, prompt: int, is_long: bool, predicted_tokens: float) -> int:
+def arrive(
+    queue: Queue, id: int, arrival: float, prompt: int, is_long: bool, predicted_tokens: float, cached: int
+) -> int:
     """Returns the request's handle. Ids rise, arrivals never fall, and the queue must have room."""
     state = queue.state
     handle = state.free
@@ -72,7 +75,12 @@ def arrive(queue: Queue, id: int, arrival: float, prompt: int, is_long: bool, pr
         state.free = queue.entries[handle].younger
     entry = queue.entries[handle]
     entry.id, entry.arrival, entry.prompt, entry.predicted_tokens = id, arrival, prompt, predicted_tokens
-    entry.predicted_class, entry.stage, entry.has_output, entry.cached_tokens = is_long, WAITING, False, 0
+    entry.predicted_class, entry.stage, entry.has_output, entry.cached_tokens = (
+        is_long,
+        WAITING,
+        False,
+        cached,
+    )
 
     state.now = max(state.now, arrival)
     _count_arrival(queue, entry)

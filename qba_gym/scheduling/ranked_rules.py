@@ -15,7 +15,7 @@ _EARLY = 1e-9  # so that rounding cannot hide the moment at which two scores cro
 def rank_key(state: Record, entry: Record) -> float:
     rule = state.setting.rule
     if rule == HRRN:
-        return _hrrn_key(state.setting, entry)
+        return _hrrn_key(state.setting, entry, entry.prompt)
     if rule == LEAST_WORK:
         return _least_work_key(state.setting, entry)
     if rule == DEADLINE:
@@ -35,15 +35,17 @@ def contest(state: Record, older: Record, younger: Record) -> tuple[bool, float]
 
 
 @inlined
-def _hrrn_key(setting: Record, entry: Record) -> float:
-    return entry.prompt**setting.exponent / (setting.long_weight if entry.predicted_class == LONG else 1)
+def _hrrn_key(setting: Record, entry: Record, prompt: float) -> float:
+    return prompt**setting.exponent / (setting.long_weight if entry.predicted_class == LONG else 1)
 
 
 @inlined
 def _least_work_key(setting: Record, entry: Record) -> float:
     """Work is KV held × tokens decoded. Without a prediction, every response counts as one token."""
     response = entry.predicted_tokens if entry.predicted_tokens > 1 else 1.0
-    return (response * (entry.prompt + response / 2)) ** setting.work_exponent * _hrrn_key(setting, entry)
+    work = response * (entry.prompt + response / 2)
+    to_compute = entry.prompt - setting.cache_weight * entry.cached_tokens
+    return work**setting.work_exponent * _hrrn_key(setting, entry, to_compute)
 
 
 @inlined

@@ -28,12 +28,13 @@ NAMES = (
     *("kv_share", "running_share", "running_long_share", "running_prompt_share", "prefill_left", "evicted"),
     *("recent_rate", "long_share"),
 )
-CONTEXT = (*NAMES, "prefill_budget", "kv_room", "long_is_oldest")
+CONTEXT = (*NAMES, "prefill_budget", "kv_room", "long_is_oldest", "backlog")
 FEATURES = ("present", "predicted_long", "wait", "prompt", "predicted_tokens", "fits", "late", "cached")
 
 # A candidate's wait and prompt are logarithms over these, so that rules such as wait / prompt are linear.
 WAIT_SPREAD, LENGTH_SPREAD = 2.5, 1.0
 _WAIT_FLOOR, _WAIT_CENTRE = 0.01, 1.5
+_BACKLOG_REQUESTS = 64  # the youngest of each class, so that a long queue takes no longer
 _CLASS_COLUMNS, _BATCH_COLUMN, _FIRST_SLOT_COLUMN = len(_PER_CLASS), len(NAMES), len(CONTEXT)
 _FEATURE_COUNT = len(FEATURES)
 
@@ -73,6 +74,7 @@ def observe_candidates(queue: Queue, status: Status, now: float, candidates: Arr
     out[_BATCH_COLUMN] = (0.5 - budget_used) * 3
     out[_BATCH_COLUMN + 1] = (0.7 - status.kv_planned / status.kv_safe) * 4
     out[_BATCH_COLUMN + 2] = 1 if state.waiting[LONG] and oldest_waiting(queue) == state.oldest[LONG] else -1
+    out[_BATCH_COLUMN + 3] = _backlog(queue, status, now)
     for slot in range(COUNT):
         entry, first = queue.entries[candidates[slot]], _FIRST_SLOT_COLUMN + slot * _FEATURE_COUNT
         for column in range(first, first + _FEATURE_COUNT):
@@ -84,7 +86,7 @@ def observe_candidates(queue: Queue, status: Status, now: float, candidates: Arr
             out[first + 3] = (np.log(entry.prompt) - state.log_prompt) / LENGTH_SPREAD
             out[first + 4] = _prediction(state, entry, SHORT)
             out[first + 5] = 1.0 if would_fit(status, entry.prompt, status.first_tokens) else -1.0
-            out[first + 6] = _lateness(state, wait)
+            out[first + 6] = _lateness(state, entry, wait)
             out[first + 7] = 3 * entry.cached_tokens / entry.prompt
     _clip(out)
 
@@ -123,7 +125,7 @@ def _observe_class(queue: Queue, kind: int, now: float, gap: float, out: Array) 
     if count:
         out[3] = _against_class(state, kind, head.prompt)
         out[4] = _against_class(state, kind, state.prompt_sum[kind] / count) * 2
-        out[5], out[6] = _prediction(state, head, kind), _lateness(state, wait)
+        out[5], out[6] = _prediction(state, head, kind), _lateness(state, head, wait)
     return wait
 
 
@@ -150,11 +152,26 @@ def _prediction(state: Record, entry: Record, kind: int) -> float:
 
 
 @inlined
-def _lateness(state: Record, wait: float) -> float:
-    """From −1 on arrival, through 0 at the limit on the time to first token, to 1. Without a limit, 0."""
+def _lateness(state: Record, entry: Record, wait: float) -> float:
+    """From −1 to 0 as its slack runs out, and 1 once its first token must be late. Without a limit, 0."""
     if state.terms.ttft_limit == np.inf:
         return 0.0
-    return wait / state.terms.ttft_limit - 1 if wait < state.terms.ttft_limit else 1.0
+    soonest = wait + entry.prompt * state.terms.time_per_prompt_token
+    return soonest / state.terms.ttft_limit - 1 if soonest < state.terms.ttft_limit else 1.0
+
+
+@inlined
+def _backlog(queue: Queue, status: Status, now: float) -> float:
+    """The time for the prompts that are begun or can still be in time, against the limit. Without one, 0."""
+    state, tokens = queue.state, status.prefill_left
+    if state.terms.ttft_limit == np.inf:
+        return 0.0
+    for kind in (SHORT, LONG):
+        entry = queue.entries[state.youngest[kind]]
+        for _ in range(min(state.waiting[kind], _BACKLOG_REQUESTS)):
+            tokens += entry.prompt * (_lateness(state, entry, now - entry.arrival) < 1)
+            entry = queue.entries[entry.older]
+    return 2 * np.log(tokens * state.terms.time_per_prompt_token / state.terms.ttft_limit + 0.3)
 
 
 @inlined

@@ -51,6 +51,7 @@ class Setting(NamedTuple):
     work_exponent: float = 0.0
     head_start: float = 0.0
     deadline_share: float = 1.0
+    cache_weight: float = 0.0
 
 
 class Terms(NamedTuple):
@@ -113,7 +114,7 @@ ENTRY = record(
     stage="u1",
     has_output="?",
     leaf="u4",
-    cached_tokens="i4",  # as the server last reported, for a candidate
+    cached_tokens="i4",  # as the server last reported: on arrival, or for a candidate
     prompt_done_in="u4",  # which batch
     rank_key="f8",
     predicted_tokens="f8",

@@ -1,10 +1,11 @@
 """Episodes cut from a trace, and the paper's rescaling of them."""
 
 import functools
+import itertools
 import math
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from qba_gym._errors import InputError
 from qba_gym.scenario import MAX_REQUESTS, Engine, Workload
 from qba_gym.workloads.labels import are_labels
 from qba_gym.workloads.prefixes import MAX_HASH_IDS, Prefixes, named_runs
-from qba_gym.workloads.requests import MAX_TOKENS, TRAINING_SEEDS, draw_setting
+from qba_gym.workloads.requests import MAX_TOKENS, REPORTING_SEEDS, TRAINING_SEEDS, draw_setting
 from qba_gym.workloads.servable import check_fit
 from qba_gym.workloads.synthetic import MIN_PROMPT
 from qba_gym.workloads.traces.formats import FORMATS
@@ -23,6 +24,15 @@ from qba_gym.workloads.traces.shared import LARGE_BYTES, content_digest, open_tr
 _GOLDEN_SECTION = 0.381966
 _CHECKED_AT_ONCE = 1 << 20
 _HASHED_FORMATS = [format.name for format in FORMATS if format.marker in ("hash_ids", "chat_id")]
+
+
+class _Part(NamedTuple):
+    """The rows from which one range of seeds takes its episodes."""
+
+    first: int
+    rows: int
+    windows: int
+    stride: int
 
 
 class Windows:
@@ -39,19 +49,18 @@ class Windows:
         rows = len(self.trace.columns["arrival"])
         self._first, end = (round(share * rows) for share in workload.split)
         self._rows = end - self._first
-        self.episode_length = workload.requests or self._rows
-        if not 0 < self.episode_length <= self._rows:
+        bounds = _part_bounds(self._first, self._rows, workload.parts)
+        fewest = min(end - first for first, end in bounds)
+        self.episode_length = workload.requests or fewest
+        if not 0 < self.episode_length <= fewest:
+            where = f"{'the smallest of the parts of ' if workload.parts else ''}split {workload.split}"
             raise InputError(
-                f"the trace has {self._rows:,} requests in split {workload.split}, too few for an episode of "
+                f"the trace has {fewest:,} requests in {where}, too few for an episode of "
                 f"{max(self.episode_length, 1):,}; lower workload.requests or widen workload.split"
             )
         if self.episode_length > MAX_REQUESTS:
             raise InputError(f"an episode holds at most {MAX_REQUESTS:,} requests; set workload.requests")
-        self.count = self._rows // self.episode_length
-        # A stride that shares no factor with the count visits every window once, spread over the trace.
-        self._stride = max(1, round(self.count * _GOLDEN_SECTION))
-        while math.gcd(self._stride, self.count) != 1:
-            self._stride += 1
+        self._training, self._validation, self._test = (_part(*ends, self.episode_length) for ends in bounds)
         notes = [*self.trace.notes, *self._clipping_notes()]
         if workload.long_tokens is not None and "true_long" in self.trace.columns:
             notes.append("its own true_long column is used, not workload.long_tokens")
@@ -95,8 +104,9 @@ class Windows:
 
     def first_row(self, seed: int) -> int:
         if seed in TRAINING_SEEDS:  # any offset, so that a short trace still gives varied episodes
-            return self._first + seed % (self._rows - self.episode_length + 1)
-        return self._first + seed * self._stride % self.count * self.episode_length
+            return self._training.first + seed % (self._training.rows - self.episode_length + 1)
+        part = self._test if seed in REPORTING_SEEDS else self._validation
+        return part.first + seed * part.stride % part.windows * self.episode_length
 
     def index(self, seed: int) -> int:
         """Which of the non-overlapping windows this seed's episode starts in."""
@@ -168,6 +178,23 @@ class Windows:
         return [
             f"{rows.sum():,} of {self._rows:,} requests {note}" for note, rows in notes.items() if rows.any()
         ]
+
+
+def _part_bounds(first: int, rows: int, shares: tuple[float, ...] | None) -> list[tuple[int, int]]:
+    """For training, validation and testing. Without shares, each has every row."""
+    if shares is None:
+        return [(first, first + rows)] * 3
+    ends = (round(share * rows) for share in (0, shares[0], shares[0] + shares[1], 1))
+    return list(itertools.pairwise(first + end for end in ends))
+
+
+def _part(first: int, end: int, episode_length: int) -> _Part:
+    windows = (end - first) // episode_length
+    # A stride that shares no factor with the count visits every window once, spread over the trace.
+    stride = max(1, round(windows * _GOLDEN_SECTION))
+    while math.gcd(stride, windows) != 1:
+        stride += 1
+    return _Part(first, end - first, windows, stride)
 
 
 def _prefixes_of(trace: Trace, workload: Workload) -> Prefixes | None:

@@ -2,22 +2,43 @@
 
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import pooch
 
 from qba_gym._files import as_path
 from qba_gym.workloads.traces.errors import TraceError
 
-BASE_URL = "https://raw.githubusercontent.com/Azure/AzurePublicDataset/b469a113cedca53ddc3bdea71a143dc4b7d8700c/data/"
-CREDIT = "Azure LLM inference trace 2023, by Microsoft (Patel et al., Splitwise, ISCA 2024), CC BY 4.0"
+BASE_URL = "https://raw.githubusercontent.com/"
+_AZURE = "Azure/AzurePublicDataset/b469a113cedca53ddc3bdea71a143dc4b7d8700c/data/"
+_AZURE_CREDIT = "Azure LLM inference trace 2023, by Microsoft (Patel et al., Splitwise, ISCA 2024), CC BY 4.0"
+
+
+class Published(NamedTuple):
+    file: str
+    checksum: str
+    folder: str
+    credit: str
+
+
 PUBLIC = {
-    "azure2023-conv": (
+    "azure2023-conv": Published(
         "AzureLLMInferenceTrace_conv.csv",
         "2f1e5b666d4e3055fdbba98598ce2ec307767b9064e03e2fa46676dbcc7d0bf8",
+        _AZURE,
+        _AZURE_CREDIT,
     ),
-    "azure2023-code": (
+    "azure2023-code": Published(
         "AzureLLMInferenceTrace_code.csv",
         "54e9a6d2a4bd06ba1e060304b900abbc74cbea53de96506e60fe5bb4f2277fb6",
+        _AZURE,
+        _AZURE_CREDIT,
+    ),
+    "mooncake-conversation": Published(
+        "conversation_trace.jsonl",
+        "b8cbb061a85206d729d91cdc2981f43c9e0d99209dce588d3af5f7934408b9df",
+        "kvcache-ai/Mooncake/3b5a594133958449a1feaf1c9e0fc1b553e34a28/FAST25-release/traces/",
+        "Mooncake conversation trace, by Moonshot AI (Qin et al., Mooncake, FAST 2025), Apache-2.0",
     ),
 }
 _TIMEOUT_SECONDS = 20
@@ -28,10 +49,10 @@ def cache_folder() -> Path:
 
 
 def fetch(name: str) -> Path:
-    file, checksum = PUBLIC[name]
-    url, path = BASE_URL + file, cache_folder() / file
+    file, checksum, folder, credit = PUBLIC[name]
+    url, path = BASE_URL + folder + file, cache_folder() / file
     if not path.exists():
-        pooch.get_logger().info(CREDIT)
+        pooch.get_logger().info(credit)
     try:
         downloader = pooch.HTTPDownloader(timeout=_TIMEOUT_SECONDS)
         return Path(pooch.retrieve(url, f"sha256:{checksum}", file, path.parent, downloader=downloader))
