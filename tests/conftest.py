@@ -33,6 +33,7 @@ def azure(shared):
 @pytest.fixture(autouse=True)
 def _private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("QBA_GYM_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setattr("qba_gym.workloads.traces.public.BASE_URL", "offline://")  # no test may download
 
 
 @pytest.fixture

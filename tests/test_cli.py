@@ -66,6 +66,7 @@ def test_a_users_name_stays_text(cli, tmp_path):
         ("evaluate --plot p.txt", ".png"),
         ("evaluate --plot p.png --plot-metrics cost,max_wiat", "Did you mean 'max_wait'"),
         ("evaluate --plot p.png --plot-metrics cost,goodput", "needs an SLO"),
+        ("evaluate --plot p.png --plot-metrics cost,prefix_hit_rate", "needs prefix caching"),
         ("evaluate --plot p.png --plot-metrics cost", "two metrics"),
         ("evaluate --plot-metrics cost,max_wait", "--plot plot.png"),
         ("timeline --out t.txt", ".png"),

@@ -193,6 +193,7 @@ def test_tune_names_what_is_wrong():
         ({"metric": "cots"}, "'cost'"),
         ({"grid": {"kk": [1]}}, "'k'"),
         ({"metric": "goodput"}, "needs an SLO"),
+        ({"metric": "timeouts"}, "set workload.timeout"),
     ]:
         with pytest.raises(ValueError, match=message):
             qba_gym.tune(**keywords)

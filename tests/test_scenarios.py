@@ -68,7 +68,9 @@ def test_keywords_and_objects_layer_over_a_preset():
 
 
 @pytest.mark.parametrize("preset", preset_names())
-def test_every_preset_runs_and_survives_a_file(preset, tmp_path):
+def test_every_preset_runs_and_survives_a_file(preset, tmp_path, request):
+    if resolve(preset).workload.trace:
+        request.getfixturevalue("downloaded")
     scenario = resolve(preset, workload={"requests": 50}, objective={"slo": {"ttft": 1}})
     scenario.save(tmp_path / "saved.toml")
     assert resolve(tmp_path / "saved.toml") == scenario

@@ -38,13 +38,22 @@ def metrics_of(scenario: Scenario) -> tuple[str, ...]:
     return METRICS + tuple(name for name in OPTIONAL_METRICS if applies[name])
 
 
+def missing_metric(metric: str) -> InputError:
+    needs = {
+        "prefix_hit_rate": 'prefix caching; set engine.server to "vllm", and leave prefix_caching on',
+        "timeouts": "clients that give up; set workload.timeout",
+        "rejections": "a limit on a request's length; set engine.max_model_len",
+    }.get(metric, "an SLO; set objective.slo, such as {'ttft': 2.0}, or --objective slo.ttft=2")
+    return InputError(f"{metric} needs {needs}")
+
+
 def check_metric(metric: str, scenario: Scenario) -> None:
     """For a metric that is about to be optimised."""
     objective = scenario.objective
     if metric not in ALL_METRICS:
         raise InputError(unknown("metric", metric, ALL_METRICS))
-    if metric in SLO_METRICS and objective.slo is None:
-        raise InputError(f"{metric} needs an SLO; set objective.slo, such as {{'ttft': 2.0}}")
+    if metric not in metrics_of(scenario):
+        raise missing_metric(metric)
     if objective.slo is not None and objective.measure != "slo" and metric not in SLO_METRICS:
         warnings.warn(
             f"the SLO is reported but not optimised, because the measure is {objective.measure!r}; "

@@ -136,8 +136,10 @@ class Episodes:
         self.resets[row] += 1
         self._first_steps[row] = self._steps
         self._ended.pop(row, None)
-        # An env that picks runs on to its first pick, which takes no time.
-        self.run(row, steps.CARRY_ON if self.kind.picks else steps.LOOK, 0, observation)
+        # An env that picks runs on to its first pick. The first step is charged for any wait until then.
+        _, reward, _ = self.run(row, steps.CARRY_ON if self.kind.picks else steps.LOOK, 0, observation)
+        if reward:
+            self.simulator.sims.episode["cost"][row] -= reward
         self.unready.remove(row)
         return requests
 

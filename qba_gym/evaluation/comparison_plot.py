@@ -10,7 +10,7 @@ from matplotlib.ticker import FuncFormatter
 
 from qba_gym._checks import unknown
 from qba_gym._errors import InputError
-from qba_gym.engine.metrics import OPTIONAL_METRICS
+from qba_gym.engine.metrics import OPTIONAL_METRICS, missing_metric
 from qba_gym.evaluation.comparison import check_table, compare, conditions_in, metrics_in
 from qba_gym.evaluation.metric_labels import label_with_direction
 from qba_gym.evaluation.plots import Style, literal, new_figure, styles_for, wrapped
@@ -68,7 +68,7 @@ def check_metrics(wanted: Sequence[str], known: Sequence[str]) -> None:
         if not isinstance(metric, str) or metric not in (*known, *OPTIONAL_METRICS):
             raise InputError(unknown("metric", metric, known))
         if metric not in known:
-            raise InputError(f"{metric} needs an SLO; evaluate with one in the objective, such as slo.ttft=2")
+            raise missing_metric(metric)
 
 
 def _draw_policy(axis: Axes, xs: pd.DataFrame, ys: pd.DataFrame, style: Style, label: str) -> None:
