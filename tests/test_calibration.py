@@ -86,6 +86,13 @@ def test_a_closed_loop_is_read_from_the_times_unless_it_is_given(workload, given
     assert read_log(log_of(60, **workload), Options(None, None, None, None), given).clients == clients
 
 
+@pytest.mark.parametrize("clients", [1, 6])
+def test_a_closed_loop_is_recognised_when_finishes_are_stamped_late(clients):
+    log = log_of(60, concurrency=clients)
+    late = log.assign(finish=log["finish"] + 0.001)
+    assert read_log(late, Options(None, None, None, None), None).clients == clients
+
+
 def test_the_command_fits_several_logs_checks_another_and_saves_what_it_covered(cli, short_search):
     for clients, count in ((1, 20), (8, 60), (3, 30)):
         log_of(count, concurrency=clients).to_csv(f"c{clients}.csv", index=False)

@@ -81,7 +81,8 @@ def _clients_of(trace: Trace) -> int | None:
     if trace.clients and trace.at_once:
         return trace.clients
     sent, finished = trace.columns["arrival"], np.sort(trace.columns["finish"])
-    clients = int(np.searchsorted(sent, finished[0]))
+    # A finish may be stamped a little after the request that it set off.
+    clients = max(int(np.searchsorted(sent, finished[0] - min(_AT_ONCE, finished[0] / 2))), 1)
     pauses = sent[clients:] - finished[: len(sent) - clients]
     slack = max(_AT_ONCE, 0.01 * float(np.median(trace.columns["finish"] - sent)))
     follows = np.abs(pauses) < slack
