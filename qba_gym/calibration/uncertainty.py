@@ -12,7 +12,7 @@ from qba_gym.calibration.problem import Problem
 
 _ROUNDS, _CLOUD, _FIRST_WIDTH = 5, 80, 0.03
 _CLEAR = 2.0  # standard errors
-_LUCK = 1.3  # by which the errors of fits to simulated closed loops exceed the jackknife's
+_LUCK = 1.3  # a margin for the luck of a closed loop's schedule, which the jackknife sees only in part
 _PRIOR_WIDTH = 0.4  # of a coefficient's plausible range
 _NOISE_FLOOR = 0.002
 _MAX_FREEDOM = 9  # a coefficient may rest on the stretches of one log
