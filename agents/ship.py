@@ -26,13 +26,14 @@ def validation_cost(run: Path) -> float:
 def main(runs_folder: Path) -> None:
     if HERE.resolve() / "trained" in (runs_folder.resolve(), *runs_folder.resolve().parents):
         sys.exit("give the folder that the runs were trained into, not agents/trained")
-    for recipe in sorted(HERE.glob("*.toml")):
-        if runs := sorted((runs_folder / recipe.stem).glob("seed-*")):
+    for recipe in sorted(folder for folder in runs_folder.iterdir() if any(folder.glob("seed-*"))):
+        runs = sorted(recipe.glob("seed-*"))
+        for run in runs:
+            copy_agent(run, HERE / "trained" / recipe.name / run.name)
+        if (HERE / f"{recipe.name}.toml").exists():  # the others are kept, but not shipped
             best = min(runs, key=validation_cost)
-            for run in runs:
-                copy_agent(run, HERE / "trained" / recipe.stem / run.name)
-            copy_agent(best, SHIPPED / recipe.stem)
-            print(f"{recipe.stem}: {best.name}, validation cost {validation_cost(best):.4g}")
+            copy_agent(best, SHIPPED / recipe.name)
+            print(f"{recipe.name}: {best.name}, validation cost {validation_cost(best):.4g}")
 
 
 if __name__ == "__main__":

@@ -37,7 +37,9 @@ def test_samples_run(page, cli, shared, azure, downloaded, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", [*PAGES, ROOT / "agents/results.md", ROOT / "baselines/claims.md"], ids=lambda page: page.name
+    "page",
+    [*PAGES, *sorted(ROOT.glob("agents/*.md")), ROOT / "baselines/claims.md"],
+    ids=lambda page: page.name,
 )
 def test_links_resolve(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
