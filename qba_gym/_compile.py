@@ -123,13 +123,14 @@ class Kernel:
 
     def __init__(self, function: Callable[..., Any], signature: tuple[Any, ...]) -> None:
         self._function, self._signature = function, signature
-        self._compiled: dict[tuple[Any, ...], Callable[..., Any]] = {}
+        self._compiled: dict[tuple[int, ...], tuple[Callable[..., Any], Any]] = {}
 
     def taking(self, *leading: Any) -> Callable[..., Any]:
         """The version whose first arguments have these types, before the declared ones."""
-        if leading not in self._compiled:
-            self._compiled[leading] = _compile(self._function, (*leading, *self._signature))
-        return self._compiled[leading]
+        key = tuple(map(id, leading))  # Numba interns its types, and hashing one takes as long as an episode
+        if key not in self._compiled:
+            self._compiled[key] = _compile(self._function, (*leading, *self._signature)), leading
+        return self._compiled[key][0]
 
     @functools.cached_property
     def call(self) -> Callable[..., Any]:
