@@ -75,16 +75,19 @@ class Deadline(Baseline):
     """The shortest prompt that can still meet the SLO's `ttft` first, and the others last, oldest first.
 
     A request can meet it while its wait and the time for its prompt in full batches are within `share` of the
-    limit. Late requests can starve, so use this with `engine.max_wait` or `workload.timeout`.
+    limit. Once it has under 30% of the limit to spare, its prompt counts as `urgency` times shorter. Late
+    requests can starve, so use this with `engine.max_wait` or `workload.timeout`.
     """
 
     share: float = 1.0
+    urgency: float = 1.0
 
     def __post_init__(self) -> None:
         real_number("share", self.share, 1e-6, 1e6)
+        real_number("urgency", self.urgency, 1e-6, 1e6)
 
     def _setting(self) -> Setting:
-        return Setting(rules.DEADLINE, deadline_share=self.share)
+        return Setting(rules.DEADLINE, deadline_share=self.share, urgency=self.urgency)
 
     def _check_scenario(self, scenario: Scenario) -> None:
         if scenario.objective.slo is None or scenario.objective.slo.ttft is None:

@@ -18,7 +18,7 @@ from qba_gym.workloads.source import Source
 BARS: dict[str, Baseline] = {
     "paper-hard": LeastWork(work_exponent=0.5, exponent=0.75, long_weight=0.8, head_start=0),
     "chat": LeastWork(work_exponent=0.375, exponent=0.625, long_weight=1, head_start=1),
-    "code": Deadline(share=0.95),
+    "code": Deadline(share=0.95, urgency=3),
     "long-context": LeastWork(
         work_exponent=0.25, exponent=0.75, long_weight=1.6, head_start=2, cache_weight=1
     ),
@@ -33,6 +33,7 @@ _FINE_VALUES: dict[str, list[float]] = {
     "head_start": [0, 0.125, 0.25, 0.5, 1, 2, 4, 8, 16],
     "cache_weight": [0, 0.5, 0.9, 1],
     "share": np.arange(0.5, 1.11, 0.05).round(2).tolist(),
+    "urgency": [1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 10],
 }
 _GRID_SEEDS, _QUICK_SEEDS = VALIDATION_SEEDS[:28], VALIDATION_SEEDS[:14]
 _QUICK_REACH = 2

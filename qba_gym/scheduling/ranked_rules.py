@@ -9,6 +9,7 @@ from qba_gym._compile import Record, inlined, rarely_called
 from qba_gym.scheduling.state import DEADLINE, HRRN, LEAST_WORK, LONG, SHORTEST_PREDICTED
 
 _EARLY = 1e-9  # so that rounding cannot hide the moment at which two scores cross
+URGENT_SLACK = 0.3  # of the limit on the time to first token
 
 
 @rarely_called
@@ -71,7 +72,17 @@ def _latest_start(state: Record, entry: Record) -> float:
 @inlined
 def _shortest_in_time(state: Record, older: Record, younger: Record) -> tuple[bool, float]:
     """Deadline: the shortest prompt that can still have its first token in time, and then the late ones."""
-    older_in_time, younger_in_time = state.now <= older.rank_key, state.now <= younger.rank_key
-    if younger_in_time and (younger.prompt < older.prompt or not older_in_time):
-        return True, younger.rank_key
-    return False, older.rank_key if older_in_time else np.inf
+    older_size, older_until = _size_in_time(state, older)
+    younger_size, younger_until = _size_in_time(state, younger)
+    return younger_size < older_size, min(older_until, younger_until)
+
+
+@inlined
+def _size_in_time(state: Record, entry: Record) -> tuple[float, float]:
+    """What its prompt counts as, and until when."""
+    urgent_after = entry.rank_key - URGENT_SLACK * state.terms.ttft_limit
+    if state.now <= urgent_after:
+        return float(entry.prompt), urgent_after
+    if state.now <= entry.rank_key:
+        return entry.prompt / state.setting.urgency, entry.rank_key
+    return np.inf, np.inf

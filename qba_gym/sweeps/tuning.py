@@ -27,6 +27,7 @@ _GRIDS = {
     "exponent": (0.0, 0.25, 0.5, 0.75, 1.0, 1.25, 1.5, 2.0, 3.0),
     "long_weight": (0.1, 0.25, 0.5, 0.7, 1.0, 1.4, 2.0, 4.0),
     "share": (0.25, 0.5, 0.7, 0.85, 1.0, 1.25),
+    "urgency": (1.0, 2.0, 4.0),
 }
 # With four settings, it can afford only a few values of each.
 _LEAST_WORK_GRID = {
