@@ -230,6 +230,12 @@ class Engine(Settings):
         return self.max_model_len or (min(self._kv_limit, 2**31 - 2**13) if self.server == "vllm" else None)
 
     @property
+    def _time_per_prompt_token(self) -> float:
+        """In a full batch."""
+        past_knee = max(self.token_budget - self.knee_tokens, 0)
+        return (self.base_time + self.time_per_token * past_knee) / self.token_budget
+
+    @property
     def _kv_safe(self) -> float:
         return self.kv_safety * self._kv_limit
 

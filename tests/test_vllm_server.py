@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
-from scenarios import play, random_vllm_scenario
+from scenarios import play, random_vllm_scenario, trace_of
 
 import qba_gym
 from qba_gym.baselines import AA, FCFS, HRRN, QBA, Deadline, LeastWork, Priority, ShortestPrompt
@@ -121,6 +121,22 @@ def test_with_ample_kv_and_no_async_it_is_the_papers_server_with_one_token_a_bat
     for rule in (QBA(), AA(), LeastWork(), Deadline(), ShortestPrompt()):
         paper, vllm = (qba_gym.simulate(rule, engine=engine, **scenario).requests for engine in engines)
         assert paper[TIMES].equals(vllm[TIMES])
+
+
+@pytest.mark.parametrize("server", [VLLM, {"kv_safety": 1, "decode_block": 1, "kv_overflow": "preempt"}])
+def test_a_request_that_fits_goes_first_only_if_its_weight_makes_up_its_score(server):
+    """Request 1 cannot fit beside request 0. By the time that one ends, it has waited twice as long as 2."""
+    engine = server | {"kv_capacity": 320, "token_budget": 512, "base_time": 0.01, "time_per_token": 0}
+    workload = trace_of((0, 150, 100), (0.1, 200, 2), (0.55, 10, 2))
+
+    def starts(fit_weight, **guard):
+        rule = LeastWork(0, 0, 1, head_start=0, fit_weight=fit_weight)
+        return qba_gym.simulate(rule, engine=engine | guard, workload=workload).requests["start"]
+
+    assert starts(1).is_monotonic_increasing
+    assert starts(1.8).is_monotonic_increasing
+    assert starts(4)[2] == pytest.approx(0.7, abs=0.025)  # 4 (t − 0.55) = t − 0.1
+    assert starts(4, max_wait=0.3).is_monotonic_increasing
 
 
 def hit_rate(trace, engine=None, **workload):

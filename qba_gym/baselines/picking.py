@@ -121,7 +121,7 @@ class _Mirror:
 
     def _set_decoding(self, index: int, is_decoding: bool) -> None:
         handle = self._handles[index]
-        if is_decoding != (self._queue.arrays.entries["stage"][handle, 0] == DECODING):
+        if is_decoding != (self._queue.entries["stage"][handle] == DECODING):
             (self._queue.prompt_done if is_decoding else self._queue.evict)(handle)
 
     def _add_arrivals(self, count: int) -> None:

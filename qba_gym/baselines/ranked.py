@@ -50,7 +50,8 @@ class LeastWork(Baseline):
 
     That is times `long_weight` if predicted long. Work is p × (prompt + p / 2), where p is the predicted
     response, or 1 without a numeric predictor. The prompt that is raised to `exponent` leaves out
-    `cache_weight` of the tokens that were in the prefix cache when the request arrived.
+    `cache_weight` of the tokens that were in the prefix cache when the request arrived. If the highest does
+    not fit the KV cache, those that do count `fit_weight` times as high.
     """
 
     work_exponent: float = 0.5
@@ -58,6 +59,7 @@ class LeastWork(Baseline):
     long_weight: float = 1.6
     head_start: float = 0.5
     cache_weight: float = 0.0
+    fit_weight: float = 1.0
 
     def __post_init__(self) -> None:
         real_number("work_exponent", self.work_exponent, 0, 10)
@@ -65,6 +67,7 @@ class LeastWork(Baseline):
         real_number("long_weight", self.long_weight, 1e-6, 1e6)
         real_number("head_start", self.head_start, 0, 1e6)
         real_number("cache_weight", self.cache_weight, 0, 1)
+        real_number("fit_weight", self.fit_weight, 1, 1e6)
 
     def _setting(self) -> Setting:
         return Setting(rules.LEAST_WORK, **dataclasses.asdict(self))

@@ -32,6 +32,7 @@ _FINE_VALUES: dict[str, list[float]] = {
     "long_weight": [0.25, 0.4, 0.6, 0.8, 1, 1.25, 1.6, 2, 3],
     "head_start": [0, 0.125, 0.25, 0.5, 1, 2, 4, 8, 16],
     "cache_weight": [0, 0.5, 0.9, 1],
+    "fit_weight": [1, 1.5, 2, 3, 4, 6, 10, 30],
     "share": np.arange(0.5, 1.11, 0.05).round(2).tolist(),
     "urgency": [1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 10],
 }

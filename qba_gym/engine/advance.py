@@ -5,6 +5,7 @@ from qba_gym.engine import lifecycle, server
 from qba_gym.engine.clients import deliver_events, next_interruption
 from qba_gym.engine.state import NO_REQUEST, Sim, Stop, is_over
 from qba_gym.scheduling import queue
+from qba_gym.scheduling.fitting import best_with_fit, favours_fit
 from qba_gym.scheduling.queue import is_overdue
 from qba_gym.scheduling.state import LONG, SHORT, count_waiting
 
@@ -44,7 +45,10 @@ def _fill_batch(sim: Sim, for_picks: bool) -> bool:
                 break
             index, sim.episode.pick = sim.episode.pick, NO_REQUEST
         if index == NO_REQUEST:
-            entry = sim.queue.entries[queue.peek(sim.queue)]
+            handle = queue.peek(sim.queue)
+            if favours_fit(sim.queue.state):
+                handle = best_with_fit(sim.queue, server.status(sim), handle)
+            entry = sim.queue.entries[handle]
             if for_picks and not is_overdue(sim.queue.state, entry):
                 return server.might_admit(sim, entry.prompt)  # the queue then ranks by prompt
             index = entry.id

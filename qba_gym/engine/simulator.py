@@ -187,10 +187,8 @@ def _aging_of(engine: Engine, length: int) -> queues.Aging:
 
 def _terms_of(scenario: Scenario) -> queues.Terms:
     engine, slo = scenario.engine, scenario.objective.slo
-    full_batch = engine.base_time + engine.time_per_token * max(engine.token_budget - engine.knee_tokens, 0)
-    return queues.Terms(
-        engine.max_wait or np.inf, (slo and slo.ttft) or np.inf, full_batch / engine.token_budget
-    )
+    ttft_limit = (slo and slo.ttft) or np.inf
+    return queues.Terms(engine.max_wait or np.inf, ttft_limit, engine._time_per_prompt_token)
 
 
 def _config_of(scenario: Scenario, prefixes: Prefixes, observed: bool, reveals_lengths: bool) -> np.ndarray:

@@ -13,6 +13,7 @@ _KNOWN = {
     "predicted_long": ("predicted_class", "?"),
     "predicted_tokens": ("predicted_tokens", "f8"),
 }
+CACHED = {"cached_tokens": ("cached_tokens", "i8")}
 _STARTED = {"start": ("start", "f8"), "first_token": ("first_token", "f8")}
 _TRUTH = {"response_tokens": ("response", "i8"), "true_long": ("true_class", "?")}
 _FINISHED = {"finish": ("finish", "f8")}
@@ -66,14 +67,22 @@ def _table(
     extra: dict[str, tuple[str, str]],
     cached: np.ndarray | None = None,
 ) -> np.recarray:
-    requests, columns = simulator.sims.requests[row].take(ids), _KNOWN | extra
+    requests = simulator.sims.requests[row].take(ids)
     if cached is not None:
-        requests["cached_tokens"], columns = cached, columns | {"cached_tokens": ("cached_tokens", "i8")}
+        requests["cached_tokens"], extra = cached, extra | CACHED
+    waits = np.fmin(requests["start"], simulator.clock(row)) - requests["arrival"]
+    return table_of(requests, ids, waits, extra)
+
+
+def table_of(
+    requests: np.ndarray, ids: np.ndarray, waits: np.ndarray, extra: dict[str, tuple[str, str]]
+) -> np.recarray:
+    """`requests` are the engine's records, or without its truth a queue's entries."""
+    columns = _KNOWN | extra
     table = np.empty(
         len(ids), [("id", "i8"), ("wait", "f8"), *((name, kind) for name, (_, kind) in columns.items())]
     )
-    table["id"] = ids
-    table["wait"] = np.fmin(requests["start"], simulator.clock(row)) - requests["arrival"]
+    table["id"], table["wait"] = ids, waits
     for name, (field, _) in columns.items():
         table[name] = requests[field]
     table.flags.writeable = False

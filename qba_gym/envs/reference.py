@@ -18,6 +18,7 @@ from qba_gym.engine.fork import fork
 from qba_gym.engine.simulator import Simulator
 from qba_gym.engine.state import NEVER, NO_REQUEST, Sim, Stop, is_over, sim_in
 from qba_gym.scheduling import queue
+from qba_gym.scheduling.fitting import favours_fit
 from qba_gym.scheduling.state import AGING_RULES, QBA, SETTING
 
 # A fork lets at least this many more requests arrive. Its last one moves on in strides, so that one step's
@@ -137,7 +138,7 @@ def _picked_alike(sim: Sim, copy: Sim) -> bool:
     """Whether the step started just the request that the rule would have."""
     first = copy.episode.started
     started = sim.order[first].started if sim.episode.started > first else NO_REQUEST
-    return started == copy.queue.entries[queue.peek(copy.queue)].id
+    return not favours_fit(copy.queue.state) and started == copy.queue.entries[queue.peek(copy.queue)].id
 
 
 @inlined

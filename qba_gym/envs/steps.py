@@ -98,16 +98,23 @@ def _begin_step(actions: Any, sim: Sim, row: int, action: int) -> None:
 def _run_step(actions: Any, sim: Sim) -> tuple[int, float, float]:
     episode, status, reward, elapsed = sim.episode, OVER, 0.0, 0.0
     if not is_over(episode):
-        pick, arrived = episode.pick, episode.arrived
+        pick, arrived = _standing_pick(actions, sim), sim.queue.state.arrived
         while True:
             status = advance(sim, _end_of_step(actions, sim))
-            if not (status == PAUSED and _still_holds(actions, sim, pick, arrived)):
+            if not (status == PAUSED and _still_stands(sim, pick, arrived)):
                 break
             episode.pick = pick
         if status != UNFINISHED:
             accrue(sim.config, episode)
             reward, elapsed, episode.cost = -episode.cost, episode.clock - episode.step_clock, 0.0
     return status, reward, elapsed
+
+
+@inlined
+def _still_stands(sim: Sim, pick: int, arrived: int) -> bool:
+    if pick == NO_REQUEST or sim.queue.state.arrived > arrived:
+        return False
+    return np.isnan(sim.requests[pick].start) and sim.requests[pick].outcome == PENDING
 
 
 @generic()
@@ -121,8 +128,8 @@ def _end_of_step(actions: Any, sim: Sim) -> Stop:
 
 
 @generic()
-def _still_holds(actions: Any, sim: Sim, pick: int, arrived: int) -> bool:
-    """Whether a step that has paused goes on with the pick that it began with."""
+def _standing_pick(actions: Any, sim: Sim) -> int:
+    """The request that this step goes on trying to admit, or NO_REQUEST."""
 
 
 @generic()
@@ -147,9 +154,9 @@ def _end_of_hold(actions: Settings, sim: Sim) -> Stop:
     return Stop(episode.batches + batches, episode.step_started + actions.hold, holds, False)
 
 
-@_still_holds.register(Settings)
-def _has_no_pick(actions: Settings, sim: Sim, pick: int, arrived: int) -> bool:
-    return False
+@_standing_pick.register(Settings)
+def _no_pick(actions: Settings, sim: Sim) -> int:
+    return NO_REQUEST
 
 
 @_observe.register(Settings)
@@ -173,11 +180,11 @@ def _next_pick(actions: Picks, sim: Sim) -> Stop:
     return Stop(sim.episode.batches + BATCHES_PER_CALL, NEVER, False, True)
 
 
-@_still_holds.register(Picks)
-def _is_still_waiting(actions: Picks, sim: Sim, pick: int, arrived: int) -> bool:
-    if not actions.hold or pick == NO_REQUEST or sim.episode.arrived > arrived:
-        return False
-    return np.isnan(sim.requests[pick].start) and sim.requests[pick].outcome == PENDING
+@_standing_pick.register(Picks)
+def _pick_if_held(actions: Picks, sim: Sim) -> int:
+    pick = sim.episode.pick
+    stands = actions.hold and pick != NO_REQUEST and candidates.may_stand(sim.queue, server.status(sim))
+    return pick if stands else NO_REQUEST
 
 
 @_observe.register(Picks)

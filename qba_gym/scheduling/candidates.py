@@ -11,7 +11,7 @@ from qba_gym._compile import Array, inlined
 from qba_gym.scheduling import observation
 from qba_gym.scheduling.state import LONG, NOBODY, SHORT, Queue
 from qba_gym.scheduling.status import Status, budget_left, would_fit
-from qba_gym.scheduling.tournament import lowest_key, next_below
+from qba_gym.scheduling.tournament import best_ranked, lowest_key, next_below
 from qba_gym.scheduling.waiting import oldest_waiting
 
 PER_CLASS = 8
@@ -35,6 +35,15 @@ def offer(queue: Queue, candidates: Array) -> None:
 def chosen(queue: Queue, candidates: Array, slot: int) -> int:
     """An empty slot means the oldest request."""
     return oldest_waiting(queue) if candidates[slot] == NOBODY else candidates[slot]
+
+
+@inlined
+def may_stand(queue: Queue, status: Status) -> bool:
+    """Whether a pick may be kept for later batches: only if the shortest prompt would fit as it is made.
+
+    Otherwise it was asked for in the hope of cache hits, and says little about who should wait for room.
+    """
+    return would_fit(status, queue.entries[best_ranked(queue)].prompt, status.first_tokens)
 
 
 @inlined

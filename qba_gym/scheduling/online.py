@@ -7,6 +7,7 @@ import numpy as np
 
 from qba_gym._compile import kernel
 from qba_gym.scheduling import queue
+from qba_gym.scheduling.fitting import best_with_fit
 from qba_gym.scheduling.state import (
     NOBODY,
     CurrentWaits,
@@ -18,32 +19,55 @@ from qba_gym.scheduling.state import (
     count_waiting,
     queue_in,
 )
+from qba_gym.scheduling.status import Status
+from qba_gym.scheduling.waiting import oldest_waiting
 
 _FIRST_CAPACITY = 64
+_KINDS = {int: numba.int64, float: numba.float64, bool: numba.boolean}
+STATUS_TYPE = numba.types.NamedTuple([_KINDS[kind] for kind in Status.__annotations__.values()], Status)
 
 
 class OnlineQueue:
-    """The methods are those of `queue.py`. Memory follows the requests that have not been removed."""
+    """The methods are those of `queue.py` and `fitting.py`. Memory follows the requests that are present."""
 
     def __init__(self, setting: Setting, aging: RecentWaits | CurrentWaits, terms: Terms) -> None:
         self._allocate = functools.partial(allocate, 1, setting, aging, terms=terms, observed=True)
         self.arrays = self._allocate(capacity=_FIRST_CAPACITY)
-        arrays_type = numba.typeof(self.arrays)
-        self._kernels = {event: event.taking(arrays_type) for event in _EVENTS}
+        self.arrays_type = numba.typeof(self.arrays)
+        self._kernels = {event: event.taking(self.arrays_type) for event in _EVENTS}
         self._present = 0
         self._kernels[_open](self.arrays)
 
-    def arrive(self, arrival: float, prompt: int, is_long: bool, predicted_tokens: float = np.nan) -> int:
+    @property
+    def state(self) -> np.void:
+        return self.arrays.state[0]
+
+    @property
+    def entries(self) -> np.ndarray:
+        """By handle."""
+        return self.arrays.entries[:, 0]
+
+    def arrive(
+        self, arrival: float, prompt: int, is_long: bool, predicted_tokens: float = np.nan, cached: int = 0
+    ) -> int:
         self._present += 1
         if 2 * self._present > len(self.arrays.entries):  # spare leaves keep the tournament's redraws rare
             self._grow()
-        return self._kernels[_arrive](self.arrays, arrival, prompt, is_long, predicted_tokens)
+        return self._kernels[_arrive](self.arrays, arrival, prompt, is_long, predicted_tokens, cached)
 
     def begin_batch(self, now: float) -> None:
         self._kernels[_begin_batch](self.arrays, now)
 
     def peek(self) -> int | None:
         handle = self._kernels[_peek](self.arrays)
+        return None if handle == NOBODY else handle
+
+    def best_with_fit(self, status: Status, leader: int) -> int:
+        return self._kernels[_best_with_fit](self.arrays, status, leader)
+
+    def overdue(self) -> int | None:
+        """The request that `max_wait` puts first, if any."""
+        handle = self._kernels[_overdue](self.arrays)
         return None if handle == NOBODY else handle
 
     def start(self, handle: int) -> bool:
@@ -71,11 +95,10 @@ def _open(queues: Queue) -> None:
     queue.open_queue(queue_in(queues, 0))
 
 
-@kernel(numba.float64, numba.int64, numba.boolean, numba.float64)
-def _arrive(queues: Queue, arrival: float, prompt: int, is_long: bool, predicted_tokens: float) -> int:
-    return queue.arrive(
-        queue_in(queues, 0), queues.state[0].arrived, arrival, prompt, is_long, predicted_tokens, 0
-    )
+@kernel(numba.float64, numba.int64, numba.boolean, numba.float64, numba.int64)
+def _arrive(queues: Queue, arrival: float, prompt: int, is_long: bool, predicted: float, cached: int) -> int:
+    number = queues.state[0].arrived
+    return queue.arrive(queue_in(queues, 0), number, arrival, prompt, is_long, predicted, cached)
 
 
 @kernel(numba.float64)
@@ -86,6 +109,18 @@ def _begin_batch(queues: Queue, now: float) -> None:
 @kernel()
 def _peek(queues: Queue) -> int:
     return queue.peek(queue_in(queues, 0)) if count_waiting(queues.state[0]) else NOBODY
+
+
+@kernel(STATUS_TYPE, numba.int64)
+def _best_with_fit(queues: Queue, status: Status, leader: int) -> int:
+    return best_with_fit(queue_in(queues, 0), status, leader)
+
+
+@kernel()
+def _overdue(queues: Queue) -> int:
+    own = queue_in(queues, 0)
+    oldest = oldest_waiting(own)
+    return oldest if queue.is_overdue(own.state, own.entries[oldest]) else NOBODY
 
 
 @kernel(numba.int64)
@@ -108,4 +143,15 @@ def _remove(queues: Queue, handle: int) -> None:
     queue.remove(queue_in(queues, 0), handle)
 
 
-_EVENTS = (_open, _arrive, _begin_batch, _peek, _start, _prompt_done, _evict, _remove)
+_EVENTS = (
+    _open,
+    _arrive,
+    _begin_batch,
+    _peek,
+    _best_with_fit,
+    _overdue,
+    _start,
+    _prompt_done,
+    _evict,
+    _remove,
+)

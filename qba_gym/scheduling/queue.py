@@ -48,7 +48,8 @@ def change_rule(queue: Queue, setting: Record) -> None:
         setting.work_exponent,
     )
     ours.head_start, ours.deadline_share = setting.head_start, setting.deadline_share
-    ours.cache_weight, ours.urgency = setting.cache_weight, setting.urgency
+    ours.cache_weight, ours.fit_weight = setting.cache_weight, setting.fit_weight
+    ours.urgency = setting.urgency
     state.lane_width = 0
     if setting.rule in RANKED_RULES:
         tournament.redraw(queue)

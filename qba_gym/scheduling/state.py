@@ -52,6 +52,7 @@ class Setting(NamedTuple):
     head_start: float = 0.0
     deadline_share: float = 1.0
     cache_weight: float = 0.0
+    fit_weight: float = 1.0
     urgency: float = 1.0
 
 

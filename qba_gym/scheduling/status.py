@@ -39,3 +39,24 @@ def kv_needed(prefill: int, first_tokens: int, budget: int, reserves_prompts: bo
 def would_fit(status: Status, prompt: int, first_tokens: int) -> bool:
     needed = kv_needed(prompt, first_tokens, budget_left(status), status.reserves_prompts)
     return status.kv_planned + needed <= status.kv_safe
+
+
+@inlined
+def with_whole_blocks(status: Status) -> Status:
+    """The open batch as if no response ended in it. The true figures would reveal that one does."""
+    return Status(
+        status.kv_used,
+        status.kv_capacity,
+        status.kv_safe,
+        status.kv_used + status.prefill_tokens + status.running * status.first_tokens,
+        status.token_budget,
+        min(status.decoding * status.first_tokens, status.token_budget),
+        status.prefill_tokens,
+        status.decoding,
+        status.running,
+        status.running_limit,
+        status.evicted,
+        status.prefill_left,
+        status.first_tokens,
+        status.reserves_prompts,
+    )

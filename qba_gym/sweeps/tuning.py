@@ -29,7 +29,7 @@ _GRIDS = {
     "share": (0.25, 0.5, 0.7, 0.85, 1.0, 1.25),
     "urgency": (1.0, 2.0, 4.0),
 }
-# With four settings, it can afford only a few values of each.
+# With so many settings, it can afford only a few values of the main four.
 _LEAST_WORK_GRID = {
     "work_exponent": (0.0, 0.25, 0.5, 0.75),
     "exponent": (0.0, 0.25, 0.75),

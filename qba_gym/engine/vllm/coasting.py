@@ -12,6 +12,7 @@ from qba_gym.engine.vllm import pool
 from qba_gym.engine.vllm.batch import is_known_misfit, kv_used, room
 from qba_gym.engine.vllm.state import VllmServer
 from qba_gym.scheduling import queue
+from qba_gym.scheduling.fitting import favours_fit
 from qba_gym.scheduling.state import count_waiting
 
 
@@ -32,7 +33,7 @@ def coast(sim: Sim, stop: Stop, until: float) -> bool:
         watches_queue, until = count_waiting(sim.queue.state) > 0, min(until, episode.next_arrival)
         if state.evicted or (watches_queue and (stop.for_picks or episode.started >= stop.started)):
             return False
-        if watches_queue and not _head_is_stuck(sim):
+        if watches_queue and (favours_fit(sim.queue.state) or not _head_is_stuck(sim)):
             return False
     steps = min(_steady_steps(sim), stop.batches - episode.batches)
     if steps > 0:
