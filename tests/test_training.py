@@ -299,6 +299,20 @@ def test_a_mix_trains_on_every_scenario_and_its_variants_and_another_run_can_sta
         qba_gym.agents.train(tmp_path / "next.toml", out=tmp_path / "third")
 
 
+def test_a_k_agent_can_start_as_its_reference(tmp_path, monkeypatch):
+    monkeypatch.setattr(training.stable_baselines3.PPO, "train", lambda _: None)
+    recipe = 'steps = 1\nstart_from_reference = true\nreference = "qba:k={}"\n[ppo]\nenvs = 32'
+    (tmp_path / "recipe.toml").write_text(recipe.format(3))
+    agent = qba_gym.agents.train(tmp_path / "recipe.toml", out=tmp_path / "run", workload={"requests": 200})
+    runs = [
+        qba_gym.simulate(policy, workload={"requests": 500}) for policy in (agent, qba_gym.baselines.QBA(3))
+    ]
+    assert runs[0].metrics == runs[1].metrics
+    (tmp_path / "recipe.toml").write_text(recipe.format(7))
+    with pytest.raises(ValueError, match="cannot set k = 7"):
+        qba_gym.agents.train(tmp_path / "recipe.toml", out=tmp_path / "other")
+
+
 def test_a_learner_that_starts_from_deadline_is_about_as_good_at_once(tmp_path, downloaded, monkeypatch):
     monkeypatch.setattr(training.stable_baselines3.PPO, "train", lambda _: None)
     general = [line for line in MIXED.splitlines() if not line.startswith(("loads", "variants", "mix"))]

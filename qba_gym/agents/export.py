@@ -4,6 +4,7 @@ import contextlib
 import secrets
 import shutil
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,8 @@ from qba_gym.policies import sb3_models
 from qba_gym.policies.actors import ACTIVATIONS, StockActor
 from qba_gym.policies.agent import Agent
 from qba_gym.policies.normalizer import Normalizer
-from qba_gym.scenario import KEYWORDS, as_plain_data, resolve
+from qba_gym.scenario import KEYWORDS, Scenario, as_plain_data, resolve
+from qba_gym.workloads.source import Source
 
 _OTHERWISE = "keep it with model.save, and evaluate it with qba_gym.Agent(model, ...)"
 
@@ -118,7 +120,7 @@ def _refuse_wrappers(venv: Any) -> None:
 
 
 def _env_of(venv: Any, env_id: str | None, keywords: Any) -> tuple[Kind, dict[str, Any]]:
-    """The kind of env, and the description's entry for the scenario, if that is known and can be saved."""
+    """The kind of env, and what the description says of the scenario, if that is known."""
     if not isinstance(keywords, Mapping | None):
         raise InputError(f"env_kwargs must be a dict of gym.make's keywords, not {keywords!r:.80}")
     if keywords is None and (venv is not None or env_id is None):
@@ -139,9 +141,16 @@ def _env_of(venv: Any, env_id: str | None, keywords: Any) -> tuple[Kind, dict[st
         scenario = resolve(**given) if given else None
     options = {key: value for key, value in (keywords or {}).items() if key != "render_mode"}
     kind = kind_of(env_id or SERVING, options)
+    return kind, _described(scenario) if scenario else {}
+
+
+def _described(scenario: Scenario) -> dict[str, Any]:
+    entries: dict[str, Any] = {}
     with contextlib.suppress(InputError):  # a DataFrame trace or a predictor function
-        return kind, {"scenario": as_plain_data(scenario)} if scenario else {}
-    return kind, {}
+        entries["scenario"] = as_plain_data(scenario)
+    with contextlib.suppress(InputError), warnings.catch_warnings(action="ignore"):  # its trace may be gone
+        entries["long_tokens"] = Source(scenario).typical_cutoff()
+    return entries
 
 
 def _check_spaces(model: Any, kind: Kind) -> None:

@@ -16,9 +16,10 @@ from qba_gym.baselines import Deadline, LeastWork
 from qba_gym.envs.kinds import Kind
 from qba_gym.envs.observations import Observation
 from qba_gym.policies.actors import Weights
+from qba_gym.scheduling.ranked_rules import URGENT_SLACK
 
 _MIN_SPREAD = 0.02
-_SHARPNESS = 8.0
+_SHARPNESS, _FAVOUR = 8.0, 2.0
 _CACHED_SLOPE = 0.85  # of −log(the share not cached) against the feature, for a prompt that is 90% cached
 
 
@@ -104,20 +105,32 @@ class Networks(nn.Module):
                     _SHARPNESS * slope / (gain * actor.DIRECT_GAIN)
                 )
         if isinstance(rule, Deadline):
-            self._put_last_if_late(names.index("late"))
+            late = names.index("late")
+            self._add_step(0, late, at=0.5, steepness=4, height=-6)
+            if rule.urgency != 1:
+                self._add_step(1, late, at=-URGENT_SLACK, steepness=8, height=math.log(rule.urgency))
 
-    def _put_last_if_late(self, feature: int) -> None:
-        """A step is not linear, so the first unit of each layer is set aside to carry it."""
-        weights, steepness = self.actor, 4.0
-        if not (gain := weights["candidate_gain"][feature].item()):
-            return
+    @torch.no_grad()
+    def favour(self, action: Sequence[int]) -> None:
+        """Make this the likeliest value of each control, whatever the observation."""
+        last_bias = self.actor[f"bias{sum(name.startswith('bias') for name in self.actor) - 1}"]
+        firsts = np.cumsum([0, *self.kind.action_sizes[:-1]])
+        last_bias[firsts + action] = _FAVOUR
+
+    def _add_step(self, unit: int, feature: int, at: float, steepness: float, height: float) -> None:
+        """A step in the log score is not linear, so one unit of each layer is set aside to carry it."""
+        weights = self.actor
         layers = sum(name.startswith("bias") for name in weights)
+        narrowest = min(len(weights[f"bias{layer}"]) for layer in range(layers - 1))
+        if unit >= narrowest or not (gain := weights["candidate_gain"][feature].item()):
+            return
         for name in ("candidate_weight", *(f"weight{layer}" for layer in range(layers - 1))):
-            weights[name][:, 0] = 0
-        weights["candidate_weight"][feature, 0] = steepness / gain
-        weights["bias0"][0] = steepness * (weights["candidate_mean"][feature] - 0.5)
-        for layer in range(1, layers):
-            weights[f"weight{layer}"][0, 0] = steepness if layer < layers - 1 else -3 * _SHARPNESS
+            weights[name][:, unit] = 0
+        weights["candidate_weight"][feature, unit] = steepness / gain
+        weights["bias0"][unit] = steepness * (weights["candidate_mean"][feature] - at)
+        for layer in range(1, layers - 1):
+            weights[f"weight{layer}"][unit, unit] = 4
+        weights[f"weight{layers - 1}"][unit, 0] = _SHARPNESS * height / 2
 
     @torch.no_grad()
     def load_actor(self, weights: Weights) -> None:
@@ -133,12 +146,15 @@ def _log_slopes(rule: Startable, observation: Observation) -> dict[str, float]:
     """For LeastWork they leave out its head start, and hold for responses shorter than their prompts."""
     if isinstance(rule, Deadline):
         return {"prompt": -observation.prompt_spread}
-    work, cache = (rule.work_exponent, rule.cache_weight) if isinstance(rule, LeastWork) else (0, 0)
+    work, cache, fit = 0.0, 0.0, 1.0
+    if isinstance(rule, LeastWork):
+        work, cache, fit = rule.work_exponent, rule.cache_weight, rule.fit_weight
     return {
         "wait": observation.wait_spread,
         "prompt": -(rule.exponent + work) * observation.prompt_spread,
         "predicted_long": math.log(rule.long_weight),
         "predicted_tokens": -work * observation.prompt_spread,
+        "fits": math.log(fit) / (2 if observation.low < 0 else 1),  # over the distance from no to yes
         "cached": cache * rule.exponent * _CACHED_SLOPE,
     }
 

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from qba_gym._checks import Count, NonNegative, Positive, Settings, Share, Whole
 from qba_gym._errors import InputError
 from qba_gym._files import PathLike, as_path, check_version, read_toml
-from qba_gym.baselines import HRRN, Deadline, LeastWork
+from qba_gym.baselines import HRRN, QBA, Deadline, LeastWork
 from qba_gym.baselines.names import names_a_baseline, parse_baseline
 from qba_gym.envs.kinds import ADMISSION, SERVING, check_env_id
 from qba_gym.scenario import KEYWORDS, Scenario, as_plain_data, from_file_data, resolve
@@ -85,10 +85,10 @@ class Recipe(Settings):
             parse_baseline(self.reference)
         if self._first_rule is not None:
             rule = Deadline() if self._first_rule == BEST else parse_baseline(self._first_rule)
-            if self.env_id != ADMISSION or not isinstance(rule, Startable):
+            if not isinstance(rule, Startable if self.env_id == ADMISSION else QBA):
                 raise InputError(
                     f"start_from{'_reference' * self.start_from_reference} needs QBAAdmission-v0 and an hrrn "
-                    "reference, or least-work, deadline or best"
+                    "reference, or least-work, deadline or best; or an env that sets k, and qba"
                 )
             if isinstance(rule, Deadline) and self.env.get("observation") != "scale_free":
                 raise InputError(f'starting from {self._first_rule} needs env.observation = "scale_free"')

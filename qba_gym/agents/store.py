@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from qba_gym._checks import unknown
+from qba_gym._checks import real_number, unknown
 from qba_gym._errors import InputError
 from qba_gym._files import PathLike, as_path, check_version, read_json, write_file
 from qba_gym.agents.actor import Actor, weight_shapes
@@ -19,6 +19,7 @@ from qba_gym.envs.kinds import TUNE_K, kind_of
 from qba_gym.policies.actors import GreedyActor, StockActor
 from qba_gym.policies.agent import Agent
 from qba_gym.scenario import Scenario, resolve
+from qba_gym.workloads.source import Source
 
 FORMAT_VERSION = 2
 SHIPPED = Path(__file__).with_name("shipped")
@@ -66,6 +67,16 @@ def trained_on(name: PathLike) -> Scenario | None:
         return resolve(**read_json(_folder_of(name) / DESCRIPTION)["scenario"])
     except (InputError, KeyError, TypeError):
         return None
+
+
+def cutoff_of(name: PathLike) -> float | None:
+    """The response length above which its training called a request long, if that is on record."""
+    if (saved := read_json(_folder_of(name) / DESCRIPTION).get("long_tokens")) is not None:
+        return real_number(f"long_tokens in the {DESCRIPTION} of {name}", saved, 0, 1e12)
+    scenario = trained_on(name)
+    if scenario and scenario.workload.trace is None:
+        return Source(scenario).typical_cutoff()
+    return scenario.workload.long_tokens if scenario else None
 
 
 def _folder_of(name: PathLike) -> Path:

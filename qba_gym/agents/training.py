@@ -27,8 +27,9 @@ from qba_gym.agents.run_folder import Progress
 from qba_gym.agents.validation import Validator
 from qba_gym.agents.variants import at_loads, variants_of
 from qba_gym.agents.vec_env import SchedulingVecEnv
+from qba_gym.baselines import QBA
 from qba_gym.baselines.base import Baseline
-from qba_gym.baselines.names import parse_baseline
+from qba_gym.baselines.names import parse_baseline, settings_of
 from qba_gym.benchmark.bars import quick_bar_of
 from qba_gym.engine.metrics import HIGHER_IS_BETTER, check_metric
 from qba_gym.envs.kinds import Kind, kind_of
@@ -140,11 +141,14 @@ class _Trainer(BaseCallback):
             rules += [rule] * (1 + recipe.variants)
         first = recipe._first_rule
         self._first_rule = rules[0] if first == BEST else first and parse_baseline(first)
+        if isinstance(self._first_rule, QBA):
+            self._first_action = kind.action_for({"rule": "QBA", **settings_of(self._first_rule)})
         self.description: dict[str, Any] = {
             "env_id": recipe.env_id,
             "env_kwargs": recipe.env,
             "actor_layers": ppo.actor_layers,
             **({} if recipe.mix else {"scenario": as_plain_data(sources[0].scenario)}),
+            "long_tokens": sources[0].typical_cutoff(),
             "seed": recipe.seed,
         }
         self.validator = Validator(recipe, sources, rules, kind)
@@ -219,7 +223,9 @@ class _Trainer(BaseCallback):
 
     def _initialise(self) -> None:
         def set_first_policy() -> None:
-            if self._first_rule:
+            if isinstance(self._first_rule, QBA):
+                self.networks.favour(self._first_action)
+            elif self._first_rule:
                 self.networks.start_from(self._first_rule)
             self.networks.load_actor(self._first_weights)
 

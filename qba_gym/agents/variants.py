@@ -8,14 +8,13 @@ import numpy as np
 
 from qba_gym._errors import InputError
 from qba_gym.baselines import FCFS
-from qba_gym.evaluation.saturation import saturation_rate
+from qba_gym.evaluation.saturation import flooded_source, saturation_rate
 from qba_gym.scenario import Engine, Predictor, Scenario, resolve
 from qba_gym.workloads.requests import TRAINING_SEEDS
 from qba_gym.workloads.source import Source
 
 _BUDGETS, _RUNNING, _WATERMARKS = (256, 512, 1024, 2048, 4096, 8192), (64, 128, 256), (0, 0, 0.01, 0.03)
 _SAMPLE_SEEDS = TRAINING_SEEDS[:: len(TRAINING_SEEDS) // 15]
-_FLOOD = {"rate": 1e9, "timeout": None}
 
 
 def variants_of(source: Source, count: int, seed: int, needs_labels: bool) -> Iterator[Source]:
@@ -26,10 +25,8 @@ def variants_of(source: Source, count: int, seed: int, needs_labels: bool) -> It
     scenario, random = source.scenario, np.random.default_rng(seed)
     if count == 0:
         return
-    if scenario.engine.server != "vllm" or scenario.workload.concurrency:
-        raise InputError(
-            'variants need engine.server = "vllm" and no concurrency; change that, or remove them'
-        )
+    if scenario.workload.concurrency:
+        raise InputError("a closed loop sets its own rate; remove variants from the recipe")
     load = _mean_rate(source) / _saturation(scenario)
     for index in range(count):
         variant = resolve(scenario, engine=_server_like(scenario.engine, random))
@@ -62,7 +59,10 @@ def _mean_rate(source: Source) -> float:
 def _server_like(engine: Engine, random: np.random.Generator) -> dict[str, Any]:
     times = ("base_time", "time_per_token", "time_per_kv_token")
     kv_capacity = engine.kv_capacity * 2 ** random.uniform(-0.5, 1.5)
-    return {name: getattr(engine, name) * 2 ** random.uniform(-1, 1) for name in times} | {
+    timing = {name: getattr(engine, name) * 2 ** random.uniform(-1, 1) for name in times}
+    if engine.server != "vllm":  # its other settings are the paper's, and not knobs
+        return timing
+    return timing | {
         "kv_capacity": round(max(kv_capacity, (engine.max_model_len or 0) + 2 * (engine.block_size or 0))),
         "token_budget": random.choice(_BUDGETS).item(),
         "max_running": random.choice(_RUNNING).item(),
@@ -81,5 +81,4 @@ def _predictor(kind: int, random: np.random.Generator) -> Predictor:
 
 def _saturation(scenario: Scenario) -> float:
     with warnings.catch_warnings(action="ignore"):
-        flooded = Source(resolve(scenario, workload=_FLOOD))
-        return saturation_rate(FCFS(), flooded, _SAMPLE_SEEDS)
+        return saturation_rate(FCFS(), flooded_source(scenario), _SAMPLE_SEEDS)

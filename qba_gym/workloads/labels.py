@@ -8,7 +8,7 @@ import numpy as np
 
 from qba_gym._errors import InputError
 from qba_gym._quantiles import quantiles
-from qba_gym.scenario import Predictor, Scenario
+from qba_gym.scenario import Predictor, Scenario, Workload
 from qba_gym.workloads.requests import Requests, draw_setting, side_stream
 
 _MANY = 100  # among fewer requests, a fair predictor may fall short of all by chance
@@ -19,13 +19,18 @@ def are_labels(predicted: np.ndarray, response: np.ndarray) -> bool:
     return bool(predicted.max() <= 1 < response.max())
 
 
+def long_cutoff(workload: Workload, response: np.ndarray) -> float:
+    """The response length above which a request is long."""
+    if workload.long_tokens is not None:
+        return workload.long_tokens
+    return quantiles(response.astype(np.int32), [workload.long_quantile])[0]
+
+
 def label(scenario: Scenario, seed: int, columns: dict[str, np.ndarray], uniforms: np.ndarray) -> Requests:
     """Complete a workload. Labels and predictions that it brings along are kept."""
     workload, predictor = scenario.workload, scenario.predictor
     prompt, response = columns["prompt_tokens"], columns["response_tokens"]
-    cutoff = workload.long_tokens
-    if cutoff is None:
-        [cutoff] = quantiles(response.astype(np.int32), [workload.long_quantile])
+    cutoff = long_cutoff(workload, response)
     true_long = columns.get("true_long", response > cutoff)
 
     if not predictor.enabled:

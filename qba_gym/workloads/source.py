@@ -11,9 +11,9 @@ import numpy as np
 from qba_gym._errors import InputError
 from qba_gym.scenario import Engine, Scenario, resolve
 from qba_gym.workloads import synthetic
-from qba_gym.workloads.labels import label
+from qba_gym.workloads.labels import label, long_cutoff
 from qba_gym.workloads.prefixes import NO_PREFIXES, ONE_SHARED_PREFIX
-from qba_gym.workloads.requests import TRAINING_SEEDS, Requests, check_seed, side_stream
+from qba_gym.workloads.requests import TRAINING_SEEDS, VALIDATION_SEEDS, Requests, check_seed, side_stream
 from qba_gym.workloads.servable import check_fit, longest_servable
 
 
@@ -55,6 +55,11 @@ class Source:
         if workload.concurrency:  # the engine sets the later ones as clients become free
             columns["arrival"] = np.zeros(self.episode_length)
         return self._with_prefixes(label(self.scenario, seed, columns, uniforms))
+
+    def typical_cutoff(self, seeds: Iterable[int] = VALIDATION_SEEDS[:5]) -> float:
+        """One cutoff between short and long for all episodes, since a live server has no episodes."""
+        responses = np.concatenate([self.draw(seed).response_tokens for seed in seeds])
+        return float(long_cutoff(self.scenario.workload, responses))
 
     def _with_prefixes(self, requests: Requests) -> Requests:
         if len(self.prefixes.names) == 0:
