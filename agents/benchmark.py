@@ -2,8 +2,8 @@
 
 Usage: python agents/benchmark.py [ARXIV_LENGTHS_CSV]
 
-That file holds the lengths of arXiv summaries that microsoft/vidur (MIT) publishes. With it, ppo-vllm is also
-scored outside the tasks, which takes much longer, since each scenario's bar is tuned first.
+That file holds the lengths of arXiv summaries that microsoft/vidur (MIT) publishes. With it, ppo-vllm is
+also scored on a server and traffic that it has not seen, which takes longer, since their bars must be tuned.
 """
 
 import sys
@@ -13,11 +13,13 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 import qba_gym
 from qba_gym.baselines import QBA, Priority
 from qba_gym.benchmark.bars import BARS
-from qba_gym.benchmark.score_table import change, figure, markdown
+from qba_gym.benchmark.score_table import BESIDE_COST, markdown
+from qba_gym.evaluation.wording import change, figure
 from qba_gym.scenario import resolve
 
 HERE = Path(__file__).parent
@@ -72,16 +74,22 @@ def against_fixed_k(task, agents):
         qba_gym.compare(table, name).set_index(["policy", "metric"]) for name in table["policy"].unique()[:2]
     ]
     for name in table["policy"].unique():
-        changes = []
-        for summary in summaries:
-            cost = summary.loc[name, "cost"]
-            bounds = cost[["difference_low", "difference_high"]] / (cost["mean"] - cost["difference"])
-            changes.append(change(cost["change"], *bounds) if cost["difference"] else "")
+        costs = [summary.loc[name, "cost"] for summary in summaries]
+        changes = [
+            signed(*cost[["change", "change_low", "change_high"]]) if cost["difference"] else ""
+            for cost in costs
+        ]
         means = summaries[0].loc[name, "mean"]
-        beside = (
-            figure(means.get(metric, 0)) for metric in ("p99_ttft", "max_wait", "preemptions", "timeouts")
-        )
-        yield f"| {' | '.join([task, name, figure(means['cost']), *changes, *beside])} |\n"
+        beside = (figure(means.get(metric, 0)) for metric in BESIDE_COST)
+        yield line(task, name, figure(means["cost"]), *changes, *beside)
+
+
+def signed(*values):
+    return change(*values).replace("-", "−")
+
+
+def line(*cells):
+    return f"| {' | '.join(cells)} |\n"
 
 
 def shipped_and_runs(name):
@@ -90,42 +98,68 @@ def shipped_and_runs(name):
 
 def four_tasks():
     specialists = {"specialist": {task: runs(f"specialist-{task}") for task in BARS}}
-    policies = {**shipped_and_runs("ppo-vllm"), **specialists, "planner": {"code": tuned_planner()}}
-    return f"## The four tasks\n\n{markdown(qba_gym.score(policies))}"
+    own = {"planner": {"code": tuned_planner()}}
+    return qba_gym.score({"QBA": QBA(), **shipped_and_runs("ppo-vllm"), **specialists, **own})
 
 
-def elsewhere(title, name, scenario):
+def elsewhere(name, scenario, others):
     with tempfile.TemporaryDirectory() as folder:
         scenario.save(path := Path(folder, "task.toml"))
-        table = qba_gym.score(shipped_and_runs("ppo-vllm"), path).assign(task=name)
-    return f"## {title}\n\n{markdown(table)}"
+        return qba_gym.score(shipped_and_runs("ppo-vllm") | others, path).assign(task=name)
 
 
 def adapting_k():
-    own = {"paper-hard": {"k specialist": runs("k-specialist-paper-hard")}}
-    general = {"ppo-k-vllm, all runs": runs("ppo-k-vllm")}
-    rows = [row for task in TIMED_TASKS for row in against_fixed_k(task, general | own.get(task, {}))]
-    return (
-        "## Adapting k\n\n| task | policy | cost | against default QBA | against the best fixed k | P99 TTFT "
-        f"| max wait | preemptions | time-outs |\n|---|---|{'--:|' * 7}\n{''.join(rows)}"
+    own, general = (
+        {"paper-hard": {"k specialist": runs("k-specialist-paper-hard")}},
+        shipped_and_runs("ppo-k-vllm"),
     )
+    rows = [row for task in TIMED_TASKS for row in against_fixed_k(task, general | own.get(task, {}))]
+    header = line(
+        "task", "policy", "cost", "against default QBA", "against the best fixed k", *BESIDE_COST.values()
+    )
+    return f"{header}|---|---|{'--:|' * 7}\n{''.join(rows)}"
+
+
+def overview(scores):
+    """The README's table."""
+    tasks, scores = ["paper", *BARS], scores.set_index(["task", "policy"])
+    policies = {"FCFS": "FCFS", "QBA": "QBA", "`ppo-vllm`": "ppo-vllm, all runs", "specialist": "specialist"}
+    rows = [line("cost of the bar", *(figure(scores.loc[(task, "bar"), "cost"]) for task in tasks))]
+    for label, policy in policies.items():
+        rows.append(
+            line(label, *(signed(*scores.loc[(task, policy), ["change", "low", "high"]]) for task in tasks))
+        )
+    for metric, label in BESIDE_COST.items():
+        sides = [
+            [figure(scores.loc[(task, each), metric]) for each in ("FCFS", "bar", "specialist")]
+            for task in tasks
+        ]
+        rows.append(line(label, *map(" / ".join, sides)))
+    return f"{line('', *tasks)}|---|{'--:|' * len(tasks)}\n{''.join(rows)}"
 
 
 def main(lengths=None):
-    sections = [(four_tasks,), (adapting_k,)]
-    if lengths:
-        sections += [(elsewhere, f"Held out: {name}", name, task) for name, task in held_out(lengths).items()]
-        sections += [(elsewhere, "The paper's scenario", "paper", resolve())]
     with ProcessPoolExecutor(2, initializer=warnings.simplefilter, initargs=("ignore",)) as pool:
-        written = [job.result() for job in [pool.submit(*section) for section in sections]]
-    recipes = ["ppo-vllm", "ppo-k-vllm", *(f"specialist-{task}" for task in BARS), "k-specialist-paper-hard"]
-    counts = ", ".join(f"`{recipe}` {len(runs(recipe))}" for recipe in recipes)
+        on_paper = pool.submit(elsewhere, "paper", resolve(), {"QBA": QBA(), "specialist": runs("ppo-admit")})
+        unseen = held_out(lengths) if lengths else {}
+        outside = {name: pool.submit(elsewhere, name, task, {}) for name, task in unseen.items()}
+        tasks, k_table = pool.submit(four_tasks), pool.submit(adapting_k)
+    sections = {
+        "Overview": overview(pd.concat([on_paper.result(), tasks.result()])),
+        "The four tasks": markdown(tasks.result()),
+        "Adapting k": k_table.result(),
+        **{f"Held out: {name}": markdown(job.result()) for name, job in outside.items()},
+        "The paper's scenario": markdown(on_paper.result()),
+    }
+    counts = ", ".join(f"{len(runs(f'specialist-{task}'))} on `{task}`" for task in BARS)
     heading = (
         "# The benchmark's results\n\n`python agents/benchmark.py` writes this page, and "
-        "[the manual](../docs/benchmark.md) explains it. "
-        f"A specialist's row, or one of all runs, covers this many training seeds: {counts}.\n"
+        f"[the manual](../docs/benchmark.md) explains it. The specialists' training seeds number {counts}. "
+        "Other recipes have three. On the paper's scenario the specialist is `ppo-admit`.\n"
     )
-    (HERE / "benchmark.md").write_text("\n".join([heading, *written]))
+    (HERE / "benchmark.md").write_text(
+        "\n".join([heading, *(f"## {title}\n\n{text}" for title, text in sections.items())])
+    )
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import pandas as pd
 
 import qba_gym
 from qba_gym.baselines import AA, FCFS, HRRN, PSF, QBA, OracleSJF, ShortestPredicted, ShortestPrompt
+from qba_gym.evaluation import wording
 
 HERE = Path(__file__).parent
 COLUMNS = {
@@ -56,10 +57,7 @@ def change(summary):
     cost = summary.loc["cost"]
     if cost["difference"] == 0:
         return ""
-    base = cost["mean"] - cost["difference"]
-    return (
-        f"{cost['change']:+.1%} [{cost['difference_low'] / base:+.1%}, {cost['difference_high'] / base:+.1%}]"
-    )
+    return wording.change(*cost[["change", "change_low", "change_high"]])
 
 
 def figures(summary):

@@ -12,6 +12,7 @@ from .evaluation.comparison_plot import plot_comparison as plot_comparison
 from .evaluation.simulation import evaluate as evaluate
 from .evaluation.simulation import simulate as simulate
 from .policies.agent import Agent as Agent
+from .recommendation.search import recommend as recommend
 from .sweeps.grid import sweep as sweep
 from .sweeps.tuning import tune as tune
 from .workloads.traces.errors import TraceError as TraceError

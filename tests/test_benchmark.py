@@ -132,8 +132,10 @@ def test_a_pick_that_does_not_fit_can_stand_until_the_next_arrival():
         policy, (observation, _), steps, info = FCFS().bind(env), env.reset(seed=0), [], {}
         while "metrics" not in info:
             before = len(env.view.waiting)
+            seen = zip(env.observation_names, observation, strict=True)
+            none_fits = not any(value for name, value in seen if name.endswith("_fits"))
             observation, *_, info = env.step(policy.predict(observation)[0])
-            steps.append(len(env.view.started) > 0 or len(env.view.waiting) > before)
+            steps.append(len(env.view.started) > 0 or len(env.view.waiting) > before or none_fits)
         return info["metrics"], steps
 
     (asked_again, every_batch), (standing, on_changes) = play("pick"), play("choice")

@@ -40,7 +40,7 @@ def test_evaluate_prints_saves_and_keeps_existing_files(cli, tmp_path):
     saved = (tmp_path / "t.csv").read_bytes()
     assert "already exists" in cli("evaluate", *QUICK, "--csv", "t.csv").stderr
     assert (tmp_path / "t.csv").read_bytes() == saved
-    assert cli("evaluate", *QUICK, "--csv", "t.csv", "--overwrite").stdout.count("%]") == 3
+    assert cli("evaluate", *QUICK, "--csv", "t.csv", "--overwrite").stdout.count("% [") == 3
 
 
 def test_a_users_name_stays_text(cli, tmp_path):
@@ -192,17 +192,14 @@ def test_tune_sweep_and_capacity(cli):
     assert cli("sweep", "aa", "--grid", "policy.gamma=0.5:0.7:0.1", *QUICK, "--out", "s.csv").returncode == 0
     assert pd.read_csv("s.csv")["policy.gamma"].unique().tolist() == [0.5, 0.6, 0.7]
     printed = cli("capacity", "qba", "--slo", "ttft=0.2,latency=5", *QUICK).stdout
-    assert (
-        str(
-            qba_gym.capacity(
-                QBA(),
-                seeds=range(1, 5),
-                workload={"requests": 200},
-                objective={"slo": {"ttft": 0.2, "latency": 5}},
-            )
+    assert str(
+        qba_gym.capacity(
+            QBA(),
+            seeds=range(1, 5),
+            workload={"requests": 200},
+            objective={"slo": {"ttft": 0.2, "latency": 5}},
         )
-        in printed
-    )
+    ) in " ".join(printed.split())
 
 
 def test_paper_writes_every_figure_and_table(cli, azure, tmp_path):

@@ -52,6 +52,11 @@ def test_links_resolve(page):
             ]
 
 
+def test_the_readmes_table_is_the_benchmarks():
+    results = (ROOT / "agents/benchmark.md").read_text()
+    assert results.split("## Overview")[1].split("##")[0].strip() in PAGES[0].read_text()
+
+
 def test_every_setting_preset_and_metric_is_documented():
     text = "".join(page.read_text() for page in PAGES)
     names = [*(key for section in SECTIONS.values() for key in section.model_fields), *preset_names()]

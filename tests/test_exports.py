@@ -5,7 +5,8 @@ import sys
 
 PUBLIC = [
     *("Agent", "TraceError", "agents", "baselines", "calibrate", "capacity", "compare", "envs", "evaluate"),
-    *("load_trace", "plot_comparison", "scenario", "score", "simulate", "surrogate", "sweep", "tune"),
+    *("load_trace", "plot_comparison", "recommend", "scenario", "score", "simulate", "surrogate", "sweep"),
+    "tune",
 ]
 
 

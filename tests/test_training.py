@@ -220,7 +220,9 @@ def test_each_shipped_agent_is_its_recipes_best_run_and_beats_qba(path):
     assert sum(file.stat().st_size for file in shipped.iterdir()) < 1e6
     agent = qba_gym.agents.load(path.stem)
     assert (agent.env_id, agent.env_kwargs) == (recipe.env_id, recipe.env)
-    summary = qba_gym.compare(qba_gym.evaluate({"agent": agent, "qba": QBA()}, range(42, 62)), "qba")
+    scenario = "paper-hard" if path.stem.endswith("vllm") else "paper"  # a real cache cannot be overfilled
+    table = qba_gym.evaluate({"agent": agent, "qba": QBA()}, range(42, 62), scenario=scenario)
+    summary = qba_gym.compare(table, "qba")
     assert summary.iloc[0]["difference_high"] < 0
 
 

@@ -20,8 +20,6 @@ from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
-from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
@@ -56,9 +54,13 @@ def base_config():
     )
 
 
-def scheduler_for(engine):
-    """The settings are changed afterwards, because vLLM's checks would undo some of them on a CPU."""
+def scheduler_for(engine, plug_in=None, **scheduling_settings):
+    """The settings are changed afterwards, because vLLM's checks would undo some of them on a CPU.
+
+    `plug_in` is the section of `--additional-config` for our scheduler. Without it, this is vLLM's own.
+    """
     whole = copy.copy(base_config())
+    whole.additional_config = {"qba_gym": plug_in}
     whole.scheduler_config = scheduling = copy.copy(whole.scheduler_config)
     whole.cache_config = cache = copy.copy(whole.cache_config)
     scheduling.max_num_batched_tokens = scheduling.max_num_scheduled_tokens = engine.token_budget
@@ -67,13 +69,16 @@ def scheduler_for(engine):
         engine.long_prefill_tokens,
         engine.watermark,
     )
+    vars(scheduling).update(scheduling_settings)
+    if plug_in is not None:
+        scheduling.scheduler_cls = "qba_gym.vllm.Scheduler"
     cache.block_size, cache.enable_prefix_caching = engine.block_size, engine.prefix_caching
     cache.num_gpu_blocks = engine.kv_capacity // engine.block_size
 
     shape = {"block_size": engine.block_size, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float16}
     manager = kv.ManagerConfig(FullAttentionManager, FullAttentionManager.Params())
     group = kv.KVCacheGroup({"layer": kv.AttentionSpec(**shape)}, manager, engine.block_size)
-    return (AsyncScheduler if engine.async_scheduling else Scheduler)(
+    return scheduling.get_scheduler_cls()(
         vllm_config=whole,
         kv_cache_config=kv.KVCacheConfig(
             num_blocks=cache.num_gpu_blocks, kv_cache_tensors=[], kv_cache_groups=[group]
@@ -83,12 +88,18 @@ def scheduler_for(engine):
     )
 
 
+def hasher_for(engine):
+    return get_request_block_hasher(engine.block_size, sha256) if engine.prefix_caching else None
+
+
 class RealServer:
     """The loop of vLLM's `EngineCore`, in which async scheduling keeps two batches in flight."""
 
-    def __init__(self, scenario):
-        self.engine, self.workload = scenario.engine, scenario.workload
-        self.scheduler = scheduler_for(self.engine)
+    def __init__(self, scenario, plug_in=None, hints=None):
+        """`hints` has the `vllm_xargs` of each request."""
+        self.engine, self.workload, self.hints = scenario.engine, scenario.workload, hints
+        self.scheduler = scheduler_for(self.engine, plug_in)
+        self.scheduler.clock = lambda: self.clock
         self.rows = list(self.workload.trace.itertuples())
         self.future, self.deadlines, self.flight = deque(self.rows), deque(), deque()
         self.clock = self.busy_until = 0.0
@@ -114,6 +125,14 @@ class RealServer:
             [block.block_hash and block.block_hash_num_tokens for block in free],
         )
 
+    def run(self):
+        """Each request's start, first token and finish. A client sees nothing that comes after it gave up."""
+        while not self.is_over:
+            self.step()
+        gave_up = self.workload.trace[["arrival"]].to_numpy() + (self.workload.timeout or np.inf)
+        self.times[:, 1:][self.times[:, 1:] > gave_up] = np.nan
+        return self.times
+
     def step(self):
         self.schedule()
         if len(self.flight) > self.engine.async_scheduling:
@@ -134,12 +153,12 @@ class RealServer:
                 return
 
     def send(self, row):
-        tokens, hasher = [0] * row.prompt_tokens, None
-        if self.engine.prefix_caching:
+        tokens, hasher = [row.Index] * row.prompt_tokens, hasher_for(self.engine)
+        if hasattr(row, "hash_ids"):
             runs = (divmod(position, self.workload.hash_tokens) for position in range(row.prompt_tokens))
             tokens = [1000 * row.hash_ids[run] + offset for run, offset in runs]
-            hasher = get_request_block_hasher(self.engine.block_size, sha256)
         sampling = SamplingParams(max_tokens=row.response_tokens)
+        sampling.extra_args = self.hints[row.Index] if self.hints else None
         self.scheduler.add_request(
             Request(str(row.Index), tokens, sampling, None, arrival_time=row.arrival, block_hasher=hasher)
         )

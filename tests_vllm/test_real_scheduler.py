@@ -40,9 +40,7 @@ def test_every_step_matches(seed):
         assert simulator.clock(0) == pytest.approx(real.clock, abs=1e-9)
         assert snapshot(simulator) == real.snapshot()
 
-    # `simulate` coasts through many steps at once. A client sees nothing that comes after it gave up.
+    # `simulate` coasts through many steps at once.
     run = qba_gym.simulate(FCFS(), scenario=scenario)
-    gave_up = run.requests[["arrival"]].to_numpy() + (scenario.workload.timeout or np.inf)
-    real.times[:, 1:][real.times[:, 1:] > gave_up] = np.nan
-    np.testing.assert_allclose(run.requests[["start", "first_token", "finish"]], real.times, atol=1e-9)
+    np.testing.assert_allclose(run.requests[["start", "first_token", "finish"]], real.run(), atol=1e-9)
     assert run.metrics["preemptions"] == real.preemptions

@@ -16,8 +16,10 @@ from qba_gym.workloads.source import Source
 
 # From `python benchmarks/bars.py rules TASK`.
 BARS: dict[str, Baseline] = {
-    "paper-hard": LeastWork(work_exponent=0.5, exponent=0.75, long_weight=0.8, head_start=0),
-    "chat": LeastWork(work_exponent=0.375, exponent=0.625, long_weight=1, head_start=1),
+    "paper-hard": LeastWork(
+        work_exponent=0.25, exponent=0.625, long_weight=0.8, head_start=0.5, fit_weight=6
+    ),
+    "chat": LeastWork(work_exponent=0.375, exponent=0.5, long_weight=1, head_start=0.5, fit_weight=1.5),
     "code": Deadline(share=0.95, urgency=3),
     "long-context": LeastWork(
         work_exponent=0.25, exponent=0.75, long_weight=1.6, head_start=2, cache_weight=1

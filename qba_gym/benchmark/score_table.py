@@ -1,16 +1,16 @@
 """The table of scores, as Markdown, LaTeX or CSV."""
 
-import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 
-from qba_gym._errors import InputError
-from qba_gym._files import PathLike, check_new, write_file
+from qba_gym._files import write_file
 from qba_gym.evaluation.tables import write_table
+from qba_gym.evaluation.wording import change, figure
 
+SUFFIXES = (".md", ".csv", ".tex")
 AGGREGATE, BAR = "all", "bar"
 BESIDE_COST = {
     "p99_ttft": "P99 TTFT",
@@ -27,12 +27,6 @@ _LATEX = {
 }
 
 
-def check_path(path: PathLike, overwrite: bool) -> Path:
-    if Path(path).suffix.lower() not in (".md", ".csv", ".tex"):
-        raise InputError(f"cannot tell the format of {path}; end its name in .md, .csv or .tex")
-    return check_new(path, overwrite)
-
-
 def write(table: pd.DataFrame, path: Path) -> None:
     if path.suffix.lower() == ".csv":
         write_table(table, path)
@@ -46,7 +40,7 @@ def cells(table: pd.DataFrame) -> list[list[str]]:
         [
             *(" ".join(row[name].split()) for name in ("task", "policy")),
             figure(row["cost"]),
-            "" if row["policy"] == BAR else change(row["change"], row["low"], row["high"]),
+            "" if row["policy"] == BAR else change(row["change"], row["low"], row["high"]).replace("-", "−"),
             *(figure(row[name]) for name in BESIDE_COST),
         ]
         for row in table.to_dict("records")
@@ -59,17 +53,6 @@ def bars_note(table: pd.DataFrame) -> str:
     return " ".join(
         f"The bar of {task} is {rule}." for task, rule in zip(bars["task"], bars["rule"], strict=True)
     )
-
-
-def figure(value: float) -> str:
-    if math.isnan(value):
-        return ""
-    return f"{value:,.0f}" if value >= 99.95 or value == 0 else f"{value:#.3g}"
-
-
-def change(middle: float, low: float, high: float) -> str:
-    interval = "" if math.isnan(low) else f" [{100 * low:+.1f}, {100 * high:+.1f}]"
-    return "" if math.isnan(middle) else f"{middle:+.1%}{interval}".replace("-", "−")
 
 
 def markdown(table: pd.DataFrame) -> str:

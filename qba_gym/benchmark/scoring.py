@@ -14,7 +14,6 @@ from qba_gym._errors import InputError
 from qba_gym._files import PathLike
 from qba_gym._progress import progress_bar
 from qba_gym.baselines import FCFS
-from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import label_of
 from qba_gym.benchmark import score_table
 from qba_gym.benchmark.bars import BARS, bar_of
@@ -22,7 +21,7 @@ from qba_gym.benchmark.score_table import AGGREGATE, BAR, BESIDE_COST
 from qba_gym.evaluation.comparison import compare
 from qba_gym.evaluation.preflight import check_runnable
 from qba_gym.evaluation.simulation import check_seeds, name_policies, tabulate
-from qba_gym.evaluation.tables import marked
+from qba_gym.evaluation.tables import check_table_path, display_names
 from qba_gym.policies.agent import Policy
 from qba_gym.scenario import Engine, resolve
 from qba_gym.workloads.requests import REPORTING_SEEDS
@@ -50,9 +49,10 @@ def score(
     to `high`, and the task "all" has its geometric mean. A scenario of your own is a task too, whose bar is
     then tuned first. `out` is a file to write, ending in .md, .csv or .tex.
     """
-    path = None if out is None else score_table.check_path(out, overwrite)
+    path = None if out is None else check_table_path(out, overwrite, score_table.SUFFIXES)
     seeds, sources = check_seeds(seeds), _sources_of(tasks)
-    entered = {task: _entries(policies, task, source, seeds, sources) for task, source in sources.items()}
+    _check_task_names(policies, [*dict.fromkeys([*sources, *BARS])])
+    entered = {task: _entries(policies, task, source, seeds) for task, source in sources.items()}
     episodes = len(seeds) * sum(3 + sum(map(len, named.values())) for named in entered.values())
     with progress_bar("scoring", episodes, progress) as bar:
         parts = [
@@ -77,12 +77,16 @@ def _sources_of(tasks: Iterable[PathLike]) -> dict[str, Source]:
     return sources
 
 
-def _entries(policies: Any, task: str, source: Source, seeds: Sequence[int], tasks: Iterable[str]) -> Named:
+def _check_task_names(policies: Any, known: Sequence[str]) -> None:
+    for own in policies.values() if isinstance(policies, Mapping) else ():
+        for task in own if isinstance(own, Mapping) else ():
+            if task not in known:
+                raise InputError(unknown("task", task, known))
+
+
+def _entries(policies: Any, task: str, source: Source, seeds: Sequence[int]) -> Named:
     """The policies that can run on this task."""
     if isinstance(policies, Mapping):
-        for key in (key for own in policies.values() if isinstance(own, Mapping) for key in own):
-            if key not in (known := [*dict.fromkeys([*tasks, *BARS])]):
-                raise InputError(unknown("task", key, known))
         policies = {
             name: given[task] if isinstance(given, Mapping) else given
             for name, given in policies.items()
@@ -112,24 +116,19 @@ def _task_rows(
         summary = compare(episodes, BAR)
     means = summary.pivot(index="policy", columns="metric", values="mean")
     costs = summary[summary["metric"] == "cost"].set_index("policy")
-    reference = costs["mean"][BAR] or np.nan
     rows = pd.DataFrame(
         {
             "task": task,
-            "policy": [marked(name, _has_oracle(named.get(name, ()))) for name in costs.index],
+            "policy": display_names(costs.reset_index()),
             "rule": [label_of(bar) if name == BAR else "" for name in costs.index],
             "cost": costs["mean"],
             "change": costs["change"],
-            "low": (costs["difference_low"] / reference).clip(lower=-1),
-            "high": costs["difference_high"] / reference,
+            "low": costs["change_low"],
+            "high": costs["change_high"],
         }
     )
     beside = means.reindex(columns=list(BESIDE_COST)).fillna({"timeouts": 0})
     return rows.join(beside).join(costs[["samples", "runs"]])
-
-
-def _has_oracle(runs: Sequence[Policy]) -> bool:
-    return any(isinstance(run, Baseline) and run.oracle for run in runs)
 
 
 def _untuned(source: Source) -> Source:

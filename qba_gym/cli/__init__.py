@@ -9,7 +9,7 @@ import typer
 
 import qba_gym
 from qba_gym._errors import CompileError, InputError, MissingExtraError
-from qba_gym.cli import calibrate, experiments, policies, score, timeline, traffic
+from qba_gym.cli import calibrate, capacity, experiments, policies, score, timeline, traffic
 from qba_gym.workloads.traces.errors import OptionNeededError
 
 _READING_OPTIONS = (
@@ -27,7 +27,7 @@ app = typer.Typer(
 for _command in (
     *(policies.evaluate, score.score, timeline.timeline, policies.tune, policies.train),
     *(experiments.sweep, experiments.paper, experiments.bench),
-    *(traffic.trace, calibrate.calibrate, traffic.capacity),
+    *(traffic.trace, calibrate.calibrate, capacity.capacity, capacity.recommend),
 ):
     app.command()(_command)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from qba_gym.cli import options, output
+from qba_gym.cli import metric_tables, options, output
 from qba_gym.cli.options import Jobs, Json, Overwrite, Policies, Seeds, with_scenario
 
 Cluster = Annotated[
@@ -54,7 +54,8 @@ def sweep(
     )
     with warnings.catch_warnings(action="ignore"):  # repeated windows have just been reported
         summary = comparison.compare(table)
-    output.print_json(summary) if as_json else output.print_comparison(summary, None)
+    scenarios = [source.scenario for source in sources]
+    output.print_json(summary) if as_json else metric_tables.print_comparison(summary, None, scenarios)
     if out:
         output.say_saved(out)
 

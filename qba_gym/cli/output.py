@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,21 +13,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-COLUMNS = {
-    "mean_wait": "mean\nwait",
-    "p99_wait": "P99\nwait",
-    "short_p99_wait": "short\nP99",
-    "long_p99_wait": "long\nP99",
-    "max_wait": "max\nwait",
-    "p99_latency": "P99\nlatency",
-    "kv_overflow_rate": "KV\nfull",
-    "prefix_hit_rate": "prefix\nhits",
-    "timeouts": "timed\nout",
-    "rejections": "rejected",
-    "slo_attainment": "meet\nSLO",
-    "goodput": "goodput\n(req/s)",
-}
-_SHARES = ("prefix_hit_rate", "kv_overflow_rate", "slo_attainment")
+from qba_gym.evaluation.wording import figure
+
+_SHARES = ("prefix_hit_rate", "kv_overflow_rate", "slo_attainment", "timed_out")
+_NARROWEST = 80
+_LABEL: dict[str, Any] = {"max_width": 44, "overflow": "fold"}
+_FIGURE: dict[str, Any] = {"justify": "right", "no_wrap": True}
 
 
 def print_json(value: Any) -> None:
@@ -44,18 +36,48 @@ def _plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], note: str = "") -> None:
-    table = Table(
-        box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True, show_header=any(header)
-    )
-    for position, name in enumerate(header):
-        table.add_column(Text(name), justify="right" if position and any(header) else "left", no_wrap=True)
+def print_table(
+    header: Sequence[str], rows: Iterable[Sequence[str]], note: str = "", labels: int = 1
+) -> None:
+    """Columns that do not fit the terminal go on in another table, which repeats the first `labels`."""
+    rows, width, blocks = list(rows), max(Console().width, _NARROWEST), [list(range(labels))]
+
+    def table_of(columns: Sequence[int]) -> Table:
+        table = Table(
+            box=box.SIMPLE_HEAD,
+            pad_edge=False,
+            show_edge=False,
+            collapse_padding=True,
+            show_header=any(header),
+        )
+        for column in columns:
+            table.add_column(Text(header[column]), **(_LABEL if column < labels else _FIGURE))
+        for row in rows:
+            table.add_row(*(Text(row[column]) for column in columns))
+        return table
+
+    def needs(columns: Sequence[int]) -> int:
+        return Console(width=10_000).measure(table_of(columns)).maximum
+
+    for column in range(labels, len(header)):
+        if len(blocks[-1]) > labels and needs([*blocks[-1], column]) > width:
+            blocks.append(list(range(labels)))
+        blocks[-1].append(column)
+    for index, columns in enumerate(blocks):
+        print(end="\n" * bool(index))
+        Console(width=max(width, needs(columns))).print(table_of(columns))  # no figure is ever cut short
+    if note:
+        print(f"\n{textwrap.fill(note, _NARROWEST, break_long_words=False, break_on_hyphens=False)}")
+
+
+def print_statements(rows: Iterable[tuple[str, str]]) -> None:
+    """Each sentence is wrapped beside its name."""
+    table = Table.grid(padding=(0, 2))
+    table.add_column(**_LABEL)
+    table.add_column(overflow="fold")
     for row in rows:
         table.add_row(*map(Text, row))
-    # A narrow terminal may wrap the lines, but no figure is ever cut short.
-    Console(width=max(Console().width, Console(width=10_000).measure(table).maximum)).print(table)
-    if note:
-        print(f"\n{note}")
+    Console(width=max(Console().width, _NARROWEST)).print(table)
 
 
 def say_saved(path: Path) -> None:
@@ -65,47 +87,4 @@ def say_saved(path: Path) -> None:
 def number(value: float, metric: str = "") -> str:
     if math.isnan(value):
         return "–"
-    if metric in _SHARES:
-        return f"{value:.1%}"
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}" if value else "0"
-
-
-def print_comparison(summary: Any, against: str | None) -> None:
-    """A `compare` table, with a row for each policy and setting."""
-    from qba_gym.evaluation.tables import display_names
-
-    summary = summary.assign(policy=display_names(summary), is_reference=summary["policy"] == against)
-    labels = [name for name in summary.columns if name in ("policy", "scenario") or "." in name]
-    shown = [name for name in COLUMNS if name in set(summary["metric"])]
-    rows = []
-    for key, group in summary.groupby(labels, sort=False, dropna=False):
-        by_metric = group.set_index("metric")
-        cost = by_metric.loc["cost"]
-        cells = [
-            "" if part != part else f"{part:g}" if isinstance(part, float) else str(part) for part in key
-        ]
-        cells += [number(cost["mean"]), *([_change(cost)] if against else [])]
-        rows.append([*cells, *(number(by_metric.loc[name, "mean"], name) for name in shown)])
-    header = [
-        *labels,
-        "cost",
-        *([f"cost against\n{against}"] if against else []),
-        *(COLUMNS[name] for name in shown),
-    ]
-    fewest, samples = summary.loc[summary["metric"] == "cost", "samples"].agg(["min", "max"])
-    counted = str(samples) if fewest == samples else f"{fewest} to {samples}"
-    note = (
-        f"Means over {counted} workload{'s' * (int(samples) > 1)}; times in seconds; short and long "
-        "are the true classes."
-    )
-    print_table(
-        header, rows, note + ("\nBrackets hold the paired 95% interval." if against and samples > 1 else "")
-    )
-
-
-def _change(cost: Any) -> str:
-    if cost["is_reference"] or math.isnan(cost["change"]):
-        return ""
-    reference = cost["mean"] - cost["difference"]
-    bounds = f" [{cost['difference_low'] / reference:+.1%}, {cost['difference_high'] / reference:+.1%}]"
-    return f"{cost['change']:+.1%}" + ("" if math.isnan(cost["difference_low"]) else bounds)
+    return f"{value:.1%}" if metric in _SHARES else figure(value)

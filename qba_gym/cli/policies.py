@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from qba_gym._errors import InputError
-from qba_gym.cli import options, output
+from qba_gym.cli import metric_tables, options, output
 from qba_gym.cli.options import Jobs, Json, Overwrite, Plot, Policies, Seeds, with_scenario
 
 _BEST_SHOWN = 10
@@ -60,7 +60,9 @@ def evaluate(
         table = simulation.tabulate(named, checked_seeds, source, bar.advance)
     with warnings.catch_warnings(action="ignore"):  # repeated windows have just been reported
         summary = compare(table, against)
-    output.print_json(summary) if as_json else output.print_comparison(summary, against)
+    output.print_json(summary) if as_json else metric_tables.print_comparison(
+        summary, against, [source.scenario]
+    )
 
     def save_table() -> None:
         if csv:
@@ -113,13 +115,13 @@ def tune(
 
     csv = csv and tables.check_table_path(csv, overwrite)
     start, axes = parse_baseline(baseline), options.parse_grid(grid) or free_settings(baseline)
-    say_scenario([resolve(**keywords)])
+    say_scenario(scenarios := [resolve(**keywords)])
     tuned = tuning.tune(start, axes, metric=metric, seeds=options.parse_seeds(seeds), jobs=jobs, **keywords)
     best = dataclasses.asdict(tuned.best)  # type: ignore[call-overload]
     if as_json:
         output.print_json({"best": best, "metric": metric, "score": tuned.score, "table": tuned.table})
     else:
-        shown = [name for name in dict.fromkeys([metric, "cost", *output.COLUMNS]) if name in tuned.table]
+        shown = list(dict.fromkeys([metric, "cost", *metric_tables.shown_metrics(tuned.table, scenarios)]))
         rows = [
             [*(f"{row[key]:g}" for key in axes), *(output.number(row[name], name) for name in shown)]
             for _, row in tuned.table.head(_BEST_SHOWN).iterrows()
@@ -128,7 +130,8 @@ def tune(
             f"{baseline.partition(':')[0]}:{','.join(f'{key}={value:g}' for key, value in best.items())}"
         )
         note = f"Best {metric} of {len(tuned.table)} settings, on seeds {seeds}: {spelled}"
-        output.print_table([*axes, *(output.COLUMNS.get(name, name) for name in shown)], rows, note)
+        header = [*axes, *(metric_tables.HEADINGS.get(name, name) for name in shown)]
+        output.print_table(header, rows, note, len(axes))
     if csv:
         tables.write_table(tuned.table, csv)
         output.say_saved(csv)

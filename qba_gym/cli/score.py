@@ -1,6 +1,5 @@
 """The command that runs the benchmark."""
 
-import textwrap
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -36,10 +35,11 @@ def score(
     from qba_gym.benchmark.bars import BARS
     from qba_gym.cli.policy_names import on_each_task
     from qba_gym.cli.scenario_note import say_scenario
+    from qba_gym.evaluation.tables import check_table_path
     from qba_gym.scenario import resolve
 
     tasks = task or list(BARS)
-    out = out and score_table.check_path(out, overwrite)
+    out = out and check_table_path(out, overwrite, score_table.SUFFIXES)
     for own in (name for name in tasks if name not in BARS):
         say_scenario([resolve(own)])
     checked_seeds, named = options.parse_seeds(seeds), dict[str, Any]()
@@ -53,7 +53,7 @@ def score(
         note = "Times are in seconds, counts are per episode, and brackets hold the paired 95% interval."
         header = [name.replace(" ", "\n", 1) for name in score_table.HEADER]
         output.print_table(
-            header, score_table.cells(table), textwrap.fill(f"{note} {score_table.bars_note(table)}", 80)
+            header, score_table.cells(table), f"{note} {score_table.bars_note(table)}", labels=2
         )
     if out:
         score_table.write(table, out)

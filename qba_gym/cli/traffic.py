@@ -1,7 +1,5 @@
-"""Commands for your own traffic and hardware: inspect a log, and find a server's capacity."""
+"""The command that describes a request log."""
 
-import dataclasses
-import math
 import warnings
 from typing import Annotated, Any
 
@@ -16,10 +14,7 @@ from qba_gym.cli.options import (
     Json,
     Overwrite,
     Plot,
-    Policies,
-    Seeds,
     TimeUnit,
-    with_scenario,
 )
 
 
@@ -68,8 +63,8 @@ def trace(
         "engine_is_assumed": not (scenario or engine),
     }
     report |= {"credit": public.PUBLIC[file].credit} if file in public.PUBLIC else {}
-    output.print_json(report) if as_json else output.print_table(
-        ["", ""], _trace_rows(report, trace_report.TARGET_LOAD)
+    output.print_json(report) if as_json else output.print_statements(
+        _trace_rows(report, trace_report.TARGET_LOAD)
     )
     if plot:
         plots.save_figure(trace_report.trace_figure(read), plot)
@@ -131,55 +126,3 @@ def _server_rows(measured: dict[str, Any]) -> list[tuple[str, str]]:
     trend = "median TTFT went from {early_ttft} s in the first quarter to {late_ttft} s in the last"
     verdict = {True: "overloaded: ", False: "no growing backlog: ", None: ""}[measured["overloaded"]]
     return [("measured", means.format(**shown)), ("logged server", verdict + trend.format(**shown))]
-
-
-@with_scenario
-def capacity(
-    policies: Policies = None,
-    slo: Annotated[
-        list[str] | None,
-        typer.Option(metavar="KEY=SECONDS", help="Limits on ttft, tpot and latency, as in ttft=2,tpot=0.05."),
-    ] = None,
-    target: Annotated[float, typer.Option(help="The share of requests that must meet every limit.")] = 0.9,
-    seeds: Seeds = "42-141",
-    as_json: Json = False,
-    *,
-    keywords: dict[str, Any],
-) -> None:
-    """Find the highest rate at which a policy attains an SLO."""
-    from qba_gym._progress import progress_bar
-    from qba_gym.cli.policy_names import TypedPolicies
-    from qba_gym.evaluation import capacity as search
-    from qba_gym.evaluation import simulation, tables
-    from qba_gym.scenario import resolve
-
-    if slo:
-        keywords["objective"] = options.merged(
-            keywords.get("objective", {}), {"slo": options.parse_settings(slo)}
-        )
-    checked_seeds, results = simulation.check_seeds(options.parse_seeds(seeds)), {}
-    flooded = search.flooded_source(resolve(**keywords))
-    typed = TypedPolicies(policies, keywords, [flooded], checked_seeds, varied=["workload.rate"])
-    named = simulation.name_policies(typed.by_label)
-    with progress_bar("searching", len(named)) as bar:
-        for name, runs in named.items():
-            for run, policy in enumerate(runs):
-                label = tables.marked(name, getattr(policy, "oracle", False)) + f" (run {run})" * (
-                    len(runs) > 1
-                )
-                results[label] = search.capacity(policy, target, checked_seeds, **keywords)
-            bar.advance()
-    if as_json:
-        output.print_json(
-            [
-                {
-                    "policy": name,
-                    **dataclasses.asdict(found),
-                    "every_rate_attains": found.rate == math.inf,
-                    "statement": str(found),
-                }
-                for name, found in results.items()
-            ]
-        )
-    else:
-        output.print_table(["", ""], [(name, str(found)) for name, found in results.items()])

@@ -21,8 +21,9 @@ def compare(table: pd.DataFrame, against: str | None = None, *, confidence: floa
 
     `mean` has the t interval `low` to `high` over `samples` independent workloads. With `against`,
     `difference` is the mean paired difference from that policy, with `difference_low` and `difference_high`,
-    and `change` is its ratio to that policy's mean. A policy with several training `runs` gets intervals
-    that also cover the spread between them. The result prints whole, whatever pandas' display options.
+    and `change`, `change_low` and `change_high` are their ratios to that policy's mean. A policy with several
+    training `runs` gets intervals that also cover the spread between them. The result prints whole, whatever
+    pandas' display options.
     """
     real_number("confidence", confidence, 0.5, 0.9999)
     check_table(table, "compare")
@@ -130,7 +131,9 @@ def _summarise(
             )
             row |= dict(zip(("difference", "difference_low", "difference_high"), paired, strict=True))
             base_mean = interval(np.where(np.isnan(values), np.nan, base))[0]
-            row["change"] = paired[0] / base_mean if base_mean else np.nan
+            changes = np.divide(paired, base_mean or np.nan)
+            floor = -1 if metric in ALL_METRICS else -np.inf  # none of ours can fall below zero
+            row |= dict(zip(("change", "change_low", "change_high"), changes.clip(floor), strict=True))
         rows.append(row | {"samples": int((~np.isnan(values)).sum()), "runs": len(runs)})
     return rows
 

@@ -7,11 +7,23 @@ import numpy as np
 from qba_gym.evaluation.repeats import one_seed_per_sample
 from qba_gym.policies.agent import Policy
 from qba_gym.policies.playing import run_episodes
+from qba_gym.scenario import Scenario, resolve
 from qba_gym.workloads.source import Source
+
+_FLOOD_RATE = 1e6
+
+
+def flooded_source(scenario: Scenario) -> Source:
+    """The scenario's requests all at once, from clients that never give up."""
+    return Source(resolve(scenario, workload={"rate": _FLOOD_RATE, "timeout": None}))
+
+
+def flood_spans(policy: Policy, flooded: Source, seeds: Sequence[int]) -> np.ndarray:
+    """The seconds that each independent sample takes."""
+    finished = run_episodes(policy, flooded, one_seed_per_sample(flooded, seeds))
+    return np.array([simulator.clock(row) for simulator, row in finished])
 
 
 def saturation_rate(policy: Policy, flooded: Source, seeds: Sequence[int]) -> float:
     """In requests a second. The requests of `flooded` must all arrive at once, or nearly."""
-    finished = run_episodes(policy, flooded, one_seed_per_sample(flooded, seeds))
-    spans = [simulator.clock(row) for simulator, row in finished]
-    return flooded.episode_length / float(np.mean(spans))
+    return flooded.episode_length / float(flood_spans(policy, flooded, seeds).mean())

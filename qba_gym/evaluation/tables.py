@@ -1,5 +1,6 @@
 """Result tables: the names that they show, and their files."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -17,12 +18,13 @@ def marked(name: str, is_oracle: bool) -> str:
 
 def display_names(summary: pd.DataFrame) -> list[str]:
     """Policy names, with every oracle marked as one."""
-    return [marked(row["policy"], row.get("oracle", False)) for row in summary.to_dict("records")]
+    return [marked(row["policy"], row.get("oracle") is True) for row in summary.to_dict("records")]
 
 
-def check_table_path(path: PathLike, overwrite: bool) -> Path:
-    if Path(path).suffix.lower() not in (".csv", ".parquet"):
-        raise InputError(f"cannot tell the format of {path}; end its name in .csv or .parquet")
+def check_table_path(path: PathLike, overwrite: bool, suffixes: Sequence[str] = (".csv", ".parquet")) -> Path:
+    if Path(path).suffix.lower() not in suffixes:
+        choices = f"{', '.join(suffixes[:-1])} or {suffixes[-1]}"
+        raise InputError(f"cannot tell the format of {path}; end its name in {choices}")
     return check_new(path, overwrite)
 
 

@@ -1,0 +1,82 @@
+"""What the plug-in adds to vLLM's own scheduler. Run it with the Python of `make test-vllm`.
+
+Usage: python benchmarks/plug_in.py time|memory
+"""
+
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests_vllm"))
+from real_scheduler import ModelRunnerOutput, Request, SamplingParams, hasher_for, scheduler_for
+
+from qba_gym.scenario import Engine
+
+POLICIES = ["qba", "hrrn", "deadline", "ppo-k-vllm", "ppo-vllm"]
+WAITING, ROUNDS, STEPS = 1000, 60, 100
+
+
+class BusyServer:
+    """A new request arrives for each that finishes, so that `running` run and WAITING wait."""
+
+    def __init__(self, policy, running, longest_prompt, longest_response):
+        engine = Engine(server="vllm", max_running=running, kv_capacity=200_000, async_scheduling=False)
+        self.scheduler = scheduler_for(engine, policy and {"policy": policy, "ttft": 5, "max_wait": 1e6})
+        self.scheduler.clock = lambda: self.now
+        self.random, self.now, self.sent = np.random.default_rng(0), 0.0, 0
+        self.hasher, self.longest = hasher_for(engine), (longest_prompt, longest_response)
+        self.running = running
+
+    def step(self):
+        """Returns the seconds spent in the scheduler."""
+        scheduler, self.now = self.scheduler, self.now + 0.02
+        requests = [self.request() for _ in range(WAITING + self.running - len(scheduler.requests))]
+        began = time.process_time()
+        for request in requests:
+            scheduler.add_request(request)
+        output = scheduler.schedule()
+        paused = time.process_time()
+        names = list(output.num_scheduled_tokens)
+        sampled = [[] if scheduler.requests[name].is_prefill_chunk else [1] for name in names]
+        result, resumed = ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled), time.process_time()
+        scheduler.update_from_output(output, result)
+        return time.process_time() - resumed + paused - began
+
+    def request(self):
+        """Its hint says nothing, so that every policy serves responses of the same lengths."""
+        self.sent += 1
+        prompt, response, hint = self.random.integers(1, [*self.longest, 500], endpoint=True).tolist()
+        sampling = SamplingParams(max_tokens=response, extra_args={"predicted_tokens": hint})
+        tokens = [self.sent] * (prompt // 4 + 3 * self.longest[0] // 4)
+        return Request(
+            str(self.sent), tokens, sampling, None, arrival_time=self.now, block_hasher=self.hasher
+        )
+
+
+def step_time():
+    """The servers take turns, so that each sees the same machine."""
+    servers = {policy: BusyServer(policy, 16, 400, 300) for policy in [None, *POLICIES]}
+    rounds = [
+        [sum(server.step() for _ in range(STEPS)) / STEPS for server in servers.values()]
+        for _ in range(ROUNDS)
+    ]
+    own, *others = np.transpose(rounds[3:])
+    print(f"{'vLLM alone':12} {1e3 * np.median(own):.3f} ms a step")
+    for policy, times in zip(POLICIES, others, strict=True):
+        print(f"{policy:12} {1e3 * np.median(times - own):+.3f} ms, {np.median(times / own) - 1:+.1%}")
+
+
+def memory():
+    server, process = BusyServer("qba", 256, 4, 1), psutil.Process()
+    for goal in range(100_000, 1_000_001, 100_000):
+        while server.sent < goal:
+            server.step()
+        print(f"{goal:>9,} requests: {process.memory_info().rss / 1e6:.1f} MB", flush=True)
+    assert not server.scheduler._follower.has_failed
+
+
+if __name__ == "__main__":
+    {"time": step_time, "memory": memory}.get(sys.argv[-1], lambda: sys.exit(__doc__))()

@@ -1,0 +1,77 @@
+"""The tables of policies and their metrics."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from qba_gym.cli.output import number, print_table
+from qba_gym.evaluation.wording import change
+
+HEADINGS = {
+    "mean_wait": "mean\nwait",
+    "p99_wait": "P99\nwait",
+    "short_p99_wait": "short\nP99",
+    "long_p99_wait": "long\nP99",
+    "max_wait": "max\nwait",
+    "p99_latency": "P99\nlatency",
+    "kv_overflow_rate": "KV\nfull",
+    "preemptions": "pre-\nemptions",
+    "prefix_hit_rate": "prefix\nhits",
+    "timeouts": "timed\nout",
+    "rejections": "rejected",
+    "goodput": "goodput\n(req/s)",
+    "mean_ttft": "mean TTFT",
+    "mean_tpot": "mean time\nper token",
+    "slo_attainment": "meet SLO",
+}
+_UNDER_AN_SLO = ("mean_ttft", "mean_tpot", "slo_attainment")
+_BY_OVERFLOW = {"count": "kv_overflow_rate", "preempt": "preemptions"}
+
+
+def shown_metrics(available: Collection[str], scenarios: Sequence[Any]) -> list[str]:
+    hidden = {*_BY_OVERFLOW.values()} - {_BY_OVERFLOW[each.engine.kv_overflow] for each in scenarios}
+    hidden |= set() if "slo_attainment" in available else {*_UNDER_AN_SLO}
+    return [name for name in HEADINGS if name in available and name not in hidden]
+
+
+def print_comparison(summary: Any, against: str | None, scenarios: Sequence[Any]) -> None:
+    """A `compare` table, with a row for each policy and setting."""
+    from qba_gym.evaluation.tables import display_names
+
+    summary = summary.assign(policy=display_names(summary), is_reference=summary["policy"] == against)
+    labels = [name for name in summary.columns if name in ("policy", "scenario") or "." in name]
+    shown, rows = shown_metrics(set(summary["metric"]), scenarios), []
+    for key, group in summary.groupby(labels, sort=False, dropna=False):
+        by_metric = group.set_index("metric")
+        cost = by_metric.loc["cost"]
+        cells = [
+            "" if part != part else f"{part:g}" if isinstance(part, float) else str(part) for part in key
+        ]
+        cells += [number(cost["mean"]), *([_change(cost)] if against else [])]
+        rows.append([*cells, *(_mean(by_metric.loc[name], name) for name in shown)])
+    header = [
+        *labels,
+        "cost",
+        *([f"cost against\n{against}"] if against else []),
+        *map(HEADINGS.__getitem__, shown),
+    ]
+
+    fewest, samples = summary.loc[summary["metric"] == "cost", "samples"].agg(["min", "max"])
+    counted = str(samples) if fewest == samples else f"{fewest} to {samples}"
+    note = (
+        f"Means over {counted} workload{'s' * (int(samples) > 1)}; times in seconds; short and long "
+        "are the true classes."
+    )
+    if samples > 1 and (against or "slo_attainment" in shown):
+        note += f" Brackets hold 95% intervals{', which are paired for the cost' * bool(against)}."
+    print_table(header, rows, note, len(labels))
+
+
+def _change(cost: Any) -> str:
+    return "" if cost["is_reference"] else change(cost["change"], cost["change_low"], cost["change_high"])
+
+
+def _mean(row: Any, metric: str) -> str:
+    if metric not in _UNDER_AN_SLO or row["low"] != row["low"]:
+        return number(row["mean"], metric)
+    low, high = max(row["low"], 0), min(row["high"], 1) if metric == "slo_attainment" else row["high"]
+    return f"{number(row['mean'], metric)} [{number(low, metric)}, {number(high, metric)}]"

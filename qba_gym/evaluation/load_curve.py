@@ -1,0 +1,116 @@
+"""How the share of requests that meet an SLO falls as the rate rises, under one policy on one server."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from qba_gym.engine.reach import OutsideFitWarning, warn_if_outside
+from qba_gym.engine.state import REJECTED, TIMED_OUT
+from qba_gym.evaluation.measuring import measure
+from qba_gym.evaluation.repeats import one_seed_per_episode, one_seed_per_sample, samples_of
+from qba_gym.evaluation.saturation import flood_spans, flooded_source
+from qba_gym.policies.agent import Policy
+from qba_gym.policies.playing import run_episodes
+from qba_gym.scenario import Scenario, resolve
+from qba_gym.workloads.source import Source
+
+LOWEST, HIGHEST = 2.0**-12, 2.0**4  # the rates that are searched, as multiples of the saturation rate
+
+
+class Tails(NamedTuple):
+    """Who pays at one rate. A first token that never came counts as the time-out."""
+
+    binding: str | None  # the limit that most requests miss
+    p99_ttft: float
+    max_ttft: float
+    timed_out: float  # a share of the requests
+    missed_prompt: float  # the median prompt of those that miss, over that of all
+
+
+class LoadCurve:
+    """It gives no warnings but those of `tails`, since most of the rates that are tried are absurd."""
+
+    def __init__(self, policy: Policy, scenario: Scenario, seeds: Sequence[int]) -> None:
+        self.policy, self.scenario, self.seeds = policy, scenario, seeds
+        with warnings.catch_warnings(action="ignore"):
+            self._source = Source(resolve(scenario, workload={"rate": 1}))
+        self.distinct_seeds = one_seed_per_sample(self._source, seeds)
+        self.attainments = functools.cache(self._attainments)
+
+    def _attainments(self, rate: float) -> np.ndarray:
+        """One for each independent sample, in the order of `distinct_seeds`."""
+        with warnings.catch_warnings(action="ignore", category=OutsideFitWarning):
+            episodes = measure(self.policy, self._at(rate), self.seeds)
+            shares = pd.Series([metrics["slo_attainment"] for metrics in episodes])
+        return shares.groupby(samples_of(self._source, self.seeds), sort=False).mean().to_numpy()
+
+    def attainment(self, rate: float) -> float:
+        return float(self.attainments(rate).mean())
+
+    @functools.cached_property
+    def spans(self) -> np.ndarray:
+        """The time that each sample takes when all its requests arrive at once."""
+        with warnings.catch_warnings(action="ignore"):
+            return flood_spans(self.policy, flooded_source(self.scenario), self.seeds)
+
+    @property
+    def saturation(self) -> float:
+        return self._source.episode_length / float(self.spans.mean())
+
+    def alternatives(self, samples: int | None = None) -> list["LoadCurve"]:
+        """On the first samples: this curve, and then that of each of the fit's alternative coefficients."""
+        fit = self.scenario.engine.fit
+        if not fit or not fit.alternatives:
+            return []
+        sets, seeds = [{}, *fit._alternative_sets()], self.distinct_seeds[:samples]
+        return [LoadCurve(self.policy, resolve(self.scenario, engine=each), seeds) for each in sets]
+
+    def tails(self, rate: float) -> Tails:
+        """This warns if the calibration does not reach the rate."""
+        source, parts = self._at(rate), []
+        for simulator, row in run_episodes(self.policy, source, one_seed_per_episode(source, self.seeds)):
+            warn_if_outside(self.scenario.engine, simulator.sims.episode[row], simulator.sims.requests[row])
+            parts.append(simulator.sims.requests[row, self.scenario.workload.warmup :].copy())
+        return _tails_of(np.concatenate(parts), self.scenario)
+
+    def _at(self, rate: float) -> Source:
+        return self._source.at_rate(min(max(rate, 1e-6), 1e9))
+
+
+def highest(attains: Callable[[float], bool], low: float, high: float, precision: float) -> float:
+    """Bisection on a log scale, which takes attainment to fall as the rate rises. 0 if even `low` fails."""
+    if attains(high):
+        return high
+    if not attains(low):
+        return 0.0
+    while high / low > precision:
+        middle = math.sqrt(low * high)
+        low, high = (middle, high) if attains(middle) else (low, middle)
+    return low
+
+
+def _tails_of(requests: np.ndarray, scenario: Scenario) -> Tails:
+    outcome, arrival, first_token = requests["outcome"], requests["arrival"], requests["first_token"]
+    ttft = np.fmin(first_token - arrival, scenario.workload.timeout or np.nan)
+    times = {
+        "ttft": ttft,
+        "tpot": (requests["finish"] - first_token) / np.maximum(requests["response"] - 1, 1),
+        "latency": requests["finish"] - arrival,
+    }
+    misses = {name: times[name] > limit for name, limit in scenario.objective.slo or () if limit}
+    misses |= {"timeout": outcome == TIMED_OUT, "max_model_len": outcome == REJECTED}
+    missed, served = np.any([*misses.values()], axis=0), ttft[outcome != REJECTED]
+    p99, longest = np.quantile(served, [0.99, 1]).tolist() if len(served) else (math.nan, math.nan)
+    prompts = requests["prompt"]
+    return Tails(
+        max(misses, key=lambda name: misses[name].sum()) if missed.any() else None,
+        p99,
+        longest,
+        float(misses["timeout"].mean()),
+        float(np.median(prompts[missed]) / np.median(prompts)) if missed.any() else math.nan,
+    )

@@ -1,0 +1,1 @@
+"""From a server and its traffic to the flags of `vllm serve`."""

@@ -1,0 +1,90 @@
+"""The ways to run a server that are tried, and the flags for each."""
+
+import json
+import os
+import shlex
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from qba_gym._errors import InputError
+from qba_gym._files import as_path
+from qba_gym.agents import store
+from qba_gym.baselines import FCFS, Deadline, names
+from qba_gym.baselines.base import Baseline
+from qba_gym.policies.agent import Agent, Policy
+from qba_gym.scenario import Scenario, resolve
+from qba_gym.vllm.plan import SECTION, default_max_wait, policy_named
+
+BUDGETS = (256, 512, 1024, 2048, 4096, 8192, 16384)
+# The settings that are tried for a rule that is named without any.
+_SETTINGS = {
+    "deadline": ["urgency=2", "share=0.85,urgency=2", "", "share=0.7"],
+    "hrrn": ["", "exponent=2"],
+    "least-work": ["", "exponent=0.75,long_weight=1,cache_weight=1,fit_weight=2"],
+    "qba": ["", "k=2", "k=14"],
+    "aa": ["", "gamma=0.95"],
+}
+
+
+class Setup(NamedTuple):
+    name: str  # as the plug-in reads it
+    policy: Policy
+    token_budget: int
+
+    def scenario(self, base: Scenario) -> Scenario:
+        engine = {
+            "token_budget": self.token_budget,
+            "max_running": min(base.engine._running_limit, self.token_budget),
+            "max_wait": base.engine.max_wait or default_max_wait(self.policy),
+        }
+        return resolve(base, engine=engine)
+
+    def flags(self, base: Scenario) -> str:
+        scenario = self.scenario(base)
+        words = ["--max-num-batched-tokens", str(self.token_budget)]
+        if scenario.engine.max_running != base.engine.max_running:
+            words += ["--max-num-seqs", str(scenario.engine.max_running)]
+        if self.policy != FCFS():
+            words += ["--scheduler-cls", "qba_gym.vllm.Scheduler"]
+            words += ["--additional-config", json.dumps({SECTION: self._options(scenario)})]
+        return shlex.join(words)
+
+    def _options(self, scenario: Scenario) -> dict[str, Any]:
+        """All that the plug-in needs to act as in the simulation."""
+        engine, slo = scenario.engine, scenario.objective.slo
+        options: dict[str, Any] = {"policy": self.name}
+        if engine.max_wait:
+            options["max_wait"] = engine.max_wait
+        if scenario.predictor.enabled:
+            options["long_tokens"] = scenario.workload.long_tokens
+        else:
+            options["fallback"] = "none"
+        if isinstance(self.policy, Deadline | Agent):  # None overrides an agent's own
+            options["ttft"] = slo and slo.ttft
+            options["time_per_prompt_token"] = float(f"{engine._time_per_prompt_token:.4g}")
+        return options | ({"aging_window": engine.aging_window} if engine.aging_window else {})
+
+
+def default_policies(scenario: Scenario) -> list[str]:
+    """The likeliest winners come first, so that few of the others need a search."""
+    slo = scenario.objective.slo
+    by_length = ["shortest-prompt", "hrrn", "least-work"]
+    return ["deadline"] * bool(slo and slo.ttft) + by_length + ["qba", "psf"] * scenario.predictor.enabled
+
+
+def variants_of(given: Any) -> Iterator[tuple[str, Policy]]:
+    """Each with the name that the plug-in reads."""
+    if isinstance(given, Baseline) and type(given) in map(type, names.BASELINES.values()):
+        texts = [names.text_of(given)]
+    elif isinstance(given, str | os.PathLike):
+        text = os.fspath(given)
+        texts = [f"{text}:{settings}".rstrip(":") for settings in _SETTINGS.get(text.lower(), [""])]
+    else:
+        raise InputError(
+            f"a server cannot be told to run {given!r:.80}; give a baseline, an agent's name or folder, or "
+            "module:function for a Priority"
+        )
+    for text in texts:
+        policy = policy_named(text)
+        is_folder = isinstance(policy, Agent) and text not in store.shipped_names()
+        yield os.fspath(as_path(text).absolute()) if is_folder else text, policy

@@ -1,0 +1,84 @@
+"""The scenario as a real server would meet it, cut into one part to search on and another to report on."""
+
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from qba_gym._errors import InputError
+from qba_gym.evaluation.repeats import one_seed_per_sample
+from qba_gym.scenario import Predictor, Scenario, resolve
+from qba_gym.vllm.plan import AGING_WINDOW
+from qba_gym.workloads.requests import REPORTING_SEEDS, VALIDATION_SEEDS
+from qba_gym.workloads.source import Source
+
+_SEARCHED_SHARE = 0.4  # of a trace that has no `parts`
+_WINDOWS, _SHORTEST_WINDOW, _LONGEST_WINDOW = 8, 100, 2000  # in the rest of it
+_SEARCH_REQUESTS, _REPORT_REQUESTS, _FEWEST_SAMPLES = 8000, 24_000, 4
+
+
+class Part(NamedTuple):
+    scenario: Scenario
+    seeds: Sequence[int]
+
+
+def parts_of(given: Scenario) -> tuple[Part, Part]:
+    scenario = _on_vllm(given)
+    source = Source(scenario)
+    if not _has_predictor(source):
+        scenario = resolve(scenario, predictor={"enabled": False})
+    searched, reported = _cut(scenario, source)
+    with warnings.catch_warnings(action="ignore"):  # they have just been given
+        cutoff = {"long_tokens": round(Source(searched).typical_cutoff())}
+        return (
+            _part(resolve(searched, workload=cutoff), VALIDATION_SEEDS, _SEARCH_REQUESTS),
+            _part(resolve(reported, workload=cutoff), REPORTING_SEEDS, _REPORT_REQUESTS),
+        )
+
+
+def _on_vllm(scenario: Scenario) -> Scenario:
+    if scenario.engine.server != "vllm":
+        warnings.warn(
+            "this scenario is on the paper's server, so its timing is run on vLLM's instead; for advice on "
+            "your own server, give the scenario that `qba-gym calibrate --out` writes",
+            stacklevel=4,
+        )
+    return resolve(scenario, engine={"server": "vllm", "aging_reference": "history"})
+
+
+def _has_predictor(source: Source) -> bool:
+    """By default a simulated scheduler is told the true classes, which no real one is."""
+    predictor, columns = source.scenario.predictor, source.windows.trace.columns if source.windows else ()
+    is_logged = "predicted_tokens" in columns or "predicted_long" in columns
+    return predictor.enabled and (is_logged or predictor != Predictor())
+
+
+def _cut(scenario: Scenario, source: Source) -> tuple[Scenario, Scenario]:
+    workload = scenario.workload
+    if source.windows is None:
+        return scenario, scenario
+    (start, end), shares = workload.split, workload.parts or (1, _SEARCHED_SHARE, 1 - _SEARCHED_SHARE)
+    rows = int(len(source.windows.trace.columns["arrival"]) * (end - start))
+    fitting = min(int(rows * shares[2]) // _WINDOWS, int(rows * min(shares)) - 1)
+    length = workload.requests or min(max(fitting, _SHORTEST_WINDOW), _LONGEST_WINDOW)
+    if (needed := int(length / min(*shares, shares[2] / 2)) + 1) > rows:
+        remedy = "lower workload.requests" if workload.requests else "give a longer log"
+        raise InputError(
+            f"searching on one part of the traffic and reporting on another takes {needed:,} requests, and "
+            f"the trace has {rows:,}; {remedy}"
+        )
+    scenario = resolve(scenario, workload={"requests": length})
+    if workload.parts:
+        return scenario, scenario
+    middle = start + _SEARCHED_SHARE * (end - start)
+    searched, reported = (
+        resolve(scenario, workload={"split": ends}) for ends in ((start, middle), (middle, end))
+    )
+    return searched, reported
+
+
+def _part(scenario: Scenario, seeds: Sequence[int], requests: int) -> Part:
+    source = Source(scenario)
+    if source.episode_length > AGING_WINDOW and not scenario.engine.aging_window:  # as in the plug-in
+        scenario = resolve(scenario, engine={"aging_window": AGING_WINDOW})
+    count = max(requests // source.episode_length, _FEWEST_SAMPLES)
+    return Part(scenario, one_seed_per_sample(source, seeds)[:count])

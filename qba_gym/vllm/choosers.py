@@ -1,0 +1,145 @@
+"""How each kind of policy names the next request of a live queue."""
+
+import math
+from collections.abc import Iterable
+from typing import Protocol
+
+import numpy as np
+
+from qba_gym.baselines import Priority
+from qba_gym.baselines.base import Baseline
+from qba_gym.engine.view import CACHED, table_of
+from qba_gym.envs import steps
+from qba_gym.envs.kinds import Kind, kind_of
+from qba_gym.policies.agent import Agent
+from qba_gym.scheduling.online import OnlineQueue
+from qba_gym.scheduling.online_agent import Picker, RuleSetter
+from qba_gym.scheduling.state import RecentWaits, Setting, Terms
+from qba_gym.scheduling.status import Status
+from qba_gym.vllm.plan import Options, Plan
+
+_LOOKED_UP = 64  # the oldest requests, whose cached tokens a Priority sees as they are now
+
+
+class Server(Protocol):
+    """The meanings are those of `engine/server.py`."""
+
+    caches: bool
+
+    def status(self) -> Status: ...
+    def admission_possible(self) -> bool: ...
+    def has_free_block(self) -> bool: ...
+    def cached_tokens(self, handle: int) -> int: ...
+    def waiting_handles(self) -> Iterable[int]: ...
+
+
+class Chooser:
+    """A compiled rule, which the queue follows by itself. Making one compiles all that it will need."""
+
+    def __init__(self, setting: Setting, options: Options, server: Server) -> None:
+        terms = Terms(options.max_wait or math.inf, options.ttft or math.inf, options.time_per_prompt_token)
+        self.queue, self._server = OnlineQueue(setting, RecentWaits(options.aging_window), terms), server
+        self.reads_cache, self._favours_fit = setting.cache_weight > 0, setting.fit_weight != 1
+
+    def before_batch(self, now: float, started: int) -> None:
+        """`started` counts the requests that have ever started."""
+
+    def choose(self, now: float) -> int | None:
+        handle = self.queue.peek()
+        if handle is None or not self._favours_fit:
+            return handle
+        return self.queue.best_with_fit(self._server.status(), handle)
+
+    def forget(self, handle: int) -> None:
+        """This request waits no longer."""
+
+
+class _SetsRule(Chooser):
+    """An agent of QBAServing, which acts where that env's steps end."""
+
+    def __init__(self, agent: Agent, kind: Kind, options: Options, server: Server) -> None:
+        super().__init__(kind.initial, options, server)
+        actions = kind.actions(1)
+        assert isinstance(actions, steps.Settings)
+        self._agent, self._sizes, self._hold, self._due = agent, kind.action_sizes, actions.hold, -1
+        self._setter = RuleSetter(
+            self.queue, actions.by_action, kind.is_scale_free, len(kind.observation_names)
+        )
+
+    def before_batch(self, now: float, started: int) -> None:
+        if self._is_due(started):
+            action, _ = self._agent.policy.predict(self._setter.observe(self._server.status(), now))
+            self._setter.act(int(np.ravel_multi_index(tuple(np.atleast_1d(action)), self._sizes)))
+            self._due = started + self._hold
+
+    def _is_due(self, started: int) -> bool:
+        if self._due < 0 or self._hold == 0:
+            return bool(self.queue.state["arrived"])
+        return started >= self._due and self._server.admission_possible() and all(self.queue.state["waiting"])
+
+
+class _Picks(Chooser):
+    """A policy that is asked before each admission, unless `max_wait` or a full cache leaves no choice."""
+
+    def choose(self, now: float) -> int | None:
+        if self.queue.overdue() is not None or not self._server.has_free_block():
+            return self.queue.peek()
+        return self._pick(now)
+
+    def _pick(self, now: float) -> int:
+        raise NotImplementedError
+
+
+class _AgentPicks(_Picks):
+    def __init__(self, agent: Agent, kind: Kind, options: Options, server: Server) -> None:
+        super().__init__(kind.initial, options, server)
+        actions = kind.actions(1)
+        assert isinstance(actions, steps.Picks)
+        self._agent, self._holds, self.reads_cache = agent, actions.hold, kind.is_scale_free
+        self._picker = Picker(self.queue, actions.are_wide, kind.is_scale_free, len(kind.observation_names))
+        self._standing: int | None = None
+        self._arrived_at_pick = 0
+
+    def _pick(self, now: float) -> int:
+        server, arrived = self._server, self.queue.state["arrived"]
+        if self._standing is not None and arrived == self._arrived_at_pick:
+            return self._standing
+        status, look_up = (
+            server.status(),
+            server.cached_tokens if self.reads_cache and server.caches else None,
+        )
+        slot, _ = self._agent.policy.predict(self._picker.observe(status, now, look_up))
+        handle = self._picker.chosen(int(slot))
+        self._standing = handle if self._holds and self._picker.may_stand(status) else None
+        self._arrived_at_pick = arrived
+        return handle
+
+    def forget(self, handle: int) -> None:
+        if handle == self._standing:
+            self._standing = None
+
+
+class _PriorityPicks(_Picks):
+    def __init__(self, priority: Priority, options: Options, server: Server) -> None:
+        super().__init__(priority._setting(), options, server)
+        self._priority, self.reads_cache = priority, True
+
+    def _pick(self, now: float) -> int:
+        server = self._server
+        handles = np.fromiter(server.waiting_handles(), np.intp)
+        entries = self.queue.entries.take(handles)
+        if server.caches:
+            looked_up = [server.cached_tokens(handle) for handle in handles[:_LOOKED_UP].tolist()]
+            entries["cached_tokens"][:_LOOKED_UP] = looked_up
+        waiting = table_of(entries, entries["id"], now - entries["arrival"], CACHED if server.caches else {})
+        return int(handles[self._priority._scores(waiting, now).argmax()])
+
+
+def chooser_for(plan: Plan, server: Server) -> Chooser:
+    policy, options = plan
+    if isinstance(policy, Priority):
+        return _PriorityPicks(policy, options, server)
+    if isinstance(policy, Baseline):
+        return Chooser(policy._setting(), options, server)
+    kind = kind_of(policy.env_id, policy.env_options())
+    return (_AgentPicks if kind.picks else _SetsRule)(policy, kind, options, server)

@@ -1,0 +1,93 @@
+"""The plug-in's settings, and the policy that they name."""
+
+import pkgutil
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import Field
+
+from qba_gym._checks import Count, NonNegative, Positive, Settings, unknown
+from qba_gym._errors import InputError
+from qba_gym._files import as_path
+from qba_gym.agents import store
+from qba_gym.baselines import FCFS, HRRN, QBA, Deadline, Priority, names
+from qba_gym.baselines.base import Baseline
+from qba_gym.policies.agent import Agent, Policy
+from qba_gym.scenario import OrNone
+
+SECTION = "qba_gym"
+AGING_WINDOW, MAX_WAIT, LONG_TOKENS = 5000, 60.0, 400.0
+_EXAMPLE = """--additional-config '{"qba_gym": {"policy": "qba:k=5"}}'"""
+# Under these a request that waits long enough goes first, whatever other clients claim.
+_NEVER_STARVE = (FCFS, QBA, HRRN)
+
+
+class Options(Settings):
+    """The section of `--additional-config`. Times are in seconds."""
+
+    policy: str
+    max_wait: OrNone[Positive] = None
+    long_tokens: NonNegative = LONG_TOKENS
+    fallback: Literal["max_tokens", "none"] = "max_tokens"
+    ttft: OrNone[Positive] = None
+    time_per_prompt_token: NonNegative = 0.0
+    aging_window: Annotated[Count, Field(le=1_000_000)] = AGING_WINDOW
+
+
+class Plan(NamedTuple):
+    policy: Policy
+    options: Options  # with the defaults that suit the policy
+
+
+def plan_from(additional_config: Any) -> Plan:
+    given = additional_config.get(SECTION) if isinstance(additional_config, Mapping) else None
+    if not isinstance(given, Mapping) or not isinstance(given.get("policy"), str):
+        raise InputError(f"qba_gym.vllm.Scheduler needs a policy; add {_EXAMPLE}")
+    policy = policy_named(given["policy"])
+    saved = _saved_with(given["policy"]) if isinstance(policy, Agent) else {}
+    options = Options(**{"max_wait": default_max_wait(policy), **saved, **given})
+    if isinstance(policy, Deadline) and options.ttft is None:
+        raise InputError(f'deadline needs a limit on the time to first token; add "ttft": 5 to "{SECTION}"')
+    return Plan(policy, options)
+
+
+def default_max_wait(policy: Policy) -> float | None:
+    return None if isinstance(policy, _NEVER_STARVE) else MAX_WAIT
+
+
+def policy_named(text: str) -> Policy:
+    """A baseline, a shipped agent, an agent's folder, or `module:function` for a Priority."""
+    policy: Policy
+    if names.names_a_baseline(text):
+        policy = names.parse_baseline(text)
+    elif text in store.shipped_names() or (text and as_path(text).exists()):
+        policy = store.load(text)
+    elif re.fullmatch(r"[\w.]+:[\w.]+", text):
+        policy = _imported(text)
+    else:
+        known = [*(name for name, rule in names.BASELINES.items() if not rule.oracle), *store.shipped_names()]
+        raise InputError(f"{unknown('policy', text, known)}, or give an agent's folder or module:function")
+    if isinstance(policy, Baseline) and policy.oracle:
+        raise InputError(f"{text} is an oracle, which needs lengths that no server knows; choose another")
+    return policy
+
+
+def _imported(text: str) -> Baseline:
+    try:
+        found = pkgutil.resolve_name(text)
+    except (AttributeError, ImportError, ValueError) as error:
+        raise InputError(f"cannot import {text} ({error}); put its folder on PYTHONPATH") from None
+    return found if isinstance(found, Baseline) else Priority(found)
+
+
+def _saved_with(name: str) -> dict[str, Any]:
+    """An agent's observations mean what they did in training only under the same terms."""
+    cutoff, scenario = store.cutoff_of(name), store.trained_on(name)
+    saved = {} if cutoff is None else {"long_tokens": cutoff}
+    if scenario and scenario.objective.slo and scenario.objective.slo.ttft:
+        saved["ttft"] = scenario.objective.slo.ttft
+        saved["time_per_prompt_token"] = scenario.engine._time_per_prompt_token
+    if scenario and scenario.engine.max_wait:
+        saved["max_wait"] = scenario.engine.max_wait
+    return saved

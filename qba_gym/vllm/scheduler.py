@@ -1,0 +1,114 @@
+"""vLLM's scheduler, with its waiting queue replaced."""
+
+import inspect
+import time
+from collections.abc import Callable
+from typing import Any
+
+from qba_gym._errors import InputError, MissingExtraError
+from qba_gym.vllm.follower import Follower
+from qba_gym.vllm.log import log
+from qba_gym.vllm.plan import plan_from
+
+_REMEDY = "install vLLM 0.35, against which qba-gym is tested, or leave out --scheduler-cls"
+
+try:
+    from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+    from vllm.v1.core.sched.request_queue import RequestQueue
+
+    from qba_gym.vllm.waiting import Waiting
+except ImportError as error:
+    raise MissingExtraError(f"qba_gym.vllm.Scheduler cannot import vLLM ({error}); {_REMEDY}") from error
+
+# What is called or replaced only once requests come, with the arguments that it must begin with.
+_RELIED_ON = {
+    "schedule": (),
+    "_free_request": ("request",),
+    "kv_cache_manager.allocate_slots": ("request", "num_new_tokens", "num_new_computed_tokens"),
+    "kv_cache_manager.coordinator.find_longest_cache_hit": ("block_hashes", "max_cache_hit_length"),
+}
+
+
+class Scheduler(AsyncScheduler):
+    """Admits waiting requests in the order of the policy in `--additional-config`, and changes nothing else.
+
+    It is right with async scheduling off too. `clock` returns the time on the scale of vLLM's arrival times.
+    """
+
+    clock: Callable[[], float] = staticmethod(time.time)
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        plan = plan_from(self.vllm_config.additional_config)
+        _refuse_other_orders(self)
+        try:
+            _check_interface(self)
+            self._follower = Follower(plan, self, self._read_clock)
+            self._policy_queue = Waiting(self._follower)
+        except (AttributeError, TypeError) as error:
+            raise InputError(f"this vLLM's scheduler has changed ({error}); {_REMEDY}") from error
+        self.waiting: Any = _tallied(self._policy_queue, self)
+        _report_allocations(self.kv_cache_manager, self._follower)
+        log.info("qba-gym: admitting with %s", plan.options.model_dump_json())
+
+    @property
+    def ignored_hints(self) -> int:
+        """How many hints were not usable."""
+        return self._follower.predictor.ignored
+
+    def schedule(self, *arguments: Any, **keywords: Any) -> Any:
+        self._policy_queue.choose_again()
+        self._follower.open_batch()
+        output = super().schedule(*arguments, **keywords)
+        self._follower.close_batch()
+        return output
+
+    def _free_request(self, request: Any, *arguments: Any, **keywords: Any) -> Any:
+        self._follower.leave(request)
+        return super()._free_request(request, *arguments, **keywords)
+
+    def _read_clock(self) -> float:
+        """Read off the class, a plain function that replaced `clock` is not bound to the scheduler."""
+        return (vars(self).get("clock") or type(self).clock)()
+
+
+def _tallied(queue: Waiting, scheduler: Any) -> Any:
+    """Wrapped as vLLM's own queue is, if the server keeps statistics of waiting work."""
+    tally = getattr(scheduler, "queued_workload_tally", None)
+    return queue if tally is None else type(scheduler.waiting)(queue, tally)
+
+
+def _refuse_other_orders(scheduler: Any) -> None:
+    if scheduler.scheduler_config.policy != "fcfs":
+        raise InputError("--scheduling-policy and --scheduler-cls both set the order; remove one")
+    if getattr(scheduler, "cache_aware_window", 0):
+        raise InputError("--cache-aware-admission-window and --scheduler-cls both set the order; remove one")
+
+
+def _check_interface(scheduler: Any) -> None:
+    if not isinstance(scheduler.waiting, RequestQueue):
+        raise TypeError("its waiting queue is no RequestQueue")
+    for path, expected in _RELIED_ON.items():
+        found: Any = super(Scheduler, scheduler) if "." not in path else scheduler
+        for name in path.split("."):
+            found = getattr(found, name)
+        if tuple(inspect.signature(found).parameters)[: len(expected)] != expected:
+            raise TypeError(f"{path} takes other arguments")
+
+
+def _report_allocations(manager: Any, follower: Follower) -> None:
+    """vLLM keeps the batch that it is forming to itself, but asks for the blocks of each chunk in it."""
+    allocate = manager.allocate_slots
+
+    def allocate_slots(
+        request: Any, num_new_tokens: int, num_new_computed_tokens: int = 0, *others: Any, **keywords: Any
+    ) -> Any:
+        blocks = allocate(request, num_new_tokens, num_new_computed_tokens, *others, **keywords)
+        if blocks is None:
+            follower.refused(request)
+        else:
+            hits = num_new_computed_tokens + keywords.get("num_external_computed_tokens", 0)
+            follower.scheduled(request, num_new_tokens, hits)
+        return blocks
+
+    manager.allocate_slots = allocate_slots

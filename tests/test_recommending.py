@@ -1,0 +1,217 @@
+"""`recommend`, and what `capacity` says beside a rate."""
+
+import json
+import math
+import shlex
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import qba_gym
+from qba_gym.agents.store import SHIPPED
+from qba_gym.baselines import FCFS, HRRN, Deadline, Priority, ShortestPrompt
+from qba_gym.evaluation.capacity import searches
+from qba_gym.recommendation.traffic import parts_of
+from qba_gym.scenario import resolve
+from qba_gym.vllm.plan import plan_from
+from qba_gym.workloads.source import Source
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+ENGINE = {"server": "vllm", "kv_capacity": 100_000, "base_time": 0.02, "time_per_token": 1e-4}
+SLO = {"slo": {"ttft": 2, "tpot": 0.1}}
+
+
+def traffic(count=2400, burst=20, prompts=(200, 8000)):
+    """Bursts of prompts, of which one in seven is long."""
+    rng = np.random.default_rng(0)
+    gaps = rng.exponential(1, count) * np.where(np.arange(count) % burst, 0.05, burst)
+    prompt = np.where(rng.random(count) < 1 / 7, *prompts[::-1])
+    return pd.DataFrame(
+        {"arrival": gaps.cumsum(), "prompt_tokens": prompt, "response_tokens": rng.integers(2, 30, count)}
+    )
+
+
+def keywords(trace=None, objective=SLO, **workload):
+    trace = traffic() if trace is None else trace
+    return {
+        "engine": ENGINE,
+        "objective": objective,
+        "workload": {"trace": trace, "max_tokens": None, **workload},
+    }
+
+
+def options_in(flags):
+    words = shlex.split(flags)
+    return json.loads(words[words.index("--additional-config") + 1])
+
+
+@pytest.fixture(scope="module")
+def advice():
+    return qba_gym.recommend(**keywords())
+
+
+def test_the_recommended_rate_holds_under_its_flags_on_the_later_traffic(advice):
+    best, (policy, options) = advice.best, plan_from(options_in(advice.flags))
+    assert 0.5 < best.capacity.gain_low < best.capacity.gain < best.capacity.gain_high
+    assert best.capacity.gain == pytest.approx(best.capacity.rate / advice.current.capacity.rate - 1)
+    assert f"--max-num-batched-tokens {best.token_budget} --scheduler-cls qba_gym.vllm.Scheduler" in str(
+        advice
+    )
+
+    settings = keywords(split=(0.4, 1), requests=180, rate=best.capacity.rate)
+    settings["engine"] = ENGINE | {"token_budget": best.token_budget, "max_wait": options.max_wait}
+    runs = [
+        qba_gym.simulate(policy, seed, predictor={"enabled": False}, **settings) for seed in range(42, 50)
+    ]
+    assert (
+        0.9
+        <= np.mean([run.metrics["slo_attainment"] for run in runs])
+        == pytest.approx(best.capacity.attainment)
+    )
+    ttft = np.concatenate([run.requests["first_token"] - run.requests["arrival"] for run in runs])
+    assert (best.capacity.p99_ttft, best.capacity.max_ttft) == pytest.approx(np.quantile(ttft, [0.99, 1]))
+    assert best.capacity.missed_prompt == 40
+
+
+@pytest.mark.parametrize("workload", [{}, {"parts": (0.2, 0.3, 0.5)}, {"split": (0.5, 1)}, {"requests": 300}])
+def test_the_search_and_the_report_share_no_request(workload):
+    trace = traffic().assign(prompt_tokens=np.arange(1, 2401))
+    searched, reported = (
+        {prompt for seed in seeds for prompt in Source(scenario).draw(seed).prompt_tokens}
+        for scenario, seeds in parts_of(resolve(**keywords(trace, **workload)))
+    )
+    assert 2400 * workload.get("split", [0])[0] < min(searched) < max(searched) < min(reported)
+
+
+def test_a_rate_that_cannot_last_is_never_recommended():
+    """In an episode this short, every rate attains so loose a limit."""
+    settings = keywords(objective={"slo": {"ttft": 1000}}, requests=200)
+    assert qba_gym.capacity(FCFS(), **settings).rate == math.inf
+    for option in qba_gym.recommend("hrrn", **settings).options:
+        assert option.capacity.rate < option.capacity.saturation
+        assert option.capacity.binding == "throughput"
+
+
+def test_without_a_clear_gain_it_says_keep_fcfs():
+    advice = qba_gym.recommend(**keywords(traffic(prompts=(1000, 1000)), {"slo": {"latency": 4}}))
+    assert (advice.best.policy, "--scheduler-cls" in advice.flags) == ("fcfs", False)
+    assert str(advice).startswith("Keep FCFS")
+
+
+def test_an_slo_out_of_reach_gives_the_best_attainment_and_the_limit():
+    settings = keywords(traffic(burst=1), {"slo": {"ttft": 0.5, "tpot": 1}}, requests=400)
+    short = (settings["workload"]["trace"]["prompt_tokens"] == 200).mean()
+    found = qba_gym.capacity(FCFS(), **settings)
+    assert (found.rate, found.binding, found.attainment) == (None, "ttft", pytest.approx(short, abs=0.005))
+    assert f"The best within reach is {found.attainment:.1%}" in str(found)
+    advice = qba_gym.recommend("hrrn", **settings)
+    assert advice.best is advice.current
+    assert "nothing that was tried will do" in str(advice)
+
+
+def test_no_predictor_is_assumed_unless_one_is_given(advice):
+    assert options_in(advice.flags)["qba_gym"]["fallback"] == "none"
+    assert not advice.needs_hints
+    noisy = qba_gym.recommend("qba:k=3", predictor={"log_error": 0.5}, **keywords())
+    assert noisy.needs_hints
+    assert options_in(noisy.options[-1].flags) == {"qba_gym": {"policy": "qba:k=3", "long_tokens": 25}}
+
+
+def test_a_folders_name_stays_text_in_the_flags(tmp_path):
+    folder = shutil.copytree(SHIPPED / "ppo-vllm", tmp_path / "it's $(mine)")
+    option = qba_gym.recommend(folder, **keywords(traffic(600))).options[-1]
+    assert options_in(option.flags)["qba_gym"]["policy"] == str(folder)
+
+
+def test_it_warns_where_the_calibration_does_not_reach():
+    with pytest.warns(UserWarning, match="well outside the engine's calibration"):
+        advice = qba_gym.recommend(
+            "hrrn", scenario="vllm-rtx4090-llama31-8b", **keywords(traffic(600)) | {"engine": {}}
+        )
+    assert advice.best.capacity.interval_covers == ("traffic", "calibration")
+
+
+@pytest.mark.parametrize(
+    ("policies", "settings", "message"),
+    [
+        (None, {"objective": {}}, "needs an SLO"),
+        (None, keywords(traffic(200)), "takes 334 requests, and the trace has 200; give a longer log"),
+        (None, keywords(requests=2000), "lower workload.requests"),
+        ("oracle-sjf", {}, "is an oracle"),
+        ("shortest-predicted", {}, "needs predicted lengths"),
+        (Priority(len), {}, "module:function"),
+    ],
+)
+def test_bad_input_is_refused(policies, settings, message):
+    with pytest.raises(ValueError, match=message):
+        qba_gym.recommend(policies, **keywords() | settings)
+
+
+@pytest.mark.parametrize(
+    ("limits", "timeout", "binding"),
+    [
+        ({"ttft": 2, "tpot": 9}, None, "ttft"),
+        ({"ttft": 99, "tpot": 0.1}, None, "tpot"),
+        ({"ttft": 99}, 4, "timeout"),
+    ],
+)
+def test_capacity_names_the_limit_that_binds(limits, timeout, binding):
+    found = qba_gym.capacity(FCFS(), **keywords(objective={"slo": limits}, requests=400, timeout=timeout))
+    assert found.binding == binding
+    assert found.timed_out == pytest.approx(0.1 * bool(timeout), abs=0.01)
+
+
+def test_a_paired_gain_has_the_interval_that_leaving_out_each_workload_gives():
+    settings = {"engine": ENGINE, "objective": {"slo": {"ttft": 0.5}}, "workload": {"requests": 300}}
+    seeds = list(range(42, 54))
+    found = qba_gym.capacity(ShortestPrompt(), 0.9, seeds, against=FCFS(), **settings)
+    pairs = (searches([ShortestPrompt(), FCFS()], 0.9, {*seeds} - {seed}, settings) for seed in seeds)
+    jackknife = 2.2 * np.std([math.log(one.rate / other.rate) for one, other in pairs]) * math.sqrt(11)
+    assert math.log((1 + found.gain_high) / (1 + found.gain)) == pytest.approx(jackknife, rel=0.35)
+    same = qba_gym.capacity(HRRN(exponent=0), 0.9, seeds, against=FCFS(), **settings)
+    assert (same.gain_low, same.gain, same.gain_high) == (0, 0, 0)
+
+
+def test_urgency_lets_a_longer_prompt_go_first_only_when_it_is_about_to_be_late():
+    rows = pd.DataFrame(
+        {"arrival": [0, 0.01, 0.5], "prompt_tokens": [1, 15, 10], "response_tokens": [40, 2, 2]}
+    )
+    settings = {"engine": ENGINE | {"max_running": 1}, "workload": {"trace": rows}}
+    for urgency, limit, is_first in ((1, 1, False), (2, 1, True), (1.4, 1, False), (2, 2, False)):
+        run = qba_gym.simulate(Deadline(urgency=urgency), objective={"slo": {"ttft": limit}}, **settings)
+        assert run.requests["start"].is_monotonic_increasing == is_first
+
+
+def test_the_commands_fit_80_columns(cli, tmp_path):
+    traffic().to_csv(tmp_path / "traffic.csv", index=False)
+    resolve(engine=ENGINE, workload={"max_tokens": None, "timeout": 30}).save(tmp_path / "server.toml")
+    common = ["--scenario", "server.toml", "--trace", "traffic.csv", "--requests", 300]
+    printed = {
+        command: cli(command, *arguments, *common, "--objective", "slo.ttft=2,slo.tpot=0.1").stdout
+        for command, arguments in {
+            "recommend": ["deadline"],
+            "capacity": ["fcfs", "deadline:share=0.9,urgency=2"],
+            "evaluate": ["fcfs", "least-work:exponent=1", "--rate", 3],
+        }.items()
+    }
+    lines = [line for text in printed.values() for line in text.splitlines()]
+    assert [line for line in lines if len(line) > 80 and not line.startswith("vllm serve")] == []
+    assert all(word in printed["evaluate"] for word in ("mean TTFT", "per token", "meet SLO", "emptions"))
+    assert "full" not in printed["evaluate"]
+    assert all(
+        "binding" in printed[command] and "% [" in printed[command] for command in ("capacity", "recommend")
+    )
+
+    data = json.loads(cli("recommend", "deadline", *common, "--slo", "ttft=2,tpot=0.1", "--json").stdout)
+    assert data["flags"] in printed["recommend"]
+    assert [option["is_best"] for option in data["options"]][-1]
+
+
+def test_a_relative_interval_stops_at_minus_100_percent():
+    table = pd.DataFrame({"policy": ["a", "a", "b", "b"], "seed": [1, 2] * 2, "cost": [1.0, 100, 0.5, 0.5]})
+    row = qba_gym.compare(table, "a").iloc[-1]
+    assert (row["change_low"], row["change"]) == (-1, pytest.approx(0.5 / 50.5 - 1))
+    assert row["difference_low"] < -50.5

@@ -1,0 +1,87 @@
+"""vLLM's own scheduler with the plug-in, against `simulate`, request for request."""
+
+import os
+from collections import Counter
+
+import numpy as np
+import pytest
+from real_scheduler import RealServer
+from scenarios import random_vllm_scenario
+
+import qba_gym
+from qba_gym.scenario import resolve
+from qba_gym.vllm.plan import policy_named
+
+CASES = int(os.environ.get("VLLM_CASES", 120)) // 5
+POLICIES = [
+    *("fcfs", "psf", "qba:k=2,gamma=0.5", "aa:gamma=0.5", "hrrn", "deadline:share=0.9,urgency=2"),
+    *(
+        "least-work:cache_weight=1,fit_weight=4",
+        "shortest-prompt",
+        "shortest-predicted",
+        f"{__name__}:least_to_compute",
+    ),
+    *("ppo-k-vllm", "ppo-vllm", "ppo-full", "ppo-admit"),
+]
+
+
+def least_to_compute(waiting, now):
+    cached = waiting.cached_tokens if "cached_tokens" in waiting.dtype.names else 0
+    return waiting.wait - waiting.predicted_tokens - 0.1 * (waiting.prompt_tokens - cached)
+
+
+def random_case(seed, policy):
+    rng, keywords = np.random.default_rng([seed, 1]), random_vllm_scenario(seed, most_requests=120)
+    workload, engine = keywords["workload"], keywords["engine"]
+    if engine["prefix_caching"] and rng.random() < 0.4:  # only an evicted request can then find blocks
+        workload |= {"trace": workload["trace"].drop(columns="hash_ids"), "hash_tokens": None}
+    if __name__ in policy:  # a Priority sees the cache as it is now for only this many
+        workload["trace"] = workload["trace"][:64]
+    workload["long_tokens"] = float(workload["trace"]["response_tokens"].quantile(0.7))
+    engine |= {"max_wait": rng.choice([None, 0.4, 3.0]), "aging_window": rng.choice([8, 5000]).item()}
+    has_limit = "deadline" in policy or rng.random() < 0.3
+    predictors = [{"log_error": 0.5}, {"long_to_short": 0.2}, {"enabled": False}]
+    needs_lengths = "predicted" in policy or __name__ in policy
+    return resolve(
+        **keywords,
+        predictor=predictors[0 if needs_lengths else rng.choice(3, p=[0.5, 0.4, 0.1])],
+        objective={"slo": {"ttft": rng.choice([0.3, 2.0]).item()}} if has_limit else {},
+    )
+
+
+def options_for(policy, scenario):
+    engine, slo = scenario.engine, scenario.objective.slo
+    return {
+        "policy": policy,
+        "fallback": "none",
+        "long_tokens": scenario.workload.long_tokens,
+        "max_wait": engine.max_wait,
+        "aging_window": engine.aging_window,
+        "ttft": slo and slo.ttft,
+        "time_per_prompt_token": engine._time_per_prompt_token,
+    }
+
+
+def hints_of(requests, predictor):
+    if predictor.log_error:
+        return [{"predicted_tokens": tokens} for tokens in requests["predicted_tokens"]]
+    return [{"predicted_long": int(label)} for label in requests["predicted_long"] if predictor.enabled]
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_every_request_matches(policy):
+    seen = Counter()
+    for seed in range(CASES):
+        scenario = random_case(seed, policy)
+        run = qba_gym.simulate(policy_named(policy), scenario=scenario)
+        real = RealServer(scenario, options_for(policy, scenario), hints_of(run.requests, scenario.predictor))
+        times = run.requests[["start", "first_token", "finish"]]
+        np.testing.assert_allclose(real.run(), times, atol=1e-9, err_msg=f"case {seed}")
+        assert real.preemptions == run.metrics["preemptions"]
+        assert not real.scheduler._follower.has_failed
+
+        seen.update(name for name in ("preemptions", "timeouts", "prefix_hit_rate") if run.metrics.get(name))
+        seen["async"] += scenario.engine.async_scheduling
+        seen["reordered"] += not times["start"].dropna().is_monotonic_increasing
+    assert all(seen[name] for name in ("preemptions", "timeouts", "prefix_hit_rate", "async"))
+    assert (seen["reordered"] == 0) == (policy == "fcfs")
