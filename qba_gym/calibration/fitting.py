@@ -1,6 +1,5 @@
 """The search for the coefficients under which a simulation replays the measured logs."""
 
-import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from qba_gym.scenario import Engine
 
 # The search is bounded by work, not by the clock, so that it gives the same answer on every machine.
 _WORK, _MAX_EVALUATIONS, _POPULATION = 1.2e10, 18_000, 6
+_QUARTERS = 4
 _STEP_WIDTHS = (0.03, 0.01, 1e-3, 1e-4, 1e-7)
 # Where logs leave a choice, the plainer server wins: at the top of its range, each of these raises the error
 # by this share, and so does an overhead of 0.1 s.
@@ -28,6 +28,7 @@ class Solution(NamedTuple):
     point: np.ndarray
     logs: Sequence[Log]  # without their cold starts
     error: float
+    promising: Sequence[int]  # the quarters in which the global search did best
 
     @property
     def engine(self) -> Engine:
@@ -36,13 +37,15 @@ class Solution(NamedTuple):
 
 def solve(engine: Engine, logs: Sequence[Log], known: Collection[str]) -> Solution:
     """Logs say neither whether scheduling was async nor whether prompts began alike, so both are tried."""
-    best = _solve_one(engine, logs, known, 0)
+    best = _solve_one(engine, logs, known, 0, range(_QUARTERS))
+    quarters = best.promising
     if "async_scheduling" not in known:
         synchronous = engine.model_copy(update={"async_scheduling": False})
-        best = _clearly_better(_solve_one(synchronous, logs, known, 0), best)
+        best = _clearly_better(_solve_one(synchronous, logs, known, 0, quarters), best)
     # Which requests are evicted turns on the last few blocks, and a shared first block frees one for each.
     if engine.prefix_caching and any(replay.episode["preemptions"] for replay in best.problem.replays):
-        best = _clearly_better(_solve_one(best.problem.engine, logs, known, engine.block_size or 0), best)
+        sharing = _solve_one(best.problem.engine, logs, known, engine.block_size or 0, quarters)
+        best = _clearly_better(sharing, best)
     return best
 
 
@@ -50,12 +53,15 @@ def _clearly_better(rival: Solution, usual: Solution) -> Solution:
     return rival if rival.error * _MARGIN < usual.error else usual
 
 
-def _solve_one(engine: Engine, logs: Sequence[Log], known: Collection[str], shared_prefix: int) -> Solution:
+def _solve_one(
+    engine: Engine, logs: Sequence[Log], known: Collection[str], shared_prefix: int, quarters: Sequence[int]
+) -> Solution:
     """Scheduling makes the error jump about, so a global search comes first, and then a polish."""
     problem = Problem(engine, logs, known, shared_prefix)
     evaluations = int(min(_WORK / problem.work(), _MAX_EVALUATIONS)) // 3
-    searches = (_evolve(problem, box, evaluations // 6, "halton") for box in _boxes(problem))
-    rough = min(searches, key=lambda search: search.fun)
+    searches = {part: _evolve(problem, _box(problem, part), evaluations // 6, "halton") for part in quarters}
+    promising = sorted(searches, key=lambda part: searches[part].fun)[:2]
+    rough = searches[promising[0]]
     coefficients = problem.coefficients(rough.x)
     logs = [log.warmed(replay.times(coefficients)) for log, replay in zip(logs, problem.replays, strict=True)]
 
@@ -64,16 +70,16 @@ def _solve_one(engine: Engine, logs: Sequence[Log], known: Collection[str], shar
     steps = max(evaluations // 12 // (len(start) + 2), 4 * len(_STEP_WIDTHS))
     visited = _refine(problem.residuals, start, steps)
     errors = [_error(problem, point) for point in visited]
-    return Solution(problem, visited[np.argmin(errors)], logs, min(errors))
+    return Solution(problem, visited[np.argmin(errors)], logs, min(errors), promising)
 
 
-def _boxes(problem: Problem) -> list[list[tuple[float, float]]]:
+def _box(problem: Problem, quarter: int) -> list[tuple[float, float]]:
     """A full cache trades `base_time` for `time_per_kv_token`, with false optima along the way.
 
     So each quarter of that range is searched apart.
     """
-    quarters = itertools.pairwise(np.linspace(0, 1, 5))
-    return [[ends if name == "time_per_kv_token" else (0, 1) for name in problem.names] for ends in quarters]
+    ends = quarter / _QUARTERS, (quarter + 1) / _QUARTERS
+    return [ends if name == "time_per_kv_token" else (0, 1) for name in problem.names]
 
 
 def _evolve(
