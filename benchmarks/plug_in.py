@@ -16,14 +16,14 @@ from real_scheduler import ModelRunnerOutput, Request, SamplingParams, hasher_fo
 from qba_gym.scenario import Engine
 
 POLICIES = ["qba", "hrrn", "deadline", "ppo-k-vllm", "ppo-vllm"]
-WAITING, ROUNDS, STEPS = 1000, 60, 100
+WAITING, ROUNDS, STEPS = 1000, 100, 30
 
 
 class BusyServer:
     """A new request arrives for each that finishes, so that `running` run and WAITING wait."""
 
     def __init__(self, policy, running, longest_prompt, longest_response):
-        engine = Engine(server="vllm", max_running=running, kv_capacity=200_000, async_scheduling=False)
+        engine = Engine(server="vllm", max_running=running, kv_capacity=200_000)
         self.scheduler = scheduler_for(engine, policy and {"policy": policy, "ttft": 5, "max_wait": 1e6})
         self.scheduler.clock = lambda: self.now
         self.random, self.now, self.sent = np.random.default_rng(0), 0.0, 0
@@ -63,7 +63,7 @@ def step_time():
         [sum(server.step() for _ in range(STEPS)) / STEPS for server in servers.values()]
         for _ in range(ROUNDS)
     ]
-    own, *others = np.transpose(rounds[3:])
+    own, *others = np.transpose(rounds[10:])
     print(f"{'vLLM alone':12} {1e3 * np.median(own):.3f} ms a step")
     for policy, times in zip(POLICIES, others, strict=True):
         print(f"{policy:12} {1e3 * np.median(times - own):+.3f} ms, {np.median(times / own) - 1:+.1%}")

@@ -105,7 +105,7 @@ def test_hints_come_first_then_max_tokens_and_the_log_says_which(logged):
 def test_a_max_tokens_that_vllm_filled_in_is_no_prediction(logged):
     real = RealServer(QUEUE, {"policy": "psf", "long_tokens": 10})
     real.scheduler.max_model_len = 40 - 1 + 14 - 1  # all that request 1 could have asked for
-    real.step()
+    real.run()
     assert logged("without a prediction") == 1
 
 

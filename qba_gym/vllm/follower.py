@@ -51,13 +51,13 @@ class Follower:
         self._handles: dict[Any, int] = {}
         self._waiting: dict[int, Any] = {}  # oldest first
         self._prefill_left: dict[Any, int] = {}
-        self._decoding: set[Any] = set()
+        self.decoding: set[Any] = set()
         self._evicted: set[Any] = set()
         self._misfit: Any = None  # the last request that did not fit, until room is made or shared
         self._started = 0
 
         self._now: float | None = None  # while a batch is being formed
-        self._kv_at_opening = self._decodes = self._prefill_tokens = 0
+        self._kv_at_opening = self.decodes = self._prefill_tokens = 0
         self.status()  # fails now if vLLM has changed
 
     def knows(self, request: Any) -> bool:
@@ -84,7 +84,7 @@ class Follower:
         now = self._clock.now()
         self._chooser.before_batch(now, self._started)
         self._now, self._kv_at_opening = now, self._kv_used()
-        self._decodes = self._prefill_tokens = 0
+        self.decodes = self._prefill_tokens = 0
         self._queue.begin_batch(now)
 
     def close_batch(self) -> None:
@@ -103,11 +103,8 @@ class Follower:
             self._started += 1
 
     @_event
-    def scheduled(self, request: Any, tokens: int, hits: int) -> None:
-        """The open batch computes `tokens` of a request, after `hits` that it has just found cached."""
-        if request in self._decoding:
-            self._decodes += 1
-            return
+    def prefills(self, request: Any, tokens: int, hits: int) -> None:
+        """The open batch computes `tokens` of a prompt, after `hits` that it has just found cached."""
         self.start(request)
         if tokens == 0:  # it only loads KV from elsewhere
             return
@@ -116,7 +113,7 @@ class Follower:
         self._prefill_left[request] = request.num_tokens - request.num_computed_tokens - hits - tokens
         if self._prefill_left[request] <= 0:
             del self._prefill_left[request]
-            self._decoding.add(request)
+            self.decoding.add(request)
             if request in self._handles:
                 self._queue.prompt_done(self._handles[request])
 
@@ -149,9 +146,9 @@ class Follower:
         return handle
 
     def _stop_running(self, request: Any) -> bool:
-        if request not in self._decoding and request not in self._prefill_left:
+        if request not in self.decoding and request not in self._prefill_left:
             return False
-        self._decoding.discard(request)
+        self.decoding.discard(request)
         self._prefill_left.pop(request, None)
         self._misfit = None
         return True
@@ -164,9 +161,9 @@ class Follower:
             kv_safe=float(max(self._usable_blocks - self._watermark, 1) * size),
             kv_planned=kv_used,
             token_budget=self._scheduler.max_num_scheduled_tokens,
-            decode_tokens=self._decodes,
+            decode_tokens=self.decodes,
             prefill_tokens=self._prefill_tokens,
-            decoding=self._decodes,
+            decoding=self.decodes,
             running=len(self._scheduler.running),
             running_limit=self._running_limit,
             evicted=len(self._evicted),

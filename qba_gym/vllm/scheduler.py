@@ -98,17 +98,17 @@ def _check_interface(scheduler: Any) -> None:
 
 def _report_allocations(manager: Any, follower: Follower) -> None:
     """vLLM keeps the batch that it is forming to itself, but asks for the blocks of each chunk in it."""
-    allocate = manager.allocate_slots
+    allocate, decoding = manager.allocate_slots, follower.decoding
 
-    def allocate_slots(
-        request: Any, num_new_tokens: int, num_new_computed_tokens: int = 0, *others: Any, **keywords: Any
-    ) -> Any:
-        blocks = allocate(request, num_new_tokens, num_new_computed_tokens, *others, **keywords)
-        if blocks is None:
+    def allocate_slots(request: Any, num_new_tokens: int, *others: Any, **keywords: Any) -> Any:
+        blocks = allocate(request, num_new_tokens, *others, **keywords)
+        if request in decoding:  # nearly every call, so it is kept short
+            follower.decodes += blocks is not None
+        elif blocks is None:
             follower.refused(request)
         else:
-            hits = num_new_computed_tokens + keywords.get("num_external_computed_tokens", 0)
-            follower.scheduled(request, num_new_tokens, hits)
+            hits = others[0] if others else keywords.get("num_new_computed_tokens", 0)
+            follower.prefills(request, num_new_tokens, hits + keywords.get("num_external_computed_tokens", 0))
         return blocks
 
     manager.allocate_slots = allocate_slots
