@@ -70,7 +70,7 @@ def recommend(
         list[str] | None,
         typer.Argument(
             help="Those to try beside FCFS: baselines, shipped agents, an agent's folder, or module:function "
-            "for a Priority.  [default: every rule that suits the scenario]",
+            "for a Priority.  [default: the main rules that suit the scenario]",
             show_default=False,
         ),
     ] = None,

@@ -43,13 +43,7 @@ def print_table(
     rows, width, blocks = list(rows), max(Console().width, _NARROWEST), [list(range(labels))]
 
     def table_of(columns: Sequence[int]) -> Table:
-        table = Table(
-            box=box.SIMPLE_HEAD,
-            pad_edge=False,
-            show_edge=False,
-            collapse_padding=True,
-            show_header=any(header),
-        )
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
         for column in columns:
             table.add_column(Text(header[column]), **(_LABEL if column < labels else _FIGURE))
         for row in rows:

@@ -26,7 +26,7 @@ def recommend(
     """The order of admission and the token budget under which a vLLM server carries most at `objective.slo`.
 
     It searches on one part of the traffic, and reports on another. `policies` are those to try beside FCFS,
-    named as the plug-in names them. By default they are all the rules that suit the scenario.
+    named as the plug-in names them. By default they are the main rules that suit the scenario.
     """
     target, given = check_target(target), with_slo(resolve(**scenario))
     warn_if_rate_given(scenario, "recommend")
