@@ -329,6 +329,23 @@ def test_a_learner_that_starts_from_deadline_is_about_as_good_at_once(tmp_path, 
     assert cost["agent"] < 1.05 * cost["deadline"] < cost["shortest"]
 
 
+def test_a_copy_of_least_work_has_its_head_start_and_training_leaves_that_alone(tmp_path):
+    general = [line for line in MIXED.splitlines() if not line.startswith(("loads", "variants", "mix"))]
+    rule = qba_gym.baselines.LeastWork(head_start=8)
+    (tmp_path / "recipe.toml").write_text("\n".join([*general, 'start_from = "least-work:head_start=8"']))
+    settings = {"scenario": "paper", "workload": {"requests": 500, "rate": 45}}
+    agent = qba_gym.agents.train(tmp_path / "recipe.toml", out=tmp_path / "run", **settings)
+    rules = {"agent": agent, "rule": rule, "without": qba_gym.baselines.LeastWork(head_start=0)}
+    wait = qba_gym.evaluate(rules, range(1000, 1010), **settings).groupby("policy")["mean_wait"].mean()
+    assert abs(wait["agent"] - wait["rule"]) < abs(wait["without"] - wait["rule"]) / 4
+
+    trained = safetensors.numpy.load_file(tmp_path / "run/checkpoint.safetensors")
+    [biases] = (
+        values for name, values in trained.items() if name.endswith("actor.bias1") and "network" in name
+    )
+    assert biases[0] == 0 != biases[1]
+
+
 def test_the_trainer_warns_when_the_queue_is_nearly_empty(recipe, tmp_path):
     with pytest.warns(UserWarning, match="nearly empty"):
         qba_gym.agents.train(recipe, out=tmp_path / "idle", steps=128, workload={"rate": 3})

@@ -1,7 +1,6 @@
 """The SB3 policy that the trainer uses: an actor on the env's observation, and a critic."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,16 +10,9 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
 from qba_gym.agents import actor
-from qba_gym.agents.recipe import Startable
-from qba_gym.baselines import Deadline, LeastWork
 from qba_gym.envs.kinds import Kind
-from qba_gym.envs.observations import Observation
-from qba_gym.policies.actors import Weights
-from qba_gym.scheduling.ranked_rules import URGENT_SLACK
 
 _MIN_SPREAD = 0.02
-_SHARPNESS, _FAVOUR = 8.0, 2.0
-_CACHED_SLOPE = 0.85  # of −log(the share not cached) against the feature, for a prompt that is 90% cached
 
 
 class Policy(ActorCriticPolicy):
@@ -51,6 +43,7 @@ class Networks(nn.Module):
     ) -> None:
         super().__init__()
         self.kind, self.visible = kind, len(kind.observation_names)
+        self._hidden_layers = len(actor_layers)
         shapes = actor.weight_shapes(kind, actor_layers)
         self.actor = nn.ParameterDict(
             {name: _initial(name, shape, len(actor_layers)) for name, shape in shapes.items()}
@@ -95,68 +88,15 @@ class Networks(nn.Module):
             mean.copy_(values.mean(0))
             gain.copy_(torch.where(spread > 1e-6, 1 / spread.clamp(min=_MIN_SPREAD), 0))
 
-    @torch.no_grad()
-    def start_from(self, rule: Startable) -> None:
-        """Make the scorer a softened copy of this rule, whose log score is about linear in the features."""
-        names = self.kind.observation.feature_names
-        for name, slope in _log_slopes(rule, self.kind.observation).items():
-            if name in names and (gain := self.actor["candidate_gain"][names.index(name)].item()):
-                self.actor["direct_weight"][names.index(name)] = (
-                    _SHARPNESS * slope / (gain * actor.DIRECT_GAIN)
-                )
-        if isinstance(rule, Deadline):
-            late = names.index("late")
-            self._add_step(0, late, at=0.5, steepness=4, height=-6)
-            if rule.urgency != 1:
-                self._add_step(1, late, at=-URGENT_SLACK, steepness=8, height=math.log(rule.urgency))
-
-    @torch.no_grad()
-    def favour(self, action: Sequence[int]) -> None:
-        """Make this the likeliest value of each control, whatever the observation."""
-        last_bias = self.actor[f"bias{sum(name.startswith('bias') for name in self.actor) - 1}"]
-        firsts = np.cumsum([0, *self.kind.action_sizes[:-1]])
-        last_bias[firsts + action] = _FAVOUR
-
-    def _add_step(self, unit: int, feature: int, at: float, steepness: float, height: float) -> None:
-        """A step in the log score is not linear, so one unit of each layer is set aside to carry it."""
-        weights = self.actor
-        layers = sum(name.startswith("bias") for name in weights)
-        narrowest = min(len(weights[f"bias{layer}"]) for layer in range(layers - 1))
-        if unit >= narrowest or not (gain := weights["candidate_gain"][feature].item()):
-            return
-        for name in ("candidate_weight", *(f"weight{layer}" for layer in range(layers - 1))):
-            weights[name][:, unit] = 0
-        weights["candidate_weight"][feature, unit] = steepness / gain
-        weights["bias0"][unit] = steepness * (weights["candidate_mean"][feature] - at)
-        for layer in range(1, layers - 1):
-            weights[f"weight{layer}"][unit, unit] = 4
-        weights[f"weight{layers - 1}"][unit, 0] = _SHARPNESS * height / 2
-
-    @torch.no_grad()
-    def load_actor(self, weights: Weights) -> None:
-        for name, weight in weights.items():
-            self.actor[name].copy_(torch.tensor(weight))
+    def fix_units(self, units: Sequence[int]) -> None:
+        """Let nothing be learned on the way into these units of the actor's hidden layers."""
+        hidden = (f"{part}{layer}" for part in ("weight", "bias") for layer in range(self._hidden_layers))
+        for name in ("candidate_weight", *hidden) if units else ():
+            self.actor[name].register_hook(lambda gradient: gradient.index_fill(-1, torch.tensor(units), 0))
 
     def export(self) -> actor.Actor:
         weights = {name: weight.detach().numpy().copy() for name, weight in self.actor.items()}
         return actor.Actor(weights, self.kind)
-
-
-def _log_slopes(rule: Startable, observation: Observation) -> dict[str, float]:
-    """For LeastWork they leave out its head start, and hold for responses shorter than their prompts."""
-    if isinstance(rule, Deadline):
-        return {"prompt": -observation.prompt_spread}
-    work, cache, fit = 0.0, 0.0, 1.0
-    if isinstance(rule, LeastWork):
-        work, cache, fit = rule.work_exponent, rule.cache_weight, rule.fit_weight
-    return {
-        "wait": observation.wait_spread,
-        "prompt": -(rule.exponent + work) * observation.prompt_spread,
-        "predicted_long": math.log(rule.long_weight),
-        "predicted_tokens": -work * observation.prompt_spread,
-        "fits": math.log(fit) / (2 if observation.low < 0 else 1),  # over the distance from no to yes
-        "cached": cache * rule.exponent * _CACHED_SLOPE,
-    }
 
 
 def _initial(name: str, shape: tuple[int, ...], last_layer: int) -> nn.Parameter:

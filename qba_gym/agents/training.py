@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import filelock
 import numpy as np
@@ -18,22 +18,20 @@ from qba_gym._errors import InputError
 from qba_gym._files import PathLike, as_path, check_new, read_json
 from qba_gym._progress import progress_bar
 from qba_gym.agents import run_folder, store
-from qba_gym.agents.actor import Actor, weight_shapes
+from qba_gym.agents.first_policy import first_policy
 from qba_gym.agents.hindsight_env import HindsightVecEnv, ScaledRolloutBuffer
 from qba_gym.agents.mixed_env import MixedVecEnv
-from qba_gym.agents.networks import Policy
+from qba_gym.agents.networks import Networks, Policy
 from qba_gym.agents.recipe import BEST, PPO, Recipe, read_recipe
 from qba_gym.agents.run_folder import Progress
 from qba_gym.agents.validation import Validator
 from qba_gym.agents.variants import at_loads, variants_of
 from qba_gym.agents.vec_env import SchedulingVecEnv
-from qba_gym.baselines import QBA
 from qba_gym.baselines.base import Baseline
-from qba_gym.baselines.names import parse_baseline, settings_of
+from qba_gym.baselines.names import parse_baseline
 from qba_gym.benchmark.bars import quick_bar_of
 from qba_gym.engine.metrics import HIGHER_IS_BETTER, check_metric
-from qba_gym.envs.kinds import Kind, kind_of
-from qba_gym.policies.actors import Weights
+from qba_gym.envs.kinds import kind_of
 from qba_gym.policies.agent import Agent
 from qba_gym.scenario import Scenario, as_plain_data, resolve
 from qba_gym.workloads.source import Source
@@ -109,28 +107,11 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _first_weights(recipe: Recipe, kind: Kind) -> Weights:
-    if recipe.start_from is None or recipe._first_rule:
-        return {}
-    agent, shapes = store.load(recipe.start_from), weight_shapes(kind, recipe.ppo.actor_layers)
-    if not (
-        isinstance(agent.policy, Actor)
-        and (agent.env_id, agent.env_kwargs) == (recipe.env_id, recipe.env)
-        and {name: weight.shape for name, weight in agent.policy.weights.items()} == shapes
-    ):
-        raise InputError(
-            f"start_from needs an agent of this trainer with the recipe's env_id, [env] and actor_layers; "
-            f"copy those from the agent.json of {recipe.start_from}"
-        )
-    return agent.policy.weights
-
-
 class _Trainer(BaseCallback):
     def __init__(self, recipe: Recipe, given: Sequence[Source], folder: Path) -> None:
         super().__init__()
         self.recipe, self.folder, self.progress = recipe, folder, Progress()
         ppo, kind = recipe.ppo, kind_of(recipe.env_id, recipe.env)
-        self._first_weights = _first_weights(recipe, kind)
         sources, rules = list[Source](), list[Baseline]()
         for index, source in enumerate(given):
             check_metric(recipe.metric, source.scenario)
@@ -139,10 +120,7 @@ class _Trainer(BaseCallback):
             sources += [at_loads(each, recipe.loads) for each in (source, *variants)]
             rule = quick_bar_of(source) if recipe.reference == BEST else parse_baseline(recipe.reference)
             rules += [rule] * (1 + recipe.variants)
-        first = recipe._first_rule
-        self._first_rule = rules[0] if first == BEST else first and parse_baseline(first)
-        if isinstance(self._first_rule, QBA):
-            self._first_action = kind.action_for({"rule": "QBA", **settings_of(self._first_rule)})
+        self._first_policy = first_policy(recipe, kind, given[0], rules[0])
         self.description: dict[str, Any] = {
             "env_id": recipe.env_id,
             "env_kwargs": recipe.env,
@@ -190,7 +168,8 @@ class _Trainer(BaseCallback):
             **buffer,
         )
         self.ppo.set_logger(Logger(None, []))
-        self.networks: Any = self.ppo.policy.mlp_extractor
+        self.networks = cast(Networks, self.ppo.policy.mlp_extractor)
+        self.networks.fix_units(self._first_policy.fixed_units)
 
     @property
     def share_done(self) -> float:
@@ -222,16 +201,10 @@ class _Trainer(BaseCallback):
             self.ppo.learn(2**62, self)
 
     def _initialise(self) -> None:
-        def set_first_policy() -> None:
-            if isinstance(self._first_rule, QBA):
-                self.networks.favour(self._first_action)
-            elif self._first_rule:
-                self.networks.start_from(self._first_rule)
-            self.networks.load_actor(self._first_weights)
-
-        set_first_policy()  # once to sample the states that it visits, and again in the scales found there
+        # Once to sample the states that it visits, and again in the scales found there.
+        self._first_policy.write(self.networks.actor)
         self.networks.standardise_inputs(self._sample_observations())
-        set_first_policy()
+        self._first_policy.write(self.networks.actor)
 
     def _sample_observations(self) -> np.ndarray:
         observations: list[Any] = [self.env.reset()]

@@ -25,9 +25,7 @@ def variants_of(source: Source, count: int, seed: int, needs_labels: bool) -> It
     scenario, random = source.scenario, np.random.default_rng(seed)
     if count == 0:
         return
-    if scenario.workload.concurrency:
-        raise InputError("a closed loop sets its own rate; remove variants from the recipe")
-    load = _mean_rate(source) / _saturation(scenario)
+    load = _rate_to_vary(source, "variants") / _saturation(scenario)
     for index in range(count):
         variant = resolve(scenario, engine=_server_like(scenario.engine, random))
         variant = resolve(variant, workload={"rate": load * _saturation(variant)})
@@ -41,19 +39,24 @@ def at_loads(source: Source, loads: tuple[float, float] | None) -> Source:
     """With each episode's rate drawn between these multiples of the source's own."""
     if loads is None:
         return source
-    if source.scenario.workload.concurrency:
-        raise InputError("a closed loop sets its own rate; remove loads from the recipe")
-    rate = _mean_rate(source)
+    rate = _rate_to_vary(source, "loads")
     return source.at_rate([rate * load for load in loads])
 
 
-def _mean_rate(source: Source) -> float:
+def mean_rate(source: Source) -> float:
+    """In requests a second, or 0 where it is not set ahead: in a closed loop, or if all arrive at once."""
     if rate := source.scenario.workload.rate:
         return float(np.mean(rate))
     span = np.mean([source.draw(seed).arrival[-1] for seed in _SAMPLE_SEEDS])
-    if span == 0:
+    return float(source.episode_length / span) if span and not source.scenario.workload.concurrency else 0.0
+
+
+def _rate_to_vary(source: Source, setting: str) -> float:
+    if source.scenario.workload.concurrency:
+        raise InputError(f"a closed loop sets its own rate; remove {setting} from the recipe")
+    if not (rate := mean_rate(source)):
         raise InputError("the requests all arrive at once, so their rate cannot be varied; set workload.rate")
-    return float(source.episode_length / span)
+    return rate
 
 
 def _server_like(engine: Engine, random: np.random.Generator) -> dict[str, Any]:

@@ -33,7 +33,7 @@ FEATURES = ("present", "predicted_long", "wait", "prompt", "predicted_tokens", "
 
 # A candidate's wait and prompt are logarithms over these, so that rules such as wait / prompt are linear.
 WAIT_SPREAD, LENGTH_SPREAD = 2.5, 1.0
-_WAIT_FLOOR, _WAIT_CENTRE = 0.01, 1.5
+_WAIT_FLOOR, WAIT_CENTRE = 0.01, 1.5
 _BACKLOG_REQUESTS = 64  # the youngest of each class, so that a long queue takes no longer
 _CLASS_COLUMNS, _BATCH_COLUMN, _FIRST_SLOT_COLUMN = len(_PER_CLASS), len(NAMES), len(CONTEXT)
 _FEATURE_COUNT = len(FEATURES)
@@ -82,7 +82,7 @@ def observe_candidates(queue: Queue, status: Status, now: float, candidates: Arr
         if candidates[slot] != NOBODY:
             wait = now - entry.arrival
             out[first], out[first + 1] = 1.0, entry.predicted_class
-            out[first + 2] = (np.log(wait / gap + _WAIT_FLOOR) - _WAIT_CENTRE) / WAIT_SPREAD
+            out[first + 2] = (np.log(wait / gap + _WAIT_FLOOR) - WAIT_CENTRE) / WAIT_SPREAD
             out[first + 3] = (np.log(entry.prompt) - state.log_prompt) / LENGTH_SPREAD
             out[first + 4] = _prediction(state, entry, SHORT)
             out[first + 5] = 1.0 if would_fit(status, entry.prompt, status.first_tokens) else -1.0
@@ -161,7 +161,7 @@ def _clip(values: Array) -> None:
 
 def waits_from(features: np.ndarray) -> np.ndarray:
     """In mean gaps."""
-    waits = np.exp(features * WAIT_SPREAD + _WAIT_CENTRE) - _WAIT_FLOOR
+    waits = np.exp(features * WAIT_SPREAD + WAIT_CENTRE) - _WAIT_FLOOR
     return np.where(waits > 1e-5 * _WAIT_FLOOR, waits, 0)  # less is float32's rounding
 
 
