@@ -11,7 +11,7 @@ import pytest
 
 import qba_gym
 from qba_gym.agents.store import SHIPPED
-from qba_gym.baselines import FCFS, HRRN, Deadline, Priority, ShortestPrompt
+from qba_gym.baselines import FCFS, HRRN, QBA, Deadline, Priority, ShortestPrompt, names
 from qba_gym.evaluation.capacity import searches
 from qba_gym.recommendation.traffic import parts_of
 from qba_gym.scenario import resolve
@@ -118,6 +118,11 @@ def test_no_predictor_is_assumed_unless_one_is_given(advice):
     noisy = qba_gym.recommend("qba:k=3", predictor={"log_error": 0.5}, **keywords())
     assert noisy.needs_hints
     assert options_in(noisy.options[-1].flags) == {"qba_gym": {"policy": "qba:k=3", "long_tokens": 25}}
+
+
+@pytest.mark.parametrize("rule", [QBA(k=1_000_000), HRRN(exponent=1.23456789), HRRN(exponent=2.0)])
+def test_a_rules_text_reads_back_as_that_rule(rule):
+    assert names.parse_baseline(names.text_of(rule)) == rule
 
 
 def test_a_folders_name_stays_text_in_the_flags(tmp_path):

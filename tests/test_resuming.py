@@ -144,6 +144,20 @@ def test_a_checkpoint_that_was_altered_is_refused(tmp_path, part):
         qba_gym.agents.train(out=path.parent, resume=True)
 
 
+def test_training_does_not_resume_on_other_prefixes(tmp_path):
+    def save(hash_ids):
+        rows = {"timestamp": range(60), "input_length": 40, "output_length": 9, "hash_ids": hash_ids}
+        pd.DataFrame(rows).to_json(tmp_path / "log.jsonl", orient="records", lines=True)
+
+    save([[1]] * 60)
+    workload = {"trace": tmp_path / "log.jsonl", "requests": 20, "arrival_cv2": 1}
+    settings = {"workload": workload, "engine": {"server": "vllm"}}
+    qba_gym.agents.train(FIXTURES / "v1/recipe.toml", out=tmp_path / "run", steps=1, **settings)
+    save([[row] for row in range(60)])
+    with pytest.raises(ValueError, match=r"log\.jsonl has changed"):
+        qba_gym.agents.train(out=tmp_path / "run", resume=True)
+
+
 def test_a_copy_of_an_env_has_the_same_requests_or_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(windows, "LARGE_BYTES", 0)
     log(60).to_csv(tmp_path / "log.csv", index=False)

@@ -62,17 +62,17 @@ def with_settings(baseline: Any, settings: Mapping[str, Any]) -> Baseline:
 
 def label_of(baseline: Baseline) -> str:
     """A short name for tables, with the settings that are not the default."""
-    changed = _changed_settings(baseline)
+    changed = [f"{key}={value:g}" for key, value in _changed_settings(baseline).items()]
     return type(baseline).__name__ + (f"({', '.join(changed)})" if changed else "")
 
 
 def text_of(baseline: Baseline) -> str:
     """What `parse_baseline` reads back."""
     [name] = (name for name, known in BASELINES.items() if type(known) is type(baseline))
-    changed = _changed_settings(baseline)
+    changed = [f"{key}={value}".removesuffix(".0") for key, value in _changed_settings(baseline).items()]
     return name + (f":{','.join(changed)}" if changed else "")
 
 
-def _changed_settings(baseline: Baseline) -> list[str]:
+def _changed_settings(baseline: Baseline) -> dict[str, Any]:
     defaults = settings_of(type(baseline)())
-    return [f"{key}={value:g}" for key, value in settings_of(baseline).items() if value != defaults[key]]
+    return {key: value for key, value in settings_of(baseline).items() if value != defaults[key]}

@@ -22,7 +22,7 @@ BARS: dict[str, Baseline] = {
     "chat": LeastWork(work_exponent=0.375, exponent=0.5, long_weight=1, head_start=0.5, fit_weight=1.5),
     "code": Deadline(share=0.95, urgency=3),
     "long-context": LeastWork(
-        work_exponent=0.25, exponent=0.75, long_weight=1.6, head_start=2, cache_weight=1
+        work_exponent=0.25, exponent=0.75, long_weight=1.6, head_start=1, cache_weight=1, fit_weight=2
     ),
 }
 

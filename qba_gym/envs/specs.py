@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from qba_gym.baselines.names import BASELINES, settings_of
+from qba_gym.baselines.names import BASELINES, text_of
 
 
 class PlainSpec:
@@ -41,8 +41,6 @@ def _plain(key: str, value: Any) -> Any:
         return value.item()
     if isinstance(value, enum.Enum):
         return value.value
-    for name, baseline in BASELINES.items():
-        if type(value) is type(baseline):  # JSON would keep its settings and lose its class
-            settings = ",".join(f"{setting}={number}" for setting, number in settings_of(value).items())
-            return f"{name}:{settings}".rstrip(":")
+    if type(value) in map(type, BASELINES.values()):  # JSON would keep its settings and lose its class
+        return text_of(value)
     return value

@@ -11,7 +11,7 @@ from qba_gym.evaluation.capacity import LastingSearch, check_target, warn_if_rat
 from qba_gym.evaluation.load_curve import LOWEST, LoadCurve
 from qba_gym.evaluation.preflight import check_runnable
 from qba_gym.recommendation.advice import Option, Recommendation
-from qba_gym.recommendation.setups import BUDGETS, Setup, default_policies, variants_of
+from qba_gym.recommendation.setups import BUDGETS, Setup, default_policies, policies_to_try
 from qba_gym.recommendation.traffic import Part, parts_of
 from qba_gym.scenario import resolve
 from qba_gym.workloads.source import Source
@@ -33,7 +33,7 @@ def recommend(
     searched, reported = parts_of(given)
     is_list = isinstance(policies, Iterable) and not isinstance(policies, str | os.PathLike)
     listed = default_policies(searched.scenario) if policies is None else policies if is_list else [policies]
-    rivals = {name: policy for each in listed for name, policy in variants_of(each) if policy != FCFS()}
+    rivals = {name: policy for each in listed for name, policy in policies_to_try(each) if policy != FCFS()}
     with warnings.catch_warnings(action="ignore"):
         for part in (searched, reported):
             check_runnable(rivals.values(), Source(part.scenario), part.seeds)

@@ -72,7 +72,7 @@ def default_policies(scenario: Scenario) -> list[str]:
     return ["deadline"] * bool(slo and slo.ttft) + by_length + ["qba", "psf"] * scenario.predictor.enabled
 
 
-def variants_of(given: Any) -> Iterator[tuple[str, Policy]]:
+def policies_to_try(given: Any) -> Iterator[tuple[str, Policy]]:
     """Each with the name that the plug-in reads."""
     if isinstance(given, Baseline) and type(given) in map(type, names.BASELINES.values()):
         texts = [names.text_of(given)]

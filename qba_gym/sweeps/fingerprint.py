@@ -67,7 +67,10 @@ def fingerprint_of(value: Any) -> str:
 
 
 def trace_fingerprint(source: Source) -> str | None:
-    return fingerprint_of(_columns_in_use(source)) if source.windows else None
+    if not source.windows:
+        return None
+    columns, prefixes = _columns_in_use(source), source.prefixes.names
+    return fingerprint_of([columns, prefixes] if len(prefixes) else columns)
 
 
 def _describe(value: Any) -> Any:

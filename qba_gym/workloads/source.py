@@ -58,6 +58,8 @@ class Source:
 
     def typical_cutoff(self, seeds: Iterable[int] = VALIDATION_SEEDS[:5]) -> float:
         """One cutoff between short and long for all episodes, since a live server has no episodes."""
+        if (fixed := self.scenario.workload.long_tokens) is not None:
+            return fixed
         responses = np.concatenate([self.draw(seed).response_tokens for seed in seeds])
         return float(long_cutoff(self.scenario.workload, responses))
 
