@@ -22,7 +22,7 @@ COLUMNS = {
     "long_p99_wait": "long P99",
     "max_wait": "max wait",
     "p99_latency": "P99 latency",
-    "kv_overflow_rate": "KV full",
+    "kv_overflow_rate": "KV overflow",
 }
 AGENTS = ["ppo-k", "ppo-k-gamma", "ppo-full", "ppo-robust", "ppo-admit", "ppo-admit-fair"]
 ERRORS = [(0, 0), (0.4, 0), (0, 0.4), (0.2, 0.2)]
@@ -210,9 +210,10 @@ def main(trace="azure2023-conv"):
         "Held-out Azure windows": markdown(comparison(*held_out)[0]),
     }
     header = (
-        "# Results\n\nWritten by `python agents/results.py`; [the manual](../docs/results.md) "
-        "discusses them. Means over seeds 42–141, in seconds, with the default objective. "
-        "Brackets hold paired 95% intervals. Short and long are the true classes, and KV full is "
+        "# Results\n\nWritten by `python agents/results.py`; "
+        "[the manual](../docs/benchmark.md#on-the-papers-scenario) discusses them. "
+        "Means over seeds 42–141, in seconds, with the default objective. "
+        "Brackets hold paired 95% intervals. Short and long are the true classes, and KV overflow is "
         "the share of batches that end at or over capacity.\n"
     )
     (HERE / "results.md").write_text(

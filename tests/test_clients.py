@@ -76,7 +76,7 @@ def test_tables_count_dropped_requests(cli):
         "max_model_len=900",
     )
     assert done.returncode == 0, done.stderr
-    assert {"timed", "rejected"} <= set(done.stdout.split())
+    assert {"time-", "outs", "rejected"} <= set(done.stdout.split())
 
 
 @settings(max_examples=60)

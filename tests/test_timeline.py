@@ -29,13 +29,13 @@ def test_bars_and_marks_are_the_runs_own():
         times = requests[["arrival", "start", "first_token", "finish"]].to_numpy().T
         for step, phase in enumerate(["waiting", "prefill", "decode"]):
             np.testing.assert_array_equal(bars(axis, phase)[1:], times[step : step + 2])
-        rows, begins, ends = bars(axis, "evicted")
+        rows, begins, ends = bars(axis, "preempted")
         evicted = np.bincount(rows, ends - begins, len(requests))
         np.testing.assert_allclose(evicted, requests["time_evicted"], atol=1e-9)
         assert all(time == times[1, int(row)] for time, row in marks(axis, "promotion"))
         assert axis.get_xlim()[0] <= times.min() < times.max() < axis.get_xlim()[1]
-        assert "evictions" not in axis.get_xlabel()
-    for label, metric in (("promotion", "promotions"), ("eviction", "preemptions")):
+        assert "preemptions" not in axis.get_xlabel()
+    for label, metric in (("promotion", "promotions"), ("preemption", "preemptions")):
         assert sum(len(marks(axis, label)) for axis in figure.axes) == run.metrics[metric] > 0
         assert label in [text.get_text() for text in figure.legends[0].texts]
 
@@ -70,7 +70,7 @@ def test_it_says_when_evictions_are_missing():
         QBA(), workload=SMALL, engine={"kv_overflow": "preempt", "kv_capacity": 4700, "kv_safety": 1}
     )
     assert run.metrics["preemptions"] > 100
-    assert "first 100 evictions are shown" in run.plot_timeline().axes[-1].get_xlabel()
+    assert "first 100 preemptions are shown" in run.plot_timeline().axes[-1].get_xlabel()
 
 
 def test_one_request_with_an_odd_name_draws():
@@ -102,5 +102,5 @@ def test_the_command_saves_and_keeps_an_existing_file(cli, tmp_path):
     assert (tmp_path / "t.svg").read_text() == "mine"
     assert cli(*command, "--overwrite", "--span", "0,9").returncode == 0
     longest = qba_gym.simulate(QBA(k=3), 7, workload={"requests": 50}).metrics["max_wait"]
-    for text in ("PSF", "QBA(k=3)", f"longest wait here: {longest:.3g} s"):
+    for text in ("PSF", "QBA(k=3)", f"max wait here: {longest:.3g} s"):
         assert text in (tmp_path / "t.svg").read_text()

@@ -30,6 +30,8 @@ class ServingEnv(SchedulingEnv):
     - `k_values`, `gamma_values`: the grids.
     - `step_on`: "batch" (default) makes a step one batch. "choice" holds the action until `hold`
       (default 4) more requests have started, both classes wait and admission is possible.
+    - `observation`: "bounded" (default) or "scale_free", whose 28 values are centred and suit any server.
+    - `reference`: a baseline or its name. The reward is then what the step saved against that rule.
     - `render_mode`: "ansi" or "rgb_array".
 
     `reset(seed=s)` seeds a stream of training workloads; `reset(options={"workload_seed": 42})` picks one.

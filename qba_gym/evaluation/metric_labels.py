@@ -2,7 +2,7 @@
 
 from qba_gym.engine.metrics import HIGHER_IS_BETTER
 
-_STATISTICS = {"mean": "Mean", "p50": "Median", "p90": "P90", "p99": "P99", "max": "Longest"}
+_STATISTICS = {"mean": "Mean", "p50": "Median", "p90": "P90", "p99": "P99", "max": "Max"}
 _TIMES = {
     "wait": "wait",
     "ttft": "time to first token",
@@ -22,8 +22,8 @@ AXIS_LABELS = {
     "throughput": "Throughput (tokens/s)",
     "utilization": "Token budget used (share)",
     "kv_peak": "Peak KV in use (tokens)",
-    "kv_overflow_rate": "Batches with a full KV cache (share)",
-    "preemptions": "Evictions (per episode)",
+    "kv_overflow_rate": "KV overflow (share of batches)",
+    "preemptions": "Preemptions (per episode)",
     "promotions": "Promotions (per episode)",
     "batches": "Batches (per episode)",
     "prefix_hit_rate": "Prompt tokens found in the cache (share)",

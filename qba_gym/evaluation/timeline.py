@@ -73,7 +73,7 @@ def draw_timeline(histories: Sequence["History"], names: Sequence[str], span: Sp
         top.annotate(
             wrapped(name, 32), (0.5, 1), (0, 20), "axes fraction", "offset points", ha="center", weight="bold"
         )
-        unrecorded = f"\nOnly the run's first {len(history.evictions):,} evictions are shown"
+        unrecorded = f"\nOnly the run's first {len(history.evictions):,} preemptions are shown"
         bottom.set_xlabel("Time (s)" + ("" if history.has_every_eviction else unrecorded))
     keys = {artist.get_label(): artist for axis in axes for artist in (*axis.collections, *axis.lines)}
     figure.legend(
@@ -134,8 +134,8 @@ def _draw_panel(axis: Axes, history: "History", present: np.ndarray, per_row: in
     evictions = history.evictions[np.isin(history.evictions["request"], shown)]
     if len(evictions):
         evicted_rows, evicted_at = np.searchsorted(shown, evictions["request"]), evictions["evicted_at"]
-        _draw_bars(axis, evicted_rows, evicted_at, evictions["resumed_at"], _EVICTED, "evicted")
-        axis.plot(evicted_at, evicted_rows, "kx", markersize=3, markeredgewidth=0.6, label="eviction")
+        _draw_bars(axis, evicted_rows, evicted_at, evictions["resumed_at"], _EVICTED, "preempted")
+        axis.plot(evicted_at, evicted_rows, "kx", markersize=3, markeredgewidth=0.6, label="preemption")
     if (dropped := requests["outcome"] != FINISHED).any():
         axis.plot(requests["finish"][dropped], rows[dropped], "k>", markersize=4, label="dropped")
     if (promoted := requests["promoted"]).any():
@@ -150,7 +150,7 @@ def _draw_panel(axis: Axes, history: "History", present: np.ndarray, per_row: in
     axis.ticklabel_format(axis="x", useOffset=False)
     longest = (history.requests["start"][present] - history.requests["arrival"][present]).max()
     seconds = f"{longest:,.0f}" if longest >= 100 else f"{longest:.3g}"
-    axis.set_title(f"longest wait here: {seconds} s", fontsize=9)
+    axis.set_title(f"max wait here: {seconds} s", fontsize=9)
 
 
 def _draw_bars(
