@@ -151,11 +151,10 @@ def main(lengths=None):
         **{f"Held out: {name}": markdown(job.result()) for name, job in outside.items()},
         "The paper's scenario": markdown(on_paper.result()),
     }
-    counts = ", ".join(f"{len(runs(f'specialist-{task}'))} on `{task}`" for task in BARS)
     heading = (
         "# The benchmark's results\n\n`python agents/benchmark.py` writes this page, and "
-        f"[the manual](../docs/benchmark.md) explains it. The specialists' training seeds number {counts}. "
-        "Other recipes have three. On the paper's scenario the specialist is `ppo-admit`.\n"
+        "[the manual](../docs/benchmark.md) explains it. Every recipe was trained with three seeds. "
+        "On the paper's scenario the specialist is `ppo-admit`.\n"
     )
     (HERE / "benchmark.md").write_text(
         "\n".join([heading, *(f"## {title}\n\n{text}" for title, text in sections.items())])
