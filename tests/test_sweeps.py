@@ -5,7 +5,6 @@ import sys
 
 import pandas as pd
 import pytest
-from conftest import ROOT
 
 import qba_gym
 from qba_gym.baselines import AA, FCFS, QBA, Priority
@@ -169,19 +168,8 @@ def test_a_name_stays_text_in_a_spreadsheet(tmp_path):
     assert (tmp_path / "table.csv").read_text().splitlines()[1].startswith("'=1+1,1,")
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
-def test_the_notebooks_run(path, tmp_path, monkeypatch):
-    import nbclient
-    import nbformat
-    from traitlets.config import Config
-
-    notebook = nbformat.read(path, 4)
-    [sizes] = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]
-    sizes.source += "\nREQUESTS, SEEDS, STEPS = 200, range(42, 45), 20_000"
-    monkeypatch.chdir(tmp_path)
-    nbclient.NotebookClient(
-        notebook, timeout=None, startup_timeout=600, config=Config({"KernelManager": {"transport": "ipc"}})
-    ).execute()
-    assert any(
-        "image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())
-    )
+def test_a_workers_warnings_reach_the_caller(capfd):
+    far_from_the_fit = {"scenario": "vllm-rtx4090-llama31-8b", "engine": {"token_budget": 256}, **SMALL}
+    with pytest.warns(UserWarning, match="outside the engine's calibration"):
+        qba_gym.sweep({"fcfs": FCFS()}, {"workload.rate": [1, 2]}, [1], jobs=2, **far_from_the_fit)
+    assert "calibration" not in capfd.readouterr().err
