@@ -1,7 +1,9 @@
 """A scenario: the workload, predictor, engine and objective that every entry point shares."""
 
 import functools
+import numbers
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -23,7 +25,7 @@ PRESETS = Path(__file__).with_name("presets")
 _TRACE_KEYS = "split", "parts", "token_scale", "columns", "time_unit", "day_first", "decimal", "hash_tokens"
 _GENERATOR_KEYS = ["arrival_cv2", "drift"]
 
-MAX_CACHED_BLOCKS = 10_000_000
+MAX_KV_TOKENS, MAX_CACHED_BLOCKS = 10**12, 10_000_000
 # The paper's own settings, at the values that hold on vLLM, and vLLM's own, at its defaults on a GPU.
 _PAPER_ONLY = {"decode_block": 1, "kv_safety": 1.0, "kv_packing": 1.0, "kv_overflow": "preempt"}
 _VLLM_ONLY = {
@@ -138,7 +140,7 @@ class Engine(Settings):
     server: Literal["paper", "vllm"] = "paper"
     token_budget: Count = 128
     decode_block: Count = 8
-    kv_capacity: Annotated[Whole, Field(ge=1, le=10**12)] = 8192
+    kv_capacity: Annotated[Whole, Field(ge=1, le=MAX_KV_TOKENS)] = 8192
     kv_safety: Annotated[Share, Field(gt=0)] = 0.7
     kv_packing: Annotated[Real, Field(ge=0.5, le=2)] = 1.0
     max_running: OrNone[Count] = None
@@ -322,11 +324,26 @@ def _inherited(section: Settings, settings: Mapping[str, Any]) -> dict[str, Any]
     if not isinstance(section, Engine):
         return dict(section)
     kept = dict(section, fit=_fit_under(section, settings))
+    if section.fit and section.server == "vllm" and "server" not in settings:
+        return kept | _giving_way(section, settings)
     if settings.get("server", section.server) == section.server:
         return kept
     defaults = dict(Engine(server=section.server))
     own = (*_PAPER_ONLY, *_VLLM_ONLY)
     return {key: value for key, value in kept.items() if key not in own and value != defaults[key]}
+
+
+def _giving_way(fitted: Engine, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A calibrated engine takes any setting of the paper's server, which version 0.1 calibrated."""
+    if own := [key for key, value in _PAPER_ONLY.items() if settings.get(key, value) != value]:
+        warnings.warn(
+            f"{own[0]} is a setting of the paper's server, so the calibrated timing is run on that one",
+            stacklevel=4,
+        )
+        return {"server": "paper", **dict.fromkeys(_VLLM_ONLY)}
+    budget = settings.get("token_budget")
+    is_below = isinstance(budget, numbers.Integral) and 0 < int(budget) < fitted._running_limit
+    return {"max_running": budget} if is_below else {}
 
 
 def _fit_under(engine: Engine, settings: Mapping[str, Any]) -> Fit | None:

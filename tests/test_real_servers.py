@@ -11,6 +11,7 @@ from scenarios import trace_of
 import qba_gym
 from qba_gym.baselines import FCFS, QBA
 from qba_gym.calibration import fitting
+from qba_gym.scenario import resolve
 
 TINY_CACHE = {"kv_overflow": "preempt", "kv_capacity": 100, "kv_safety": 1.0, "decode_block": 1}
 LIMITS = {"token_budget": 512, "max_running": 24, "kv_capacity": 9000}
@@ -180,3 +181,26 @@ def test_capacity_says_when_there_is_no_such_rate(limit, rate, statement):
     )
     assert found.rate == rate
     assert str(found).startswith(statement)
+
+
+def test_a_calibrated_scenario_still_takes_the_settings_of_the_papers_server():
+    fitted = resolve("vllm-rtx4090-llama31-8b")
+    with pytest.warns(UserWarning, match="kv_safety is a setting of the paper's server"):
+        engine = resolve(fitted, engine={"kv_safety": 0.98}).engine
+    assert (engine.server, engine.kv_safety, engine.kv_overflow, engine.decode_block) == (
+        "paper",
+        0.98,
+        "preempt",
+        1,
+    )
+    assert (engine.token_budget, engine.time_per_token) == (2048, fitted.engine.time_per_token)
+    small = resolve(fitted, engine={"token_budget": 64}).engine
+    assert (small.server, small.max_running) == ("vllm", 64)
+
+
+def test_calibration_names_what_its_engine_got_wrong(simulated_log):
+    busy = simulated_log.assign(arrival=0.0)
+    with pytest.raises(ValueError, match="nothing to fit"):
+        qba_gym.calibrate(busy, **LIMITS, engine=KNOWN | {"request_overhead": 0}, concurrency=0)
+    with pytest.raises(ValueError, match="give the max_model_len"):
+        qba_gym.calibrate(simulated_log, **LIMITS, engine={"max_model_len": 20})

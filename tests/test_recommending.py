@@ -220,3 +220,8 @@ def test_a_relative_interval_stops_at_minus_100_percent():
     row = qba_gym.compare(table, "a").iloc[-1]
     assert (row["change_low"], row["change"]) == (-1, pytest.approx(0.5 / 50.5 - 1))
     assert row["difference_low"] < -50.5
+
+
+def test_a_class_is_no_priority_function():
+    with pytest.raises(ValueError, match="is a class"):
+        plan_from({"qba_gym": {"policy": "qba_gym.baselines:HRRN"}})

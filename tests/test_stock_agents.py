@@ -7,6 +7,7 @@ import sys
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from conftest import ROOT
@@ -23,6 +24,7 @@ from qba_gym.agents import make_vec_env, store
 from qba_gym.baselines import HRRN, QBA
 from qba_gym.envs import FlatAction
 from qba_gym.sweeps.fingerprint import fingerprint_of
+from qba_gym.vllm.plan import plan_from
 
 SERVING, ADMISSION = "QBAServing-v0", "QBAAdmission-v0"
 SMALL = {"workload": {"requests": 80, "rate": 100}}
@@ -248,3 +250,13 @@ def test_the_callback_fails_before_training_unless_it_is_told_how_the_model_acts
     model.learn(32, callback=told)
     with pytest.raises(ValueError, match="every"):
         agents.validation_callback(0)
+
+
+def test_the_plug_in_takes_an_agents_terms_even_if_its_scenario_cannot_be_saved(tmp_path):
+    trace = pd.DataFrame({"arrival": range(20), "prompt_tokens": 9, "response_tokens": 9})
+    engine, objective = {"max_wait": 10, "aging_window": 200}, {"slo": {"ttft": 2}}
+    env = gym.make("QBATuneK-v0", workload={"trace": trace}, engine=engine, objective=objective)
+    qba_gym.agents.save(PPO("MlpPolicy", env), tmp_path / "mine")
+    options = plan_from({"qba_gym": {"policy": str(tmp_path / "mine")}}).options
+    assert (options.ttft, options.max_wait, options.aging_window) == (2, 10, 200)
+    assert options.time_per_prompt_token == pytest.approx((0.003 + 64 * 2e-5) / 128)

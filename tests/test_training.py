@@ -5,6 +5,7 @@ import subprocess
 import sys
 import warnings
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -17,7 +18,9 @@ from qba_gym.agents import training
 from qba_gym.agents.hindsight_env import HindsightVecEnv
 from qba_gym.agents.networks import Networks
 from qba_gym.agents.recipe import read_recipe
+from qba_gym.agents.variants import _server_like
 from qba_gym.baselines import QBA
+from qba_gym.scenario import resolve
 
 TINY = """
 steps = 2048
@@ -351,3 +354,35 @@ def test_the_trainer_warns_when_the_queue_is_nearly_empty(recipe, tmp_path):
         qba_gym.agents.train(recipe, out=tmp_path / "idle", steps=128, workload={"rate": 3})
     with warnings.catch_warnings(action="error"):
         qba_gym.agents.train(recipe, out=tmp_path / "busy", steps=128)
+
+
+def test_without_a_recipe_the_function_keeps_the_released_env_and_the_command_takes_tune_k(cli, tmp_path):
+    agent = qba_gym.agents.train(out=tmp_path / "plain", steps=1, **SMALL)
+    env = gym.make("QBAServing-v0", controls=["k"], step_on="choice")
+    assert agent.make_env().action_space == env.action_space
+    assert env.action_space.contains(agent.predict(env.reset(seed=0)[0])[0])
+
+    options = ["--steps", 1, "--requests", 150, "--rate", 60]
+    assert cli("train", "--out", "tune-k", *options).returncode == 0
+    named = qba_gym.agents.train("tune-k", out=tmp_path / "named", steps=1, **SMALL)
+    assert named.env_kwargs == qba_gym.agents.load("tune-k").env_kwargs
+    assert named.env_kwargs["observation"] == "scale_free"
+    assert [cli("train", "--out", out, "--resume", *options).returncode for out in ("plain", "tune-k")] == [
+        0,
+        0,
+    ]
+
+
+def test_an_agent_whose_env_the_first_release_lacks_is_version_2(recipe, tmp_path):
+    recipe.write_text(f'env_id = "QBAAdmission-v0"\nenv.step_on = "choice"\n{TINY}')
+    qba_gym.agents.train(recipe, out=tmp_path / "run", steps=1)
+    assert json.loads((tmp_path / "run/agent.json").read_text())["format_version"] == 2
+
+
+@pytest.mark.parametrize("caching", [False, True])
+def test_variants_of_the_largest_cache_stay_within_the_limit(caching):
+    largest = 16 * 10**7 if caching else 10**12
+    engine = {"server": "vllm", "kv_capacity": largest, "prefix_caching": caching}
+    random = np.random.default_rng(0)
+    sizes = [_server_like(resolve(engine=engine).engine, random)["kv_capacity"] for _ in range(8)]
+    assert min(sizes) < max(sizes) == largest

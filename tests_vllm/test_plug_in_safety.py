@@ -116,7 +116,7 @@ def test_a_max_tokens_that_vllm_filled_in_is_no_prediction(logged):
 def test_junk_hints_are_ignored_and_counted(name, junk, logged):
     real = RealServer(QUEUE, {"policy": "shortest-predicted"}, [{name: junk}] * 8)
     assert order_of(real) == SHORTEST_FIRST
-    assert (real.scheduler.ignored_hints, logged("ignored so far")) == (8, 1)
+    assert (real.scheduler._follower.predictor.ignored, logged("ignored so far")) == (8, 1)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from qba_gym._errors import InputError
 from qba_gym._files import PathLike, as_path, check_new, writing
 from qba_gym._layers import layers_of
 from qba_gym.agents import store
+from qba_gym.agents.terms import terms_of
 from qba_gym.envs.kinds import SERVING, Kind, check_env_id, kind_of
 from qba_gym.policies import sb3_models
 from qba_gym.policies.actors import ACTIVATIONS, StockActor
@@ -145,7 +146,7 @@ def _env_of(venv: Any, env_id: str | None, keywords: Any) -> tuple[Kind, dict[st
 
 
 def _described(scenario: Scenario) -> dict[str, Any]:
-    entries: dict[str, Any] = {}
+    entries: dict[str, Any] = {"terms": terms_of(scenario)}
     with contextlib.suppress(InputError):  # a DataFrame trace or a predictor function
         entries["scenario"] = as_plain_data(scenario)
     with contextlib.suppress(InputError), warnings.catch_warnings(action="ignore"):  # its trace may be gone

@@ -18,12 +18,7 @@ FORMAT_VERSION = 1
 BEST = "best"  # as a reference: the fixed rule that does best in each scenario
 Startable = HRRN | LeastWork | Deadline
 _MAX_SCENARIOS = 256
-# The largest k holds a long request back for as long as the agent likes.
-_ENV_WITHOUT_A_RECIPE = {
-    "controls": ["k"],
-    "observation": "scale_free",
-    "k_values": [1, 2, 4, 8, 14, 30, 1000],
-}
+TUNE_K_RECIPE = Path(__file__).with_name("tune-k.toml")
 
 Layers = Annotated[list[Annotated[Count, Field(le=4096)]], Field(min_length=1, max_length=16)]
 
@@ -109,12 +104,14 @@ class Recipe(Settings):
 
 
 def read_recipe(
-    path: PathLike | None, changes: Mapping[str, Any], keywords: Mapping[str, Any], run_version: int = 2
+    path: PathLike | None, changes: Mapping[str, Any], keywords: Mapping[str, Any]
 ) -> tuple[Recipe, Scenario]:
     """A recipe and its scenario, with a caller's changes to each."""
-    recipe, scenario = Recipe() if run_version == 1 else Recipe(env=_ENV_WITHOUT_A_RECIPE), resolve()
+    recipe, scenario = Recipe(), resolve()
     if path is not None:
         path = as_path(path)
+        if str(path) == TUNE_K_RECIPE.stem and not path.is_file():
+            path = TUNE_K_RECIPE
         data = read_toml(path)
         check_version(data, FORMAT_VERSION, path)
         data.pop("format_version", None)

@@ -43,13 +43,12 @@ def write_settings(folder: Path, recipe: Recipe, sources: Sequence[Source]) -> N
     write_file(folder / SETTINGS, json.dumps(stored, indent=2) + "\n")
 
 
-def read_settings(folder: Path) -> tuple[Recipe, Scenario, int]:
-    """With the run's format version."""
+def read_settings(folder: Path) -> tuple[Recipe, Scenario]:
     path = folder / SETTINGS
     stored = read_json(path)
     check_version(stored, FORMAT_VERSION, path)
     try:
-        return Recipe(**stored["recipe"]), resolve(**stored["scenario"]), stored.get("format_version", 1)
+        return Recipe(**stored["recipe"]), resolve(**stored["scenario"])
     except (KeyError, TypeError, InputError) as error:
         raise InputError(f"{path} is damaged ({error}); restore it, or train into a new folder") from None
 

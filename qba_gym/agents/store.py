@@ -15,7 +15,8 @@ from qba_gym._checks import real_number, unknown
 from qba_gym._errors import InputError
 from qba_gym._files import PathLike, as_path, check_version, read_json, write_file
 from qba_gym.agents.actor import Actor, weight_shapes
-from qba_gym.envs.kinds import TUNE_K, kind_of
+from qba_gym.agents.terms import terms_of
+from qba_gym.envs.kinds import SERVING, TUNE_K, kind_of
 from qba_gym.policies.actors import GreedyActor, StockActor
 from qba_gym.policies.agent import Agent
 from qba_gym.scenario import Scenario, resolve
@@ -69,7 +70,16 @@ def trained_on(name: PathLike) -> Scenario | None:
         return None
 
 
-def cutoff_of(name: PathLike) -> float | None:
+def served_with(name: PathLike) -> dict[str, Any]:
+    """The plug-in's settings under which an agent's observations mean what they did in training."""
+    scenario, cutoff = trained_on(name), _cutoff_of(name)
+    terms = read_json(_folder_of(name) / DESCRIPTION).get("terms", terms_of(scenario) if scenario else {})
+    if not isinstance(terms, dict):
+        raise InputError(f"terms in the {DESCRIPTION} of {name} is damaged; restore it from a copy")
+    return terms | ({} if cutoff is None else {"long_tokens": cutoff})
+
+
+def _cutoff_of(name: PathLike) -> float | None:
     """The response length above which its training called a request long, if that is on record."""
     if (saved := read_json(_folder_of(name) / DESCRIPTION).get("long_tokens")) is not None:
         return real_number(f"long_tokens in the {DESCRIPTION} of {name}", saved, 0, 1e12)
@@ -105,7 +115,9 @@ def save(folder: Path, actor: GreedyActor, description: Mapping[str, Any]) -> No
 
 
 def _is_later_env(description: Mapping[str, Any]) -> bool:
-    return description["env_id"] == TUNE_K or "observation" in description["env_kwargs"]
+    env_id = description["env_id"]
+    later_options = {"observation", "reference", "candidates"} | (set() if env_id == SERVING else {"step_on"})
+    return env_id == TUNE_K or bool(later_options & set(description["env_kwargs"]))
 
 
 def _weights_name(checksum: str) -> str:

@@ -22,8 +22,9 @@ from qba_gym.agents.first_policy import first_policy
 from qba_gym.agents.hindsight_env import HindsightVecEnv, ScaledRolloutBuffer
 from qba_gym.agents.mixed_env import MixedVecEnv
 from qba_gym.agents.networks import Networks, Policy
-from qba_gym.agents.recipe import BEST, PPO, Recipe, read_recipe
+from qba_gym.agents.recipe import BEST, PPO, TUNE_K_RECIPE, Recipe, read_recipe
 from qba_gym.agents.run_folder import Progress
+from qba_gym.agents.terms import shared_terms
 from qba_gym.agents.validation import Validator
 from qba_gym.agents.variants import at_loads, variants_of
 from qba_gym.agents.vec_env import SchedulingVecEnv
@@ -57,9 +58,10 @@ def train_run(
     elif not (folder / run_folder.SETTINGS).is_file():
         raise InputError(f"{folder} holds no training run to resume; start one without resume")
     else:
-        recipe, scenario, version = run_folder.read_settings(folder)
+        recipe, scenario = run_folder.read_settings(folder)
         if recipe_path or changes or keywords:
-            _check_same(folder, (recipe, scenario), read_recipe(recipe_path, changes, keywords, version))
+            paths = [recipe_path] if recipe_path else [None, TUNE_K_RECIPE]  # the function's or the command's
+            _check_same(folder, (recipe, scenario), [read_recipe(path, changes, keywords) for path in paths])
 
     on_scenario(scenario)
     sources = [Source(each) for each in (scenario, *(resolve(**data) for data in recipe.mix))]
@@ -89,8 +91,8 @@ def _check_unused(folder: Path) -> None:
     check_new(folder / run_folder.SETTINGS)
 
 
-def _check_same(folder: Path, stored: tuple[Recipe, Scenario], given: tuple[Recipe, Scenario]) -> None:
-    if (stored[0], as_plain_data(stored[1])) != (given[0], as_plain_data(given[1])):
+def _check_same(folder: Path, stored: tuple[Recipe, Scenario], meant: list[tuple[Recipe, Scenario]]) -> None:
+    if (stored[0], as_plain_data(stored[1])) not in [(each[0], as_plain_data(each[1])) for each in meant]:
         raise InputError(
             f"the run in {folder} was started with other settings; to resume it, give only its folder"
         )
@@ -127,6 +129,7 @@ class _Trainer(BaseCallback):
             "actor_layers": ppo.actor_layers,
             **({} if recipe.mix else {"scenario": as_plain_data(sources[0].scenario)}),
             "long_tokens": sources[0].typical_cutoff(),
+            "terms": shared_terms([source.scenario for source in given]),
             "seed": recipe.seed,
         }
         self.validator = Validator(recipe, sources, rules, kind)

@@ -9,7 +9,7 @@ import numpy as np
 from qba_gym._errors import InputError
 from qba_gym.baselines import FCFS
 from qba_gym.evaluation.saturation import flooded_source, saturation_rate
-from qba_gym.scenario import Engine, Predictor, Scenario, resolve
+from qba_gym.scenario import MAX_CACHED_BLOCKS, MAX_KV_TOKENS, Engine, Predictor, Scenario, resolve
 from qba_gym.workloads.requests import TRAINING_SEEDS
 from qba_gym.workloads.source import Source
 
@@ -65,6 +65,8 @@ def _server_like(engine: Engine, random: np.random.Generator) -> dict[str, Any]:
     timing = {name: getattr(engine, name) * 2 ** random.uniform(-1, 1) for name in times}
     if engine.server != "vllm":  # its other settings are the paper's, and not knobs
         return timing
+    most = MAX_CACHED_BLOCKS * (engine.block_size or 1) if engine.prefix_caching else MAX_KV_TOKENS
+    kv_capacity = min(kv_capacity, most)
     return timing | {
         "kv_capacity": round(max(kv_capacity, (engine.max_model_len or 0) + 2 * (engine.block_size or 0))),
         "token_budget": random.choice(_BUDGETS).item(),

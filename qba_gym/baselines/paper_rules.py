@@ -8,7 +8,7 @@ from qba_gym._checks import check_gamma, check_k
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.binding import BoundBaseline, look_inside
 from qba_gym.baselines.picking import BoundAging, BoundRanking
-from qba_gym.scheduling.state import AGING_RULES, DEFAULT_GAMMA, DEFAULT_K, PAPER_RULES, Setting
+from qba_gym.scheduling.state import AGING_RULES, DEFAULT_GAMMA, DEFAULT_K, PAPER_RULE_CODES, Setting
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class PaperRule(Baseline):
         return BoundBaseline(env, {"rule": self._rule, **dataclasses.asdict(self)})
 
     def _setting(self) -> Setting:
-        return Setting(PAPER_RULES[self._rule], **dataclasses.asdict(self))
+        return Setting(PAPER_RULE_CODES[self._rule], **dataclasses.asdict(self))
 
 
 @dataclass(frozen=True)

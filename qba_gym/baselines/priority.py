@@ -20,8 +20,8 @@ class Priority(Baseline):
     """Before each admission, `fn(waiting, now)` scores the queue. The oldest of the highest goes next.
 
     `waiting` is a read-only record array, oldest first, with `id`, `arrival`, `wait`, `prompt_tokens`,
-    `predicted_long` and `predicted_tokens`. `oracle=True` adds `response_tokens` and `true_long`, and marks
-    the policy as an oracle in tables.
+    `predicted_long`, `predicted_tokens` and, with prefix caching, `cached_tokens`. `oracle=True` adds
+    `response_tokens` and `true_long`, and marks the policy as an oracle in tables.
     """
 
     fn: Callable[[Any, float], Any]

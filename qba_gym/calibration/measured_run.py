@@ -10,17 +10,16 @@ from matplotlib.figure import Figure
 
 from qba_gym._checks import real_number, whole_number
 from qba_gym._errors import InputError
-from qba_gym._fit_record import COEFFICIENTS, Fit
+from qba_gym._fit_record import Fit
 from qba_gym.calibration.fitting import Solution, solve
 from qba_gym.calibration.logs import Log, read_log
 from qba_gym.calibration.replay import Replay
 from qba_gym.calibration.scores import Replayed, draw, score
 from qba_gym.calibration.uncertainty import Uncertainty
-from qba_gym.scenario import MAX_CACHED_BLOCKS, Engine, Scenario, given_settings, resolve
+from qba_gym.scenario import MAX_CACHED_BLOCKS, MAX_KV_TOKENS, Engine, Scenario, given_settings, resolve
 from qba_gym.workloads.traces.reading import Options
 
 _MIN_FITTED, _MAX_FITTED, _MAX_LOGS = 10, 2000, 40
-_UNLIMITED_KV = 10**12
 _POOR_FIT = {"mean_ttft": 0.2, "mean_tpot": 0.1, "mean_latency": 0.1}
 
 
@@ -122,14 +121,12 @@ def _replayed(engine: Engine, log: Log, shared_prefix: int, fitted: int) -> Repl
 def _server(token_budget: int, max_running: int, kv_capacity: int | None, known: Mapping[str, Any]) -> Engine:
     if fixed := {"server", "token_budget", "max_running", "kv_capacity", "fit"} & {*known}:
         raise InputError(f"calibrate sets {min(fixed)} itself or by its own argument; remove it from engine")
-    if {*COEFFICIENTS} <= {*known}:
-        raise InputError("engine sets every coefficient, which leaves nothing to fit; remove some")
     budget = whole_number("token_budget", token_budget, 1, 10**9)
     limits: dict[str, Any] = {
         "server": "vllm",
         "token_budget": budget,
         "max_running": min(whole_number("max_running", max_running, 1, 10**9), budget),
-        "kv_capacity": _UNLIMITED_KV if kv_capacity is None else kv_capacity,
+        "kv_capacity": MAX_KV_TOKENS if kv_capacity is None else kv_capacity,
     }
     uncached = Engine(**limits, **{**known, "prefix_caching": False})
     can_cache = uncached.kv_capacity // (uncached.block_size or 1) <= MAX_CACHED_BLOCKS

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from qba_gym._errors import InputError
 from qba_gym.calibration.logs import LATENCY, TIMES, TPOT, TTFT, Log
 from qba_gym.calibration.replay import Replay
 from qba_gym.scenario import Engine
@@ -23,8 +24,10 @@ class Problem:
         self, engine: Engine, logs: Sequence[Log], known: Collection[str], shared_prefix: int
     ) -> None:
         bounds = {name: ends for name, ends in _plausible_bounds(engine, logs).items() if name not in known}
+        if not bounds:
+            raise InputError("engine sets every coefficient, which leaves nothing to fit; remove some")
         self.names = list(bounds)
-        self._low, self._high = np.array(list(bounds.values()), float).reshape(-1, 2).T
+        self._low, self._high = np.array(list(bounds.values()), float).T
         self.engine, self.shared_prefix = engine, shared_prefix
         self.replays = [Replay(engine, log, shared_prefix) for log in logs]
         self._groups = [_Groups(log) for log in logs]
@@ -37,10 +40,6 @@ class Problem:
 
     def coefficients(self, point: np.ndarray) -> dict[str, float]:
         return dict(zip(self.names, (self._low + point * (self._high - self._low)).tolist(), strict=True))
-
-    def point(self, coefficients: dict[str, float]) -> np.ndarray:
-        values = np.array([coefficients[name] for name in self.names])
-        return np.clip((values - self._low) / (self._high - self._low), 0, 1)
 
     def residuals(self, point: np.ndarray) -> np.ndarray:
         """The log of simulated over measured, for each group and time."""

@@ -18,9 +18,10 @@ class Replay:
         requests = log.requests
         longest = int((requests.prompt_tokens + requests.response_tokens).max())
         if engine._longest_request and longest > engine._longest_request:
+            limit = "max_model_len" if engine.max_model_len else "kv_capacity"
             raise InputError(
                 f"{log.name} has a request of {longest:,} tokens, which can never fit in "
-                f"{engine._longest_request:,}; give the kv_capacity that the server logged"
+                f"{engine._longest_request:,}; give the {limit} that the server logged"
             )
         if log.clients:  # the engine sets the later ones as clients become free
             requests = requests._replace(arrival=np.zeros(len(requests.arrival)))

@@ -140,7 +140,7 @@ def tune(
 @with_scenario
 def train(
     recipe: Annotated[
-        Path | None, typer.Argument(help="A TOML recipe.  [default: the agent sets QBA's k]")
+        Path | None, typer.Argument(help="A TOML recipe.  [default: tune-k, which learns QBA's k]")
     ] = None,
     out: Annotated[
         Path | None, typer.Option(help="A new folder for the run.  [default: runs/<date and time>]")
@@ -170,8 +170,10 @@ def train(
         raise InputError("--resume needs the run's folder; add --out FOLDER")
     out = as_path(out or Path("runs") / time.strftime("%Y%m%d-%H%M%S"))
     agents._require_train_extra()
+    from qba_gym.agents.recipe import TUNE_K_RECIPE
     from qba_gym.agents.training import train_run
 
+    recipe = recipe or (None if resume else TUNE_K_RECIPE)
     changes = {"seed": seed, "steps": steps, "minutes": minutes, "metric": metric}
     try:
         train_run(recipe, out, resume, changes, keywords, lambda scenario: say_scenario([scenario]))

@@ -25,7 +25,7 @@ class View:
 
     All have `id`, `arrival`, `wait`, `prompt_tokens`, `predicted_long` and `predicted_tokens` (NaN without
     a numeric predictor). Started requests add `start` and `first_token` (NaN until it comes). Only finished
-    ones have `finish`, `response_tokens` and `true_long`.
+    ones have `finish`, `response_tokens` and `true_long`. Prefix caching gives waiting ones `cached_tokens`.
     """
 
     time: float

@@ -9,7 +9,7 @@ import numpy as np
 
 from qba_gym._checks import check_gamma, check_k, unknown
 from qba_gym._errors import InputError
-from qba_gym.scheduling.state import DEFAULT_GAMMA, DEFAULT_K, PAPER_RULES, Setting
+from qba_gym.scheduling.state import DEFAULT_GAMMA, DEFAULT_K, PAPER_RULE_CODES, Setting
 
 CONTROLS = ("rule", "k", "gamma")
 K_VALUES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 14)
@@ -18,8 +18,8 @@ MAX_ACTIONS = 100_000
 
 
 def _check_rule(rule: Any) -> str:
-    if not isinstance(rule, str) or rule.upper() not in PAPER_RULES:
-        raise InputError(unknown("rule", rule, PAPER_RULES))
+    if not isinstance(rule, str) or rule.upper() not in PAPER_RULE_CODES:
+        raise InputError(unknown("rule", rule, PAPER_RULE_CODES))
     return rule.upper()
 
 
@@ -50,7 +50,7 @@ class Controls:
                 )
         self.names = tuple(name for name in CONTROLS if name in controls)
         grids = {
-            "rule": list(PAPER_RULES),
+            "rule": list(PAPER_RULE_CODES),
             "k": _listed("k_values", k_values),
             "gamma": _listed("gamma_values", gamma_values),
         }
@@ -62,12 +62,12 @@ class Controls:
             name: tuple(map(_CHECKS[name], grids[name] if name in controls else [held[name]]))
             for name in CONTROLS
         }
-        self.initial = Setting(PAPER_RULES[_check_rule(held["rule"])], held["k"], held["gamma"])
+        self.initial = Setting(PAPER_RULE_CODES[_check_rule(held["rule"])], held["k"], held["gamma"])
 
     def settings(self) -> list[Setting]:
         """The setting of every action, in row-major order."""
         return [
-            Setting(PAPER_RULES[rule], k, gamma)
+            Setting(PAPER_RULE_CODES[rule], k, gamma)
             for rule, k, gamma in itertools.product(*self.values.values())
         ]
 

@@ -7,7 +7,7 @@ import numpy as np
 from qba_gym._checks import unknown
 from qba_gym._errors import InputError
 from qba_gym.envs.episodes import Episodes
-from qba_gym.scheduling.state import LONG, PAPER_RULES, SHORT
+from qba_gym.scheduling.state import LONG, PAPER_RULE_CODES, SHORT
 
 RENDER_MODES = ("ansi", "rgb_array")
 
@@ -43,7 +43,7 @@ def _describe(episodes: Episodes, row: int) -> tuple[str, list[_Gauge]]:
         policy = f"{0 if simulator.is_over(row) else episodes.action_masks()[row].sum()} candidates"
     else:
         setting = queue["setting"]
-        [rule] = (name for name, rule in PAPER_RULES.items() if rule == setting["rule"])
+        [rule] = (name for name, rule in PAPER_RULE_CODES.items() if rule == setting["rule"])
         policy = f"{rule}  k = {setting['k']}  gamma = {setting['gamma']:g}"
     title = f"t = {now:.3f} s   batch {simulator.sims.episode['batches'][row]:,}   {policy}"
 

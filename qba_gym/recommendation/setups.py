@@ -13,7 +13,7 @@ from qba_gym.baselines import FCFS, Deadline, names
 from qba_gym.baselines.base import Baseline
 from qba_gym.policies.agent import Agent, Policy
 from qba_gym.scenario import Scenario, resolve
-from qba_gym.vllm.plan import SECTION, default_max_wait, policy_named
+from qba_gym.vllm.plan import AGING_WINDOW, SECTION, default_max_wait, policy_named
 
 BUDGETS = (256, 512, 1024, 2048, 4096, 8192, 16384)
 # The settings that are tried for a rule that is named without any.
@@ -62,7 +62,9 @@ class Setup(NamedTuple):
         if isinstance(self.policy, Deadline | Agent):  # None overrides an agent's own
             options["ttft"] = slo and slo.ttft
             options["time_per_prompt_token"] = float(f"{engine._time_per_prompt_token:.4g}")
-        return options | ({"aging_window": engine.aging_window} if engine.aging_window else {})
+        if engine.aging_window or isinstance(self.policy, Agent):
+            options["aging_window"] = engine.aging_window or AGING_WINDOW
+        return options
 
 
 def default_policies(scenario: Scenario) -> list[str]:

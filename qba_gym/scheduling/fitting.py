@@ -3,7 +3,7 @@
 from qba_gym._compile import Record, inlined, rarely_called
 from qba_gym.scheduling.queue import is_overdue
 from qba_gym.scheduling.state import LONG, SHORT, Queue
-from qba_gym.scheduling.status import Status, with_whole_blocks, would_fit
+from qba_gym.scheduling.status import Status, as_if_none_ends, would_fit
 
 _SCANNED = 128  # the oldest of each class, so that a choice takes the same time in a queue of any length
 
@@ -16,7 +16,7 @@ def favours_fit(state: Record) -> bool:
 @rarely_called
 def best_with_fit(queue: Queue, status: Status, leader: int) -> int:
     """`leader` is the handle that `peek` gave."""
-    state, status, best = queue.state, with_whole_blocks(status), leader
+    state, status, best = queue.state, as_if_none_ends(status), leader
     first = queue.entries[leader]
     if is_overdue(state, first) or would_fit(status, first.prompt, status.first_tokens):
         return leader

@@ -9,7 +9,7 @@ from qba_gym._compile import Array, Record, inlined
 from qba_gym.scheduling.aging import aging_threshold
 from qba_gym.scheduling.candidates import COUNT
 from qba_gym.scheduling.state import LONG, NOBODY, RECENT_ARRIVALS, SHORT, SLOW_ARRIVALS, Queue
-from qba_gym.scheduling.status import Status, with_whole_blocks, would_fit
+from qba_gym.scheduling.status import Status, as_if_none_ends, would_fit
 from qba_gym.scheduling.waiting import oldest_waiting
 
 LIMIT = 5.0
@@ -69,7 +69,7 @@ def observe(queue: Queue, status: Status, now: float, out: Array) -> None:
 def observe_candidates(queue: Queue, status: Status, now: float, candidates: Array, out: Array) -> None:
     state, gap = queue.state, _mean_gap(queue.state, now)
     observe(queue, status, now, out)
-    status = with_whole_blocks(status)
+    status = as_if_none_ends(status)
     budget_used = (status.decode_tokens + status.prefill_tokens) / status.token_budget
     out[_BATCH_COLUMN] = (0.5 - budget_used) * 3
     out[_BATCH_COLUMN + 1] = (0.7 - status.kv_planned / status.kv_safe) * 4

@@ -16,7 +16,7 @@ class Status(NamedTuple):
     decode_tokens: int
     prefill_tokens: int
     decoding: int  # the requests behind `decode_tokens`
-    running: int  # those, and the ones whose prompts end in the batch
+    running: int  # those, and the ones whose prompts end in the batch or, on vLLM, are under way
     running_limit: int
     evicted: int  # requests that wait to be resumed
     prefill_left: int  # of prompts that are partly processed
@@ -42,7 +42,7 @@ def would_fit(status: Status, prompt: int, first_tokens: int) -> bool:
 
 
 @inlined
-def with_whole_blocks(status: Status) -> Status:
+def as_if_none_ends(status: Status) -> Status:
     """The open batch as if no response ended in it. The true figures would reveal that one does."""
     return Status(
         status.kv_used,

@@ -173,8 +173,8 @@ class Follower:
         )
 
     def admission_possible(self) -> bool:
-        has_slot = len(self._scheduler.running) < self._running_limit
-        return has_slot and self._misfit not in self._evicted and self.has_free_block()
+        is_under_limit = len(self._scheduler.running) < self._running_limit
+        return is_under_limit and self._misfit not in self._evicted and self.has_free_block()
 
     def has_free_block(self) -> bool:
         return self._cache.block_pool.get_num_free_blocks() > self._watermark * bool(self._scheduler.running)

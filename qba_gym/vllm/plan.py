@@ -15,6 +15,7 @@ from qba_gym.baselines import FCFS, HRRN, QBA, Deadline, Priority, names
 from qba_gym.baselines.base import Baseline
 from qba_gym.policies.agent import Agent, Policy
 from qba_gym.scenario import OrNone
+from qba_gym.vllm.log import log
 
 SECTION = "qba_gym"
 AGING_WINDOW, MAX_WAIT, LONG_TOKENS = 5000, 60.0, 400.0
@@ -78,16 +79,13 @@ def _imported(text: str) -> Baseline:
         found = pkgutil.resolve_name(text)
     except (AttributeError, ImportError, ValueError) as error:
         raise InputError(f"cannot import {text} ({error}); put its folder on PYTHONPATH") from None
+    if isinstance(found, type):
+        raise InputError(f"{text} is a class; name a function of (waiting, now), or a baseline such as hrrn")
     return found if isinstance(found, Baseline) else Priority(found)
 
 
 def _saved_with(name: str) -> dict[str, Any]:
-    """An agent's observations mean what they did in training only under the same terms."""
-    cutoff, scenario = store.cutoff_of(name), store.trained_on(name)
-    saved = {} if cutoff is None else {"long_tokens": cutoff}
-    if scenario and scenario.objective.slo and scenario.objective.slo.ttft:
-        saved["ttft"] = scenario.objective.slo.ttft
-        saved["time_per_prompt_token"] = scenario.engine._time_per_prompt_token
-    if scenario and scenario.engine.max_wait:
-        saved["max_wait"] = scenario.engine.max_wait
-    return saved
+    scenario = store.trained_on(name)
+    if scenario and scenario.engine.aging_reference != "history":
+        log.warning("qba-gym: %s was trained with aging by the queue, but here it goes by recent waits", name)
+    return store.served_with(name)

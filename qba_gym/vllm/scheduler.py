@@ -51,11 +51,6 @@ class Scheduler(AsyncScheduler):
         _report_allocations(self.kv_cache_manager, self._follower)
         log.info("qba-gym: admitting with %s", plan.options.model_dump_json())
 
-    @property
-    def ignored_hints(self) -> int:
-        """How many hints were not usable."""
-        return self._follower.predictor.ignored
-
     def schedule(self, *arguments: Any, **keywords: Any) -> Any:
         self._policy_queue.choose_again()
         self._follower.open_batch()
