@@ -25,7 +25,7 @@ def report(policies, bar, **scenario):
     table = qba_gym.evaluate({"bar": bar, **policies}, **scenario)
     summary = qba_gym.compare(table, against="bar").query("metric in ['cost', 'max_wait']")
     print(f"The bar is {bar}.")
-    print(summary[["policy", "metric", "mean", "change", "difference_low", "difference_high"]], flush=True)
+    print(summary[["policy", "metric", "mean", "change", "change_low", "change_high"]], flush=True)
 
 
 def tuning_k(seeds, **scenario):

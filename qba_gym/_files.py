@@ -87,7 +87,7 @@ def check_new(path: PathLike, overwrite: bool = False) -> Path:
     if path.is_dir():
         raise InputError(f"{path} is a folder; give a file name")
     if os.path.lexists(path) and not overwrite:
-        raise InputError(f"{path} already exists; choose another name, or ask to overwrite it")
+        raise InputError(f"{path} already exists; choose another name, or add --overwrite (overwrite=True)")
     nearest = next(folder for folder in path.absolute().parents if os.path.lexists(folder))
     if not nearest.exists():
         raise InputError(f"cannot write {path}: {nearest} is a link to nothing; mend it, or write elsewhere")

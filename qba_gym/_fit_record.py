@@ -29,6 +29,7 @@ class Fit(Settings):
     kv_tokens: NonNegative
     token_budget: Count
     kv_capacity_is_assumed: bool = False
+    is_poor: bool = False
     undetermined: tuple[str, ...] = ()
     alternatives: dict[str, tuple[NonNegative, ...]] = Field(default_factory=dict)
 

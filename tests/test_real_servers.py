@@ -114,11 +114,25 @@ def test_calibration_recovers_known_coefficients_from_a_vllm_benchmark_file(simu
     assert fit.engine.kv_packing == 1
 
 
-def test_left_out_requests_do_not_reach_the_fit_and_a_poor_fit_warns(simulated_log, monkeypatch):
+def test_left_out_requests_do_not_reach_the_fit_and_a_poor_fit_warns(simulated_log, monkeypatch, tmp_path):
     monkeypatch.setattr(fitting, "_MAX_EVALUATIONS", 3000)
     slower = simulated_log.assign(finish=simulated_log["finish"] + 30 * (simulated_log.index >= 60))
     with pytest.warns(UserWarning, match="fit is poor"):
-        assert qba_gym.calibrate(slower, **LIMITS).engine == qba_gym.calibrate(simulated_log, **LIMITS).engine
+        poor = qba_gym.calibrate(slower, **LIMITS)
+    good = qba_gym.calibrate(simulated_log, **LIMITS)
+    assert poor.engine.model_dump(exclude={"fit"}) == good.engine.model_dump(exclude={"fit"})
+    assert not good.engine.fit.is_poor
+    poor.scenario.save(tmp_path / "poor.toml")
+    with pytest.warns(UserWarning, match="fitted its logs poorly"):
+        qba_gym.simulate(FCFS(), scenario=tmp_path / "poor.toml", workload={"trace": simulated_log})
+
+
+def test_each_file_of_a_folder_is_a_log_of_its_own(simulated_log, monkeypatch, tmp_path):
+    monkeypatch.setattr(fitting, "_MAX_EVALUATIONS", 1000)
+    paths = [tmp_path / "a.csv", tmp_path / "b.csv"]
+    for path in paths:
+        simulated_log.to_csv(path, index=False)
+    assert qba_gym.calibrate(tmp_path, **LIMITS).engine == qba_gym.calibrate(paths, **LIMITS).engine
 
 
 def test_a_log_may_give_its_moments_as_dates_and_a_known_base_time_is_kept(simulated_log, monkeypatch):

@@ -110,6 +110,24 @@ def test_an_slo_out_of_reach_gives_the_best_attainment_and_the_limit():
     advice = qba_gym.recommend("hrrn", **settings)
     assert advice.best is advice.current
     assert "nothing that was tried will do" in str(advice)
+    assert "vllm serve" not in str(advice)
+
+
+@pytest.mark.parametrize(
+    ("gap", "verdict"), [(1, "1.01 a second, so it is"), (1e-3, "1,006 a second, so one")]
+)
+def test_the_advice_compares_its_rate_with_the_traces_busiest_stretch(gap, verdict):
+    gaps = np.where(np.arange(2400) // 400 == 1, gap, 10)  # in the part that is only searched
+    trace = traffic(prompts=(200, 200)).assign(arrival=gaps.cumsum())
+    words = " ".join(str(qba_gym.recommend("fcfs", **keywords(trace))).split())
+    assert f"over 180 requests in a row. The trace's busiest such stretch has {verdict}" in words
+
+
+def test_the_advice_claims_no_peak_for_traffic_without_real_times():
+    lengths = keywords(traffic(prompts=(200, 200)).drop(columns="arrival"), rate=1)
+    assert str(qba_gym.recommend("fcfs", **lengths)).endswith("180 requests in a row.")
+    generated = qba_gym.recommend("fcfs", engine=ENGINE, objective=SLO, workload={"requests": 2000})
+    assert "generated requests" in str(generated)
 
 
 def test_no_predictor_is_assumed_unless_one_is_given(advice):

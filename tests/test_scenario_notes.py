@@ -35,6 +35,15 @@ def test_the_description_names_the_server_the_traffic_and_the_predictor():
     ]
 
 
+def test_a_server_is_not_named_after_a_preset_that_it_only_resembles():
+    def server(*scenario, **engine):
+        return describe([resolve(*scenario, engine=engine)]).splitlines()[0]
+
+    assert server("chat") == "server: chat"
+    assert server("chat", max_wait=60).startswith("server: vllm-rtx4090-llama31-8b, token_budget=")
+    assert server("chat", base_time=0.005).startswith("server: vLLM's, ")
+
+
 def test_a_new_setting_is_described_too():
     class Later(Engine):
         lanes: int = 1

@@ -154,6 +154,7 @@ def test_prefixes_stay_right_through_windows_and_scaling():
     assert hit_rate(trace, hash_tokens=64, split=(0.5, 1)) == 128 / (3 * 192)
     assert hit_rate(trace, hash_tokens=64, token_scale=0.5) == (64 + 80) / (6 * 96)
     assert hit_rate(trace.drop(columns="hash_ids"), shared_prefix=40) == 5 * 32 / (6 * 192)
+    assert hit_rate(trace, hash_tokens=64, shared_prefix=40) == (128 + 176) / (6 * 192)
     with pytest.raises(ValueError, match="hash_tokens"):
         hit_rate(trace)
 

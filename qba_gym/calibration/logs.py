@@ -1,6 +1,8 @@
 """A measured run as calibration needs it: its requests, their times, and how they were sent."""
 
+import contextlib
 import warnings
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +10,8 @@ import numpy as np
 from qba_gym._checks import whole_number
 from qba_gym.engine.cost import time_per_output_token
 from qba_gym.workloads.requests import Requests
+from qba_gym.workloads.traces.errors import TraceError
+from qba_gym.workloads.traces.locating import files_of
 from qba_gym.workloads.traces.reading import Options, Trace, read_trace
 from qba_gym.workloads.traces.timings import as_measured
 
@@ -54,6 +58,17 @@ class Log(NamedTuple):
             return self._replace(cold=cold)
         stalled = np.clip(ready - due - sent, 0, np.maximum(ttft - due, 0))
         return self._replace(times=self.times - stalled * np.array([[1], [0], [1]]))
+
+
+def each_log(sources: Iterable[Any]) -> list[Any]:
+    """The files of a folder or glob are separate runs, which would not fit as one trace."""
+    logs = []
+    for source in sources:
+        paths: list[Any] = []
+        with contextlib.suppress(TraceError):  # a DataFrame, or a fault that reading names in full
+            paths = files_of(source).paths
+        logs += paths if len(paths) > 1 else [source]
+    return logs
 
 
 def read_log(source: Any, options: Options, clients: int | None) -> Log:

@@ -12,7 +12,7 @@ from qba_gym._checks import real_number, whole_number
 from qba_gym._errors import InputError
 from qba_gym._fit_record import Fit
 from qba_gym.calibration.fitting import Solution, solve
-from qba_gym.calibration.logs import Log, read_log
+from qba_gym.calibration.logs import Log, each_log, read_log
 from qba_gym.calibration.replay import Replay
 from qba_gym.calibration.scores import Replayed, draw, score
 from qba_gym.calibration.uncertainty import Uncertainty
@@ -79,9 +79,9 @@ def calibrate(
     fitted, and nor is `base_time`, if you have measured it as a lone request's time per output token.
     `concurrency` is each log's closed-loop clients, or 0 for an open loop; by default the log shows it.
     The last `holdout` share of each log is left out of the fit, and gives the errors. By default that is half
-    of a single log, and none of several.
+    of a single log, and none of several. Each file of a folder or glob is a log of its own.
     """
-    sources = list(log) if isinstance(log, list | tuple) else [log]
+    sources = each_log(log if isinstance(log, list | tuple) else [log])
     if not 0 < len(sources) <= _MAX_LOGS:
         raise InputError(f"give from 1 to {_MAX_LOGS} logs, not {len(sources):,}")
     clients = list(concurrency) if isinstance(concurrency, list | tuple) else [concurrency] * len(sources)
@@ -106,9 +106,12 @@ def calibrate(
     )
     uncertainty = Uncertainty(solution.problem, solution.point, may_move=all(log.clients for log in logs))
     solution = solution._replace(point=uncertainty.point)
-    fitted = solution.engine.model_copy(update={"fit": _record(solution, uncertainty, kv_capacity is None)})
     shared = solution.problem.shared_prefix
-    replays = [_replayed(fitted, whole, shared, split) for whole, split in zip(logs, splits, strict=True)]
+    replays = [
+        _replayed(solution.engine, log, shared, split) for log, split in zip(logs, splits, strict=True)
+    ]
+    doubts = {"kv_capacity_is_assumed": kv_capacity is None, "is_poor": any(map(_large_errors, replays))}
+    fitted = solution.engine.model_copy(update={"fit": _record(solution, uncertainty, doubts)})
     _warn_of_doubts(uncertainty.undetermined(), replays)
     return Calibration(fitted, *score(replays), uncertainty.intervals(), replays, options, shared)
 
@@ -143,7 +146,7 @@ def _split(log: Log, holdout: float) -> int:
     return split
 
 
-def _record(solution: Solution, uncertainty: Uncertainty, kv_capacity_is_assumed: bool) -> Fit:
+def _record(solution: Solution, uncertainty: Uncertainty, doubts: Mapping[str, Any]) -> Fit:
     solution.problem.residuals(solution.point)  # leaves each replay as the fitted engine runs it
     sizes, prompts = [], []
     for log, replay in zip(solution.logs, solution.problem.replays, strict=True):
@@ -159,13 +162,19 @@ def _record(solution: Solution, uncertainty: Uncertainty, kv_capacity_is_assumed
         prompt_tokens=(min(prompts), max(prompts)),
         kv_tokens=max(int(replay.episode["kv_peak"]) for replay in solution.problem.replays),
         token_budget=solution.engine.token_budget,
-        kv_capacity_is_assumed=kv_capacity_is_assumed,
+        **doubts,
         undetermined=tuple(uncertainty.undetermined()),
         alternatives={
             name: tuple(float(f"{value:.5g}") for value in values)
             for name, values in uncertainty.alternatives().items()
         },
     )
+
+
+def _large_errors(replay: Replayed) -> list[str]:
+    errors = score([replay]).errors
+    large = (name for name, limit in _POOR_FIT.items() if abs(errors.get(name, 0)) > limit)
+    return [f"{name} is off by {errors[name]:+.0%}" for name in large]
 
 
 def _warn_of_doubts(undetermined: Sequence[str], replays: Sequence[Replayed]) -> None:
@@ -178,10 +187,9 @@ def _warn_of_doubts(undetermined: Sequence[str], replays: Sequence[Replayed]) ->
             stacklevel=3,
         )
     for replay in replays:
-        errors = score([replay]).errors
-        if poor := [name for name, limit in _POOR_FIT.items() if abs(errors.get(name, 0)) > limit]:
+        if poor := _large_errors(replay):
             warnings.warn(
-                f"the fit is poor on {replay.log.name}: {poor[0]} is off by {errors[poor[0]]:+.0%}. Check "
+                f"the fit is poor on {replay.log.name}: {poor[0]}. Check "
                 "token_budget, max_running and kv_capacity, and that the log holds all the requests of one "
                 "replica",
                 stacklevel=3,

@@ -51,8 +51,8 @@ class Uncertainty:
         return {name: (low[name], high[name]) for name in low}
 
     def undetermined(self) -> list[str]:
-        """The coefficients that could be off by half."""
-        is_loose = self._reach > np.maximum(self.point / 2, _NEGLIGIBLE)
+        """The coefficients that could be off by half, or lie beyond the range that was searched."""
+        is_loose = (self._reach > np.maximum(self.point / 2, _NEGLIGIBLE)) | (self.point + self._reach >= 1)
         return [name for name, loose in zip(self._problem.names, is_loose, strict=True) if loose]
 
     def alternatives(self) -> dict[str, list[float]]:

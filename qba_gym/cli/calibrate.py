@@ -56,16 +56,15 @@ def calibrate(
     """Fit the simulated vLLM server to measured runs."""
     from qba_gym._files import check_new
     from qba_gym.calibration import measured_run, scores
-    from qba_gym.calibration.logs import read_log
+    from qba_gym.calibration.logs import each_log, read_log
     from qba_gym.evaluation import plots
     from qba_gym.workloads.traces.reading import Options
 
     out, plot = out and check_new(out, overwrite), plot and plots.check_plot_path(plot, overwrite)
-    clients = _one_for_each(concurrency or [], len(logs) + len(check or []))
+    logs, check = each_log(logs), each_log(check or [])
+    clients = _one_for_each(concurrency or [], len(logs) + len(check))
     how = Options(assignments(columns) or None, time_unit, day_first, decimal)
-    unfitted = [
-        read_log(log, how, count) for log, count in zip(check or [], clients[len(logs) :], strict=True)
-    ]
+    unfitted = [read_log(log, how, count) for log, count in zip(check, clients[len(logs) :], strict=True)]
     fit = measured_run.calibrate(
         logs,
         token_budget=token_budget,

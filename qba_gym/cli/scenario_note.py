@@ -11,11 +11,14 @@ from typing import Any
 
 from qba_gym._checks import Settings
 from qba_gym._files import as_path
-from qba_gym.scenario import Scenario, preset_names, resolve
+from qba_gym._fit_record import COEFFICIENTS
+from qba_gym.benchmark.bars import BARS
+from qba_gym.scenario import Engine, Scenario, preset_names, resolve
 from qba_gym.workloads.synthetic import DEFAULT_RATE, DEFAULT_REQUESTS
 
 # These choose which requests are scored, and scoring on others than training saw is right.
 _SAMPLING = ("workload.requests", "workload.split", "workload.parts", "workload.warmup")
+_PAPER = resolve()
 
 
 def say_scenario(scenarios: Sequence[Scenario], varied: Iterable[str] = ()) -> None:
@@ -28,15 +31,16 @@ def describe(scenarios: Sequence[Scenario], varied: Iterable[str] = ()) -> str:
     shown = {key: _text(found[0]) if len(found) == 1 else "varied" for key, found in values.items()}
     shown |= dict.fromkeys(varied, "varied")
 
-    def changes(section: str, preset: str = "paper", always: Sequence[str] = ()) -> list[str]:
-        base = {key: _text(value) for key, value in _settings_of(resolve(preset)).items()}
+    def changes(section: str, of: Scenario = _PAPER, always: Sequence[str] = ()) -> list[str]:
+        base = {key: _text(value) for key, value in _settings_of(of).items()}
         return [
             f"{key.partition('.')[2]}={text}"
             for key, text in shown.items()
             if key.startswith(f"{section}.") and (text != base.get(key, "none") or key in always)
         ]
 
-    server = min(preset_names(), key=lambda preset: len(changes("engine", preset)))
+    servers = {name: changes("engine", base) for name, base in _servers_like(scenarios[0].engine).items()}
+    server = min(servers, key=lambda name: len(servers[name]))
     always = ("workload.rate", "workload.requests")
     if values["workload.trace"] == [None]:
         traffic = ["generated", *changes("workload", always=always)]
@@ -49,12 +53,24 @@ def describe(scenarios: Sequence[Scenario], varied: Iterable[str] = ()) -> str:
         )
         labels = "the trace's predictions, or else the true classes"
     parts = {
-        "server": ["the paper's" if server == "paper" else server, *changes("engine", server)],
+        "server": [server, *servers[server]],
         "traffic": traffic,
         "predictor": changes("predictor") or [labels],
         "objective": changes("objective"),
     }
     return "\n".join(f"{name}: {', '.join(words)}" for name, words in parts.items() if words)
+
+
+def _servers_like(engine: Engine) -> dict[str, Scenario]:
+    """A preset lends its name only if its timing is the same, and a task only if its whole engine is."""
+
+    def is_like(name: str) -> bool:
+        own = resolve(name).engine
+        same_timing = all(getattr(own, key) == getattr(engine, key) for key in COEFFICIENTS)
+        return own == engine if name in BARS else same_timing
+
+    presets = {name: resolve(name) for name in preset_names() if is_like(name)}
+    return {"the paper's": _PAPER, "vLLM's": resolve(engine={"server": "vllm"}), **presets}
 
 
 def warn_if_other(

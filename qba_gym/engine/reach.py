@@ -34,11 +34,12 @@ def warn_if_outside(engine: Engine, episode: Array, requests: Array) -> None:
         f"up to {fit.kv_tokens:,.0f} tokens of KV in use": episode["kv_peak"] > fit.kv_tokens * _WELL_OUTSIDE,
         f"a token_budget of {fit.token_budget:,}": budgets[1] > budgets[0] * _WELL_OUTSIDE,
     }
-    doubt = f", and could not determine {', '.join(fit.undetermined)}" if fit.undetermined else ""
-    for covered in (covered for covered, is_outside in outside.items() if is_outside):
-        warnings.warn(
-            f"this run is well outside the engine's calibration, which covered {covered}{doubt}; "
-            "its times are an extrapolation, so calibrate on a log that is more like it",
-            OutsideFitWarning,
-            stacklevel=1,
-        )
+    messages = [
+        f"this run is well outside the engine's calibration, which covered {covered}"
+        for covered, is_outside in outside.items()
+        if is_outside
+    ]
+    doubt = f" that could not determine {', '.join(fit.undetermined)}" if fit.undetermined else ""
+    remedy = f"its times are extrapolated from a fit{doubt}; calibrate on a log that is more like this run"
+    for message in [*messages, remedy] if messages else ():
+        warnings.warn(message, OutsideFitWarning, stacklevel=1)

@@ -2,10 +2,11 @@
 
 import math
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from qba_gym.evaluation.capacity import LIMITS, Capacity
-from qba_gym.evaluation.wording import change, figure
+from qba_gym.evaluation.wording import figure
+from qba_gym.recommendation.traffic import Load
 
 _WIDTH = 80
 
@@ -33,6 +34,7 @@ class Recommendation:
     options: tuple[Option, ...]
     needs_hints: bool
     """Whether the figures assume that clients send predictions."""
+    _load: Load = field(repr=False)
 
     @property
     def flags(self) -> str:
@@ -41,6 +43,9 @@ class Recommendation:
     def __str__(self) -> str:
         best, rival = self.best, self.options[-1]
         parts = [_paragraph(self._verdict(), _who_pays(best.capacity))]
+        if best.capacity.rate is None:
+            return parts[0]
+        parts.append(_paragraph(_against_traffic(best.capacity.rate, self._load)))
         if best is not self.current:
             parts.append(f"vllm serve MODEL {best.flags}")
         if best.policy == "fcfs" and rival.policy != "fcfs":
@@ -60,7 +65,7 @@ class Recommendation:
         gain = (
             "where the current settings carry none"
             if math.isnan(found.gain)
-            else f"which is {change(found.gain, found.gain_low, found.gain_high)} on the current settings"
+            else f"which is {figure(1 + found.gain)} times as much as the current settings{_spread(found)}"
         )
         if best.policy == "fcfs":
             return (
@@ -78,6 +83,21 @@ _WITHOUT_HINTS = (
     "No prediction of response lengths was assumed. If you have a predictor, give its errors, as in "
     "--predictor log_error=0.5."
 )
+
+
+def _spread(found: Capacity) -> str:
+    low, high = figure(1 + found.gain_low), figure(1 + found.gain_high)
+    return f" (95% interval {low} to {high})" if low else ""
+
+
+def _against_traffic(rate: float, load: Load) -> str:
+    if load.is_generated:
+        return "These rates are for the paper's generated requests. Give a log of your own with --trace."
+    words = f"Each rate is a mean over {load.window:,} requests in a row."
+    if load.peak is None:
+        return words
+    verdict = "it is within this capacity" if rate >= load.peak else "one server is not enough for it"
+    return f"{words} The trace's busiest such stretch has {figure(load.peak)} a second, so {verdict}."
 
 
 def _who_pays(found: Capacity) -> str:

@@ -12,7 +12,7 @@ from qba_gym.evaluation.load_curve import LOWEST, LoadCurve
 from qba_gym.evaluation.preflight import check_runnable
 from qba_gym.recommendation.advice import Option, Recommendation
 from qba_gym.recommendation.setups import BUDGETS, Setup, default_policies, policies_to_try
-from qba_gym.recommendation.traffic import Part, parts_of
+from qba_gym.recommendation.traffic import Part, load_of, parts_of
 from qba_gym.scenario import resolve
 from qba_gym.workloads.source import Source
 
@@ -83,7 +83,7 @@ def _report(setups: Sequence[Setup], part: Part, target: float) -> Recommendatio
     best = 0
     for index in range(1, len(searches)):
         best = index if _is_clearly_better(searches[index], searches[best]) else best
-    return Recommendation(options[best], options[0], options, part.scenario.predictor.enabled)
+    return Recommendation(options[best], options[0], options, part.scenario.predictor.enabled, load_of(part))
 
 
 def _is_clearly_better(rival: LastingSearch, holder: LastingSearch) -> bool:

@@ -21,6 +21,28 @@ class Part(NamedTuple):
     seeds: Sequence[int]
 
 
+class Load(NamedTuple):
+    """What the rates of a recommendation are to be compared with."""
+
+    is_generated: bool
+    window: int  # the requests over which a rate is the mean
+    peak: float | None  # the rate of the busiest window anywhere in the trace, if it has times
+
+
+def load_of(part: Part) -> Load:
+    with warnings.catch_warnings(action="ignore"):  # they have been given
+        window = Source(part.scenario).episode_length
+        try:
+            windows = Source(resolve(part.scenario, workload={"rate": None})).windows
+        except InputError:  # a log of lengths alone
+            return Load(False, window, None)
+    if windows is None:
+        return Load(True, window, None)
+    arrival = windows.trace.columns["arrival"]
+    shortest = float((arrival[window - 1 :] - arrival[: len(arrival) - window + 1]).min())
+    return Load(False, window, window / shortest if shortest else None)
+
+
 def parts_of(given: Scenario) -> tuple[Part, Part]:
     scenario = _on_vllm(given)
     source = Source(scenario)

@@ -22,7 +22,7 @@ class Source:
         self.scenario = scenario
         workload = scenario.workload
         _warn_of_ignored(scenario)
-        _warn_of_assumed(scenario.engine)
+        _warn_of_fit(scenario.engine)
         self.windows = None
         self._all_fit = False
         if workload.trace is not None:
@@ -130,7 +130,13 @@ class Source:
         return self.windows.first_row(seed)
 
 
-def _warn_of_assumed(engine: Engine) -> None:
+def _warn_of_fit(engine: Engine) -> None:
+    if engine.fit and engine.fit.is_poor:
+        warnings.warn(
+            "this server's calibration fitted its logs poorly, so these results may be far off; calibrate "
+            "again with the server's own token_budget, max_running and kv_capacity",
+            stacklevel=3,
+        )
     if engine.fit and engine.fit.kv_capacity_is_assumed:
         warnings.warn(
             f"this server's KV cache was not recorded, and is assumed to hold {engine.kv_capacity:,} tokens; "

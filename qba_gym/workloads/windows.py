@@ -207,10 +207,6 @@ def _prefixes_of(trace: Trace, workload: Workload) -> Prefixes | None:
         raise InputError(
             f"{trace.name}: set workload.hash_tokens to the prompt tokens that each hash id stands for"
         )
-    if workload.shared_prefix:
-        raise InputError(
-            f"{trace.name}: its hash_ids say what prompts share, so remove workload.shared_prefix"
-        )
     if len(trace.hashes.ids) > MAX_HASH_IDS:
         raise InputError(f"{trace.name}: it has over {MAX_HASH_IDS:,} hash ids, the limit; split it")
     return Prefixes(named_runs(trace.hashes.offsets, trace.hashes.ids), tokens * workload.token_scale)
