@@ -41,7 +41,7 @@ def picking():
 
 TASKS = {
     "k": lambda: tuning_k(range(5)),
-    "hard-limit": lambda: tuning_k(range(3), engine={"kv_overflow": "preempt"}),
+    "hard-limit": lambda: tuning_k(range(5), engine={"kv_overflow": "preempt"}),
     "admission": picking,
 }
 

@@ -4,6 +4,7 @@ from . import baselines as baselines
 from . import envs as envs
 from . import scenario as scenario
 from . import surrogate as surrogate
+from .benchmark.bars import bar as bar
 from .benchmark.scoring import score as score
 from .calibration.measured_run import calibrate as calibrate
 from .evaluation.capacity import capacity as capacity

@@ -9,7 +9,7 @@ import pytest
 from conftest import ROOT
 
 import qba_gym
-from qba_gym.baselines import FCFS, HRRN, Deadline, LeastWork, OracleSJF
+from qba_gym.baselines import FCFS, HRRN, Deadline, LeastWork, OracleSJF, Priority
 from qba_gym.benchmark import bars, score_table
 from qba_gym.scenario import resolve
 from qba_gym.sweeps.fingerprint import fingerprint_of
@@ -218,3 +218,24 @@ def test_the_command_finds_each_tasks_own_runs_and_keeps_what_exists(cli, tmp_pa
     assert pd.read_csv("s.csv").set_index("policy")["runs"].to_dict() == {"FCFS": 1, "bar": 1, "mine": 3}
     assert "exists" in cli(*arguments).stderr
     assert ".md, .csv or .tex" in cli("score", "--out", "s.txt").stderr
+
+
+def test_a_tasks_bar_is_a_policy_in_python_and_on_the_command_line(cli):
+    assert qba_gym.bar("paper-hard") == bars.BARS["paper-hard"]
+    done = cli("evaluate", "bar", "--scenario", "paper-hard", "--seeds", "42", "--csv", "bar.csv")
+    assert "bar: LeastWork(" in done.stderr
+    expected = qba_gym.simulate(bars.BARS["paper-hard"], scenario="paper-hard").metrics["cost"]
+    assert pd.read_csv("bar.csv")["cost"].tolist() == pytest.approx([expected])
+
+
+def test_scores_on_other_seeds_say_that_they_are_not_the_benchmarks(tmp_path):
+    with pytest.warns(UserWarning, match="seeds outside 42–141"):
+        qba_gym.score(tasks="paper-hard", seeds=[0, 42], out=tmp_path / "scores.tex")
+    assert "not the benchmark's figures" in (tmp_path / "scores.tex").read_text()
+
+
+def test_a_rule_that_fails_is_told_the_task_and_the_fields():
+    with pytest.raises(ValueError, match=r"on paper-hard: .* NaN"):
+        qba_gym.score(Priority(lambda waiting, _: waiting.predicted_tokens), "paper-hard", seeds=[42])
+    with pytest.raises(AttributeError, match="has the fields id, .*prompt_tokens"):
+        qba_gym.score(Priority(lambda waiting, _: waiting.cached_tokens), "paper-hard", seeds=[42])

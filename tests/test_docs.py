@@ -30,7 +30,7 @@ def test_samples_run(page, cli, shared, azure, downloaded, tmp_path):
         elif language == "toml":
             resolve(**tomllib.loads(code))
         else:
-            code = code.replace("qba-gym paper", "qba-gym paper --seeds 42-44")  # all 100 take a minute
+            code = re.sub("qba-gym (paper|score)", r"\g<0> --seeds 42-44", code)  # all 100 take a minute
             for line in code.replace("\\\n", " ").splitlines():
                 program, *arguments = shlex.split(line, comments=True)
                 done = cli(*arguments)

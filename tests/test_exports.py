@@ -4,9 +4,9 @@ import subprocess
 import sys
 
 PUBLIC = [
-    *("Agent", "TraceError", "agents", "baselines", "calibrate", "capacity", "compare", "envs", "evaluate"),
-    *("load_trace", "plot_comparison", "recommend", "scenario", "score", "simulate", "surrogate", "sweep"),
-    "tune",
+    *("Agent", "TraceError", "agents", "bar", "baselines", "calibrate", "capacity", "compare", "envs"),
+    *("evaluate", "load_trace", "plot_comparison", "recommend", "scenario", "score", "simulate"),
+    *("surrogate", "sweep", "tune"),
 ]
 
 

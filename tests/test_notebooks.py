@@ -9,10 +9,7 @@ from traitlets.config import Config
 pytestmark = pytest.mark.parametrize(
     "path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem
 )
-SMALL = f"""
-REQUESTS, SEEDS, STEPS = 100, range(42, 45), 4096
-RECIPE = {str(ROOT / "agents/specialists/slo-specialist.toml")!r}
-"""
+SMALL = "\nREQUESTS, SEEDS, STEPS = 100, range(42, 45), 4096"
 
 
 def outputs(notebook):

@@ -386,3 +386,10 @@ def test_variants_of_the_largest_cache_stay_within_the_limit(caching):
     random = np.random.default_rng(0)
     sizes = [_server_like(resolve(engine=engine).engine, random)["kv_capacity"] for _ in range(8)]
     assert min(sizes) < max(sizes) == largest
+
+
+@pytest.mark.parametrize("name", ["specialist", "slo-specialist"])
+def test_a_built_in_recipe_goes_by_its_name(name):
+    assert read_recipe(name, {}, {})[0].reference == "best"
+    with pytest.raises(ValueError, match="or one of slo-specialist, specialist, tune-k"):
+        read_recipe(f"agents/{name}.toml", {}, {})

@@ -39,8 +39,8 @@ def train(
 ) -> Agent:
     """Train PPO into the new folder `out`, and return the checkpoint with the best validation `metric`.
 
-    `recipe` is a TOML file or "tune-k". That learns QBA's k, and better than with no recipe, when the agent
-    acts in `QBAServing-v0` with its default observation and grid. The other arguments override the recipe.
+    `recipe` is a TOML file, or one of "tune-k", "specialist" and "slo-specialist". Without one, the
+    agent sets QBA's k from the bounded observation. The other arguments override the recipe.
     `resume=True` continues the run in `out` with the settings that it was started with.
     """
     _require_train_extra()

@@ -18,7 +18,8 @@ FORMAT_VERSION = 1
 BEST = "best"  # as a reference: the fixed rule that does best in each scenario
 Startable = HRRN | LeastWork | Deadline
 _MAX_SCENARIOS = 256
-TUNE_K_RECIPE = Path(__file__).with_name("tune-k.toml")
+BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
+TUNE_K_RECIPE = BUILT_IN["tune-k"]
 
 Layers = Annotated[list[Annotated[Count, Field(le=4096)]], Field(min_length=1, max_length=16)]
 
@@ -109,9 +110,7 @@ def read_recipe(
     """A recipe and its scenario, with a caller's changes to each."""
     recipe, scenario = Recipe(), resolve()
     if path is not None:
-        path = as_path(path)
-        if str(path) == TUNE_K_RECIPE.stem and not path.is_file():
-            path = TUNE_K_RECIPE
+        path = _file_of(as_path(path))
         data = read_toml(path)
         check_version(data, FORMAT_VERSION, path)
         data.pop("format_version", None)
@@ -130,6 +129,16 @@ def read_recipe(
         }
         scenario = resolve(keywords["scenario"], objective=weights)
     return Recipe(**{**dict(recipe), **budget, **changes}), resolve(**{**keywords, "scenario": scenario})
+
+
+def _file_of(name: Path) -> Path:
+    if name.is_file() or (name.exists() and str(name) not in BUILT_IN):
+        return name
+    if str(name) not in BUILT_IN:
+        raise InputError(
+            f"cannot read {name}: there is no such file; give one, or one of {', '.join(BUILT_IN)}"
+        )
+    return BUILT_IN[str(name)]
 
 
 def _read_beside(data: Mapping[str, Any], path: Path) -> dict[str, Any]:

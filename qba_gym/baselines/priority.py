@@ -58,6 +58,8 @@ class Priority(Baseline):
                 error.add_note(
                     "A real scheduler cannot know this. To use it, declare Priority(fn, oracle=True)."
                 )
+            elif "recarray" in str(error) or "no field" in str(error):
+                error.add_note(f"Here `waiting` has the fields {', '.join(waiting.dtype.names or ())}.")
             raise
         if scores.shape != waiting.shape or scores.dtype.kind not in "biuf":
             raise InputError(

@@ -2,14 +2,16 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
+from qba_gym._files import PathLike
 from qba_gym.baselines import AA, FCFS, HRRN, PSF, QBA, Deadline, LeastWork, ShortestPredicted, ShortestPrompt
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import settings_of, with_settings
 from qba_gym.evaluation.measuring import mean_metrics
-from qba_gym.scenario import resolve
+from qba_gym.scenario import Scenario, resolve
 from qba_gym.sweeps.tuning import tune
 from qba_gym.workloads.requests import VALIDATION_SEEDS
 from qba_gym.workloads.source import Source
@@ -40,6 +42,11 @@ _FINE_VALUES: dict[str, list[float]] = {
 }
 _GRID_SEEDS, _QUICK_SEEDS = VALIDATION_SEEDS[:28], VALIDATION_SEEDS[:14]
 _QUICK_REACH = 2
+
+
+def bar(scenario: PathLike | Scenario = "paper", **sections: Any) -> Baseline:
+    """The best fixed rule. A task's is known, and another scenario's takes a few minutes to tune."""
+    return bar_of(Source(resolve(scenario, **sections)))
 
 
 def bar_of(source: Source) -> Baseline:

@@ -50,9 +50,8 @@ def cells(table: pd.DataFrame) -> list[list[str]]:
 
 def bars_note(table: pd.DataFrame) -> str:
     bars = table[table["rule"] != ""]
-    return " ".join(
-        f"The bar of {task} is {rule}." for task, rule in zip(bars["task"], bars["rule"], strict=True)
-    )
+    notes = [f"The bar of {task} is {rule}." for task, rule in zip(bars["task"], bars["rule"], strict=True)]
+    return " ".join([*notes, table.attrs.get("caveat", "")]).strip()
 
 
 def markdown(table: pd.DataFrame) -> str:

@@ -51,6 +51,8 @@ def score(
     """
     path = None if out is None else check_table_path(out, overwrite, score_table.SUFFIXES)
     seeds, sources = check_seeds(seeds), _sources_of(tasks)
+    if not set(seeds) <= set(REPORTING_SEEDS):
+        warnings.warn("seeds outside 42–141 score training or validation data; report on those", stacklevel=2)
     _check_task_names(policies, [*dict.fromkeys([*sources, *BARS])])
     entered = {task: _entries(policies, task, source, seeds) for task, source in sources.items()}
     episodes = len(seeds) * sum(3 + sum(map(len, named.values())) for named in entered.values())
@@ -61,6 +63,8 @@ def score(
     table = pd.concat(parts, ignore_index=True)
     if len(sources) > 1:
         table = pd.concat([table, _aggregate(table, len(sources))], ignore_index=True)
+    if set(seeds) != set(REPORTING_SEEDS):
+        table.attrs["caveat"] = "These are not the benchmark's figures, which take all of seeds 42 to 141."
     if path:
         score_table.write(table, path)
     return table
@@ -109,7 +113,10 @@ def _task_rows(
     task: str, source: Source, named: Named, seeds: Sequence[int], on_episode: Callable[[], None]
 ) -> pd.DataFrame:
     bar, run = bar_of(source), functools.partial(tabulate, seeds=seeds, on_episode=on_episode)
-    episodes = run({_FCFS: [FCFS()], BAR: [bar], **named}, source=source)
+    try:
+        episodes = run({_FCFS: [FCFS()], BAR: [bar], **named}, source=source)
+    except InputError as error:
+        raise InputError(f"on {task}: {error}") from error
     if source.scenario.engine.server == "vllm":
         episodes = pd.concat([run({_UNTUNED: [FCFS()]}, source=_untuned(source)), episodes])
     with warnings.catch_warnings(action="ignore"):  # several seeds to a window are what a task intends

@@ -18,6 +18,7 @@ POLICIES_HELP = (
     "Baselines (fcfs, psf, aa, qba, hrrn, least-work, deadline, shortest-prompt, shortest-predicted, "
     "oracle-sjf), with "
     "settings as in qba:k=3,gamma=0.9, or qba:tuned for the best on the validation seeds; "
+    "bar, the best of all rules; "
     "shipped agents such as ppo-k; a training run's folder; or a folder of runs of one recipe.  "
     "[default: fcfs psf aa qba]"
 )

@@ -1,6 +1,7 @@
 """Commands that compare, tune and train policies."""
 
 import dataclasses
+import shlex
 import sys
 import time
 import warnings
@@ -140,7 +141,11 @@ def tune(
 @with_scenario
 def train(
     recipe: Annotated[
-        Path | None, typer.Argument(help="A TOML recipe.  [default: tune-k, which learns QBA's k]")
+        Path | None,
+        typer.Argument(
+            help="A TOML recipe, or one of tune-k, specialist and slo-specialist.  "
+            "[default: tune-k, which learns QBA's k]"
+        ),
     ] = None,
     out: Annotated[
         Path | None, typer.Option(help="A new folder for the run.  [default: runs/<date and time>]")
@@ -179,12 +184,19 @@ def train(
         train_run(recipe, out, resume, changes, keywords, lambda scenario: say_scenario([scenario]))
     except KeyboardInterrupt:
         if out.exists():
-            print(f"stopped; continue with: qba-gym train --out {out} --resume", file=sys.stderr)
+            print(
+                f"stopped; continue with: qba-gym train --out {shlex.quote(str(out))} --resume",
+                file=sys.stderr,
+            )
         raise
     description = read_json(out / DESCRIPTION)
     if as_json:
         output.print_json({"folder": str(out), **description})
     else:
         print(f"The agent in {out} has validation cost {description['validation_cost']:.4g}.")
-        print(f"Compare it (add any scenario options): qba-gym evaluate qba qba:tuned {out}")
-        print(f"See its training: tensorboard --logdir {out}")
+        if description["steps"] == 0:
+            print("No checkpoint did better than the first, so this is the policy that training began with.")
+        picks = description["env_id"] == "QBAAdmission-v0"
+        command = ["qba-gym", "evaluate", *(["bar"] if picks else ["qba", "qba:tuned"]), str(out)]
+        print(f"Compare it (add the same scenario options): {shlex.join(command)}")
+        print(f"See its training: tensorboard --logdir {shlex.quote(str(out))}")

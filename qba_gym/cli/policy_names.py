@@ -1,5 +1,6 @@
 """From the policies that a user types to labelled baselines and agents."""
 
+import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +13,8 @@ from qba_gym._files import as_path
 from qba_gym.agents import store
 from qba_gym.baselines import names
 from qba_gym.baselines.base import Baseline
+from qba_gym.benchmark.bars import bar
+from qba_gym.benchmark.score_table import BAR
 from qba_gym.cli import scenario_note
 from qba_gym.evaluation.preflight import check_runnable
 from qba_gym.scenario import Scenario, resolve
@@ -39,13 +42,17 @@ class TypedPolicies:
         scenario_note.say_scenario(scenarios, varied)
         self.by_label: dict[str, Any] = {}
         self._labels: dict[str, str] = {}
-        typed = {text: _policy_of(text) for text in texts or names.PAPER_RULES}
+        # FCFS runs anywhere, so it stands in for the bar until that is tuned.
+        typed = {text: _policy_of("fcfs" if is_bar(text) else text) for text in texts or names.PAPER_RULES}
         for source in sources:
             check_runnable([policy for _, policy in typed.values()], source, seeds)
         for text, (label, policy) in typed.items():
             if not isinstance(policy, Baseline):
                 for trained in filter(None, map(store.trained_on, _runs_of(text))):
                     scenario_note.warn_if_other(text, trained, scenarios, varied)
+            elif is_bar(text):
+                label, policy = BAR, bar(_held_apart(resolve(**keywords)))
+                print(f"bar: {names.label_of(policy)}", file=sys.stderr)
             elif text.endswith(_TUNED):
                 policy = _tuned(text.removesuffix(_TUNED), resolve(**keywords))
                 label = f"{names.label_of(policy)} tuned"
@@ -64,6 +71,10 @@ class TypedPolicies:
         if label is None:
             raise InputError(unknown("policy for --against", wanted, self.by_label))
         return label
+
+
+def is_bar(text: str) -> bool:
+    return text == BAR and not as_path(text).exists()
 
 
 def on_each_task(text: str, tasks: Sequence[str]) -> tuple[str, dict[str, Any]]:

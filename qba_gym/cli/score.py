@@ -1,5 +1,6 @@
 """The command that runs the benchmark."""
 
+import itertools
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -33,7 +34,7 @@ def score(
     """Score policies on the benchmark's tasks, against the best tuned rule of each."""
     from qba_gym.benchmark import score_table, scoring
     from qba_gym.benchmark.bars import BARS
-    from qba_gym.cli.policy_names import on_each_task
+    from qba_gym.cli.policy_names import is_bar, on_each_task
     from qba_gym.cli.scenario_note import say_scenario
     from qba_gym.evaluation.tables import check_table_path
     from qba_gym.scenario import resolve
@@ -43,7 +44,7 @@ def score(
     for own in (name for name in tasks if name not in BARS):
         say_scenario([resolve(own)])
     checked_seeds, named = options.parse_seeds(seeds), dict[str, Any]()
-    for text in policies or ():
+    for text in itertools.filterfalse(is_bar, policies or ()):  # every table has the bar
         label, by_task = on_each_task(text, tasks)
         named[text if label in named else label] = by_task
     table = scoring.score(named, tasks, seeds=checked_seeds)

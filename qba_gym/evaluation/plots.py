@@ -30,7 +30,7 @@ STYLES = {
     "QBA": Style("#0072B2", "o"),
     "HRRN": Style("#777777", "v", (0, (2, 2))),
 }
-_OTHER_COLOURS, _OTHER_MARKERS = ("#D55E00", "#CC79A7", "#56B4E9"), "*PXph<>"
+_OTHER_COLOURS, _OTHER_MARKERS = ("#D55E00", "#CC79A7", "#56B4E9", "#882255", "#999933"), "*PXph<>"
 
 
 def styles_for(names: Iterable[str]) -> dict[str, Style]:

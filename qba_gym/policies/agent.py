@@ -103,8 +103,8 @@ def as_policy(policy: Any) -> Policy:
     if isinstance(policy, type) and issubclass(policy, Baseline):
         raise InputError(f"{policy.__name__} is a class; call it, as in {policy.__name__}()")
     raise InputError(
-        f"{policy!r:.80} is not a policy. Give a baseline such as QBA() (unbound), "
-        "qba_gym.agents.load(name), or qba_gym.Agent(policy, env_id=..., env_kwargs=...)"
+        f"{policy!r:.80} is not a policy. Give a baseline such as QBA() (unbound), Priority(fn), "
+        "a tuning's .best, qba_gym.agents.load(name), or qba_gym.Agent(policy, env_id=..., env_kwargs=...)"
     )
 
 
