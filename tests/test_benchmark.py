@@ -237,5 +237,5 @@ def test_scores_on_other_seeds_say_that_they_are_not_the_benchmarks(tmp_path):
 def test_a_rule_that_fails_is_told_the_task_and_the_fields():
     with pytest.raises(ValueError, match=r"on paper-hard: .* NaN"):
         qba_gym.score(Priority(lambda waiting, _: waiting.predicted_tokens), "paper-hard", seeds=[42])
-    with pytest.raises(AttributeError, match="has the fields id, .*prompt_tokens"):
+    with pytest.raises(AttributeError, match=r"has the fields id, .*prompt_tokens"):
         qba_gym.score(Priority(lambda waiting, _: waiting.cached_tokens), "paper-hard", seeds=[42])

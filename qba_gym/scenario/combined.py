@@ -1,0 +1,69 @@
+"""The four sections as one scenario, and as plain data."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import Field
+
+from qba_gym._checks import Settings
+from qba_gym._errors import InputError
+from qba_gym._files import PathLike, as_path, check_new, write_file
+from qba_gym.scenario.engine import Engine
+from qba_gym.scenario.sections import Objective, Predictor, Workload
+
+FORMAT_VERSION = 1
+
+SECTIONS: dict[str, type[Settings]] = {
+    "workload": Workload,
+    "predictor": Predictor,
+    "engine": Engine,
+    "objective": Objective,
+}
+KEYWORDS = ("scenario", *SECTIONS)
+
+
+class Scenario(Settings):
+    """All four sections, resolved. Accepted wherever `scenario=` is."""
+
+    workload: Workload = Field(default_factory=Workload)
+    predictor: Predictor = Field(default_factory=Predictor)
+    engine: Engine = Field(default_factory=Engine)
+    objective: Objective = Field(default_factory=Objective)
+
+    @property
+    def _has_real_clients(self) -> bool:
+        return bool(self.engine._longest_request or self.workload.timeout or self.workload.concurrency)
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write a TOML file that `scenario=` reads back."""
+        path = check_new(path, overwrite)
+        write_file(path, tomli_w.dumps({"format_version": FORMAT_VERSION, **as_plain_data(self)}))
+
+
+def names_files(trace: Any, folder: Path) -> bool:
+    """Whether a trace is a file, a folder, a glob or one run of a file, rather than a public trace's name."""
+    return isinstance(trace, str) and ((folder / as_path(trace)).exists() or bool(set(trace) & set("*?[#")))
+
+
+def as_plain_data(scenario: Scenario) -> dict[str, Any]:
+    """Every setting as data that TOML and JSON can hold, and that `resolve` reads back."""
+    trace = scenario.workload.trace
+    if not isinstance(trace, str | None) or scenario.predictor.function is not None:
+        raise InputError(
+            "a scenario with a DataFrame trace or a predictor function cannot be saved; write the trace "
+            "to a file (with a predicted_tokens column, if any) and give its path"
+        )
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Settings):
+            return {key: plain(item) for key, item in value if key != "function"}
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in value.items()}
+        return "none" if value is None else list(value) if isinstance(value, tuple) else value
+
+    data = plain(scenario)
+    if trace is not None and names_files(trace, Path()):
+        data["workload"]["trace"] = os.fspath(as_path(trace).absolute())
+    return data

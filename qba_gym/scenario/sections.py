@@ -1,0 +1,144 @@
+"""The settings of the workload, the predictor and the objective."""
+
+import os
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, field_validator, model_validator
+
+from qba_gym._checks import Count, NonNegative, Positive, Real, Settings, Share, Whole
+from qba_gym._errors import InputError
+
+MAX_REQUESTS = 30_000_000
+
+_TRACE_KEYS = "split", "parts", "token_scale", "columns", "time_unit", "day_first", "decimal", "hash_tokens"
+_GENERATOR_KEYS = ["arrival_cv2", "drift"]
+
+Range = float | tuple[float, float]
+Value = TypeVar("Value")
+# TOML has no null, so a file says "none".
+OrNone = Annotated[Value | None, BeforeValidator(lambda v: None if isinstance(v, str) and v == "none" else v)]
+
+
+def _number_or_range(bounds: Any) -> PlainValidator:
+    number = TypeAdapter(bounds).validate_python
+
+    def validate(value: Any) -> Range:
+        if not isinstance(value, list | tuple):
+            return number(value)
+        if len(value) != 2 or number(value[0]) > number(value[1]):
+            raise InputError("should be a number, or a range (low, high)")
+        return number(value[0]), number(value[1])
+
+    return PlainValidator(validate)
+
+
+class Workload(Settings):
+    """Which requests arrive, and when. A range (low, high) is drawn anew for each episode."""
+
+    rate: OrNone[Annotated[Range, _number_or_range(Annotated[Positive, Field(ge=1e-6)])]] = None
+    requests: OrNone[Annotated[Count, Field(le=MAX_REQUESTS)]] = None
+    warmup: Annotated[Whole, Field(ge=0)] = 0
+    max_tokens: OrNone[Count] = 4096
+    long_quantile: Share = 0.85
+    long_tokens: OrNone[NonNegative] = None
+
+    arrival_cv2: Annotated[Range, _number_or_range(Annotated[Real, Field(ge=0.01, le=100)])] = 1.0
+    drift: Annotated[Range, _number_or_range(Annotated[Share, Field(lt=1)])] = 0.0
+    drift_period: Annotated[Positive, Field(ge=1e-3)] = 60.0
+
+    trace: OrNone[Any] = None
+    split: tuple[Share, Share] = (0.0, 1.0)
+    parts: OrNone[tuple[Positive, Positive, Positive]] = None
+    token_scale: Annotated[Positive, Field(le=1e4)] = 1.0
+    columns: OrNone[dict[str, str]] = None
+    time_unit: OrNone[Literal["s", "ms", "us", "ns"]] = None
+    day_first: OrNone[bool] = None
+    decimal: OrNone[Literal[".", ","]] = None
+    hash_tokens: OrNone[Count] = None
+
+    shared_prefix: Annotated[Whole, Field(ge=0, le=10**9)] = 0
+    timeout: OrNone[Positive] = None
+    concurrency: OrNone[Count] = None
+
+    @field_validator("trace")
+    @classmethod
+    def _path_or_table(cls, trace: Any) -> Any:
+        if isinstance(trace, str | os.PathLike):
+            return os.fspath(trace)
+        if trace is not None and not hasattr(trace, "columns"):
+            raise InputError("should be a file's path, a public trace's name or a pandas DataFrame")
+        return trace
+
+    @model_validator(mode="after")
+    def _settings_apply(self) -> Self:
+        if self.split[0] >= self.split[1]:
+            raise InputError(f"split = {self.split} is empty; give (start, end) with start below end")
+        if self.parts and abs(sum(self.parts) - 1) > 1e-6:
+            raise InputError(
+                "parts are the shares for training, validation and testing, and must add up to 1, "
+                "as in (0.4, 0.2, 0.4)"
+            )
+        if self.concurrency and self.rate is not None:
+            raise InputError("a closed loop of concurrency clients sets its own rate; remove one of the two")
+        unused, needs = (
+            (_TRACE_KEYS, "a trace") if self.trace is None else (_GENERATOR_KEYS, "the generated workload")
+        )
+        for key in unused:
+            if getattr(self, key) != Workload.model_fields[key].default:
+                raise InputError(
+                    f"{key} applies only to {needs}; remove it (a preset may have set it), or "
+                    "change workload.trace"
+                )
+        return self
+
+
+class Predictor(Settings):
+    """What the scheduler is told about response lengths."""
+
+    short_to_long: Annotated[Range, _number_or_range(Share)] = 0.0
+    long_to_short: Annotated[Range, _number_or_range(Share)] = 0.0
+    log_error: OrNone[Annotated[NonNegative, Field(le=10)]] = None
+    function: Callable[..., Any] | None = None
+    enabled: bool = True
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.log_error is not None and self.function is not None:
+            raise InputError("log_error and function both set predicted_tokens; keep one of them")
+        if not self.enabled and (self.short_to_long or self.long_to_short or self.log_error or self.function):
+            raise InputError("enabled = false means that there is no predictor; remove its other settings")
+        return self
+
+
+class SLO(Settings):
+    """Limits in seconds. A request attains the SLO if it meets all that are set."""
+
+    ttft: OrNone[Positive] = None
+    tpot: OrNone[Positive] = None
+    latency: OrNone[Positive] = None
+
+    @model_validator(mode="after")
+    def _has_a_limit(self) -> Self:
+        if self.ttft is None and self.tpot is None and self.latency is None:
+            raise InputError("set at least one of ttft, tpot and latency, in seconds")
+        return self
+
+
+class Objective(Settings):
+    """What a request costs: w + α w^tail_power, with α the tail weight of its true class.
+
+    w is the request's `measure` in seconds. Under the measure "slo" it costs 1 if it misses, and otherwise 0.
+    """
+
+    short_tail_weight: NonNegative = 0.5
+    long_tail_weight: NonNegative = 1.0
+    tail_power: Annotated[Whole, Field(ge=2, le=4)] = 2
+    slo: OrNone[SLO] = None
+    measure: Literal["wait", "ttft", "latency", "slo"] = "wait"
+
+    @model_validator(mode="after")
+    def _has_limits(self) -> Self:
+        if self.measure == "slo" and self.slo is None:
+            raise InputError('measure = "slo" needs limits; set objective.slo, such as {"ttft": 2.0}')
+        return self
