@@ -80,7 +80,7 @@ class _Reader:
             buffer = bytearray(_BLOCK)
             while size := file.readinto(buffer):  # type: ignore[attr-defined]
                 buffer[size:] = file.readline()
-                if any(mark in buffer for mark in _NOT_CLEAN):
+                if any(_contains(buffer, mark) for mark in _NOT_CLEAN):
                     return False
                 while (table := self._parse(buffer, positions, time_types[0])) is None:
                     del time_types[0]
@@ -152,6 +152,11 @@ class _Reader:
                 raise TraceError(
                     f"line {line:,} is not valid CSV ({error}); look for a stray quote"
                 ) from None
+
+
+def _contains(block: bytearray, mark: bytes) -> bool:
+    """Looks for its single bytes first, which is many times faster and usually settles it."""
+    return all(byte in block for byte in mark) and mark in block
 
 
 def _is_remark(row: list[str], width: int) -> bool:
