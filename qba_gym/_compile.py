@@ -200,4 +200,4 @@ def _entry_point(dispatcher: Any, signature: tuple[Any, ...]) -> Callable[..., A
 
 @functools.cache
 def _say_compiling() -> None:
-    print("qba-gym: compiling the engine (first use only, under 30 s)", file=sys.stderr)
+    print("qba-gym: compiling the engine (first use only, about half a minute)", file=sys.stderr)
