@@ -1,6 +1,8 @@
 """What the plug-in adds to vLLM's own scheduler. Run it with the Python of `make test-vllm`.
 
-Usage: python benchmarks/plug_in.py time|memory
+Usage: python benchmarks/plug_in.py time|sync|memory
+
+`sync` is `time` with async scheduling off.
 """
 
 import sys
@@ -22,8 +24,8 @@ WAITING, ROUNDS, STEPS = 1000, 100, 30
 class BusyServer:
     """A new request arrives for each that finishes, so that `running` run and WAITING wait."""
 
-    def __init__(self, policy, running, longest_prompt, longest_response):
-        engine = Engine(server="vllm", max_running=running, kv_capacity=200_000)
+    def __init__(self, policy, running, longest_prompt, longest_response, **settings):
+        engine = Engine(server="vllm", max_running=running, kv_capacity=200_000, **settings)
         self.scheduler = scheduler_for(engine, policy and {"policy": policy, "ttft": 5, "max_wait": 1e6})
         self.scheduler.clock = lambda: self.now
         self.random, self.now, self.sent = np.random.default_rng(0), 0.0, 0
@@ -56,9 +58,9 @@ class BusyServer:
         )
 
 
-def step_time():
+def step_time(**settings):
     """The servers take turns, so that each sees the same machine."""
-    servers = {policy: BusyServer(policy, 16, 400, 300) for policy in [None, *POLICIES]}
+    servers = {policy: BusyServer(policy, 16, 400, 300, **settings) for policy in [None, *POLICIES]}
     rounds = [
         [sum(server.step() for _ in range(STEPS)) / STEPS for server in servers.values()]
         for _ in range(ROUNDS)
@@ -79,4 +81,5 @@ def memory():
 
 
 if __name__ == "__main__":
-    {"time": step_time, "memory": memory}.get(sys.argv[-1], lambda: sys.exit(__doc__))()
+    tasks = {"time": step_time, "sync": lambda: step_time(async_scheduling=False), "memory": memory}
+    tasks.get(sys.argv[-1], lambda: sys.exit(__doc__))()

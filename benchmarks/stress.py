@@ -3,6 +3,7 @@
 import os
 import resource
 import sys
+import warnings
 from pathlib import Path
 
 os.environ["NUMBA_BOUNDSCHECK"] = "1"
@@ -80,4 +81,5 @@ def main(wanted):
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", UserWarning)  # random scenarios are far from what presets were fitted on
     main(int(sys.argv[1]) if len(sys.argv) > 1 else 10_000_000)
