@@ -1,6 +1,7 @@
 """The benchmark's tasks, the parts of a trace, and the table of scores."""
 
 import math
+import warnings
 
 import gymnasium as gym
 import numpy as np
@@ -41,6 +42,15 @@ def test_each_window_of_a_part_is_one_sample():
         qba_gym.evaluate(FCFS(), seeds, workload=workload) for seeds in (range(42, 142), range(1000, 1010))
     )
     assert qba_gym.compare(table)["samples"].max() == 5
+
+
+def test_asking_for_a_whole_part_brings_no_warning_of_repeats():
+    workload = {"trace": NUMBERED, "requests": 10, "parts": (0.5, 0.2, 0.3)}
+    with warnings.catch_warnings(action="error"):
+        qba_gym.evaluate(FCFS(), workload=workload)
+        qba_gym.tune(HRRN, {"exponent": [1, 2]}, jobs=1, workload=workload)
+    with pytest.warns(UserWarning, match="10 seeds repeat the same 2 window"):
+        qba_gym.evaluate(FCFS(), range(1000, 1010), workload=workload)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeVar
 
-from qba_gym.workloads.requests import REPORTING_SEEDS
+from qba_gym.workloads.requests import REPORTING_SEEDS, VALIDATION_SEEDS
 from qba_gym.workloads.source import Source
 
 Result = TypeVar("Result")
@@ -39,8 +39,8 @@ def one_seed_per_sample(source: Source, seeds: Sequence[int]) -> list[int]:
 
 
 def warn_of_repeats(source: Source, seeds: Sequence[int]) -> None:
-    if source.scenario.workload.parts and seeds == list(REPORTING_SEEDS):  # that is how one asks for the part
-        return
+    if source.scenario.workload.parts and seeds in (list(REPORTING_SEEDS), list(VALIDATION_SEEDS)):
+        return  # that is how one asks for a whole part
     if source.windows and (windows := len(one_seed_per_sample(source, seeds))) < len(seeds):
         warnings.warn(
             f"{len(seeds)} seeds repeat the same {windows} window(s) of the trace, so they are {windows} "
