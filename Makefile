@@ -4,7 +4,7 @@ BIN := .venv/bin
 VLLM_CASES ?= 120
 RUN := runs/$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: run test test-vllm
+.PHONY: run test test-release test-vllm
 
 run: .venv/installed
 	$(BIN)/qba-gym train --minutes $(MINUTES) --out $(RUN)/ppo
@@ -15,7 +15,10 @@ test: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not release'
+
+test-release: .venv/installed
+	$(BIN)/pytest -q -n 2 -m release
 
 test-vllm: .venv-vllm/installed
 	VLLM_CASES=$(VLLM_CASES) .venv-vllm/bin/pytest -q tests_vllm

@@ -17,10 +17,10 @@ import pandas as pd
 
 import qba_gym
 from qba_gym.baselines import QBA, Priority
-from qba_gym.benchmark.bars import BARS
-from qba_gym.benchmark.score_table import BESIDE_COST, markdown
 from qba_gym.evaluation.wording import change, figure
 from qba_gym.scenario import resolve
+from qba_gym.tasks.bars import BARS
+from qba_gym.tasks.score_table import BESIDE_COST, markdown
 
 HERE = Path(__file__).parent
 TIMED_TASKS = ["paper-hard", "chat", "long-context"]

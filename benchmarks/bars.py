@@ -12,9 +12,9 @@ import warnings
 import numpy as np
 
 from qba_gym.baselines import HRRN, Deadline, LeastWork
-from qba_gym.benchmark.bars import tuned_rules
-from qba_gym.evaluation.measuring import mean_metrics
+from qba_gym.evaluation.playing import mean_metrics
 from qba_gym.scenario import resolve
+from qba_gym.tasks.bars import tuned_rules
 from qba_gym.workloads.source import Source
 
 SEEDS = range(1000, 1028)

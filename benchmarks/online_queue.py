@@ -7,13 +7,13 @@ import time
 import numpy as np
 
 from qba_gym.scheduling.online import OnlineQueue
-from qba_gym.scheduling.state import HRRN, QBA, CurrentWaits, RecentWaits, Setting, Terms
+from qba_gym.scheduling.state import CURRENT_WAITS, HRRN, QBA, RECENT_WAITS, Aging, Setting, Terms
 
 WAVE = 1000
 QUEUES = {
-    "QBA, recent waits": (Setting(QBA), RecentWaits(1000)),
-    "QBA, current waits": (Setting(QBA), CurrentWaits()),
-    "HRRN": (Setting(HRRN), RecentWaits(1000)),
+    "QBA, recent waits": (Setting(QBA), Aging(RECENT_WAITS, 1000)),
+    "QBA, current waits": (Setting(QBA), Aging(CURRENT_WAITS)),
+    "HRRN": (Setting(HRRN), Aging(RECENT_WAITS, 1000)),
 }
 
 
@@ -29,7 +29,7 @@ def serve_a_wave(queue, stream, now):
         if served % 10:
             queue.start(handle)
             queue.prompt_done(handle)
-        queue.remove(handle)
+        queue.finish(handle, 100)
     return now
 
 

@@ -4,8 +4,6 @@ from . import baselines as baselines
 from . import envs as envs
 from . import scenario as scenario
 from . import surrogate as surrogate
-from .benchmark.bars import bar as bar
-from .benchmark.scoring import score as score
 from .calibration.measured_run import calibrate as calibrate
 from .evaluation.capacity import capacity as capacity
 from .evaluation.comparison import compare as compare
@@ -16,6 +14,8 @@ from .policies.agent import Agent as Agent
 from .recommendation.search import recommend as recommend
 from .sweeps.grid import sweep as sweep
 from .sweeps.tuning import tune as tune
+from .tasks.bars import bar as bar
+from .tasks.scoring import score as score
 from .workloads.traces.errors import TraceError as TraceError
 from .workloads.traces.load import load_trace as load_trace
 

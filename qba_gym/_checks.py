@@ -1,7 +1,8 @@
-"""Checks of user input, and the wording of their errors."""
+"""Checks of user input, the wording of their errors, and the types that tell those from bugs."""
 
 import difflib
 import numbers
+import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
@@ -9,7 +10,17 @@ import numpy as np
 import pydantic
 from pydantic import BeforeValidator, Field
 
-from qba_gym._errors import InputError
+
+class InputError(ValueError):
+    """The caller's input is wrong. The message names the cause and the remedy."""
+
+
+class MissingExtraError(ModuleNotFoundError):
+    """An optional dependency is not installed. The message says how to install it."""
+
+
+class CompileError(RuntimeError):
+    """This Numba, as it is set up, cannot compile the engine. The message says what to change."""
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
@@ -82,3 +93,17 @@ def check_k(k: Any) -> int:
 
 def check_gamma(gamma: Any) -> float:
     return real_number("gamma", gamma, 0, 1)
+
+
+def assignments(texts: Iterable[str] | None) -> dict[str, str]:
+    """Each KEY=VALUE, where one text may hold several, separated by commas."""
+    pairs: dict[str, str] = {}
+    for text in texts or ():
+        for part in [text] if re.search(r"[{'\"]", text) else re.split(r",(?=\s*[A-Za-z_][\w.]*=)", text):
+            key, equals, value = (piece.strip() for piece in part.partition("="))
+            if not (key and equals and value):
+                raise InputError(f"cannot read {part!r}; write KEY=VALUE")
+            if key in pairs:
+                raise InputError(f"{key} is given twice; keep one")
+            pairs[key] = value
+    return pairs

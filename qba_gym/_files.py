@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError
 
 PathLike = str | os.PathLike[str]
 

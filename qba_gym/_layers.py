@@ -1,15 +1,12 @@
-"""Walking down a stack of Gymnasium and SB3 wrappers to the episodes under it."""
+"""Walking down a stack of Gymnasium and SB3 wrappers."""
 
 import dataclasses
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import gymnasium as gym
 
-from qba_gym._errors import InputError
-
-if TYPE_CHECKING:
-    from qba_gym.envs.episodes import Episodes
+from qba_gym._checks import InputError
 
 
 def layers_of(env: Any) -> Iterator[Any]:
@@ -19,17 +16,11 @@ def layers_of(env: Any) -> Iterator[Any]:
     """
     while env is not None:
         yield env
-        env = None if episodes_of(env) else _inside(env)
-
-
-def episodes_of(layer: Any) -> "Episodes | None":
-    """The episodes that this very layer holds. Wrappers forward attributes, so `getattr` cannot tell."""
-    episodes = vars(layer).get("_episodes")
-    return episodes if type(episodes).__module__.startswith("qba_gym.") else None
+        env = _inside(env)
 
 
 def _inside(layer: Any) -> Any:
-    own = vars(layer)
+    own = getattr(layer, "__dict__", {})
     inner = own.get("env") or own.get("venv") or next(iter(own.get("envs", ())), None)
     if inner is None and "remotes" in own:  # SB3's SubprocVecEnv
         return gym.make(_own_wrappers_only(layer.get_attr("spec", 0)[0]))

@@ -9,11 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import gammaincc, gammaln, xlogy
 
-from qba_gym._checks import real_number, whole_number
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError, real_number, whole_number
 from qba_gym.baselines import AA, FCFS, PSF, QBA
 from qba_gym.evaluation.simulation import simulate
-from qba_gym.scenario import resolve
+from qba_gym.scenario import limits_of, resolve
 from qba_gym.scheduling.state import DEFAULT_GAMMA, DEFAULT_K
 
 __all__ = [
@@ -158,12 +157,10 @@ def fit(
     times, is_long = run.requests["finish"] - run.requests["start"], run.requests["predicted_long"]
     service, wait = Moments.of(times), run.metrics["mean_wait"]
 
-    fewest = math.floor(rate * service.mean) + 1
-    candidates = range(fewest, min(base.engine._running_limit, fewest + 10_000) + 1)
+    fewest, most = math.floor(rate * service.mean) + 1, limits_of(base.engine).running
+    candidates = range(fewest, min(most, fewest + 10_000) + 1)
     if not candidates:
-        raise UnstableLoad(
-            f"a rate of {rate:g} is unstable even on {base.engine._running_limit} servers; lower it"
-        )
+        raise UnstableLoad(f"a rate of {rate:g} is unstable even on {most} servers; lower it")
     servers = min(candidates, key=lambda count: abs(allen_cunneen(rate, service, count) - wait))
 
     def count_promotions(policy: AA | QBA, at: float) -> tuple[float, int, int]:

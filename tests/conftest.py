@@ -16,6 +16,13 @@ ROOT = Path(__file__).parent.parent
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_sessionstart(session):
+    if getattr(session.config.option, "numprocesses", None):  # the workers' own is None
+        commands = ([sys.executable, ROOT / "tests/warm_up.py", server] for server in ("paper", "vllm"))
+        for process in [subprocess.Popen(command, stdout=subprocess.DEVNULL) for command in commands]:
+            process.wait()
+
+
 @pytest.fixture(scope="session")
 def shared():
     """Reference output, public traces and measured runs, which are not ours to redistribute."""

@@ -89,10 +89,12 @@ class Oracle:
         decode = sum(map(self._block, decoding))
         charged = min(decode, engine.token_budget)
         self.debt = self.debt or self.counter >= k
-        order, promoted = self._order(rule, self.threshold(gamma))
+        gated = evicted if self.preempts else kv >= self.safe or len(decoding) >= self.limit
+        order, promoted = (
+            ([], []) if gated or decode >= engine.token_budget else self._order(rule, self.threshold(gamma))
+        )
         order = iter(order)
 
-        gated = evicted if self.preempts else kv >= self.safe or len(decoding) >= self.limit
         self.kv_at_opening = kv
         self.budget = engine.token_budget - charged
         self.planned = kv + (decode if self.preempts else charged)

@@ -11,9 +11,9 @@ from conftest import ROOT
 
 import qba_gym
 from qba_gym.baselines import FCFS, HRRN, Deadline, LeastWork, OracleSJF, Priority
-from qba_gym.benchmark import bars, score_table
 from qba_gym.scenario import resolve
 from qba_gym.sweeps.fingerprint import fingerprint_of
+from qba_gym.tasks import bars, score_table
 from qba_gym.workloads.source import Source
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*seeds repeat the same")
@@ -194,6 +194,7 @@ def test_scores_are_the_paired_comparison_with_each_tasks_bar(downloaded):
     assert ("all", "sjf (oracle)") in scores.index
 
 
+@pytest.mark.filterwarnings("ignore:seeds outside")
 def test_a_scenario_of_ones_own_gets_a_tuned_bar_but_never_from_its_test_part(tmp_path, monkeypatch, azure):
     monkeypatch.setattr(bars, "VALIDATION_SEEDS", range(1000, 1002))
     monkeypatch.setattr(bars, "_GRID_SEEDS", range(1000, 1001))

@@ -1,5 +1,6 @@
 """The compile cache, and a Numba that behaves otherwise than the tested ones."""
 
+import ast
 import importlib
 import os
 import pkgutil
@@ -13,7 +14,7 @@ from conftest import ROOT
 from numba.extending import is_jitted
 
 import qba_gym
-from qba_gym import _compile
+from qba_gym._compile import Kernel, kernels
 
 # The generator's kernel is the quickest to compile.
 DRAW = (
@@ -47,17 +48,23 @@ def test_the_cache_key_covers_every_module_with_compiled_code():
         if not found.name.endswith(("__main__", "vllm.scheduler", "vllm.waiting")):  # those need vLLM
             module = importlib.import_module(found.name)
             own = [x for x in vars(module).values() if is_jitted(x) and x.__module__ == found.name]
-            if own or any(isinstance(x, _compile.Kernel) for x in vars(module).values()):
+            if own or any(isinstance(x, Kernel) for x in vars(module).values()):
                 compiled.add(Path(module.__file__))
-    assert {path.parent.name for path in compiled} >= {"scheduling", "engine", "paper", "envs", "workloads"}
-    assert compiled <= set(_compile.compiled_sources())
+    assert {path.parent.name for path in compiled} >= {
+        "scheduling",
+        "engine",
+        "paper_server",
+        "vllm_server",
+        "workloads",
+    }
+    assert compiled <= set(kernels.compiled_sources())
 
 
 def test_an_edit_to_compiled_code_in_any_folder_compiles_again(package, own_cache):
     options = {"cwd": package.parent, "env": own_cache}
     assert "compiling" in draw(**options).stderr
     assert draw(**options).stderr == ""
-    with (package / "engine/paper/state.py").open("a") as file:
+    with (package / "engine/paper_server/state.py").open("a") as file:
         file.write("# edited\n")
     assert "compiling" in draw(**options).stderr
 
@@ -108,3 +115,45 @@ def test_a_numba_without_our_options_or_its_compiler_says_what_to_do(own_cache):
     refused = draw(without_option, env=own_cache)
     assert "does not compile with Numba" in refused.stderr.splitlines()[-1]
     assert "unset NUMBA_DISABLE_JIT" in draw(env=own_cache | {"NUMBA_DISABLE_JIT": "1"}).stderr
+
+
+def test_an_edit_elsewhere_compiles_nothing_and_outdated_entries_go(package, own_cache, tmp_path):
+    options = {"cwd": package.parent, "env": own_cache}
+    other_numba = "import numba; numba.__version__ += '.1'"
+    assert "compiling" in draw(**options).stderr
+    assert "compiling" in draw(other_numba, **options).stderr
+    for name in (
+        "engine/simulator.py",
+        "engine/view.py",
+        "workloads/source.py",
+        "envs/base.py",
+        "_checks.py",
+    ):
+        with (package / name).open("a") as file:
+            file.write("# edited\n")
+    assert draw(**options).stderr == draw(other_numba, **options).stderr == ""
+    before = set(tmp_path.glob("cache/**/*.nb[ci]"))
+    with (package / "scheduling/queue.py").open("a") as file:
+        file.write("# edited\n")
+    draw(**options)
+    after = set(tmp_path.glob("cache/**/*.nb[ci]"))
+    assert (len(before), len(after), before & after) == (4, 2, set())
+
+
+def test_compiled_code_reads_only_constants_that_the_cache_key_covers():
+    sources, strays = kernels.compiled_sources(), []
+    for path in sources:
+        tree = ast.parse(path.read_text())
+        imported = {
+            alias.asname or alias.name: Path(importlib.import_module(node.module).__file__)
+            for node in tree.body
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("qba_gym")
+            for alias in node.names
+            if alias.name.isupper()
+        }
+        for function in (
+            node for node in tree.body if isinstance(node, ast.FunctionDef) and node.decorator_list
+        ):
+            names = {node.id for node in ast.walk(function) if isinstance(node, ast.Name)}
+            strays += [(path.name, name) for name in names & set(imported) if imported[name] not in sources]
+    assert strays == []

@@ -332,6 +332,7 @@ def test_a_step_longer_than_one_kernel_call_is_still_one_step():
 
 
 @pytest.mark.parametrize("trace", [None, "azure"])
+@pytest.mark.filterwarnings("ignore:.* requests raised to 5 prompt tokens")
 def test_a_rate_given_to_reset_holds_until_it_is_changed(trace, request):
     workload = {
         "requests": 30,

@@ -27,7 +27,7 @@ print(qba_gym.__all__, dir(qba_gym), [name for name in qba_gym.__all__ if not ca
 
 def test_envs_and_sweep_workers_load_neither_pandas_nor_torch():
     code = """
-import sys, gymnasium, qba_gym.sweeps.workers, qba_gym.evaluation.measuring
+import sys, gymnasium, qba_gym.sweeps.workers, qba_gym.evaluation.playing
 gymnasium.make("QBAServing-v0")
 print({"pandas", "torch"} & set(sys.modules))
 """

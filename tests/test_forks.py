@@ -38,10 +38,10 @@ def test_a_fork_is_the_simulation_with_fewer_arrivals(scenario, moment, horizon,
     env = gym.make("QBAServing-v0", controls=["k"], fixed={"rule": "AA", "gamma": gamma}, **scenario)
     env.reset(seed=0)
     simulator = env._episodes.simulator
-    episode = simulator.sims.episode[0]
-    while episode["finished"] < int(moment * (simulator.length - 1)):
+    traffic = simulator.sims.traffic[0]
+    while traffic["finished"] < int(moment * (simulator.length - 1)):
         env.step(0)
-    length = min(episode["arrived"] + horizon, simulator.length)
+    length = min(traffic["arrived"] + horizon, simulator.length)
     unfinished = np.flatnonzero(np.isnan(simulator.sims.requests["finish"][0, :length]))
     if len(unfinished) == 0:
         return
@@ -50,8 +50,8 @@ def test_a_fork_is_the_simulation_with_fewer_arrivals(scenario, moment, horizon,
     for time in TIMES:
         np.testing.assert_array_equal(simulator.sims.requests[time], untouched.sims.requests[time])
 
-    untouched.sims.episode["length"] = length
-    untouched.sims.episode["next_arrival"][untouched.sims.episode["arrived"] == length] = np.inf
+    untouched.sims.traffic["length"] = length
+    untouched.sims.traffic["next_arrival"][untouched.sims.traffic["arrived"] == length] = np.inf
     untouched.run(0)
     assert forked[TIMES][unfinished].tolist() == untouched.sims.requests[0][TIMES][unfinished].tolist()
     assert not forked["finish"][np.setdiff1d(np.arange(len(forked)), unfinished)].any(), "copied too much"

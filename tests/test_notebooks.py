@@ -27,6 +27,7 @@ def test_it_is_stored_with_its_pictures_and_no_machines_paths(path):
     assert re.findall(r"(?<![\w)])/\w+/\S*", "\n".join(texts)) == []
 
 
+@pytest.mark.release
 def test_it_runs(path, downloaded, tmp_path, monkeypatch):
     notebook = nbformat.read(path, 4)
     [sizes] = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]

@@ -11,9 +11,9 @@ from oracle import Oracle
 from scenarios import play, scenarios
 
 import qba_gym
-from qba_gym._quantiles import quantiles
 from qba_gym.baselines import AA, FCFS, HRRN, PSF, QBA, OracleSJF, Priority, ShortestPredicted, ShortestPrompt
 from qba_gym.scenario import Engine
+from qba_gym.workloads.quantiles import quantiles
 
 RULES = ("FCFS", "PSF", "AA", "QBA")
 GRIDS = {"k_values": (1, 2, 5), "gamma_values": (0.0, 0.3, 0.8, 1.0)}
@@ -55,6 +55,7 @@ def test_the_quantile_stays_right_as_its_tree_grows(scenario, policy):
     assert_matches(oracle_for(scenario).run(type(policy).__name__, **vars(policy)), run.requests, run.metrics)
 
 
+@pytest.mark.filterwarnings("ignore:QBAServing-v0. hold has no effect")
 @settings(max_examples=150)
 @given(scenarios(), st.sampled_from(["batch", "choice"]), st.integers(1, 5), st.integers(0, 99))
 def test_random_actions_follow_the_oracle_and_the_return_is_minus_the_cost(scenario, step_on, hold, seed):

@@ -64,6 +64,7 @@ def test_packing_changes_what_fits_but_not_the_caches_size():
         ("rtxpro6000x2_qwen3_32b", {"max_running": 128}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:this server's KV cache was not recorded")
 def test_calibration_predicts_the_left_out_half_of_real_runs(shared, name, limits):
     path = shared / f"vllm-runs/{name}.jsonl"
     fit = qba_gym.calibrate(path, token_budget=2048, **limits)
@@ -114,6 +115,7 @@ def test_calibration_recovers_known_coefficients_from_a_vllm_benchmark_file(simu
     assert fit.engine.kv_packing == 1
 
 
+@pytest.mark.filterwarnings("ignore:.* cannot determine")
 def test_left_out_requests_do_not_reach_the_fit_and_a_poor_fit_warns(simulated_log, monkeypatch, tmp_path):
     monkeypatch.setattr(fitting, "_MAX_EVALUATIONS", 3000)
     slower = simulated_log.assign(finish=simulated_log["finish"] + 30 * (simulated_log.index >= 60))
@@ -127,6 +129,7 @@ def test_left_out_requests_do_not_reach_the_fit_and_a_poor_fit_warns(simulated_l
         qba_gym.simulate(FCFS(), scenario=tmp_path / "poor.toml", workload={"trace": simulated_log})
 
 
+@pytest.mark.filterwarnings("ignore:.* cannot determine")
 def test_each_file_of_a_folder_is_a_log_of_its_own(simulated_log, monkeypatch, tmp_path):
     monkeypatch.setattr(fitting, "_MAX_EVALUATIONS", 1000)
     paths = [tmp_path / "a.csv", tmp_path / "b.csv"]
@@ -135,6 +138,7 @@ def test_each_file_of_a_folder_is_a_log_of_its_own(simulated_log, monkeypatch, t
     assert qba_gym.calibrate(tmp_path, **LIMITS).engine == qba_gym.calibrate(paths, **LIMITS).engine
 
 
+@pytest.mark.filterwarnings("ignore:.* cannot determine")
 def test_a_log_may_give_its_moments_as_dates_and_a_known_base_time_is_kept(simulated_log, monkeypatch):
     monkeypatch.setattr(fitting, "_MAX_EVALUATIONS", 3000)
     moments = ("arrival", "first_token", "finish")

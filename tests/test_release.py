@@ -21,6 +21,7 @@ def python(code, **options):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, **options)
 
 
+@pytest.mark.release
 def test_the_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT],
@@ -56,6 +57,7 @@ def test_version_1_agents_and_scenarios_open():
     assert costs == pytest.approx([0.63680861, 0.570386839])
 
 
+@pytest.mark.filterwarnings("ignore:the SLO is reported but not optimised")
 def test_a_version_1_recipe_and_run_resume(tmp_path):
     folder = shutil.copytree(V1 / "run", tmp_path / "run")
     before = (folder / "checkpoint.safetensors").read_bytes()

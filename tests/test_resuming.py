@@ -109,6 +109,8 @@ def test_a_sweep_resumes_only_while_its_functions_constants_are_the_same(load, t
         pd.testing.assert_frame_equal(sweep(MODULE, tmp_path / "old.csv"), sweep(MODULE))
 
 
+@pytest.mark.filterwarnings("ignore:the SLO is reported but not optimised")
+@pytest.mark.filterwarnings("ignore:the queue is nearly empty")
 def test_training_resumes_only_on_the_same_requests(tmp_path):
     trace, run = tmp_path / "log.csv", tmp_path / "run"
     log(60).to_csv(trace, index=False)
@@ -121,6 +123,7 @@ def test_training_resumes_only_on_the_same_requests(tmp_path):
     qba_gym.agents.train(out=run, resume=True)
 
 
+@pytest.mark.filterwarnings("ignore:the SLO is reported but not optimised")
 def test_a_version_2_run_resumes(tmp_path):
     folder = shutil.copytree(FIXTURES / "v2/run", tmp_path / "run")
     before = (folder / "checkpoint.safetensors").read_bytes()
@@ -129,6 +132,7 @@ def test_a_version_2_run_resumes(tmp_path):
 
 
 @pytest.mark.parametrize("part", ["network.", "optimizer.", "progress"])
+@pytest.mark.filterwarnings("ignore:the SLO is reported but not optimised")
 def test_a_checkpoint_that_was_altered_is_refused(tmp_path, part):
     path = shutil.copytree(FIXTURES / "v2/run", tmp_path / "run") / "checkpoint.safetensors"
     with safetensors.safe_open(path, "np") as file:
@@ -144,6 +148,8 @@ def test_a_checkpoint_that_was_altered_is_refused(tmp_path, part):
         qba_gym.agents.train(out=path.parent, resume=True)
 
 
+@pytest.mark.filterwarnings("ignore:the SLO is reported but not optimised")
+@pytest.mark.filterwarnings("ignore:the queue is nearly empty")
 def test_training_does_not_resume_on_other_prefixes(tmp_path):
     def save(hash_ids):
         rows = {"timestamp": range(60), "input_length": 40, "output_length": 9, "hash_ids": hash_ids}

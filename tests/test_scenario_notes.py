@@ -8,7 +8,7 @@ import pytest
 from conftest import ROOT
 
 from qba_gym.cli.scenario_note import describe
-from qba_gym.paper import experiments, report
+from qba_gym.reproduction import experiments, report
 from qba_gym.scenario import Engine, resolve
 
 QUICK = ["--requests", "20", "--seeds", "1"]

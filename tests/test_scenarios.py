@@ -68,6 +68,8 @@ def test_keywords_and_objects_layer_over_a_preset():
 
 
 @pytest.mark.parametrize("preset", preset_names())
+@pytest.mark.filterwarnings("ignore::qba_gym.engine.reach.OutsideFitWarning")
+@pytest.mark.filterwarnings("ignore:this server's KV cache was not recorded")
 def test_every_preset_runs_and_survives_a_file(preset, tmp_path, request):
     if resolve(preset).workload.trace:
         request.getfixturevalue("downloaded")

@@ -11,7 +11,7 @@ from oracle import quantile
 
 from qba_gym.scheduling import state as rules
 from qba_gym.scheduling.online import OnlineQueue
-from qba_gym.scheduling.state import CurrentWaits, RecentWaits, Setting, Terms
+from qba_gym.scheduling.state import CURRENT_WAITS, RECENT_WAITS, Aging, Setting, Terms
 
 
 @dataclass(eq=False)
@@ -32,7 +32,7 @@ class PlainQueue:
 
     def begin_batch(self, now):
         self.now, self.debt = now, self.debt or self.quota >= self.setting.k
-        if isinstance(self.aging, RecentWaits):
+        if self.aging.kind == RECENT_WAITS:
             waits = self.waits[-self.aging.window :]
         else:
             waits = [now - request.arrival for request in self.waiting + self.prefilling]
@@ -83,6 +83,7 @@ def drive(setting, aging, batches, crowd, max_wait=math.inf):
         PlainQueue(setting, aging, terms),
         0.0,
     )
+    finished = []
     for batch in range(batches):
         now += stream.choice([0, stream.random()])
         for _ in range(stream.randrange(8 if batch // crowd % 2 == 0 else 2)):
@@ -105,35 +106,44 @@ def drive(setting, aging, batches, crowd, max_wait=math.inf):
             request.has_output = True
         for requests, chance in ((plain.waiting, 0.1), (plain.prefilling, 0.1), (plain.decoding, 0.8)):
             while requests and stream.random() < chance:
-                queue.remove(take(stream, requests).handle)
+                request = take(stream, requests)
+                if requests is plain.decoding and request.prompt % 4:
+                    queue.finish(request.handle, request.predicted)
+                    finished.append(request.predicted)
+                else:
+                    queue.abort(request.handle)
         assert (queue.peek() is None) == (not plain.waiting)
+    assert (queue.state["finished"], queue.state["finished_tokens"]) == (len(finished), sum(finished))
     return queue
 
 
 @pytest.mark.parametrize("rule", [rules.FCFS, rules.PSF, *rules.RANKED_RULES])
 def test_each_rule_orders_a_queue_that_requests_also_leave(rule):
     setting = Setting(rule, work_exponent=0.5, head_start=0.5 * (rule == rules.LEAST_WORK))
-    drive(setting, RecentWaits(10), 1000, 150)
-    drive(setting, RecentWaits(10), 600, 150, max_wait=15)
+    drive(setting, Aging(RECENT_WAITS, 10), 1000, 150)
+    drive(setting, Aging(RECENT_WAITS, 10), 600, 150, max_wait=15)
 
 
 @pytest.mark.parametrize("rule", rules.AGING_RULES)
-@pytest.mark.parametrize("aging", [RecentWaits(1), RecentWaits(40), RecentWaits(1500), CurrentWaits()])
+@pytest.mark.parametrize(
+    "aging",
+    [Aging(RECENT_WAITS, 1), Aging(RECENT_WAITS, 40), Aging(RECENT_WAITS, 1500), Aging(CURRENT_WAITS)],
+)
 def test_aging_follows_a_sample_that_grows_and_shrinks(rule, aging):
     drive(Setting(rule, 2, 0.6), aging, 3000, 1000)
 
 
 @pytest.mark.parametrize("setting", [Setting(rules.QBA), Setting(rules.HRRN)])
 def test_memory_follows_the_requests_present_and_not_all_there_were(setting):
-    early, late = (drive(setting, RecentWaits(100), batches, 10).arrays for batches in (2000, 20_000))
+    early, late = (drive(setting, Aging(RECENT_WAITS, 100), batches, 10).arrays for batches in (2000, 20_000))
     assert late.state["arrived"] > 30_000
-    assert [array.nbytes for array in late[1:]] == [array.nbytes for array in early[1:]]
+    assert [array.nbytes for array in late] == [array.nbytes for array in early]
 
 
 def test_a_queue_loads_no_simulator():
     code = (
         "import sys, qba_gym.scheduling.online, qba_gym.scheduling.candidates; "
         "print({name.split('.')[1] for name in sys.modules if name.startswith('qba_gym.')}"
-        " - {'_compile', '_errors'})"
+        " - {'_compile', '_checks'})"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "{'scheduling'}"

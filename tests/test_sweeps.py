@@ -9,7 +9,7 @@ import pytest
 import qba_gym
 from qba_gym.baselines import AA, FCFS, QBA, Priority
 from qba_gym.envs import FlatAction
-from qba_gym.evaluation.measuring import measure_all
+from qba_gym.evaluation.playing import measure_all
 from qba_gym.scenario import resolve
 from qba_gym.workloads.source import Source
 
@@ -168,6 +168,7 @@ def test_a_name_stays_text_in_a_spreadsheet(tmp_path):
     assert (tmp_path / "table.csv").read_text().splitlines()[1].startswith("'=1+1,1,")
 
 
+@pytest.mark.filterwarnings("ignore:its times are extrapolated")
 def test_a_workers_warnings_reach_the_caller(capfd):
     far_from_the_fit = {"scenario": "vllm-rtx4090-llama31-8b", "engine": {"token_budget": 256}, **SMALL}
     with pytest.warns(UserWarning, match="outside the engine's calibration"):

@@ -14,11 +14,11 @@ from conftest import ROOT
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import qba_gym
-from qba_gym.agents import training
-from qba_gym.agents.hindsight_env import HindsightVecEnv
-from qba_gym.agents.networks import Networks
-from qba_gym.agents.recipe import read_recipe
-from qba_gym.agents.variants import _server_like
+from qba_gym.agents.training import trainer
+from qba_gym.agents.training.hindsight_env import HindsightVecEnv
+from qba_gym.agents.training.networks import Networks
+from qba_gym.agents.training.recipe import read_recipe
+from qba_gym.agents.training.variants import _server_like
 from qba_gym.baselines import QBA
 from qba_gym.scenario import resolve
 
@@ -38,7 +38,7 @@ SMALL = {"workload": {"requests": 150, "rate": 60}}
 # The command, which waits at a checkpoint to be told which signal to take.
 PAUSED_AT_A_CHECKPOINT = """
 import signal
-from qba_gym.agents import run_folder
+from qba_gym.agents.training import run_folder
 from qba_gym.cli import main
 
 def write_checkpoint(folder, policy, progress, write=run_folder.write_checkpoint):
@@ -283,9 +283,9 @@ def test_a_mix_trains_on_every_scenario_and_its_variants_and_another_run_can_sta
 ):
     envs = []
     monkeypatch.setattr(
-        training,
+        trainer,
         "MixedVecEnv",
-        lambda groups, mixed=training.MixedVecEnv: mixed(envs.extend(groups) or groups),
+        lambda groups, mixed=trainer.MixedVecEnv: mixed(envs.extend(groups) or groups),
     )
     (tmp_path / "mixed.toml").write_text(MIXED + "start_from_reference = true")
     first = qba_gym.agents.train(tmp_path / "mixed.toml", out=tmp_path / "first")
@@ -296,7 +296,7 @@ def test_a_mix_trains_on_every_scenario_and_its_variants_and_another_run_can_sta
     assert len({int(env._episodes.streams[row].integers(2**62)) for env in envs for row in (0, 1)}) == 12
 
     (tmp_path / "next.toml").write_text(MIXED + 'start_from = "first"')
-    monkeypatch.setattr(training.stable_baselines3.PPO, "train", lambda _: None)
+    monkeypatch.setattr(trainer.stable_baselines3.PPO, "train", lambda _: None)
     second = qba_gym.agents.train(tmp_path / "next.toml", out=tmp_path / "second", seed=1)
     np.testing.assert_equal(second.policy.weights, first.policy.weights)
     (tmp_path / "next.toml").write_text(MIXED + 'start_from = "ppo-admit"')
@@ -305,7 +305,7 @@ def test_a_mix_trains_on_every_scenario_and_its_variants_and_another_run_can_sta
 
 
 def test_a_k_agent_can_start_as_its_reference(tmp_path, monkeypatch):
-    monkeypatch.setattr(training.stable_baselines3.PPO, "train", lambda _: None)
+    monkeypatch.setattr(trainer.stable_baselines3.PPO, "train", lambda _: None)
     recipe = 'steps = 1\nstart_from_reference = true\nreference = "qba:k={}"\n[ppo]\nenvs = 32'
     (tmp_path / "recipe.toml").write_text(recipe.format(3))
     agent = qba_gym.agents.train(tmp_path / "recipe.toml", out=tmp_path / "run", workload={"requests": 200})
@@ -319,7 +319,7 @@ def test_a_k_agent_can_start_as_its_reference(tmp_path, monkeypatch):
 
 
 def test_a_learner_that_starts_from_deadline_is_about_as_good_at_once(tmp_path, downloaded, monkeypatch):
-    monkeypatch.setattr(training.stable_baselines3.PPO, "train", lambda _: None)
+    monkeypatch.setattr(trainer.stable_baselines3.PPO, "train", lambda _: None)
     general = [line for line in MIXED.splitlines() if not line.startswith(("loads", "variants", "mix"))]
     (tmp_path / "recipe.toml").write_text("\n".join([*general, "start_from_reference = true"]))
     agent = qba_gym.agents.train(tmp_path / "recipe.toml", out=tmp_path / "run", scenario="code")

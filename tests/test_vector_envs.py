@@ -181,7 +181,7 @@ def test_a_bad_limit_or_action_is_refused_without_harm(shell):
 def assert_needs_reset_and_recovers(env, action, fresh):
     with pytest.raises(ResetNeeded, match="interrupted"):
         env.step(action)
-    if env.unwrapped._episodes.kind.picks:
+    if env.unwrapped._episodes.kind.has_candidates:
         with pytest.raises(ResetNeeded):
             env.action_masks()
     np.testing.assert_equal(seeded_reset(env), seeded_reset(fresh))

@@ -9,7 +9,7 @@ from real_scheduler import RealServer
 from scenarios import random_vllm_scenario
 
 import qba_gym
-from qba_gym.scenario import resolve
+from qba_gym.scenario import limits_of, resolve
 from qba_gym.vllm.plan import policy_named
 
 CASES = int(os.environ.get("VLLM_CASES", 120)) // 5
@@ -58,7 +58,7 @@ def options_for(policy, scenario):
         "max_wait": engine.max_wait,
         "aging_window": engine.aging_window,
         "ttft": slo and slo.ttft,
-        "time_per_prompt_token": engine._time_per_prompt_token,
+        "time_per_prompt_token": limits_of(engine).time_per_prompt_token,
     }
 
 

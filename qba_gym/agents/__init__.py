@@ -1,13 +1,12 @@
 """Trained agents: load one (NumPy only), or train or export one (needs the `train` extra)."""
 
-import importlib.util
 from collections.abc import Callable
 from typing import Any
 
-from qba_gym._errors import MissingExtraError
 from qba_gym._files import PathLike
 from qba_gym.agents.export import save
 from qba_gym.agents.store import load
+from qba_gym.agents.training import require_train_extra
 from qba_gym.policies.agent import Agent
 
 __all__ = ["load", "make_vec_env", "save", "train", "validation_callback"]
@@ -17,8 +16,8 @@ def make_vec_env(
     env_id: str = "QBAServing-v0", n_envs: int = 1, seed: int | None = None, **keywords: Any
 ) -> Any:
     """A native SB3 `VecEnv`. The keywords are those of `gym.make`."""
-    _require_train_extra()
-    from qba_gym.agents.vec_env import SchedulingVecEnv
+    require_train_extra()
+    from qba_gym.envs.sb3_vector import SchedulingVecEnv
 
     venv = SchedulingVecEnv(env_id, n_envs, keywords)
     if seed is not None:
@@ -43,8 +42,8 @@ def train(
     agent sets QBA's k from the bounded observation. The other arguments override the recipe.
     `resume=True` continues the run in `out` with the settings that it was started with.
     """
-    _require_train_extra()
-    from qba_gym.agents.training import train_run
+    require_train_extra()
+    from qba_gym.agents.training.trainer import train_run
 
     return train_run(
         recipe, out, resume, {"seed": seed, "steps": steps, "minutes": minutes, "metric": metric}, scenario
@@ -65,17 +64,7 @@ def validation_callback(
     default to the paper's rules. The scenario is the training env's, with any keywords over it. `as_agent`
     makes an `Agent` of a model whose env cannot be read off, such as one with your own wrappers.
     """
-    _require_train_extra()
-    from qba_gym.agents.callback import ValidationCallback
+    require_train_extra()
+    from qba_gym.agents.training.callback import ValidationCallback
 
     return ValidationCallback(every, episodes, baselines, as_agent, scenario)
-
-
-def _require_train_extra() -> None:
-    missing = [
-        name for name in ("stable_baselines3", "torch", "tensorboard") if not importlib.util.find_spec(name)
-    ]
-    if missing:
-        raise MissingExtraError(
-            f"training needs {', '.join(missing)}; in the qba-gym folder, run: pip install '.[train]'"
-        )

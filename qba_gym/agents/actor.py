@@ -18,7 +18,7 @@ DIRECT_GAIN = (
 
 def weight_shapes(kind: Kind, hidden: Sequence[int]) -> dict[str, tuple[int, ...]]:
     """In an env that picks, one shared network scores every candidate; otherwise it is a plain MLP."""
-    shared, picks = kind.context_length, kind.picks
+    shared, picks = kind.context_length, kind.has_candidates
     shapes: dict[str, tuple[int, ...]] = {"input_mean": (shared,), "input_gain": (shared,)}
     if picks:
         features = len(kind.observation.feature_names)

@@ -12,7 +12,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError
 from qba_gym._files import PathLike, as_path, check_new, writing
 from qba_gym._layers import layers_of
 from qba_gym.agents import store
@@ -56,7 +56,7 @@ def save(
     if not all(np.isfinite(weight).all() for weight in weights.values()):
         raise InputError("some of this model's weights or statistics are not finite; train it again")
     actor = StockActor(
-        weights, kind, activation=activation, masked=is_maskable and kind.picks, normalizer=scaling
+        weights, kind, activation=activation, masked=is_maskable and kind.has_candidates, normalizer=scaling
     )
     description = {
         "env_id": kind.env_id,

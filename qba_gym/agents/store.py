@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from qba_gym._checks import real_number, unknown
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError, real_number, unknown
 from qba_gym._files import PathLike, as_path, check_version, read_json, write_file
 from qba_gym.agents.actor import Actor, weight_shapes
 from qba_gym.agents.terms import terms_of
+from qba_gym.baselines import names
 from qba_gym.envs.kinds import SERVING, TUNE_K, kind_of
 from qba_gym.policies.actors import GreedyActor, StockActor
-from qba_gym.policies.agent import Agent
+from qba_gym.policies.agent import Agent, Policy
 from qba_gym.scenario import Scenario, resolve
 from qba_gym.workloads.source import Source
 
@@ -60,6 +60,25 @@ def load(name: PathLike) -> Agent:
         raise InputError(
             f"the agent in {folder} is damaged ({reason}); restore it from a copy, or train again"
         ) from None
+
+
+def policy_named(text: str, otherwise: str, *, oracles: bool = True) -> Policy:
+    """A baseline, a shipped agent or an agent's folder. `otherwise` is what else the caller would take."""
+    if names.names_a_baseline(text):
+        return names.parse_baseline(text)
+    if is_agent(text):
+        return load(text)
+    known = [
+        *(name for name, rule in names.BASELINES.items() if oracles or not rule.oracle),
+        *shipped_names(),
+    ]
+    raise InputError(f"{unknown('policy', text, known)}, or give {otherwise}")
+
+
+def is_agent(text: str) -> bool:
+    return not names.names_a_baseline(text) and (
+        text in shipped_names() or bool(text and as_path(text).exists())
+    )
 
 
 def trained_on(name: PathLike) -> Scenario | None:

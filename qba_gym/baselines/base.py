@@ -1,57 +1,35 @@
-"""What all baselines share."""
+"""What all baselines share. A baseline is plain data: its class names a rule, and its fields set it."""
 
-import abc
-from typing import Any
+import functools
+from typing import Any, ClassVar
 
-from qba_gym._errors import InputError
-from qba_gym.engine.simulator import Simulator
-from qba_gym.scenario import Scenario
+from qba_gym._checks import InputError
+from qba_gym._layers import layers_of
 from qba_gym.scheduling.state import Setting
-from qba_gym.workloads.prefixes import Prefixes
-from qba_gym.workloads.requests import Requests
 
 
-class Baseline(abc.ABC):
+class Baseline:
     """A scheduler that `simulate` and `evaluate` run directly on the engine."""
 
     oracle = False
+    _rule: ClassVar[int]
 
     def bind(self, env: Any) -> Any:
-        """An object with SB3's `predict` that plays this baseline in `env`."""
-        raise InputError(
-            f"no env's actions can express {type(self).__name__}; pass it to qba_gym.simulate or "
-            "qba_gym.evaluate instead"
-        )
+        """An object with SB3's `predict` that plays this baseline in `env`, a single or vector env."""
+        layers = list(layers_of(env)) or [env]
+        return bound_in(layers[-1], self, layers)
 
-    @abc.abstractmethod
-    def _setting(self) -> Setting: ...
 
-    def _check(self, requests: Requests) -> None:  # noqa: B027 (most rules need nothing)
-        """Refuse a workload that lacks what the rule needs."""
+@functools.singledispatch
+def bound_in(innermost: Any, baseline: Baseline, layers: list[Any]) -> Any:
+    """Our envs register how, since only they know what their actions mean."""
+    raise InputError(
+        f"bind needs a qba-gym env in this process, not {innermost!r:.80}; make one with gym.make"
+    )
 
-    def _check_scenario(self, scenario: Scenario) -> None:  # noqa: B027
-        """Refuse a scenario that lacks what the rule needs."""
 
-    def _simulator(
-        self, scenario: Scenario, length: int, prefixes: Prefixes, *, observed: bool = False
-    ) -> Simulator:
-        self._check_scenario(scenario)
-        return Simulator(
-            scenario,
-            length,
-            self._setting(),
-            prefixes=prefixes,
-            observed=observed,
-            reveals_lengths=self.oracle,
-        )
-
-    def _load(self, scenario: Scenario, requests: Requests, *, observed: bool = False) -> Simulator:
-        self._check(requests)
-        simulator = self._simulator(scenario, len(requests.arrival), requests.prefixes, observed=observed)
-        simulator.load(0, requests)
-        return simulator
-
-    def _run(self, scenario: Scenario, requests: Requests) -> Simulator:
-        simulator = self._load(scenario, requests)
-        simulator.run(0)
-        return simulator
+def setting_of(baseline: Baseline) -> Setting:
+    """The baseline as a queue takes it."""
+    return Setting(
+        baseline._rule, **{key: value for key, value in vars(baseline).items() if key in Setting._fields}
+    )

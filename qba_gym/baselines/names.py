@@ -4,9 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from qba_gym._assignments import assignments
-from qba_gym._checks import unknown
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError, assignments, unknown
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.paper_rules import AA, FCFS, PSF, QBA
 from qba_gym.baselines.ranked import HRRN, Deadline, LeastWork, OracleSJF, ShortestPredicted, ShortestPrompt

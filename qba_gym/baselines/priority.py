@@ -6,13 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError
 from qba_gym.baselines.base import Baseline
-from qba_gym.engine.simulator import Simulator
-from qba_gym.engine.view import waiting_table
-from qba_gym.scenario import Scenario
-from qba_gym.scheduling.state import SHORTEST_PROMPT, Setting
-from qba_gym.workloads.requests import Requests
+from qba_gym.scheduling.state import SHORTEST_PROMPT
 
 
 @dataclass(frozen=True)
@@ -27,6 +23,7 @@ class Priority(Baseline):
     fn: Callable[[Any, float], Any]
     _: KW_ONLY
     oracle: bool = False
+    _rule = SHORTEST_PROMPT  # by which the engine tells whether any pick could fit
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
@@ -36,39 +33,24 @@ class Priority(Baseline):
         """Without the function's address, since this names the policy in tables."""
         return f"Priority({getattr(self.fn, '__name__', type(self.fn).__name__)})"
 
-    def _setting(self) -> Setting:
-        return Setting(SHORTEST_PROMPT)  # by which the engine tells whether any pick could fit
 
-    def _run(self, scenario: Scenario, requests: Requests) -> Simulator:
-        simulator = self._load(scenario, requests)
-
-        def choose() -> int:
-            waiting = waiting_table(simulator, 0, with_truth=self.oracle)
-            ids = waiting["id"].copy()  # the engine trusts the pick, so `fn` must not be able to alter it
-            return ids[self._scores(waiting, simulator.clock(0)).argmax()]
-
-        simulator.run(0, choose)
-        return simulator
-
-    def _scores(self, waiting: np.recarray, now: float) -> np.ndarray:
-        try:
-            scores = np.asarray(self.fn(waiting, now))
-        except (AttributeError, ValueError) as error:
-            if not self.oracle and any(name in str(error) for name in ("response_tokens", "true_long")):
-                error.add_note(
-                    "A real scheduler cannot know this. To use it, declare Priority(fn, oracle=True)."
-                )
-            elif "recarray" in str(error) or "no field" in str(error):
-                error.add_note(f"Here `waiting` has the fields {', '.join(waiting.dtype.names or ())}.")
-            raise
-        if scores.shape != waiting.shape or scores.dtype.kind not in "biuf":
-            raise InputError(
-                f"Priority's function must return one number per waiting request, shape {waiting.shape}, "
-                f"but it returned {scores.dtype} values of shape {scores.shape}"
-            )
-        if np.isnan(scores).any():
-            raise InputError(
-                f"Priority's function gave request {waiting['id'][np.isnan(scores)][0]} a NaN score at "
-                f"t = {now:g} s. Look for 0 / 0, or for predicted_tokens without a numeric predictor"
-            )
-        return scores
+def scores_of(priority: Priority, waiting: np.recarray, now: float) -> np.ndarray:
+    try:
+        scores = np.asarray(priority.fn(waiting, now))
+    except (AttributeError, ValueError) as error:
+        if not priority.oracle and any(name in str(error) for name in ("response_tokens", "true_long")):
+            error.add_note("A real scheduler cannot know this. To use it, declare Priority(fn, oracle=True).")
+        elif "recarray" in str(error) or "no field" in str(error):
+            error.add_note(f"Here `waiting` has the fields {', '.join(waiting.dtype.names or ())}.")
+        raise
+    if scores.shape != waiting.shape or scores.dtype.kind not in "biuf":
+        raise InputError(
+            f"Priority's function must return one number per waiting request, shape {waiting.shape}, "
+            f"but it returned {scores.dtype} values of shape {scores.shape}"
+        )
+    if np.isnan(scores).any():
+        raise InputError(
+            f"Priority's function gave request {waiting['id'][np.isnan(scores)][0]} a NaN score at "
+            f"t = {now:g} s. Look for 0 / 0, or for predicted_tokens without a numeric predictor"
+        )
+    return scores

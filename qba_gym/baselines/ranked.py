@@ -1,47 +1,23 @@
 """Compiled schedulers that rank the whole queue. Ties go to the older request."""
 
-import dataclasses
 from dataclasses import dataclass
-from typing import Any
 
 from qba_gym._checks import real_number
-from qba_gym._errors import InputError
 from qba_gym.baselines.base import Baseline
-from qba_gym.baselines.binding import look_inside
-from qba_gym.baselines.picking import BoundRanking
-from qba_gym.scenario import Scenario
 from qba_gym.scheduling import state as rules
-from qba_gym.scheduling.state import Setting
-from qba_gym.workloads.requests import Requests
-
-
-class _ByWaitAndPrompt(Baseline):
-    """A rule that prefers older requests or shorter prompts, so that its pick is among the candidates."""
-
-    def bind(self, env: Any) -> BoundRanking:
-        """An object with SB3's `predict` that plays this baseline in QBAAdmission-v0."""
-        name, kind = type(self).__name__, look_inside(env)[0].kind
-        if not kind.picks:
-            raise InputError(
-                f"{kind.env_id} cannot express {name}; bind it to QBAAdmission-v0, or pass it to "
-                "qba_gym.simulate"
-            )
-        return BoundRanking(env, name, self._setting())
 
 
 @dataclass(frozen=True)
-class HRRN(_ByWaitAndPrompt):
+class HRRN(Baseline):
     """The highest wait / prompt_tokens ** `exponent` first, times `long_weight` if predicted long."""
 
     exponent: float = 1.0
     long_weight: float = 1.0
+    _rule = rules.HRRN
 
     def __post_init__(self) -> None:
         real_number("exponent", self.exponent, 0, 10)
         real_number("long_weight", self.long_weight, 1e-6, 1e6)
-
-    def _setting(self) -> Setting:
-        return Setting(rules.HRRN, exponent=self.exponent, long_weight=self.long_weight)
 
 
 @dataclass(frozen=True)
@@ -60,6 +36,7 @@ class LeastWork(Baseline):
     head_start: float = 0.5
     cache_weight: float = 0.0
     fit_weight: float = 1.0
+    _rule = rules.LEAST_WORK
 
     def __post_init__(self) -> None:
         real_number("work_exponent", self.work_exponent, 0, 10)
@@ -68,9 +45,6 @@ class LeastWork(Baseline):
         real_number("head_start", self.head_start, 0, 1e6)
         real_number("cache_weight", self.cache_weight, 0, 1)
         real_number("fit_weight", self.fit_weight, 1, 1e6)
-
-    def _setting(self) -> Setting:
-        return Setting(rules.LEAST_WORK, **dataclasses.asdict(self))
 
 
 @dataclass(frozen=True)
@@ -84,40 +58,25 @@ class Deadline(Baseline):
 
     share: float = 1.0
     urgency: float = 1.0
+    _rule = rules.DEADLINE
 
     def __post_init__(self) -> None:
         real_number("share", self.share, 1e-6, 1e6)
         real_number("urgency", self.urgency, 1e-6, 1e6)
 
-    def _setting(self) -> Setting:
-        return Setting(rules.DEADLINE, deadline_share=self.share, urgency=self.urgency)
-
-    def _check_scenario(self, scenario: Scenario) -> None:
-        if scenario.objective.slo is None or scenario.objective.slo.ttft is None:
-            raise InputError("Deadline needs a limit on the time to first token; set objective.slo.ttft")
-
 
 @dataclass(frozen=True)
-class ShortestPrompt(_ByWaitAndPrompt):
+class ShortestPrompt(Baseline):
     """The shortest prompt first."""
 
-    def _setting(self) -> Setting:
-        return Setting(rules.SHORTEST_PROMPT)
+    _rule = rules.SHORTEST_PROMPT
 
 
 @dataclass(frozen=True)
 class ShortestPredicted(Baseline):
     """The shortest predicted response first. Needs a predictor that gives `predicted_tokens`."""
 
-    def _setting(self) -> Setting:
-        return Setting(rules.SHORTEST_PREDICTED)
-
-    def _check(self, requests: Requests) -> None:
-        if requests.predicted_tokens is None:
-            raise InputError(
-                "ShortestPredicted needs predicted lengths: set predictor.log_error or predictor.function, "
-                "or give the trace a predicted_tokens column"
-            )
+    _rule = rules.SHORTEST_PREDICTED
 
 
 @dataclass(frozen=True)
@@ -125,6 +84,4 @@ class OracleSJF(Baseline):
     """The shortest true response first. No real scheduler knows that, so tables mark it as an oracle."""
 
     oracle = True
-
-    def _setting(self) -> Setting:
-        return Setting(rules.SHORTEST_PREDICTED)
+    _rule = rules.SHORTEST_PREDICTED

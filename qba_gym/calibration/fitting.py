@@ -43,7 +43,7 @@ def solve(engine: Engine, logs: Sequence[Log], known: Collection[str]) -> Soluti
         synchronous = engine.model_copy(update={"async_scheduling": False})
         best = _clearly_better(_solve_one(synchronous, logs, known, 0, quarters), best)
     # Which requests are evicted turns on the last few blocks, and a shared first block frees one for each.
-    if engine.prefix_caching and any(replay.episode["preemptions"] for replay in best.problem.replays):
+    if engine.prefix_caching and any(replay.totals.preemptions for replay in best.problem.replays):
         sharing = _solve_one(best.problem.engine, logs, known, engine.block_size or 0, quarters)
         best = _clearly_better(sharing, best)
     return best

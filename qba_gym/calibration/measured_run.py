@@ -8,15 +8,14 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from qba_gym._checks import real_number, whole_number
-from qba_gym._errors import InputError
-from qba_gym._fit_record import Fit
+from qba_gym._checks import InputError, real_number, whole_number
 from qba_gym.calibration.fitting import Solution, solve
 from qba_gym.calibration.logs import Log, each_log, read_log
 from qba_gym.calibration.replay import Replay
 from qba_gym.calibration.scores import Replayed, draw, score
 from qba_gym.calibration.uncertainty import Uncertainty
 from qba_gym.scenario import MAX_CACHED_BLOCKS, MAX_KV_TOKENS, Engine, Scenario, given_settings, resolve
+from qba_gym.scenario.fit import Fit
 from qba_gym.workloads.traces.reading import Options
 
 _MIN_FITTED, _MAX_FITTED, _MAX_LOGS = 10, 2000, 40
@@ -116,6 +115,11 @@ def calibrate(
     return Calibration(fitted, *score(replays), uncertainty.intervals(), replays, options, shared)
 
 
+def replays_of(fit: Calibration, unfitted: Sequence[Log]) -> list[Replayed]:
+    """Those of the fitted logs, and then of these."""
+    return [*fit._replays, *map(fit._replay_of, unfitted)]
+
+
 def _replayed(engine: Engine, log: Log, shared_prefix: int, fitted: int) -> Replayed:
     simulated = Replay(engine, log, shared_prefix).times()
     return Replayed(log.warmed(simulated), simulated, fitted)
@@ -160,7 +164,7 @@ def _record(solution: Solution, uncertainty: Uncertainty, doubts: Mapping[str, A
     return Fit(
         batch_size=(min(sizes), max(sizes)),
         prompt_tokens=(min(prompts), max(prompts)),
-        kv_tokens=max(int(replay.episode["kv_peak"]) for replay in solution.problem.replays),
+        kv_tokens=max(replay.totals.kv_peak for replay in solution.problem.replays),
         token_budget=solution.engine.token_budget,
         **doubts,
         undetermined=tuple(uncertainty.undetermined()),

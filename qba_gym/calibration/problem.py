@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError
 from qba_gym.calibration.logs import LATENCY, TIMES, TPOT, TTFT, Log
 from qba_gym.calibration.replay import Replay
 from qba_gym.scenario import Engine
@@ -51,8 +51,7 @@ class Problem:
         """Roughly the nanoseconds that `residuals` takes."""
         self.residuals(np.full(len(self.names), 0.3))
         return sum(
-            int(60_000 + 30 * replay.episode["batches"] + 3000 * len(replay.requests))
-            for replay in self.replays
+            int(60_000 + 30 * replay.totals.batches + 3000 * len(replay.requests)) for replay in self.replays
         )
 
 

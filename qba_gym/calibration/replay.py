@@ -4,10 +4,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError
 from qba_gym.baselines import FCFS
+from qba_gym.baselines.running import loaded
 from qba_gym.calibration.logs import Log, times_of
-from qba_gym.scenario import Engine, Scenario, Workload
+from qba_gym.engine.simulator import Totals
+from qba_gym.scenario import Engine, Scenario, Workload, limits_of
 from qba_gym.workloads.prefixes import ONE_SHARED_PREFIX
 
 
@@ -17,11 +19,11 @@ class Replay:
     def __init__(self, engine: Engine, log: Log, shared_prefix: int = 0) -> None:
         requests = log.requests
         longest = int((requests.prompt_tokens + requests.response_tokens).max())
-        if engine._longest_request and longest > engine._longest_request:
+        if (most := limits_of(engine).longest_request) and longest > most:
             limit = "max_model_len" if engine.max_model_len else "kv_capacity"
             raise InputError(
                 f"{log.name} has a request of {longest:,} tokens, which can never fit in "
-                f"{engine._longest_request:,}; give the {limit} that the server logged"
+                f"{most:,}; give the {limit} that the server logged"
             )
         if log.clients:  # the engine sets the later ones as clients become free
             requests = requests._replace(arrival=np.zeros(len(requests.arrival)))
@@ -30,12 +32,11 @@ class Replay:
             requests = requests._replace(prefix_tokens=tokens, prefixes=ONE_SHARED_PREFIX)
         self._requests = requests
         scenario = Scenario(engine=engine, workload=Workload(concurrency=log.clients))
-        self._simulator = FCFS()._load(scenario, requests)
+        self._simulator = loaded(FCFS(), scenario, requests)
 
     def times(self, coefficients: Mapping[str, float] = {}) -> np.ndarray:
         """A row for each of TIMES. The coefficients replace the engine's from now on."""
-        for name, value in coefficients.items():
-            self._simulator.sims.config[name] = value
+        self._simulator.retime(coefficients)
         self._simulator.load(0, self._requests)
         self._simulator.run(0)
         ran = self.requests
@@ -43,8 +44,8 @@ class Replay:
 
     @property
     def requests(self) -> np.ndarray:
-        return self._simulator.sims.requests[0]
+        return self._simulator.requests(0)
 
     @property
-    def episode(self) -> np.ndarray:
-        return self._simulator.sims.episode[0]
+    def totals(self) -> Totals:
+        return self._simulator.totals(0)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import qba_gym
-from qba_gym._errors import CompileError, InputError, MissingExtraError
+from qba_gym._checks import CompileError, InputError, MissingExtraError
 from qba_gym.cli import calibrate, capacity, experiments, policies, score, timeline, traffic
 from qba_gym.workloads.traces.errors import OptionNeededError
 

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from qba_gym._assignments import assignments
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError, assignments
 from qba_gym.cli import options, output
 from qba_gym.cli.options import Columns, DayFirst, Decimal, Json, Overwrite, Plot, TimeUnit
 
@@ -76,7 +75,7 @@ def calibrate(
         engine=options.parse_settings(engine or ()),
         **how._asdict(),
     )
-    replays = [*fit._replays, *map(fit._replay_of, unfitted)]
+    replays = measured_run.replays_of(fit, unfitted)
     rows = [
         {"log": replay.log.name, "clients": replay.log.clients, "scored_on": replay.role}
         | {"errors": scores.score([replay]).errors}

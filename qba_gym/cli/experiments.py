@@ -80,8 +80,8 @@ def paper(
     """Reproduce the paper: the surrogate, Figures 2–5 and Table II."""
     from qba_gym.cli.policy_names import TypedPolicies
     from qba_gym.evaluation.simulation import check_seeds
-    from qba_gym.paper.experiments import AXES
-    from qba_gym.paper.report import reproduce
+    from qba_gym.reproduction.experiments import AXES
+    from qba_gym.reproduction.report import reproduce
     from qba_gym.scenario import resolve
     from qba_gym.workloads.source import Source
 

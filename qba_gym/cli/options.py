@@ -10,8 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from qba_gym._assignments import assignments
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError, assignments
 
 SEEDS_HELP = "Workload seeds: ranges with both ends, or single seeds, separated by commas."
 POLICIES_HELP = (

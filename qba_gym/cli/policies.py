@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError
 from qba_gym.cli import metric_tables, options, output
 from qba_gym.cli.options import Jobs, Json, Overwrite, Plot, Policies, Seeds, with_scenario
 
@@ -166,17 +166,17 @@ def train(
     keywords: dict[str, Any],
 ) -> None:
     """Train a PPO agent, and keep its best checkpoint."""
-    from qba_gym import agents
     from qba_gym._files import as_path, read_json
     from qba_gym.agents.store import DESCRIPTION
+    from qba_gym.agents.training import require_train_extra
     from qba_gym.cli.scenario_note import say_scenario
 
     if resume and out is None:
         raise InputError("--resume needs the run's folder; add --out FOLDER")
     out = as_path(out or Path("runs") / time.strftime("%Y%m%d-%H%M%S"))
-    agents._require_train_extra()
-    from qba_gym.agents.recipe import TUNE_K_RECIPE
-    from qba_gym.agents.training import train_run
+    require_train_extra()
+    from qba_gym.agents.training.recipe import TUNE_K_RECIPE
+    from qba_gym.agents.training.trainer import train_run
 
     recipe = recipe or (None if resume else TUNE_K_RECIPE)
     changes = {"seed": seed, "steps": steps, "minutes": minutes, "metric": metric}

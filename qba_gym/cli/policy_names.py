@@ -6,18 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from qba_gym._assignments import assignments
-from qba_gym._checks import unknown
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError, assignments, unknown
 from qba_gym._files import as_path
 from qba_gym.agents import store
 from qba_gym.baselines import names
 from qba_gym.baselines.base import Baseline
-from qba_gym.benchmark.bars import bar
-from qba_gym.benchmark.score_table import BAR
 from qba_gym.cli import scenario_note
-from qba_gym.evaluation.preflight import check_runnable
+from qba_gym.evaluation.playing import check_runnable
 from qba_gym.scenario import Scenario, resolve
+from qba_gym.tasks.bars import bar
+from qba_gym.tasks.score_table import BAR
 from qba_gym.workloads.source import Source
 
 _TUNED, _TASK = ":tuned", "{task}"
@@ -103,18 +101,13 @@ def free_settings(text: str) -> dict[str, Any]:
 
 def _policy_of(text: str) -> tuple[str, Any]:
     """A baseline that is to be tuned is still as it was typed."""
-    if names.names_a_baseline(text):
-        baseline = names.parse_baseline(text.removesuffix(_TUNED))
-        return names.label_of(baseline), baseline
-    if text in store.shipped_names():
-        return text, store.load(text)
-    folder = as_path(text)
-    if not folder.exists():
-        raise InputError(
-            f"{unknown('policy', text, [*names.BASELINES, *store.shipped_names()])}, or give a run's folder"
-        )
-    name = folder.resolve().name.encode(errors="backslashreplace").decode()  # tables hold only valid Unicode
-    return name, [store.load(run) for run in _runs_of(text)]
+    if store.is_agent(text) and text not in store.shipped_names():
+        name = as_path(text).resolve().name.encode(errors="backslashreplace").decode()  # as valid Unicode
+        return name, [store.load(run) for run in _runs_of(text)]
+    policy = store.policy_named(
+        text.removesuffix(_TUNED) if names.names_a_baseline(text) else text, "a run's folder"
+    )
+    return names.label_of(policy) if isinstance(policy, Baseline) else text, policy
 
 
 def _runs_of(text: str) -> Sequence[str | Path]:

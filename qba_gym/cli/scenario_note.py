@@ -11,9 +11,9 @@ from typing import Any
 
 from qba_gym._checks import Settings
 from qba_gym._files import as_path
-from qba_gym._fit_record import COEFFICIENTS
-from qba_gym.benchmark.bars import BARS
 from qba_gym.scenario import Engine, Scenario, preset_names, resolve
+from qba_gym.scenario.fit import COEFFICIENTS
+from qba_gym.tasks.bars import BARS
 from qba_gym.workloads.synthetic import DEFAULT_RATE, DEFAULT_REQUESTS
 
 # These choose which requests are scored, and scoring on others than training saw is right.

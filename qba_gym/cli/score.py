@@ -32,12 +32,12 @@ def score(
     overwrite: Overwrite = False,
 ) -> None:
     """Score policies on the benchmark's tasks, against the best tuned rule of each."""
-    from qba_gym.benchmark import score_table, scoring
-    from qba_gym.benchmark.bars import BARS
     from qba_gym.cli.policy_names import is_bar, on_each_task
     from qba_gym.cli.scenario_note import say_scenario
     from qba_gym.evaluation.tables import check_table_path
     from qba_gym.scenario import resolve
+    from qba_gym.tasks import score_table, scoring
+    from qba_gym.tasks.bars import BARS
 
     tasks = task or list(BARS)
     out = out and check_table_path(out, overwrite, score_table.SUFFIXES)

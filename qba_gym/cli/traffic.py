@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from qba_gym._assignments import assignments
+from qba_gym._checks import assignments
 from qba_gym.cli import options, output
 from qba_gym.cli.options import (
     Columns,

@@ -1,6 +1,6 @@
 """The engine's one loop. It delivers events to the server, and stops where its caller asks."""
 
-from qba_gym._compile import inlined, spliced
+from qba_gym._compile import inlined
 from qba_gym.engine import lifecycle, server
 from qba_gym.engine.clients import deliver_events, next_interruption
 from qba_gym.engine.state import NO_REQUEST, Sim, Stop, is_over
@@ -14,28 +14,28 @@ PAUSED, OVER, UNFINISHED = range(3)
 BATCHES_PER_CALL = 1_000_000
 
 
-@spliced
+@inlined
 def advance(sim: Sim, stop: Stop) -> int:
-    episode = sim.episode
+    traffic, replica = sim.traffic, sim.replica
     while True:
-        if not episode.forming and server.coast(sim, stop, next_interruption(sim)):
+        if not replica.forming and server.coast(sim, stop, next_interruption(sim)):
             lifecycle.begin_batch(sim, False)
         else:
-            may_admit, episode.forming = episode.forming or server.open_batch(sim), True
+            may_admit, replica.forming = replica.forming or server.open_batch(sim), True
             if may_admit and _fill_batch(sim, stop.for_picks):
                 return PAUSED
             server.run_batch(sim)
-            episode.forming = False
+            replica.forming = False
         deliver_events(sim)
-        if is_over(episode):
+        if is_over(traffic):
             return OVER
-        if episode.started >= stop.started and (not stop.at_choice or _at_choice(sim)):
+        if traffic.started >= stop.started and (not stop.at_choice or _at_choice(sim)):
             return PAUSED
-        if episode.batches >= stop.batches:
+        if replica.batches >= stop.batches:
             return UNFINISHED
 
 
-@spliced
+@inlined
 def _fill_batch(sim: Sim, for_picks: bool) -> bool:
     """Admit until the budget ends or a request does not fit. Returns whether it stopped for a pick."""
     while server.has_room(sim):
@@ -43,7 +43,7 @@ def _fill_batch(sim: Sim, for_picks: bool) -> bool:
         if index == NO_REQUEST:
             if count_waiting(sim.queue.state) == 0:
                 break
-            index, sim.episode.pick = sim.episode.pick, NO_REQUEST
+            index, sim.replica.pick = sim.replica.pick, NO_REQUEST
         if index == NO_REQUEST:
             handle = queue.peek(sim.queue)
             if favours_fit(sim.queue.state):

@@ -2,31 +2,21 @@
 
 import numpy as np
 
-from qba_gym._compile import Record, generic, inlined, rarely_called, spliced
+from qba_gym._compile import Record, inlined, rarely_called
 from qba_gym.engine import lifecycle, server
-from qba_gym.engine.state import PENDING, PlainClients, RealClients, Sim
+from qba_gym.engine.state import PENDING, Sim
 
 
-@generic("clients")
+@inlined
 def deliver_events(sim: Sim) -> None:
     """Bring the queue and the server up to the clock. An idle server first waits for the next request."""
-
-
-@deliver_events.register(PlainClients)
-def _deliver_arrivals(sim: Sim) -> None:
-    _wait_if_idle(sim.episode)
-    while sim.episode.next_arrival <= sim.episode.clock:
-        lifecycle.arrive(sim, _take_next(sim))
-
-
-@deliver_events.register(RealClients)
-def _deliver_all(sim: Sim) -> None:
-    episode = sim.episode
+    traffic, replica = sim.traffic, sim.replica
     while True:
-        _wait_if_idle(episode)
-        if episode.next_arrival <= episode.clock:
-            _accept_or_reject(sim, _take_next(sim))
-        elif episode.next_timeout <= episode.clock:
+        if traffic.arrived == traffic.finished and replica.clock < traffic.next_arrival < np.inf:
+            replica.clock = max(traffic.next_arrival, replica.busy_until)
+        if traffic.next_arrival <= replica.clock:
+            _send_next(sim)
+        elif traffic.next_timeout <= replica.clock:
             _expire_oldest(sim)
         else:
             return
@@ -35,32 +25,21 @@ def _deliver_all(sim: Sim) -> None:
 @inlined
 def next_interruption(sim: Sim) -> float:
     """When even a full server must stop: at a time-out, or at the arrival that ends the warm-up."""
-    episode = sim.episode
-    return min(episode.next_timeout, episode.next_arrival if episode.arrived <= sim.config.warmup else np.inf)
+    traffic = sim.traffic
+    return min(traffic.next_timeout, traffic.next_arrival if traffic.arrived <= sim.config.warmup else np.inf)
 
 
 @inlined
-def _wait_if_idle(episode: Record) -> None:
-    if episode.arrived == episode.finished and episode.clock < episode.next_arrival < np.inf:
-        episode.clock = max(episode.next_arrival, episode.busy_until)
-
-
-@inlined
-def _take_next(sim: Sim) -> int:
-    episode = sim.episode
-    if episode.arrived == sim.config.warmup:
-        _restart_totals(episode)
-    episode.arrived += 1
+def _send_next(sim: Sim) -> None:
+    traffic, index = sim.traffic, int(sim.traffic.arrived)
+    if index == sim.config.warmup:
+        _restart_totals(sim.replica)
+    traffic.arrived += 1
     lifecycle.expect_next_arrival(sim)
-    return episode.arrived - 1
-
-
-@spliced
-def _accept_or_reject(sim: Sim, index: int) -> None:
-    episode = sim.episode
-    if episode.expiring == index:
-        episode.next_timeout = sim.requests[index].arrival + sim.config.timeout
-    if sim.requests[index].prompt + sim.requests[index].response > sim.config.longest_request:
+    request = sim.requests[index]
+    if traffic.expiring == index:
+        traffic.next_timeout = request.arrival + sim.config.timeout
+    if request.prompt + request.response > sim.config.longest_request:
         lifecycle.reject(sim, index)
     else:
         lifecycle.arrive(sim, index)
@@ -69,18 +48,18 @@ def _accept_or_reject(sim: Sim, index: int) -> None:
 @rarely_called
 def _expire_oldest(sim: Sim) -> None:
     """All clients are equally patient, so requests time out in the order of their arrival."""
-    episode, index = sim.episode, sim.episode.expiring
+    traffic, index = sim.traffic, int(sim.traffic.expiring)
     if sim.requests[index].outcome == PENDING:
         if not np.isnan(sim.requests[index].start):
             server.abort(sim, index)
         lifecycle.time_out(sim, index)
-    episode.expiring += 1
-    has_next = episode.expiring < episode.arrived
-    episode.next_timeout = sim.requests[episode.expiring].arrival + sim.config.timeout if has_next else np.inf
+    traffic.expiring += 1
+    has_next = traffic.expiring < traffic.arrived
+    traffic.next_timeout = sim.requests[traffic.expiring].arrival + sim.config.timeout if has_next else np.inf
 
 
 @inlined
-def _restart_totals(episode: Record) -> None:
-    episode.warmup_batches = episode.batches
-    episode.charged_tokens = episode.kv_peak = episode.overflows = 0
-    episode.promotions = episode.preemptions = 0
+def _restart_totals(replica: Record) -> None:
+    replica.warmup_batches = replica.batches
+    replica.charged_tokens = replica.kv_peak = replica.overflows = 0
+    replica.promotions = replica.preemptions = 0

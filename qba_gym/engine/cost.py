@@ -7,7 +7,7 @@ of 1, w, w² and w³.
 import numpy as np
 
 from qba_gym._compile import Array, Record, inlined
-from qba_gym.engine.state import LATENCY, REJECTED, SLO, TIMED_OUT, TTFT
+from qba_gym.engine.state import LATENCY, REJECTED, SLO, TIMED_OUT, TTFT, Sim
 from qba_gym.scheduling.state import LONG, SHORT
 
 _DELAYS, _SQUARES, _CUBES = range(3)
@@ -66,12 +66,13 @@ def cost_of(config: Record, true_class: int, delay: float) -> float:
 
 
 @inlined
-def accrue(config: Record, episode: Record) -> None:
-    """Bring `episode.cost` up to the clock."""
-    step, sums = episode.clock - episode.cost_clock, episode.delay_sums
-    episode.cost_clock = episode.clock
+def accrue(sim: Sim) -> None:
+    """Bring `traffic.cost` up to the clock."""
+    config, traffic = sim.config, sim.traffic
+    step, sums = sim.replica.clock - traffic.cost_clock, traffic.delay_sums
+    traffic.cost_clock = sim.replica.clock
     for true_class in (SHORT, LONG):
-        count, delays = episode.delayed[true_class], sums[_DELAYS, true_class]
+        count, delays = traffic.delayed[true_class], sums[_DELAYS, true_class]
         # Each is the growth of Σ w^p when every w grows by `step`: a binomial expansion.
         added = count * step
         added_tail = added_square = (2 * delays + added) * step
@@ -82,32 +83,28 @@ def accrue(config: Record, episode: Record) -> None:
                 added_tail = (4 * cubes + (6 * squares + (4 * delays + added) * step) * step) * step
             sums[_SQUARES, true_class] += added_square
             sums[_CUBES, true_class] += added_cube
-        episode.cost += added + config.tail_weight[true_class] * added_tail
+        traffic.cost += added + config.tail_weight[true_class] * added_tail
         sums[_DELAYS, true_class] += added
 
 
 @inlined
-def begin_delay(config: Record, episode: Record, true_class: int, delay: float) -> None:
+def begin_delay(sim: Sim, true_class: int, delay: float) -> None:
     """Charge from now on for a request that has been delayed this long."""
-    _count_delayed(config, episode, true_class, delay, 1)
+    _count_delayed(sim, true_class, delay, 1)
 
 
 @inlined
-def end_delay(config: Record, episode: Record, true_class: int, delay: float) -> None:
-    _count_delayed(config, episode, true_class, delay, -1)
+def end_delay(sim: Sim, true_class: int, delay: float) -> None:
+    _count_delayed(sim, true_class, delay, -1)
 
 
 @inlined
-def charge_so_far(config: Record, episode: Record, true_class: int, delay: float) -> None:
-    episode.cost += cost_of(config, true_class, delay)
-
-
-@inlined
-def _count_delayed(config: Record, episode: Record, true_class: int, delay: float, change: int) -> None:
-    accrue(config, episode)
-    episode.delayed[true_class] += change
-    sums, term = episode.delay_sums, change * delay
-    any_left = episode.delayed[true_class] > 0  # an empty class sheds its rounding errors
-    for power in range(config.tail_power - 1):
+def _count_delayed(sim: Sim, true_class: int, delay: float, change: int) -> None:
+    accrue(sim)
+    traffic = sim.traffic
+    traffic.delayed[true_class] += change
+    sums, term = traffic.delay_sums, change * delay
+    any_left = traffic.delayed[true_class] > 0  # an empty class sheds its rounding errors
+    for power in range(sim.config.tail_power - 1):
         sums[power, true_class] = max(sums[power, true_class] + term, 0.0) * any_left
         term *= delay

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from qba_gym._compile import Array, Record, array_type, kernel, record, spliced
+from qba_gym._compile import Array, Record, array_type, inlined, kernel, record
 from qba_gym.engine.simulator import Simulator
 from qba_gym.engine.state import Sim
 
@@ -33,9 +33,9 @@ def events_of(simulator: Simulator, rows: range) -> tuple[np.ndarray, np.ndarray
 @kernel(numba.int64, numba.int64)
 def _count(sims: Sim, first: int, end: int) -> tuple[int, int]:
     starts = finishes = 0
-    for episode in sims.episode[first:end]:
-        starts += episode.started - episode.step_started
-        finishes += episode.finished - episode.step_finished
+    for traffic in sims.traffic[first:end]:
+        starts += traffic.started - traffic.step_started
+        finishes += traffic.finished - traffic.step_finished
     return starts, finishes
 
 
@@ -43,13 +43,14 @@ def _count(sims: Sim, first: int, end: int) -> tuple[int, int]:
 def _gather(sims: Sim, first: int, end: int, started: Array, finished: Array) -> None:
     starts = finishes = 0
     for row in range(first, end):
-        episode, requests, order = sims.episode[row], sims.requests[row], sims.order[row]
-        for rank in range(episode.step_started, episode.started):
-            _describe(started[starts], episode, row, order[rank].started, requests[order[rank].started])
+        traffic, requests, order = sims.traffic[row], sims.requests[row], sims.order[row]
+        now = sims.replica[row].clock
+        for rank in range(traffic.step_started, traffic.started):
+            _describe(started[starts], now, row, order[rank].started, requests[order[rank].started])
             starts += 1
-        for rank in range(episode.step_finished, episode.finished):
+        for rank in range(traffic.step_finished, traffic.finished):
             out, request = finished[finishes], requests[order[rank].finished]
-            _describe(out, episode, row, order[rank].finished, request)
+            _describe(out, now, row, order[rank].finished, request)
             out.finish, out.response_tokens, out.true_long = (
                 request.finish,
                 request.response,
@@ -58,10 +59,10 @@ def _gather(sims: Sim, first: int, end: int, started: Array, finished: Array) ->
             finishes += 1
 
 
-@spliced  # it writes records of two types
-def _describe(out: Record, episode: Record, row: int, index: int, request: Record) -> None:
+@inlined
+def _describe(out: Record, now: float, row: int, index: int, request: Record) -> None:
     out.env, out.id, out.arrival = row, index, request.arrival
-    out.wait = (request.start if request.start < episode.clock else episode.clock) - request.arrival
+    out.wait = (request.start if request.start < now else now) - request.arrival
     out.prompt_tokens, out.predicted_long = request.prompt, request.predicted_class
     out.predicted_tokens, out.start, out.first_token = (
         request.predicted_tokens,

@@ -18,29 +18,31 @@ def fork(sims: Sim, row: int, copies: Sim, to: int, setting: Record, length: int
     costs and times, but neither metrics nor observations.
     """
     sim, copy = sim_in(sims, row), sim_in(copies, to)
-    copies.episode[to], copies.queue.state[to] = sims.episode[row], sims.queue.state[row]
+    copies.traffic[to], copies.replica[to] = sims.traffic[row], sims.replica[row]
+    copies.queue.state[to] = sims.queue.state[row]
     server.copy_server(sims, row, copies, to)
-    episode, state = copy.episode, copy.queue.state
-    episode.length = max(length, episode.arrived)
+    traffic, state = copy.traffic, copy.queue.state
+    traffic.length = max(length, traffic.arrived)
 
-    if episode.next_timeout < np.inf:  # the time-outs look at every recent request, finished or not
-        for index in range(episode.expiring, episode.arrived):
+    if traffic.next_timeout < np.inf:  # the time-outs look at every recent request, finished or not
+        for index in range(traffic.expiring, traffic.arrived):
             copy.requests[index] = sim.requests[index]
-    for position in range(episode.unfinished):
+    for position in range(sim.replica.unfinished):
         _copy_request(sim, copy, server.started_request(sim, position)[0])
     for kind in (SHORT, LONG):
         handle = state.oldest[kind]
         while handle != NOBODY:
             _copy_request(sim, copy, sim.queue.entries[handle].id)
             handle = sim.queue.entries[handle].younger
-    for index in range(episode.arrived, episode.length):
+    for index in range(traffic.arrived, traffic.length):
         copy.requests[index] = sim.requests[index]
     expect_next_arrival(copy)
 
     copy.queue.entries[NOBODY] = sim.queue.entries[NOBODY]
     state.free = NOBODY  # the chain runs through entries that were not copied
+    state.has_adviser = False  # the sample is copied only around the rule's own quantile
     queue.change_rule(copy.queue, setting)
-    aging.copy_sample(sim.queue, copy.queue, episode.length - episode.started)
+    aging.copy_sample(sim.queue, copy.queue, traffic.length - traffic.started)
 
 
 @inlined

@@ -25,14 +25,14 @@ def rows_needed(requests: int) -> int:
 def record(sims: Sim, recording: Array, rows: int) -> tuple[bool, int]:
     """Run for a while, adding a row every few starts. Returns whether it is over, and the row count."""
     sim = sim_in(sims, 0)
-    episode = sim.episode
-    status, batch_limit = PAUSED, episode.batches + BATCHES_PER_CALL
-    while status != OVER and episode.batches < batch_limit:
+    traffic, replica = sim.traffic, sim.replica
+    status, batch_limit = PAUSED, replica.batches + BATCHES_PER_CALL
+    while status != OVER and replica.batches < batch_limit:
         if rows > 0:
             status = advance(sim, Stop(batch_limit, rows * STARTS_PER_ROW, False, False))
         if status in (PAUSED, OVER):
-            accrue(sim.config, episode)
-            recording[rows, CLOCK], recording[rows, COST] = episode.clock, episode.cost
+            accrue(sim)
+            recording[rows, CLOCK], recording[rows, COST] = replica.clock, traffic.cost
             for column, fact in enumerate(_facts(sim)):
                 recording[rows, FIRST_FACT + column] = fact
             rows += 1
@@ -58,7 +58,7 @@ def compare_now(
         sim, recording = sim_in(sims, env), recordings[env]
         for column, fact in enumerate(_facts(sim)):
             facts[env, column] = fact
-        now = sim.episode.clock
+        now = sim.replica.clock
         while cursors[env] + 2 < rows[env] and recording[cursors[env] + 1, CLOCK] <= now:
             cursors[env] += 1
         before, after = recording[cursors[env]], recording[cursors[env] + 1]
@@ -69,20 +69,17 @@ def compare_now(
 
 @inlined
 def _facts(sim: Sim) -> tuple[float, ...]:
-    episode = sim.episode
-    running_work = 0.0
-    for position in range(episode.unfinished):
+    traffic, running_work, highest = sim.traffic, 0.0, sim.config.tail_power - 2
+    for position in range(sim.replica.unfinished):
         index, left = server.started_request(sim, position)
         request = sim.requests[index]
         running_work += work_of(request.prompt + request.response - left, left)
-    short_work, long_work = max(episode.waiting_work[SHORT], 0.0), max(episode.waiting_work[LONG], 0.0)
+    short_work, long_work = max(traffic.waiting_work[SHORT], 0.0), max(traffic.waiting_work[LONG], 0.0)
     return (
-        float(episode.delayed[SHORT]),
-        float(episode.delayed[LONG]),
-        episode.delay_sums[
-            sim.config.tail_power - 2, SHORT
-        ],  # with the count, this gives the cost per second
-        episode.delay_sums[sim.config.tail_power - 2, LONG],
+        float(traffic.delayed[SHORT]),
+        float(traffic.delayed[LONG]),
+        traffic.delay_sums[highest, SHORT],  # with the count, this gives the cost per second
+        traffic.delay_sums[highest, LONG],
         short_work,
         long_work,
         running_work,

@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from qba_gym._compile import Record, generic, inlined, rarely_called, spliced
+from qba_gym._compile import Record, inlined, rarely_called
 from qba_gym.engine import server
 from qba_gym.engine.cost import (
     begin_delay,
-    charge_so_far,
     cost_of,
     end_delay,
     final_cost,
@@ -23,15 +22,13 @@ from qba_gym.engine.state import (
     TIMED_OUT,
     TTFT,
     WAIT,
-    PlainClients,
-    RealClients,
     Sim,
     work_of,
 )
 from qba_gym.scheduling import queue
 
 
-@spliced
+@inlined
 def arrive(sim: Sim, index: int) -> None:
     request = sim.requests[index]
     predicted = request.response if sim.config.reveals_lengths else request.predicted_tokens
@@ -41,28 +38,28 @@ def arrive(sim: Sim, index: int) -> None:
         sim.queue, index, request.arrival, request.prompt, is_long, predicted, cached
     )
     if sim.config.is_observed:
-        _count_work(sim.episode, request, 1)
+        _count_work(sim.traffic, request, 1)
         if sim.config.measure != SLO:
-            waited = sim.episode.clock - request.arrival
-            begin_delay(sim.config, sim.episode, request.true_class, waited)
-            charge_so_far(sim.config, sim.episode, request.true_class, waited)
+            waited = sim.replica.clock - request.arrival
+            begin_delay(sim, request.true_class, waited)
+            sim.traffic.cost += cost_of(sim.config, request.true_class, waited)
 
 
 @inlined
 def begin_batch(sim: Sim, may_admit: bool) -> None:
-    queue.begin_batch(sim.queue, sim.episode.clock, may_admit)
+    queue.begin_batch(sim.queue, sim.replica.clock, may_admit)
 
 
-@spliced
+@inlined
 def start(sim: Sim, index: int) -> None:
-    episode, request = sim.episode, sim.requests[index]
+    traffic, replica, request = sim.traffic, sim.replica, sim.requests[index]
     request.promoted = queue.start(sim.queue, request.handle)
-    episode.promotions += request.promoted
-    request.start = max(episode.clock, episode.busy_until)
+    replica.promotions += request.promoted
+    request.start = max(replica.clock, replica.busy_until)
     _stop_waiting(sim, request, request.start)
-    sim.order[episode.started].started = index
-    episode.started += 1
-    episode.unfinished += 1
+    sim.order[traffic.started].started = index
+    traffic.started += 1
+    replica.unfinished += 1
 
 
 @inlined
@@ -74,40 +71,40 @@ def prompt_done(sim: Sim, index: int) -> None:
 def first_token(sim: Sim, index: int) -> None:
     request = sim.requests[index]
     if np.isnan(request.first_token):  # a resumed request has had it
-        request.first_token = sim.episode.clock
+        request.first_token = sim.replica.clock
         if _accrues(sim, TTFT):
-            end_delay(sim.config, sim.episode, request.true_class, request.first_token - request.arrival)
+            end_delay(sim, request.true_class, request.first_token - request.arrival)
         elif _accrues(sim, SLO):  # a miss is charged as soon as it shows
-            sim.episode.cost += not meets_ttft(sim.config, request)
+            sim.traffic.cost += not meets_ttft(sim.config, request)
 
 
 @inlined
 def evict(sim: Sim, index: int) -> None:
     request = sim.requests[index]
     queue.evict(sim.queue, request.handle)
-    sim.episode.preemptions += 1
+    sim.replica.preemptions += 1
     if _accrues(sim, WAIT):
-        begin_delay(sim.config, sim.episode, request.true_class, request.delay)
+        begin_delay(sim, request.true_class, request.delay)
 
 
 @inlined
 def resume(sim: Sim, index: int, evicted_at: float) -> None:
     request = sim.requests[index]
-    request.delay += sim.episode.clock - evicted_at
-    if sim.episode.resumptions < len(sim.evictions):
-        eviction = sim.evictions[sim.episode.resumptions]
-        eviction.request, eviction.evicted_at, eviction.resumed_at = index, evicted_at, sim.episode.clock
-    sim.episode.resumptions += 1
+    request.delay += sim.replica.clock - evicted_at
+    if sim.traffic.resumptions < len(sim.evictions):
+        eviction = sim.evictions[sim.traffic.resumptions]
+        eviction.request, eviction.evicted_at, eviction.resumed_at = index, evicted_at, sim.replica.clock
+    sim.traffic.resumptions += 1
     if _accrues(sim, WAIT):
-        end_delay(sim.config, sim.episode, request.true_class, request.delay)
+        end_delay(sim, request.true_class, request.delay)
 
 
 @inlined
 def finish(sim: Sim, index: int) -> None:
-    episode, request = sim.episode, sim.requests[index]
-    queue.remove(sim.queue, request.handle)
-    request.finish, request.outcome = episode.clock, FINISHED
-    episode.unfinished -= 1
+    replica, request = sim.replica, sim.requests[index]
+    queue.finish(sim.queue, request.handle, request.response)
+    request.finish, request.outcome = replica.clock, FINISHED
+    replica.unfinished -= 1
     _end_latency(sim, request)
     _leave(sim, index)
 
@@ -115,105 +112,90 @@ def finish(sim: Sim, index: int) -> None:
 @rarely_called
 def time_out(sim: Sim, index: int) -> None:
     """For a request that the server does not hold, or no longer. What it has accrued ends here."""
-    episode, request = sim.episode, sim.requests[index]
+    replica, request = sim.replica, sim.requests[index]
     if np.isnan(request.start):
-        _stop_waiting(sim, request, episode.clock)
+        _stop_waiting(sim, request, replica.clock)
     else:
-        episode.unfinished -= 1
+        replica.unfinished -= 1
     first_token(sim, index)
-    queue.remove(sim.queue, request.handle)
-    request.finish, request.outcome = episode.clock, FINISHED
+    queue.abort(sim.queue, request.handle)
+    request.finish, request.outcome = replica.clock, FINISHED
     _end_latency(sim, request)
     _charge_for_giving_up(sim, request)
     _leave(sim, index)
 
 
-@inlined
+@rarely_called
 def reject(sim: Sim, index: int) -> None:
     sim.requests[index].outcome = REJECTED
-    sim.episode.rejections += 1
+    sim.traffic.rejections += 1
     _leave(sim, index)
 
 
 @inlined
 def expect_next_arrival(sim: Sim) -> None:
-    episode = sim.episode
-    has_more = episode.arrived < episode.length
-    sent = sim.requests[episode.arrived].arrival if has_more else np.inf
-    episode.next_arrival = sent + sim.config.request_overhead
+    traffic = sim.traffic
+    has_more = traffic.arrived < traffic.length
+    sent = sim.requests[traffic.arrived].arrival if has_more else np.inf
+    traffic.next_arrival = sent + sim.config.request_overhead
 
 
 @inlined
 def _stop_waiting(sim: Sim, request: Record, at: float) -> None:
     """`at` is ahead of the clock if the batch begins only when another ends."""
-    config, episode = sim.config, sim.episode
+    config, traffic, replica = sim.config, sim.traffic, sim.replica
     request.delay = at - request.arrival
     if _accrues(sim, WAIT):
-        so_far, kind = episode.clock - request.arrival, request.true_class
-        end_delay(config, episode, kind, so_far)
-        episode.cost += cost_of(config, kind, request.delay) - cost_of(config, kind, so_far)
+        so_far, kind = replica.clock - request.arrival, request.true_class
+        end_delay(sim, kind, so_far)
+        traffic.cost += cost_of(config, kind, request.delay) - cost_of(config, kind, so_far)
     if config.is_observed:
-        _count_work(episode, request, -1)
+        _count_work(traffic, request, -1)
 
 
 @inlined
 def _end_latency(sim: Sim, request: Record) -> None:
     if _accrues(sim, LATENCY):
-        end_delay(sim.config, sim.episode, request.true_class, request.finish - request.arrival)
+        end_delay(sim, request.true_class, request.finish - request.arrival)
     elif _accrues(sim, SLO):
-        sim.episode.cost += meets_ttft(sim.config, request) and not meets_slo(sim.config, request)
+        sim.traffic.cost += meets_ttft(sim.config, request) and not meets_slo(sim.config, request)
 
 
 @rarely_called
 def _charge_for_giving_up(sim: Sim, request: Record) -> None:
     """It costs as if it had waited out the time-out twice, which is more than any served request can."""
-    config, episode = sim.config, sim.episode
+    config, traffic, replica = sim.config, sim.traffic, sim.replica
     accrued = final_cost(config, request)
     request.outcome, request.finish = TIMED_OUT, np.nan
-    request.delay = max(2 * config.timeout, episode.clock - request.arrival)
+    request.delay = max(2 * config.timeout, replica.clock - request.arrival)
     if request.first_token >= request.arrival + config.timeout:
         request.first_token = np.nan
-    episode.cost += final_cost(config, request) - accrued
+    traffic.cost += final_cost(config, request) - accrued
 
 
 @inlined
 def _leave(sim: Sim, index: int) -> None:
-    episode = sim.episode
-    sim.order[episode.finished].finished = index
-    episode.finished += 1
-    _tell_client(sim, index)
-
-
-@generic("clients")
-def _tell_client(sim: Sim, index: int) -> None:
-    """A request has left, with any outcome."""
-
-
-@_tell_client.register(PlainClients)
-def _tell_nobody(sim: Sim, index: int) -> None:
-    pass
-
-
-@_tell_client.register(RealClients)
-def _tell_real_client(sim: Sim, index: int) -> None:
-    episode, request = sim.episode, sim.requests[index]
+    """With any outcome."""
+    traffic, request = sim.traffic, sim.requests[index]
+    sim.order[traffic.finished].finished = index
+    traffic.finished += 1
     if request.finish > request.arrival + sim.config.timeout:  # it left during the last batch
         _charge_for_giving_up(sim, request)
-    if episode.sent < episode.length:  # its client sends the next one
-        sim.requests[episode.sent].arrival = episode.clock
-        episode.sent += 1
+    if traffic.sent < traffic.length:  # its client sends the next one
+        sim.requests[traffic.sent].arrival = sim.replica.clock
+        traffic.sent += 1
         expect_next_arrival(sim)
     if sim.config.is_observed and sim.config.longest_request < NEVER:
-        episode.highest_cost = max(episode.highest_cost, final_cost(sim.config, request))
-        if episode.finished == episode.length:
-            episode.cost += episode.rejections * rejection_cost(sim.config, episode.highest_cost)
+        traffic.highest_cost = max(traffic.highest_cost, final_cost(sim.config, request))
+        if traffic.finished == traffic.length:
+            traffic.cost += traffic.rejections * rejection_cost(sim.config, traffic.highest_cost)
 
 
-@spliced
+@inlined
 def _accrues(sim: Sim, measure: int) -> bool:
     return sim.config.is_observed and sim.config.measure == measure
 
 
 @inlined
-def _count_work(episode: Record, request: Record, change: int) -> None:
-    episode.waiting_work[request.predicted_class] += change * work_of(request.prompt, request.response)
+def _count_work(traffic: Record, request: Record, change: int) -> None:
+    traffic.waiting_work[request.predicted_class] += change * work_of(request.prompt, request.response)

@@ -5,14 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qba_gym._checks import unknown
+from qba_gym._checks import InputError, unknown
 from qba_gym._compile import Array, array_type, inlined, kernel
-from qba_gym._errors import InputError
-from qba_gym._quantiles import quantiles
 from qba_gym.engine.cost import compiled_tpot, final_cost, meets_slo, rejection_cost
 from qba_gym.engine.state import CONFIG, FINISHED, REJECTED, REQUEST
-from qba_gym.scenario import Scenario
+from qba_gym.scenario import Scenario, limits_of
 from qba_gym.scheduling.state import LONG
+from qba_gym.workloads.quantiles import quantiles
 
 _TIMES = ("ttft", "tpot", "latency")
 _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
@@ -32,7 +31,7 @@ def metrics_of(scenario: Scenario) -> tuple[str, ...]:
     applies = {
         "prefix_hit_rate": scenario.engine.prefix_caching,
         "timeouts": scenario.workload.timeout,
-        "rejections": scenario.engine._longest_request,
+        "rejections": limits_of(scenario.engine).longest_request,
         **dict.fromkeys(SLO_METRICS, scenario.objective.slo),
     }
     return METRICS + tuple(name for name in OPTIONAL_METRICS if applies[name])
@@ -62,7 +61,7 @@ def check_metric(metric: str, scenario: Scenario) -> None:
         )
 
 
-def measure(config: Array, episode: Array, requests: Array, scenario: Scenario) -> dict[str, float]:
+def measure(config: Array, replica: Array, requests: Array, scenario: Scenario) -> dict[str, float]:
     """The metrics that are defined for this episode."""
     warmup = scenario.workload.warmup
     count = len(requests) - warmup
@@ -90,14 +89,14 @@ def measure(config: Array, episode: Array, requests: Array, scenario: Scenario) 
             for name, value in zip(_PERCENTILES, quantiles(sample, _PERCENTILES.values()), strict=True):
                 metrics[f"{name}_{time}"] = value
 
-    batches = int(episode["batches"] - episode["warmup_batches"])
+    batches = int(replica["batches"] - replica["warmup_batches"])
     if totals.span > 0:
         metrics["throughput"] = totals.tokens / totals.span
-    metrics["utilization"] = int(episode["charged_tokens"]) / (max(batches, 1) * scenario.engine.token_budget)
-    metrics["kv_peak"] = round(int(episode["kv_peak"]) / scenario.engine.kv_packing)
-    metrics["kv_overflow_rate"] = int(episode["overflows"]) / max(batches, 1)
-    metrics["preemptions"] = int(episode["preemptions"])
-    metrics["promotions"] = int(episode["promotions"])
+    metrics["utilization"] = int(replica["charged_tokens"]) / (max(batches, 1) * scenario.engine.token_budget)
+    metrics["kv_peak"] = round(int(replica["kv_peak"]) / scenario.engine.kv_packing)
+    metrics["kv_overflow_rate"] = int(replica["overflows"]) / max(batches, 1)
+    metrics["preemptions"] = int(replica["preemptions"])
+    metrics["promotions"] = int(replica["promotions"])
     metrics["batches"] = batches
     optional = {
         "prefix_hit_rate": totals.cached_tokens / max(totals.prompt_tokens, 1),

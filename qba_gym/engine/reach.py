@@ -4,7 +4,6 @@ import warnings
 
 import numpy as np
 
-from qba_gym._compile import Array
 from qba_gym.scenario import Engine
 
 _WELL_OUTSIDE = 2.0  # times the covered range's end
@@ -15,13 +14,13 @@ class OutsideFitWarning(UserWarning):
     pass
 
 
-def warn_if_outside(engine: Engine, episode: Array, requests: Array) -> None:
+def warn_if_outside(engine: Engine, replica: np.void, requests: np.ndarray) -> None:
     """The messages hold no figure of the episode, so that Python shows each only once."""
     fit = engine.fit
-    if fit is None or episode["batches"] == 0:
+    if fit is None or replica["batches"] == 0:
         return
     served = requests[~np.isnan(requests["finish"])]
-    batch_size = max(served["response"].sum(dtype=np.int64) / episode["batches"], 1)
+    batch_size = max(served["response"].sum(dtype=np.int64) / replica["batches"], 1)
     prompts, (fewest, most), (shortest, longest) = requests["prompt"], fit.batch_size, fit.prompt_tokens
     budgets = sorted((engine.token_budget, fit.token_budget))
     outside = {
@@ -31,7 +30,7 @@ def warn_if_outside(engine: Engine, episode: Array, requests: Array) -> None:
         f"prompts of {shortest:,} to {longest:,} tokens": (
             (prompts > longest * _WELL_OUTSIDE).mean() > _RARE or prompts.mean() < shortest / _WELL_OUTSIDE
         ),
-        f"up to {fit.kv_tokens:,.0f} tokens of KV in use": episode["kv_peak"] > fit.kv_tokens * _WELL_OUTSIDE,
+        f"up to {fit.kv_tokens:,.0f} tokens of KV in use": replica["kv_peak"] > fit.kv_tokens * _WELL_OUTSIDE,
         f"a token_budget of {fit.token_budget:,}": budgets[1] > budgets[0] * _WELL_OUTSIDE,
     }
     messages = [

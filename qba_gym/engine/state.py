@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from qba_gym._compile import Array, Record, inlined, record, row_of, spliced
-from qba_gym._fit_record import COEFFICIENTS
+from qba_gym._compile import Array, Record, by_reference, inlined, record, row_of, spliced
+from qba_gym.scenario.fit import COEFFICIENTS
 from qba_gym.scheduling.state import Queue, queue_in
 
 NEVER = 2**62
@@ -32,22 +32,16 @@ CONFIG = record(
     reveals_lengths="?",  # to the queue, as predictions: for oracles alone
 )
 
-EPISODE = record(
-    # Progress, in seconds and in requests.
-    clock="f8",
-    busy_until="f8",  # the end of the last batch that was chosen, if that can be ahead of the clock
+# What an env has one of, however many servers share it: the requests' progress, and their cost.
+TRAFFIC = record(
     next_arrival="f8",  # at the scheduler, which is `request_overhead` after it was sent
     next_timeout="f8",
     length="i4",
     arrived="i4",
     started="i4",
     finished="i4",  # by any outcome
-    unfinished="i4",  # of the started
     sent="i4",  # in a closed loop, the rest have no arrival time yet
     expiring="i4",  # the request to which `next_timeout` belongs
-    batches="i8",
-    forming="?",  # a batch is open
-    pick="i4",  # the request to try next after a pause for one, and otherwise NO_REQUEST
     # Where the current env step began.
     step_started="i4",
     step_finished="i4",
@@ -57,6 +51,21 @@ EPISODE = record(
     cost_clock="f8",
     delayed=("i4", 2),
     delay_sums=("f8", (3, 2)),
+    waiting_work=("f8", 2),  # by predicted class
+    resumptions="i8",
+    rejections="i8",
+    highest_cost="f8",
+)
+
+# What each server has one of, whatever its kind: its clock and its batches.
+REPLICA = record(
+    clock="f8",
+    busy_until="f8",  # the end of the last batch that was chosen, if that can be ahead of the clock
+    batches="i8",
+    unfinished="i4",  # of the requests that it has started
+    pick="i4",  # the request to try next after a pause for one, and otherwise NO_REQUEST
+    forming="?",  # a batch is open
+    jitter_seed="u8",
     # Totals since the warm-up ended.
     charged_tokens="i8",
     kv_peak="i8",
@@ -64,11 +73,6 @@ EPISODE = record(
     promotions="i8",
     preemptions="i8",
     warmup_batches="i8",
-    waiting_work=("f8", 2),  # by predicted class
-    jitter_seed="u8",
-    resumptions="i8",
-    rejections="i8",
-    highest_cost="f8",
 )
 
 REQUEST = record(
@@ -101,50 +105,46 @@ class Stop(NamedTuple):
     batches: int  # UNFINISHED once this many have run in all
     started: int  # PAUSED at a boundary, once this many requests have started in all
     at_choice: bool  # and then only where the rule matters
-    for_picks: bool  # PAUSED inside a batch before each new request, for the caller to set `episode.pick`
-
-
-class PlainClients(NamedTuple):
-    """They send at the workload's times, are never turned away, and wait for ever."""
-
-
-class RealClients(NamedTuple):
-    """They may give up, be rejected, or form a closed loop. Only scenarios that need that compile it."""
+    for_picks: bool  # PAUSED inside a batch before each new request, for the caller to set `replica.pick`
 
 
 class Sim(NamedTuple):
     """One simulation. Python holds the same fields with a leading axis, a row for each simulation."""
 
-    config: Record  # the first three are shared by all rows
-    clients: PlainClients | RealClients
+    config: Record  # the first two are shared by all rows
     prefixes: Array
-    episode: Record
+    traffic: Record
     requests: Array
     order: Array
     evictions: Array  # the first ones, in the order in which they ended
+    # The last three are one server's.
+    replica: Record
     queue: Queue
     server: Any  # a named tuple, whose class chooses the functions of `server.py`
 
 
 @spliced
 def sim_in(sims: Sim, row: int) -> Sim:
-    config, clients, prefixes, episodes, requests, order, evictions, queues, servers = sims
-    return Sim(
-        config[0],
-        clients,
-        prefixes,
-        episodes[row],
-        requests[row],
-        order[row],
-        evictions[row],
-        queue_in(queues, row),
-        row_of(servers, row),
+    config, prefixes, traffic, requests, order, evictions, replicas, queues, servers = sims
+    queue, server = queue_in(queues, row), by_reference(row_of(servers, row))
+    return by_reference(
+        Sim(
+            config[0],
+            prefixes,
+            traffic[row],
+            requests[row],
+            order[row],
+            evictions[row],
+            replicas[row],
+            queue,
+            server,
+        )
     )
 
 
 @inlined
-def is_over(episode: Record) -> bool:
-    return episode.finished == episode.length
+def is_over(traffic: Record) -> bool:
+    return traffic.finished == traffic.length
 
 
 @inlined

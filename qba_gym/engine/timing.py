@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from qba_gym._bits import scrambled
-from qba_gym._compile import Record, inlined
+from qba_gym._compile import Record, inlined, scrambled
 
 _MIN_JITTER_FACTOR = 0.7
 

@@ -41,9 +41,9 @@ class View:
 
 
 def view_of(simulator: Simulator, row: int) -> View:
-    episode, order = simulator.sims.episode[row], simulator.sims.order[row]
-    started = order["started"][episode["step_started"] : episode["started"]]
-    finished = order["finished"][episode["step_finished"] : episode["finished"]]
+    traffic, order = simulator.sims.traffic[row], simulator.sims.order[row]
+    started = order["started"][traffic["step_started"] : traffic["started"]]
+    finished = order["finished"][traffic["step_finished"] : traffic["finished"]]
     return View(
         time=simulator.clock(row),
         kv_tokens=simulator.status(row).kv_used,

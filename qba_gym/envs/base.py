@@ -8,15 +8,15 @@ import numpy as np
 from gymnasium.error import ResetNeeded
 
 from qba_gym.engine.advance import OVER, PAUSED, UNFINISHED
+from qba_gym.engine.steps import ACT, CARRY_ON
 from qba_gym.engine.view import View, view_of
 from qba_gym.envs.episodes import Episodes
 from qba_gym.envs.render import RENDER_MODES, check_render_mode, render
-from qba_gym.envs.specs import PlainSpec
-from qba_gym.envs.steps import ACT, CARRY_ON
+from qba_gym.envs.shell import PlainSpec, Shell
 from qba_gym.scenario import Scenario
 
 
-class SchedulingEnv(PlainSpec, gym.Env[np.ndarray, Any]):
+class SchedulingEnv(Shell, PlainSpec, gym.Env[np.ndarray, Any]):
     metadata: dict[str, Any] = {"render_modes": list(RENDER_MODES), "render_fps": 30}  # noqa: RUF012
     _env_id: ClassVar[str]
 

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from qba_gym._checks import check_gamma, check_k, unknown
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError, check_gamma, check_k, unknown
 from qba_gym.scheduling.state import DEFAULT_GAMMA, DEFAULT_K, PAPER_RULE_CODES, Setting
 
 CONTROLS = ("rule", "k", "gamma")

@@ -9,13 +9,12 @@ import numpy as np
 from gymnasium.error import ResetNeeded
 from gymnasium.utils import seeding
 
-from qba_gym._checks import unknown, whole_number
+from qba_gym._checks import InputError, unknown, whole_number
 from qba_gym._compile import map_arrays
-from qba_gym._errors import InputError
+from qba_gym.engine import steps
 from qba_gym.engine.advance import OVER, UNFINISHED
 from qba_gym.engine.events import Events, events_of
 from qba_gym.engine.simulator import MAX_SIMULATIONS, Simulator
-from qba_gym.envs import steps
 from qba_gym.envs.kinds import kind_of
 from qba_gym.envs.reference import Reference
 from qba_gym.scenario import resolve
@@ -42,21 +41,17 @@ class Start(NamedTuple):
 
 class Episodes:
     def __init__(
-        self,
-        env_id: str,
-        count: int,
-        keywords: Mapping[str, Any],
-        source: Source | None = None,
-        step_limit: int | None = None,
+        self, env_id: str, count: int, keywords: Mapping[str, Any], step_limit: int | None = None
     ) -> None:
-        """A given `source` replaces the scenario keywords. `step_limit` is `max_episode_steps`."""
+        """Among the keywords, `scenario` may be a `Source` that is already open: a worker has no file."""
         self.kind = kind = kind_of(env_id, keywords)
         self.count = whole_number("the number of envs", count, 1, MAX_SIMULATIONS)
         self.step_limit = None
         if step_limit is not None and step_limit != -1:  # which is Gymnasium's way to ask for none
             self.step_limit = whole_number("max_episode_steps", step_limit, 1, _NO_LIMIT)
         scenario = {key: value for key, value in keywords.items() if key not in kind.options}
-        self.source = source = source or Source(resolve(**scenario))
+        given = scenario.get("scenario")
+        self.source = source = given if isinstance(given, Source) else Source(resolve(**scenario))
         self.simulator = Simulator(
             source.scenario,
             source.episode_length,
@@ -76,7 +71,7 @@ class Episodes:
         self._sources = [source] * count  # each at the rate that `reset` last gave it
         self._ended: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # the last events of replaced episodes
         self.packed = steps.Envs(self.simulator.sims, kind.actions(count))
-        self.reference = kind.reference and Reference(kind.reference, self.simulator, kind.picks)
+        self.reference = kind.reference and Reference(kind.reference, self.simulator, kind.has_candidates)
         self.is_plain = not (kind.is_scale_free or kind.reference)
         """Whether `step_one` alone makes a whole step."""
         self._choices = np.array(kind.action_sizes, np.int64)
@@ -129,17 +124,13 @@ class Episodes:
             seed = int(self.stream(row).integers(TRAINING_SEEDS.start, TRAINING_SEEDS.stop))
         requests = source.draw(seed)
         if self.reference:
-            self.reference.baseline._check(requests)
-            self.reference.forget(row)
+            self.reference.begin(row, requests)
         self.simulator.load(row, requests)
         self._sources[row] = source
         self.resets[row] += 1
         self._first_steps[row] = self._steps
         self._ended.pop(row, None)
-        # An env that picks runs on to its first pick. The first step is charged for any wait until then.
-        _, reward, _ = self.run(row, steps.CARRY_ON if self.kind.picks else steps.LOOK, 0, observation)
-        if reward:
-            self.simulator.sims.episode["cost"][row] -= reward
+        self.run(row, self.kind.opening, 0, observation)
         self.unready.remove(row)
         return requests
 
@@ -192,7 +183,7 @@ class Episodes:
         """Carry out a command to its end, and observe. Returns the status, the plain reward and the time."""
         bounded = _UNOBSERVED if self.kind.is_scale_free else observation
         while (result := self.step_one(self.packed, row, command, action, bounded))[0] == UNFINISHED:
-            command = steps.CARRY_ON
+            command = steps.CARRY_ON if command == steps.ACT else command
         if self.kind.is_scale_free:
             self._scale_free(self.packed, row, observation[None])
         return result

@@ -8,12 +8,11 @@ from typing import Any, ClassVar
 import numpy as np
 from gymnasium import spaces
 
-from qba_gym._checks import unknown, whole_number
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError, unknown, whole_number
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import parse_baseline
 from qba_gym.baselines.priority import Priority
-from qba_gym.envs import steps
+from qba_gym.engine import steps
 from qba_gym.envs.controls import Controls
 from qba_gym.envs.observations import OBSERVATIONS
 from qba_gym.scenario import KEYWORDS, SECTIONS
@@ -29,8 +28,10 @@ class Kind(abc.ABC):
 
     option_names: ClassVar[tuple[str, ...]] = ("observation", "reference")
     defaults: ClassVar[Mapping[str, Any]] = {}
-    picks: ClassVar[bool]
-    """Whether an action picks one of the candidates that end the observation."""
+    has_candidates: ClassVar[bool] = False
+    """Whether the observation ends in slots, of which an action picks a filled one."""
+    opening: ClassVar[int] = steps.LOOK
+    """The command that brings a new episode to its first step."""
 
     observation_names: tuple[str, ...]
     context_length: int
@@ -74,10 +75,6 @@ class Kind(abc.ABC):
         sizes = self.action_sizes
         return spaces.Discrete(sizes[0]) if len(sizes) == 1 else spaces.MultiDiscrete(list(sizes))
 
-    def action_for(self, wanted: Mapping[str, Any]) -> list[int]:
-        """In an env that does not pick, the action that sets these controls."""
-        raise NotImplementedError
-
     @abc.abstractmethod
     def actions(self, count: int) -> steps.Settings | steps.Picks:
         """What the kernels need to carry out the actions of `count` envs."""
@@ -85,7 +82,6 @@ class Kind(abc.ABC):
 
 class Serving(Kind):
     option_names = (*_GRID_OPTIONS, "step_on", "hold", *Kind.option_names)
-    picks = False
 
     def __init__(self, env_id: str, options: Mapping[str, Any]) -> None:
         super().__init__(env_id, options)
@@ -108,9 +104,6 @@ class Serving(Kind):
         self.action_names, self.action_sizes = self.controls.names, self.controls.sizes
         self.initial = self.controls.initial
 
-    def action_for(self, wanted: Mapping[str, Any]) -> list[int]:
-        return self.controls.action_for(wanted)
-
     def actions(self, count: int) -> steps.Settings:
         return steps.Settings(np.array(self.controls.settings(), SETTING), self._hold)
 
@@ -126,7 +119,7 @@ class TuneK(Serving):
 
 class Admission(Kind):
     option_names = ("candidates", "step_on", *Kind.option_names)
-    picks = True
+    has_candidates, opening = True, steps.RUN_IN
     action_names, action_sizes = ("candidate",), (candidates.COUNT,)
     initial = Setting(SHORTEST_PROMPT)  # the ranking from which candidates are read
 

@@ -13,26 +13,21 @@ from qba_gym.engine.view import View, view_of
 from qba_gym.envs.episodes import Episodes, Start, check_stream_seed
 from qba_gym.envs.kinds import is_keyword
 from qba_gym.envs.render import RENDER_MODES, check_render_mode, render
-from qba_gym.envs.specs import plain_spec
+from qba_gym.envs.shell import Shell, plain_spec
 from qba_gym.workloads.requests import Requests
-from qba_gym.workloads.source import Source
 
 
-class NativeVector:
-    def _open(
-        self, env_id: str, count: int, keywords: Mapping[str, Any], source: Source | None = None
-    ) -> None:
+class NativeVector(Shell):
+    def _open(self, env_id: str, count: int, keywords: Mapping[str, Any]) -> None:
         """The keywords are those of `gym.make`."""
         given = dict(keywords)
         limit = given.pop("max_episode_steps", None)
         self._render_mode = check_render_mode(given.get("render_mode"))
         options = {key: value for key, value in given.items() if key != "render_mode"}
-        self._episodes = episodes = Episodes(env_id, count, options, source, limit)
+        self._episodes = episodes = Episodes(env_id, count, options, limit)
         kind = episodes.kind
         kind.warn_of_unused_options()
         self.scenario, self.observation_names = episodes.source.scenario, kind.observation_names
-        if source:
-            given["scenario"] = self.scenario
         spec = dataclasses.replace(gym.spec(kind.env_id), kwargs=given, max_episode_steps=episodes.step_limit)
         self._common: dict[str, Any] = {
             "spec": plain_spec(spec),
@@ -53,7 +48,7 @@ class NativeVector:
     def action_masks(self) -> np.ndarray:
         return self._episodes.action_masks()
 
-    def _begun(self, row: int, requests: Requests) -> None:
+    def on_reset(self, row: int, requests: Requests) -> None:
         """An env has been reset."""
 
     def _reset_rows(
@@ -67,7 +62,7 @@ class NativeVector:
                 if row in seeds:
                     episodes.seed(row, seeds[row])
                 requests = episodes.reset(row, observations[row], start)
-                self._begun(row, requests)
+                self.on_reset(row, requests)
                 infos.append({"workload_seed": requests.seed})
         except BaseException:
             episodes.abandon(starts)
@@ -106,7 +101,7 @@ class NativeVector:
         if name == "close":
             return lambda: None
         methods: dict[str, Any] = {"reset": self._reset_one, "render": self._frame}
-        if episodes.kind.picks:
+        if episodes.kind.has_candidates:
             methods["action_masks"] = self._mask
         if name in methods:
             return functools.partial(methods[name], row)

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qba_gym._checks import unknown
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError, unknown
+from qba_gym.engine.view import waiting_table
 from qba_gym.envs.episodes import Episodes
-from qba_gym.scheduling.state import LONG, PAPER_RULE_CODES, SHORT
+from qba_gym.scheduling.state import PAPER_RULE_NAMES
 
 RENDER_MODES = ("ansi", "rgb_array")
 
@@ -38,20 +38,18 @@ def render(episodes: Episodes, row: int, mode: str | None) -> Any:
 
 def _describe(episodes: Episodes, row: int) -> tuple[str, list[_Gauge]]:
     simulator = episodes.simulator
-    queue, status, now = simulator.sims.queue.state[row], simulator.status(row), simulator.clock(row)
-    if episodes.kind.picks:
+    status, waiting, setting = simulator.status(row), waiting_table(simulator, row), simulator.setting(row)
+    if episodes.kind.has_candidates:
         policy = f"{0 if simulator.is_over(row) else episodes.action_masks()[row].sum()} candidates"
     else:
-        setting = queue["setting"]
-        [rule] = (name for name, rule in PAPER_RULE_CODES.items() if rule == setting["rule"])
-        policy = f"{rule}  k = {setting['k']}  gamma = {setting['gamma']:g}"
-    title = f"t = {now:.3f} s   batch {simulator.sims.episode['batches'][row]:,}   {policy}"
+        policy = f"{PAPER_RULE_NAMES[setting.rule]}  k = {setting.k}  gamma = {setting.gamma:g}"
+    title = f"t = {simulator.clock(row):.3f} s   batch {simulator.totals(row).batches:,}   {policy}"
 
     gauges = []
-    for kind, label, colour in ((SHORT, "short queue", "#0072B2"), (LONG, "long queue", "#D55E00")):
-        count, arrivals = queue["waiting"][kind], simulator.sims.queue.entries["arrival"][:, row]
-        oldest = f", oldest {now - arrivals[queue['oldest'][kind]]:.2f} s" if count else ""
-        gauges.append(_Gauge(label, count / _FULL_QUEUE, f"{count:,} waiting{oldest}", colour))
+    for is_long, label, colour in ((False, "short queue", "#0072B2"), (True, "long queue", "#D55E00")):
+        waits = waiting.wait[waiting.predicted_long == is_long]
+        oldest = f", oldest {waits[0]:.2f} s" if len(waits) else ""
+        gauges.append(_Gauge(label, len(waits) / _FULL_QUEUE, f"{len(waits):,} waiting{oldest}", colour))
     running, limit, budget = status.running, status.running_limit, status.token_budget
     decode, prefill, kv = status.decode_tokens, status.prefill_tokens, status.kv_used
     return title, [

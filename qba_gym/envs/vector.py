@@ -9,13 +9,12 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from qba_gym._checks import unknown
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError, unknown
 from qba_gym.engine.view import View
 from qba_gym.envs.episodes import InvalidActionError
 from qba_gym.envs.kinds import ADMISSION, SERVING, TUNE_K
 from qba_gym.envs.native import NativeVector
-from qba_gym.envs.specs import PlainSpec
+from qba_gym.envs.shell import PlainSpec
 from qba_gym.workloads.requests import Requests
 
 _Step = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
@@ -134,9 +133,9 @@ class SchedulingVectorEnv(NativeVector, PlainSpec, VectorEnv[np.ndarray, np.ndar
             requests = episodes.reset_within_step(row, observations[row])
         infos["elapsed"][row], infos["_elapsed"][row] = 0, False
         self._add_info(infos, {"workload_seed": requests.seed}, row)
-        self._begun(row, requests)
+        self.on_reset(row, requests)
 
-    def _begun(self, row: int, requests: Requests) -> None:
+    def on_reset(self, row: int, requests: Requests) -> None:
         self._awaiting_reset.discard(row)
 
 

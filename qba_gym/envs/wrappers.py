@@ -7,12 +7,10 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.utils import RecordConstructorArgs
 
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError
 
 
-class _GridAction(gym.ActionWrapper[np.ndarray, Any, Any], RecordConstructorArgs):
-    _is_reversible = True  # so a baseline can act through it
-
+class GridAction(gym.ActionWrapper[np.ndarray, Any, Any], RecordConstructorArgs):
     def __init__(self, env: gym.Env[np.ndarray, Any]) -> None:
         RecordConstructorArgs.__init__(self)
         gym.ActionWrapper.__init__(self, env)
@@ -21,11 +19,15 @@ class _GridAction(gym.ActionWrapper[np.ndarray, Any, Any], RecordConstructorArgs
             raise InputError(f"{type(self).__name__} needs an env with discrete actions, not {space}")
         self._sizes = np.array([space.n]) if isinstance(space, spaces.Discrete) else space.nvec
 
+    def reverse_action(self, action: Any) -> np.ndarray:
+        """So that a baseline can act through this wrapper."""
+        raise NotImplementedError
+
     def _inner(self, indices: Any) -> Any:
         return np.reshape(indices, self.env.action_space.shape or ())
 
 
-class FlatAction(_GridAction):
+class FlatAction(GridAction):
     """One `Discrete` action for every combination of the controls, in row-major order. For DQN."""
 
     def __init__(self, env: gym.Env[np.ndarray, Any]) -> None:
@@ -43,7 +45,7 @@ class FlatAction(_GridAction):
         return np.asarray(np.ravel_multi_index(tuple(np.atleast_1d(action)), self._sizes))
 
 
-class BoxAction(_GridAction):
+class BoxAction(GridAction):
     """A `Box` in [−1, 1] per control, cut into equal bins, one for each of its values. For SAC and TD3."""
 
     def __init__(self, env: gym.Env[np.ndarray, Any]) -> None:

@@ -10,13 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from qba_gym._checks import real_number
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError, real_number
 from qba_gym.evaluation import doubt
 from qba_gym.evaluation.comparison import interval
 from qba_gym.evaluation.load_curve import HIGHEST, LOWEST, LoadCurve, highest
-from qba_gym.evaluation.preflight import check_runnable
-from qba_gym.evaluation.repeats import warn_of_repeats
+from qba_gym.evaluation.playing import check_runnable
 from qba_gym.evaluation.saturation import flooded_source
 from qba_gym.evaluation.simulation import check_seeds
 from qba_gym.policies.agent import Policy, as_policy
@@ -115,7 +113,7 @@ def searches(
     flooded = flooded_source(base)
     warn_if_rate_given(keywords, "capacity")
     check_runnable(policies, flooded, seeds)
-    warn_of_repeats(flooded, seeds)
+    flooded.warn_of_repeats(seeds)
     return [Search(LoadCurve(policy, base, seeds), target) for policy in policies]
 
 

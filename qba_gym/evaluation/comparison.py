@@ -7,8 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
-from qba_gym._checks import real_number, unknown
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError, real_number, unknown
 from qba_gym.engine.metrics import ALL_METRICS
 from qba_gym.evaluation.summary import Summary
 from qba_gym.scenario import SECTIONS

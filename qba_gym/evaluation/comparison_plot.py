@@ -8,8 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
-from qba_gym._checks import unknown
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError, unknown
 from qba_gym.engine.metrics import OPTIONAL_METRICS, missing_metric
 from qba_gym.evaluation.comparison import check_table, compare, conditions_in, metrics_in
 from qba_gym.evaluation.metric_labels import label_with_direction

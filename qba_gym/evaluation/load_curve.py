@@ -9,14 +9,13 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from qba_gym.engine.reach import OutsideFitWarning, warn_if_outside
+from qba_gym.engine.reach import OutsideFitWarning
 from qba_gym.engine.state import REJECTED, TIMED_OUT
-from qba_gym.evaluation.measuring import measure
-from qba_gym.evaluation.repeats import one_seed_per_episode, one_seed_per_sample, samples_of
+from qba_gym.evaluation.playing import measure, run_episodes
 from qba_gym.evaluation.saturation import flood_spans, flooded_source
 from qba_gym.policies.agent import Policy
-from qba_gym.policies.playing import run_episodes
 from qba_gym.scenario import Scenario, resolve
+from qba_gym.scenario.fit import alternatives_of
 from qba_gym.workloads.source import Source
 
 LOWEST, HIGHEST = 2.0**-12, 2.0**4  # the rates that are searched, as multiples of the saturation rate
@@ -39,7 +38,7 @@ class LoadCurve:
         self.policy, self.scenario, self.seeds = policy, scenario, seeds
         with warnings.catch_warnings(action="ignore"):
             self._source = Source(resolve(scenario, workload={"rate": 1}))
-        self.distinct_seeds = one_seed_per_sample(self._source, seeds)
+        self.distinct_seeds = self._source.one_per_sample(seeds)
         self.attainments = functools.cache(self._attainments)
 
     def _attainments(self, rate: float) -> np.ndarray:
@@ -47,7 +46,7 @@ class LoadCurve:
         with warnings.catch_warnings(action="ignore", category=OutsideFitWarning):
             episodes = measure(self.policy, self._at(rate), self.seeds)
             shares = pd.Series([metrics["slo_attainment"] for metrics in episodes])
-        return shares.groupby(samples_of(self._source, self.seeds), sort=False).mean().to_numpy()
+        return shares.groupby(self._source.samples_of(self.seeds), sort=False).mean().to_numpy()
 
     def attainment(self, rate: float) -> float:
         return float(self.attainments(rate).mean())
@@ -64,18 +63,16 @@ class LoadCurve:
 
     def alternatives(self, samples: int | None = None) -> list["LoadCurve"]:
         """On the first samples: this curve, and then that of each of the fit's alternative coefficients."""
-        fit = self.scenario.engine.fit
-        if not fit or not fit.alternatives:
-            return []
-        sets, seeds = [{}, *fit._alternative_sets()], self.distinct_seeds[:samples]
+        others = alternatives_of(self.scenario.engine.fit)
+        sets, seeds = [{}, *others] if others else [], self.distinct_seeds[:samples]
         return [LoadCurve(self.policy, resolve(self.scenario, engine=each), seeds) for each in sets]
 
     def tails(self, rate: float) -> Tails:
         """This warns if the calibration does not reach the rate."""
         source, parts = self._at(rate), []
-        for simulator, row in run_episodes(self.policy, source, one_seed_per_episode(source, self.seeds)):
-            warn_if_outside(self.scenario.engine, simulator.sims.episode[row], simulator.sims.requests[row])
-            parts.append(simulator.sims.requests[row, self.scenario.workload.warmup :].copy())
+        for simulator, row in run_episodes(self.policy, source, source.one_per_episode(self.seeds)):
+            simulator.warn_if_outside_fit(row)
+            parts.append(simulator.requests(row)[self.scenario.workload.warmup :].copy())
         return _tails_of(np.concatenate(parts), self.scenario)
 
     def _at(self, rate: float) -> Source:

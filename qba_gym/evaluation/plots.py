@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import matplotlib
 from matplotlib.figure import Figure
 
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError
 from qba_gym._files import PathLike, check_new, replacing
 
 _FORMATS = (".png", ".pdf", ".svg")

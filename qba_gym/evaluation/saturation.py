@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qba_gym.evaluation.repeats import one_seed_per_sample
+from qba_gym.evaluation.playing import run_episodes
 from qba_gym.policies.agent import Policy
-from qba_gym.policies.playing import run_episodes
 from qba_gym.scenario import Scenario, resolve
 from qba_gym.workloads.source import Source
 
@@ -20,7 +19,7 @@ def flooded_source(scenario: Scenario) -> Source:
 
 def flood_spans(policy: Policy, flooded: Source, seeds: Sequence[int]) -> np.ndarray:
     """The seconds that each independent sample takes."""
-    finished = run_episodes(policy, flooded, one_seed_per_sample(flooded, seeds))
+    finished = run_episodes(policy, flooded, flooded.one_per_sample(seeds))
     return np.array([simulator.clock(row) for simulator, row in finished])
 
 

@@ -3,21 +3,18 @@
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError
 from qba_gym.baselines.base import Baseline
 from qba_gym.engine.metrics import METRICS, OPTIONAL_METRICS, SLO_METRICS
 from qba_gym.engine.simulator import Simulator
 from qba_gym.engine.state import FINISHED, OUTCOMES
-from qba_gym.evaluation.measuring import measure
-from qba_gym.evaluation.preflight import check_runnable
-from qba_gym.evaluation.repeats import warn_of_repeats
+from qba_gym.evaluation.playing import check_runnable, measure, run_episodes
 from qba_gym.policies.agent import Policy, as_policy
-from qba_gym.policies.playing import run_episodes
-from qba_gym.scenario import resolve
+from qba_gym.scenario import limits_of, resolve
 from qba_gym.workloads.requests import REPORTING_SEEDS, check_seed
 from qba_gym.workloads.source import Source
 
@@ -28,26 +25,12 @@ if TYPE_CHECKING:
 MAX_SEEDS = 1_000_000
 
 
-class History(NamedTuple):
-    """The engine's records of one episode."""
-
-    requests: np.ndarray
-    evictions: np.ndarray
-    has_every_eviction: bool
-    timeout: float | None
-
-
 class Run:
     """One finished episode. `metrics` leaves out any metric that is undefined for it."""
 
     def __init__(self, simulator: Simulator, row: int, policy: Policy) -> None:
         self.metrics: dict[str, float] = simulator.metrics(row)
-        evictions = simulator.evictions(row)
-        # The metric `preemptions` leaves out the warm-up, so it cannot tell whether the record is full.
-        is_whole = len(evictions) == simulator.sims.episode["resumptions"][row]
-        self._history = History(
-            simulator.sims.requests[row], evictions, is_whole, simulator.scenario.workload.timeout
-        )
+        self._history = simulator.history(row)
         self._name = _name_of(policy)
         self._is_oracle = getattr(policy, "oracle", False)
         self._scenario = simulator.scenario
@@ -71,13 +54,13 @@ class Run:
         }
         if not np.isnan(records["predicted_tokens"][0]):
             columns["predicted_tokens"] = records["predicted_tokens"]
-        engine = self._scenario.engine
+        engine, workload = self._scenario.engine, self._scenario.workload
         if engine.kv_overflow == "preempt":
             evicted = records["delay"] - (records["start"] - records["arrival"])
             columns["time_evicted"] = np.where(records["outcome"] == FINISHED, evicted, np.nan)
         if engine.prefix_caching:
             columns["cached_tokens"] = records["cached_tokens"].astype(np.int64)
-        if self._scenario._has_real_clients:
+        if limits_of(engine).longest_request or workload.timeout or workload.concurrency:
             columns["outcome"] = pd.Series(records["outcome"]).map(OUTCOMES)
         return pd.DataFrame(columns)
 
@@ -129,7 +112,7 @@ def tabulate(
     on_episode: Callable[[], None] = lambda: None,
 ) -> "pd.DataFrame":
     check_runnable(itertools.chain(*policies.values()), source, seeds)
-    warn_of_repeats(source, seeds)
+    source.warn_of_repeats(seeds)
     rows = []
     for name, runs in policies.items():
         for run, policy in enumerate(runs):

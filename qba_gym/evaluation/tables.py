@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError
 from qba_gym._files import PathLike, check_new, replacing
 
 FORMAT_VERSION = 1

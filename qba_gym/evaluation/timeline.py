@@ -3,19 +3,17 @@
 import math
 import numbers
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError
+from qba_gym.engine.simulator import History
 from qba_gym.engine.state import FINISHED, TIMED_OUT
 from qba_gym.evaluation.plots import new_figure, wrapped
-
-if TYPE_CHECKING:
-    from qba_gym.evaluation.simulation import History
 
 Span = tuple[float, float]
 
@@ -32,7 +30,7 @@ _PHASES = {
 _EVICTED = "#F0E442"
 
 
-def draw_timeline(histories: Sequence["History"], names: Sequence[str], span: Span | None) -> Figure:
+def draw_timeline(histories: Sequence[History], names: Sequence[str], span: Span | None) -> Figure:
     """A column for each run, and a row of panels for each true class that has requests in the span."""
     histories = [_with_every_time(history) for history in histories]
     workload = histories[0].requests
@@ -88,7 +86,7 @@ def draw_timeline(histories: Sequence["History"], names: Sequence[str], span: Sp
     return figure
 
 
-def _with_every_time(history: "History") -> "History":
+def _with_every_time(history: History) -> History:
     """A dropped request's last phase ends where its client gave up."""
     requests = history.requests.copy()
     gone = requests["arrival"] + np.where(requests["outcome"] == TIMED_OUT, history.timeout or 0, 0)
@@ -105,7 +103,7 @@ def check_span(span: Any) -> Span:
     return float(ends[0]), float(ends[1])
 
 
-def _default_span(histories: Sequence["History"]) -> Span:
+def _default_span(histories: Sequence[History]) -> Span:
     """The life of the most delayed request of any run, or the whole of a small episode."""
     runs = [history.requests for history in histories]
     if len(runs[0]) <= MAX_ROWS:
@@ -123,7 +121,7 @@ def _most_delayed(delays: np.ndarray, per_row: int) -> np.ndarray:
     return groups.argmax(axis=1) + per_row * np.arange(len(groups))
 
 
-def _draw_panel(axis: Axes, history: "History", present: np.ndarray, per_row: int, span: Span) -> None:
+def _draw_panel(axis: Axes, history: History, present: np.ndarray, per_row: int, span: Span) -> None:
     shown = present[_most_delayed(history.requests["delay"][present], per_row)]
     requests, rows = history.requests[shown], np.arange(len(shown))
     for phase, (begins, ends, colour) in _PHASES.items():

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError
 from qba_gym.baselines import FCFS
 from qba_gym.evaluation.plots import STYLES, new_figure
 from qba_gym.evaluation.saturation import saturation_rate

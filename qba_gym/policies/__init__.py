@@ -1,1 +1,1 @@
-"""Anything that schedules, baseline or agent, and how it plays an episode."""
+"""Agents: a policy together with the env that it acts in."""

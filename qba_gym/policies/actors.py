@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from qba_gym._checks import unknown
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError, unknown
 from qba_gym.envs.kinds import Kind
 from qba_gym.policies.normalizer import Moments, Normalizer
 
@@ -63,7 +62,7 @@ class StockActor(GreedyActor):
         super().__init__(weights, kind)
         if activation not in ACTIVATIONS:
             raise InputError(unknown("activation", activation, ACTIVATIONS))
-        if type(masked) is not bool or (masked and not kind.picks):
+        if type(masked) is not bool or (masked and not kind.has_candidates):
             raise InputError("masked must be false, or true in an env that picks requests")
         self.settings = {"activation": activation, "masked": masked, "normalizer": normalizer}
         self._activation, self._normalizer = activation, None

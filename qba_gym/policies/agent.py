@@ -7,9 +7,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError
 from qba_gym.baselines.base import Baseline
-from qba_gym.baselines.binding import BoundBaseline
+from qba_gym.envs.binding import BoundBaseline
 from qba_gym.envs.kinds import SERVING, check_env_id
 from qba_gym.policies import sb3_models
 from qba_gym.policies.normalizer import as_normalizer
@@ -53,7 +53,7 @@ class Agent:
         is_model = sb3_models.is_model(policy)
         if env_kwargs is None and not wrappers:  # a policy that knows its env is not put in the default one
             if isinstance(policy, BoundBaseline):
-                env_id, env_kwargs, wrappers = policy._acts_in
+                env_id, env_kwargs, wrappers = policy.acts_in
             elif is_model and (venv := sb3_models.venv_of(policy, normalizer)) is not None:
                 env_id, env_kwargs, wrappers = sb3_models.env_of(venv)
         self.policy = policy

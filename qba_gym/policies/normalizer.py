@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError
 
 
 class Moments(NamedTuple):

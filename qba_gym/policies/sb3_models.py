@@ -9,8 +9,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
-from qba_gym._errors import InputError
-from qba_gym._layers import episodes_of, layers_of
+from qba_gym._checks import InputError
+from qba_gym._layers import layers_of
+from qba_gym.envs.shell import episodes_of
 from qba_gym.policies.normalizer import Normalizer, as_normalizer, is_vec_normalize
 
 _HARMLESS_WRAPPERS = (

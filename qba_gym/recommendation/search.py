@@ -9,7 +9,7 @@ from qba_gym._progress import progress_bar
 from qba_gym.baselines import FCFS
 from qba_gym.evaluation.capacity import LastingSearch, check_target, warn_if_rate_given, with_slo
 from qba_gym.evaluation.load_curve import LOWEST, LoadCurve
-from qba_gym.evaluation.preflight import check_runnable
+from qba_gym.evaluation.playing import check_runnable
 from qba_gym.recommendation.advice import Option, Recommendation
 from qba_gym.recommendation.setups import BUDGETS, Setup, default_policies, policies_to_try
 from qba_gym.recommendation.traffic import Part, load_of, parts_of

@@ -6,13 +6,13 @@ import shlex
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError
 from qba_gym._files import as_path
 from qba_gym.agents import store
 from qba_gym.baselines import FCFS, Deadline, names
 from qba_gym.baselines.base import Baseline
 from qba_gym.policies.agent import Agent, Policy
-from qba_gym.scenario import Scenario, resolve
+from qba_gym.scenario import Scenario, limits_of, resolve
 from qba_gym.vllm.plan import AGING_WINDOW, SECTION, default_max_wait, policy_named
 
 BUDGETS = (256, 512, 1024, 2048, 4096, 8192, 16384)
@@ -34,7 +34,7 @@ class Setup(NamedTuple):
     def scenario(self, base: Scenario) -> Scenario:
         engine = {
             "token_budget": self.token_budget,
-            "max_running": min(base.engine._running_limit, self.token_budget),
+            "max_running": min(limits_of(base.engine).running, self.token_budget),
             "max_wait": base.engine.max_wait or default_max_wait(self.policy),
         }
         return resolve(base, engine=engine)
@@ -61,7 +61,7 @@ class Setup(NamedTuple):
             options["fallback"] = "none"
         if isinstance(self.policy, Deadline | Agent):  # None overrides an agent's own
             options["ttft"] = slo and slo.ttft
-            options["time_per_prompt_token"] = float(f"{engine._time_per_prompt_token:.4g}")
+            options["time_per_prompt_token"] = float(f"{limits_of(engine).time_per_prompt_token:.4g}")
         if engine.aging_window or isinstance(self.policy, Agent):
             options["aging_window"] = engine.aging_window or AGING_WINDOW
         return options

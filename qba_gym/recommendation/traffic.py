@@ -4,8 +4,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from qba_gym._errors import InputError
-from qba_gym.evaluation.repeats import one_seed_per_sample
+from qba_gym._checks import InputError
 from qba_gym.scenario import Predictor, Scenario, resolve
 from qba_gym.vllm.plan import AGING_WINDOW
 from qba_gym.workloads.requests import REPORTING_SEEDS, VALIDATION_SEEDS
@@ -103,4 +102,4 @@ def _part(scenario: Scenario, seeds: Sequence[int], requests: int) -> Part:
     if source.episode_length > AGING_WINDOW and not scenario.engine.aging_window:  # as in the plug-in
         scenario = resolve(scenario, engine={"aging_window": AGING_WINDOW})
     count = max(requests // source.episode_length, _FEWEST_SAMPLES)
-    return Part(scenario, one_seed_per_sample(source, seeds)[:count])
+    return Part(scenario, source.one_per_sample(seeds)[:count])

@@ -7,6 +7,7 @@ from qba_gym.scenario.combined import as_plain_data as as_plain_data
 from qba_gym.scenario.engine import MAX_CACHED_BLOCKS as MAX_CACHED_BLOCKS
 from qba_gym.scenario.engine import MAX_KV_TOKENS as MAX_KV_TOKENS
 from qba_gym.scenario.engine import Engine
+from qba_gym.scenario.engine import limits_of as limits_of
 from qba_gym.scenario.resolving import from_file_data as from_file_data
 from qba_gym.scenario.resolving import given_settings as given_settings
 from qba_gym.scenario.resolving import preset_names as preset_names

@@ -7,8 +7,7 @@ from typing import Any
 import tomli_w
 from pydantic import Field
 
-from qba_gym._checks import Settings
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError, Settings
 from qba_gym._files import PathLike, as_path, check_new, write_file
 from qba_gym.scenario.engine import Engine
 from qba_gym.scenario.sections import Objective, Predictor, Workload
@@ -31,10 +30,6 @@ class Scenario(Settings):
     predictor: Predictor = Field(default_factory=Predictor)
     engine: Engine = Field(default_factory=Engine)
     objective: Objective = Field(default_factory=Objective)
-
-    @property
-    def _has_real_clients(self) -> bool:
-        return bool(self.engine._longest_request or self.workload.timeout or self.workload.concurrency)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write a TOML file that `scenario=` reads back."""

@@ -3,13 +3,12 @@
 import numbers
 import warnings
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from qba_gym._checks import Count, NonNegative, Positive, Real, Settings, Share, Whole
-from qba_gym._errors import InputError
-from qba_gym._fit_record import COEFFICIENTS, Fit
+from qba_gym._checks import Count, InputError, NonNegative, Positive, Real, Settings, Share, Whole
+from qba_gym.scenario.fit import COEFFICIENTS, Fit
 from qba_gym.scenario.sections import OrNone
 
 MAX_KV_TOKENS, MAX_CACHED_BLOCKS = 10**12, 10_000_000
@@ -81,7 +80,8 @@ class Engine(Settings):
             )
         if self.block_size is None:
             return self
-        if self._kv_limit < 2:
+        limits = limits_of(self)
+        if limits.kv < 2:
             raise InputError(
                 "kv_capacity must hold two blocks of block_size, since one is unusable; raise it"
             )
@@ -90,11 +90,11 @@ class Engine(Settings):
                 f"caching is limited to {MAX_CACHED_BLOCKS:,} blocks; give your server's kv_capacity, "
                 "or set prefix_caching to false"
             )
-        if self._running_limit > self.token_budget:
+        if limits.running > self.token_budget:
             raise InputError("vLLM refuses a max_running above token_budget; lower it")
-        if self.max_model_len and self.max_model_len > self._kv_limit:
+        if self.max_model_len and self.max_model_len > limits.kv:
             raise InputError(
-                f"max_model_len is above the {self._kv_limit:,} usable KV tokens, as vLLM forbids; lower it"
+                f"max_model_len is above the {limits.kv:,} usable KV tokens, as vLLM forbids; lower it"
             )
         return self
 
@@ -107,30 +107,24 @@ class Engine(Settings):
             )
         return self
 
-    @property
-    def _running_limit(self) -> int:
-        return self.max_running or self.token_budget // self.decode_block
 
-    @property
-    def _kv_limit(self) -> int:
-        if self.block_size:
-            return (self.kv_capacity // self.block_size - 1) * self.block_size
-        return int(self.kv_capacity * self.kv_packing)
+class Limits(NamedTuple):
+    """What follows from an engine's settings. Amounts of KV are in tokens."""
 
-    @property
-    def _longest_request(self) -> int | None:
-        """The prompt and response tokens above which a request is rejected."""
-        return self.max_model_len or (min(self._kv_limit, 2**31 - 2**13) if self.server == "vllm" else None)
+    running: int
+    kv: int
+    kv_safe: float
+    longest_request: int | None  # the prompt and response tokens above which a request is rejected
+    time_per_prompt_token: float  # in a full batch
 
-    @property
-    def _time_per_prompt_token(self) -> float:
-        """In a full batch."""
-        past_knee = max(self.token_budget - self.knee_tokens, 0)
-        return (self.base_time + self.time_per_token * past_knee) / self.token_budget
 
-    @property
-    def _kv_safe(self) -> float:
-        return self.kv_safety * self._kv_limit
+def limits_of(engine: Engine) -> Limits:
+    size, budget = engine.block_size, engine.token_budget
+    kv = (engine.kv_capacity // size - 1) * size if size else int(engine.kv_capacity * engine.kv_packing)
+    longest = engine.max_model_len or (min(kv, 2**31 - 2**13) if engine.server == "vllm" else None)
+    full_batch = engine.base_time + engine.time_per_token * max(budget - engine.knee_tokens, 0)
+    running = engine.max_running or budget // engine.decode_block
+    return Limits(running, kv, engine.kv_safety * kv, longest, full_batch / budget)
 
 
 def inherited(section: Engine, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -154,7 +148,7 @@ def _giving_way(fitted: Engine, settings: Mapping[str, Any]) -> dict[str, Any]:
         )
         return {"server": "paper", **dict.fromkeys(_VLLM_ONLY)}
     budget = settings.get("token_budget")
-    is_below = isinstance(budget, numbers.Integral) and 0 < int(budget) < fitted._running_limit
+    is_below = isinstance(budget, numbers.Integral) and 0 < int(budget) < limits_of(fitted).running
     return {"max_running": budget} if is_below else {}
 
 

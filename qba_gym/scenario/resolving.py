@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from qba_gym._checks import unknown
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError, unknown
 from qba_gym._files import PathLike, as_path, check_version, read_toml
 from qba_gym.scenario.combined import FORMAT_VERSION, KEYWORDS, SECTIONS, Scenario, names_files
 from qba_gym.scenario.engine import inherited

@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, field_validator, model_validator
 
-from qba_gym._checks import Count, NonNegative, Positive, Real, Settings, Share, Whole
-from qba_gym._errors import InputError
+from qba_gym._checks import Count, InputError, NonNegative, Positive, Real, Settings, Share, Whole
 
 MAX_REQUESTS = 30_000_000
 

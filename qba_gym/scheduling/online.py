@@ -10,9 +10,8 @@ from qba_gym.scheduling import queue
 from qba_gym.scheduling.fitting import best_with_fit
 from qba_gym.scheduling.state import (
     NOBODY,
-    CurrentWaits,
+    Aging,
     Queue,
-    RecentWaits,
     Setting,
     Terms,
     allocate,
@@ -28,9 +27,12 @@ STATUS_TYPE = numba.types.NamedTuple([_KINDS[kind] for kind in Status.__annotati
 
 
 class OnlineQueue:
-    """The methods are those of `queue.py` and `fitting.py`. Memory follows the requests that are present."""
+    """The methods are those of `queue.py` and `fitting.py`. Memory follows the requests that are present.
 
-    def __init__(self, setting: Setting, aging: RecentWaits | CurrentWaits, terms: Terms) -> None:
+    So the aging cannot be by PAST_WAITS.
+    """
+
+    def __init__(self, setting: Setting, aging: Aging, terms: Terms) -> None:
         self._allocate = functools.partial(allocate, 1, setting, aging, terms=terms, observed=True)
         self.arrays = self._allocate(capacity=_FIRST_CAPACITY)
         self.arrays_type = numba.typeof(self.arrays)
@@ -79,13 +81,17 @@ class OnlineQueue:
     def evict(self, handle: int) -> None:
         self._kernels[_evict](self.arrays, handle)
 
-    def remove(self, handle: int) -> None:
+    def finish(self, handle: int, response_tokens: int) -> None:
         self._present -= 1
-        self._kernels[_remove](self.arrays, handle)
+        self._kernels[_finish](self.arrays, handle, response_tokens)
+
+    def abort(self, handle: int) -> None:
+        self._present -= 1
+        self._kernels[_abort](self.arrays, handle)
 
     def _grow(self) -> None:
         larger = self._allocate(capacity=2 * (len(self.arrays.entries) - 1))
-        for old, new in zip(self.arrays[1:], larger[1:], strict=True):
+        for old, new in zip(self.arrays, larger, strict=True):
             new[tuple(map(slice, old.shape))] = old
         self.arrays = larger
 
@@ -138,9 +144,14 @@ def _evict(queues: Queue, handle: int) -> None:
     queue.evict(queue_in(queues, 0), handle)
 
 
+@kernel(numba.int64, numba.int64)
+def _finish(queues: Queue, handle: int, response_tokens: int) -> None:
+    queue.finish(queue_in(queues, 0), handle, response_tokens)
+
+
 @kernel(numba.int64)
-def _remove(queues: Queue, handle: int) -> None:
-    queue.remove(queue_in(queues, 0), handle)
+def _abort(queues: Queue, handle: int) -> None:
+    queue.abort(queue_in(queues, 0), handle)
 
 
 _EVENTS = (
@@ -153,5 +164,6 @@ _EVENTS = (
     _start,
     _prompt_done,
     _evict,
-    _remove,
+    _finish,
+    _abort,
 )

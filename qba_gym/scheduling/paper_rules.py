@@ -21,14 +21,17 @@ def psf(queue: Queue) -> int:
 def aged_first(queue: Queue) -> int:
     """AA and QBA: PSF, unless the oldest long request is promoted. They differ in when they promote."""
     state = queue.state
-    if state.waiting[LONG] and is_promoted(state, queue.entries[state.oldest[LONG]]):
+    if state.waiting[LONG] and is_promoted(state, queue.entries[state.oldest[LONG]], state.now):
         return state.oldest[LONG]
     return psf(queue)
 
 
+# From here on, `state` is a queue's or its adviser's.
+
+
 @inlined
-def is_promoted(state: Record, entry: Record) -> bool:
-    return entry.predicted_class == LONG and state.now - entry.arrival > state.promotes_above
+def is_promoted(state: Record, entry: Record, now: float) -> bool:
+    return entry.predicted_class == LONG and now - entry.arrival > state.promotes_above
 
 
 @inlined
@@ -37,12 +40,12 @@ def promotes(state: Record) -> bool:
     return state.setting.rule == AA or (state.setting.rule == QBA and state.debt)
 
 
-# QBA's quota and debt. They are kept under every rule, because an agent may switch to QBA at any time.
-
-
 @inlined
 def count_towards_quota(state: Record, entry: Record) -> None:
-    """A short request counts once, when its prompt is done, unless a promotion is already owed."""
+    """A short request counts once, when its prompt is done, unless a promotion is already owed.
+
+    The quota is kept under every rule, because an agent may switch to QBA at any time.
+    """
     state.quota += entry.predicted_class == SHORT and not entry.has_output and not state.debt
 
 

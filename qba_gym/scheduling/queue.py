@@ -1,14 +1,15 @@
 """The online queue: everything that a server tells its scheduler, and asks of it.
 
-    arrive → (begin_batch → peek →) start → prompt_done → (evict → prompt_done →) remove
+    arrive → (begin_batch → peek →) start → prompt_done → (evict → prompt_done →) finish
 
-A request is known by the handle that `arrive` returns, until `remove` releases it for a later one.
+A request is known by the handle that `arrive` returns, until `finish` releases it for a later one, or `abort`
+does at any stage.
 """
 
 import numpy as np
 
-from qba_gym._compile import Record, inlined, spliced
-from qba_gym.scheduling import aging, paper_rules, sample, tournament, traffic, waiting
+from qba_gym._compile import Record, inlined
+from qba_gym.scheduling import adviser, aging, paper_rules, sample, tournament, traffic, waiting
 from qba_gym.scheduling.state import (
     AA,
     DECODING,
@@ -47,7 +48,7 @@ def change_rule(queue: Queue, setting: Record) -> None:
         setting.long_weight,
         setting.work_exponent,
     )
-    ours.head_start, ours.deadline_share = setting.head_start, setting.deadline_share
+    ours.head_start, ours.share = setting.head_start, setting.share
     ours.cache_weight, ours.fit_weight = setting.cache_weight, setting.fit_weight
     ours.urgency = setting.urgency
     state.lane_width = 0
@@ -96,11 +97,13 @@ def arrive(
 def begin_batch(queue: Queue, now: float, may_admit: bool) -> None:
     """Call this for every batch, after its evictions. One call can stand for several that admit nothing."""
     state = queue.state
-    state.now, state.batch = max(state.now, now), state.batch + 1
+    state.now = max(state.now, now)
     paper_rules.incur_debt(state)
     state.promotes_above = np.inf
     if may_admit and state.waiting[LONG] and paper_rules.promotes(state):
         state.promotes_above = aging.aging_threshold(queue, state.now)
+    if state.has_adviser:
+        adviser.begin_batch(queue)
 
 
 @inlined
@@ -126,14 +129,16 @@ def is_overdue(state: Record, entry: Record) -> bool:
     return state.now - entry.arrival >= state.terms.max_wait
 
 
-@spliced
+@inlined
 def start(queue: Queue, handle: int) -> bool:
     """The open batch takes a waiting request's first chunk. Returns whether that is a promotion."""
     state, entry = queue.state, queue.entries[handle]
     _stop_waiting(queue, handle)
     entry.stage = PREFILLING
     aging.note_start(queue, state.now - entry.arrival)
-    is_promotion = paper_rules.is_promoted(state, entry)
+    if state.has_adviser:
+        adviser.note_start(state, entry)
+    is_promotion = paper_rules.is_promoted(state, entry, state.now)
     if is_promotion:
         paper_rules.pay_debt(state)
     return is_promotion
@@ -144,7 +149,9 @@ def prompt_done(queue: Queue, handle: int) -> None:
     """The open batch takes a started request's last chunk."""
     entry = queue.entries[handle]
     paper_rules.count_towards_quota(queue.state, entry)
-    entry.stage, entry.has_output, entry.prompt_done_in = DECODING, True, queue.state.batch
+    if queue.state.has_adviser:
+        paper_rules.count_towards_quota(queue.state.adviser, entry)
+    entry.stage, entry.has_output = DECODING, True
     _count_decoding(queue.state, entry, 1)
     aging.note_queued(queue, entry.arrival, False)
 
@@ -160,15 +167,28 @@ def evict(queue: Queue, handle: int) -> None:
 
 
 @inlined
-def remove(queue: Queue, handle: int) -> None:
-    """A request has finished, or has been given up at any stage."""
+def finish(queue: Queue, handle: int, response_tokens: int) -> None:
+    """A started request has had its whole response, whose length only now becomes known."""
+    queue.state.finished += 1
+    queue.state.finished_tokens += response_tokens
+    _release(queue, handle)
+
+
+@inlined
+def abort(queue: Queue, handle: int) -> None:
+    """A request has been given up, at any stage."""
+    if queue.entries[handle].stage == WAITING:
+        _stop_waiting(queue, handle)
+    _release(queue, handle)
+
+
+@inlined
+def _release(queue: Queue, handle: int) -> None:
     state, entry = queue.state, queue.entries[handle]
     if entry.stage == DECODING:
         _count_decoding(state, entry, -1)
     else:
         aging.note_queued(queue, entry.arrival, False)
-        if entry.stage == WAITING:
-            _stop_waiting(queue, handle)
     entry.younger, state.free = state.free, handle
 
 

@@ -65,7 +65,7 @@ def _highest_wait_over_key(state: Record, older: Record, younger: Record) -> tup
 
 @inlined
 def _latest_start(state: Record, entry: Record) -> float:
-    allowed = state.setting.deadline_share * state.terms.ttft_limit
+    allowed = state.setting.share * state.terms.ttft_limit
     return entry.arrival + allowed - entry.prompt * state.terms.time_per_prompt_token
 
 

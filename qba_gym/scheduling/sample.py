@@ -7,7 +7,7 @@ repeated totals) lets every search take the same steps, without branches.
 
 import numpy as np
 
-from qba_gym._compile import Array, Record, inlined, rarely_called, record, spliced
+from qba_gym._compile import Array, Record, inlined, rarely_called, record
 
 _FAN_OUT = 32
 _HALF, _FEWEST = _FAN_OUT // 2, _FAN_OUT // 4
@@ -169,7 +169,7 @@ def _free_node(tree: Record, nodes: Array, index: int) -> None:
     nodes[index].child[0], tree.free = tree.free, index
 
 
-@spliced
+@rarely_called
 def _grow(tree: Record, nodes: Array) -> None:
     index = _new_node(tree, nodes)
     nodes[index].child[0], nodes[index].upto[0] = tree.root, tree.count
@@ -177,7 +177,7 @@ def _grow(tree: Record, nodes: Array) -> None:
     tree.root, tree.height = index, tree.height + 1
 
 
-@spliced
+@rarely_called
 def _split(tree: Record, nodes: Array, parent: Record, j: int, is_leaf: bool) -> None:
     """Give child j an empty right neighbour, and half of its entries."""
     _move(parent, j, parent, j + 1, parent.used - j)

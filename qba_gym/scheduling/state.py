@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qba_gym._compile import Array, Record, inlined, record, spliced
+from qba_gym._compile import Array, Record, by_reference, inlined, record, spliced
 from qba_gym.scheduling import sample
 
 SHORT, LONG = 0, 1
@@ -13,6 +13,7 @@ NOBODY = 0
 
 FCFS, PSF, AA, QBA, HRRN, SHORTEST_PROMPT, SHORTEST_PREDICTED, LEAST_WORK, DEADLINE = range(9)
 PAPER_RULE_CODES = {"FCFS": FCFS, "PSF": PSF, "AA": AA, "QBA": QBA}
+PAPER_RULE_NAMES = {code: name for name, code in PAPER_RULE_CODES.items()}
 RANKED_RULES = (HRRN, SHORTEST_PROMPT, SHORTEST_PREDICTED, LEAST_WORK, DEADLINE)
 AGING_RULES = (AA, QBA)
 DEFAULT_K, DEFAULT_GAMMA = 5, 0.8
@@ -22,22 +23,14 @@ WAITING, PREFILLING, DECODING = range(3)
 
 RECENT_ARRIVALS, SLOW_ARRIVALS = 32, 512
 
-
-class PastWaits(NamedTuple):
-    """Aging by the waits of all the requests that have started."""
-
-
-class RecentWaits(NamedTuple):
-    """Aging by the waits of the last `window` requests that have started."""
-
-    window: int
+# Aging goes by the waits of all the requests that have started, by those of the last few, or by the time
+# since arrival of everything queued.
+PAST_WAITS, RECENT_WAITS, CURRENT_WAITS = range(3)
 
 
-class CurrentWaits(NamedTuple):
-    """Aging by the time since arrival of everything queued."""
-
-
-Aging = PastWaits | RecentWaits | CurrentWaits
+class Aging(NamedTuple):
+    kind: int
+    window: int = 0  # how many waits are recent
 
 
 class Setting(NamedTuple):
@@ -50,7 +43,7 @@ class Setting(NamedTuple):
     long_weight: float = 1.0
     work_exponent: float = 0.0
     head_start: float = 0.0
-    deadline_share: float = 1.0
+    share: float = 1.0
     cache_weight: float = 0.0
     fit_weight: float = 1.0
     urgency: float = 1.0
@@ -66,11 +59,12 @@ class Terms(NamedTuple):
 
 SETTING = record(rule="i8", k="i8", **dict.fromkeys(Setting._fields[2:], "f8"))
 TERMS = record(**dict.fromkeys(Terms._fields, "f8"))
+# AA or QBA, kept up beside the rule in force so that it can advise whoever picks.
+_ADVISER = record(setting=record(rule="i8", k="i8", gamma="f8"), quota="i8", debt="?", promotes_above="f8")
 
 STATE = record(
     setting=SETTING,
     terms=TERMS,
-    batch="u4",  # counts calls of `begin_batch`
     now="f8",  # when the open batch began, or the latest arrival
     arrived="i8",
     arrived_long="i8",
@@ -87,7 +81,9 @@ STATE = record(
     # QBA.
     quota="i8",
     debt="?",
+    has_adviser="?",
     # Aging.
+    aging="u1",
     threshold_known="?",
     threshold="f8",
     promotes_above="f8",  # the wait above which a long request goes first in the open batch
@@ -104,6 +100,9 @@ STATE = record(
     class_log_prompt=("f8", 2),
     log_prediction="f8",
     predictions="i8",
+    finished="i8",
+    finished_tokens="i8",
+    adviser=_ADVISER,
 )
 
 ENTRY = record(
@@ -117,7 +116,6 @@ ENTRY = record(
     has_output="?",
     leaf="u4",
     cached_tokens="i4",  # as the server last reported: on arrival, or for a candidate
-    prompt_done_in="u4",  # which batch
     rank_key="f8",
     predicted_tokens="f8",
 )
@@ -128,13 +126,12 @@ MATCH = record(expiry="f8", winner="u4")
 class Queue(NamedTuple):
     """One queue. Python holds the same fields with one more axis, for many queues: see `queue_in`."""
 
-    aging: Aging  # shared by all rows
     state: Record
     entries: Array  # by handle
     matches: Array
     nodes: Array
     recent_arrivals: Array  # a ring; empty unless the queue is observed
-    recent_waits: Array  # a ring; empty unless the aging is by RecentWaits
+    recent_waits: Array  # a ring; empty unless the aging is by RECENT_WAITS
 
 
 def allocate(
@@ -146,30 +143,33 @@ def allocate(
     *,
     observed: bool,
 ) -> Queue:
-    """Queues for `capacity` requests at a time, which under `PastWaits` is also the limit on all starts."""
+    """Queues for `capacity` requests at a time, which under PAST_WAITS is also the limit on all starts."""
     states = np.zeros(rows, STATE)
-    states["setting"], states["terms"] = setting, terms
-    ranks, window = setting.rule in RANKED_RULES, aging.window if isinstance(aging, RecentWaits) else 0
-    nodes = sample.nodes_needed(window or capacity, removes=not isinstance(aging, PastWaits))
-    if isinstance(aging, PastWaits) and not observed and setting.rule not in AGING_RULES:
+    states["setting"], states["terms"], states["aging"] = setting, terms, aging.kind
+    ranks, nodes = (
+        setting.rule in RANKED_RULES,
+        sample.nodes_needed(aging.window or capacity, aging.kind != PAST_WAITS),
+    )
+    if aging.kind == PAST_WAITS and not observed and setting.rule not in AGING_RULES:
         nodes = 0  # nothing would read them
     unset = np.zeros if observed else np.empty  # envs get pickled, so they hold no stray memory
     # Few entries and nodes are in use. With the queues as the last axis, the rest are never paged in.
     return Queue(
-        aging,
         states,
         unset((capacity + 1, rows), ENTRY),
         np.zeros((rows, 4 << (capacity - 1).bit_length() if ranks else 0), MATCH),
         unset((nodes, rows), sample.NODE),
         np.zeros((rows, SLOW_ARRIVALS if observed else 0)),
-        np.zeros((rows, window)),
+        np.zeros((rows, aging.window)),
     )
 
 
 @spliced
 def queue_in(queues: Queue, row: int) -> Queue:
-    aging, states, entries, matches, nodes, arrivals, waits = queues
-    return Queue(aging, states[row], entries[:, row], matches[row], nodes[:, row], arrivals[row], waits[row])
+    states, entries, matches, nodes, arrivals, waits = queues
+    return by_reference(
+        Queue(states[row], entries[:, row], matches[row], nodes[:, row], arrivals[row], waits[row])
+    )
 
 
 @inlined

@@ -111,7 +111,7 @@ def _replay_above(queue: Queue, node: int) -> None:
             break
 
 
-@rarely_called
+@inlined
 def _replay(queue: Queue, node: int) -> None:
     left, right, match = queue.matches[2 * node], queue.matches[2 * node + 1], queue.matches[node]
     first, second, expiry = left.winner, right.winner, min(left.expiry, right.expiry)

@@ -9,14 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from qba_gym._checks import unknown
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError, unknown
 from qba_gym._files import PathLike
 from qba_gym._progress import progress_bar
 from qba_gym.baselines.names import BASELINES, settings_of, with_settings
-from qba_gym.evaluation.measuring import measure_all
-from qba_gym.evaluation.preflight import check_runnable
-from qba_gym.evaluation.repeats import warn_of_repeats
+from qba_gym.evaluation.playing import check_runnable, measure_all
 from qba_gym.evaluation.simulation import (
     as_table,
     check_seeds,
@@ -75,7 +72,7 @@ def sweep(
     points = scenario_points(axes)
     sources = sources_at(points, scenario, [variant.policy for variant in variants], seeds)
     for source in sources:
-        warn_of_repeats(source, seeds)
+        source.warn_of_repeats(seeds)
     blocks = [(point, block) for point, source in enumerate(sources) for block in _blocks(source, seeds)]
     runnable = [portable(variant.policy) for variant in variants]
 

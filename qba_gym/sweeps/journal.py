@@ -9,7 +9,7 @@ from typing import Any
 
 import filelock
 
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError
 from qba_gym._files import check_version, write_file, writing
 from qba_gym.sweeps.fingerprint import fingerprint_of
 from qba_gym.sweeps.user_code import code_fingerprint

@@ -8,8 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from qba_gym._checks import unknown
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError, unknown
 from qba_gym.baselines import LeastWork
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import settings_of, with_settings

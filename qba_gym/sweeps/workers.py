@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import joblib
 
-from qba_gym._checks import whole_number
-from qba_gym._errors import InputError, MissingExtraError
+from qba_gym._checks import InputError, MissingExtraError, whole_number
 
 _ATTEMPTS = 3
 _CONNECT_SECONDS = 10

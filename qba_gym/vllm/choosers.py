@@ -7,14 +7,15 @@ from typing import Protocol
 import numpy as np
 
 from qba_gym.baselines import Priority
-from qba_gym.baselines.base import Baseline
+from qba_gym.baselines.base import Baseline, setting_of
+from qba_gym.baselines.priority import scores_of
+from qba_gym.engine import steps
 from qba_gym.engine.view import CACHED, table_of
-from qba_gym.envs import steps
-from qba_gym.envs.kinds import Kind, kind_of
+from qba_gym.envs.kinds import Kind, Serving, kind_of
 from qba_gym.policies.agent import Agent
 from qba_gym.scheduling.online import OnlineQueue
 from qba_gym.scheduling.online_agent import Picker, RuleSetter
-from qba_gym.scheduling.state import RecentWaits, Setting, Terms
+from qba_gym.scheduling.state import RECENT_WAITS, Aging, Setting, Terms
 from qba_gym.scheduling.status import Status
 from qba_gym.vllm.plan import Options, Plan
 
@@ -38,7 +39,10 @@ class Chooser:
 
     def __init__(self, setting: Setting, options: Options, server: Server) -> None:
         terms = Terms(options.max_wait or math.inf, options.ttft or math.inf, options.time_per_prompt_token)
-        self.queue, self._server = OnlineQueue(setting, RecentWaits(options.aging_window), terms), server
+        self.queue, self._server = (
+            OnlineQueue(setting, Aging(RECENT_WAITS, options.aging_window), terms),
+            server,
+        )
         self.reads_cache, self._favours_fit = setting.cache_weight > 0, setting.fit_weight != 1
 
     def before_batch(self, now: float, started: int) -> None:
@@ -121,7 +125,7 @@ class _AgentPicks(_Picks):
 
 class _PriorityPicks(_Picks):
     def __init__(self, priority: Priority, options: Options, server: Server) -> None:
-        super().__init__(priority._setting(), options, server)
+        super().__init__(setting_of(priority), options, server)
         self._priority, self.reads_cache = priority, True
 
     def _pick(self, now: float) -> int:
@@ -132,7 +136,7 @@ class _PriorityPicks(_Picks):
             looked_up = [server.cached_tokens(handle) for handle in handles[:_LOOKED_UP].tolist()]
             entries["cached_tokens"][:_LOOKED_UP] = looked_up
         waiting = table_of(entries, entries["id"], now - entries["arrival"], CACHED if server.caches else {})
-        return int(handles[self._priority._scores(waiting, now).argmax()])
+        return int(handles[scores_of(self._priority, waiting, now).argmax()])
 
 
 def chooser_for(plan: Plan, server: Server) -> Chooser:
@@ -140,6 +144,6 @@ def chooser_for(plan: Plan, server: Server) -> Chooser:
     if isinstance(policy, Priority):
         return _PriorityPicks(policy, options, server)
     if isinstance(policy, Baseline):
-        return Chooser(policy._setting(), options, server)
+        return Chooser(setting_of(policy), options, server)
     kind = kind_of(policy.env_id, policy.env_options())
-    return (_AgentPicks if kind.picks else _SetsRule)(policy, kind, options, server)
+    return (_SetsRule if isinstance(kind, Serving) else _AgentPicks)(policy, kind, options, server)

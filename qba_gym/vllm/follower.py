@@ -17,6 +17,8 @@ from qba_gym.vllm.plan import Plan
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
+_ANSWERED = ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")  # of vLLM's statuses
+
 
 def _event(method: Method) -> Method:
     """After any error, every event does nothing and returns None, which leaves vLLM's own order."""
@@ -133,10 +135,14 @@ class Follower:
     def leave(self, request: Any) -> None:
         """It has finished or been aborted, at any stage."""
         self._stop_running(request)
-        self._stop_waiting(request)
         self._evicted.discard(request)
-        if request in self._handles:
-            self._queue.remove(self._handles.pop(request))
+        has_started = self._stop_waiting(request) is None
+        if (handle := self._handles.pop(request, None)) is None:
+            return
+        if has_started and request.status.name in _ANSWERED:
+            self._queue.finish(handle, request.num_output_tokens)
+        else:
+            self._queue.abort(handle)
 
     def _stop_waiting(self, request: Any) -> int | None:
         handle = self._handles.get(request)

@@ -7,9 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
-from qba_gym._checks import Count, NonNegative, Positive, Settings, unknown
-from qba_gym._errors import InputError
-from qba_gym._files import as_path
+from qba_gym._checks import Count, InputError, NonNegative, Positive, Settings
 from qba_gym.agents import store
 from qba_gym.baselines import FCFS, HRRN, QBA, Deadline, Priority, names
 from qba_gym.baselines.base import Baseline
@@ -59,16 +57,11 @@ def default_max_wait(policy: Policy) -> float | None:
 
 def policy_named(text: str) -> Policy:
     """A baseline, a shipped agent, an agent's folder, or `module:function` for a Priority."""
-    policy: Policy
-    if names.names_a_baseline(text):
-        policy = names.parse_baseline(text)
-    elif text in store.shipped_names() or (text and as_path(text).exists()):
-        policy = store.load(text)
-    elif re.fullmatch(r"[\w.]+:[\w.]+", text):
-        policy = _imported(text)
-    else:
-        known = [*(name for name, rule in names.BASELINES.items() if not rule.oracle), *store.shipped_names()]
-        raise InputError(f"{unknown('policy', text, known)}, or give an agent's folder or module:function")
+    is_import = re.fullmatch(r"[\w.]+:[\w.]+", text) and not (
+        names.names_a_baseline(text) or store.is_agent(text)
+    )
+    otherwise = "an agent's folder or module:function"
+    policy = _imported(text) if is_import else store.policy_named(text, otherwise, oracles=False)
     if isinstance(policy, Baseline) and policy.oracle:
         raise InputError(f"{text} is an oracle, which needs lengths that no server knows; choose another")
     return policy

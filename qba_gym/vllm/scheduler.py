@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from qba_gym._errors import InputError, MissingExtraError
+from qba_gym._checks import InputError, MissingExtraError
 from qba_gym.vllm.follower import Follower
 from qba_gym.vllm.log import log
 from qba_gym.vllm.plan import plan_from

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from qba_gym._errors import InputError
-from qba_gym._quantiles import quantiles
+from qba_gym._checks import InputError
 from qba_gym.scenario import Predictor, Scenario, Workload
+from qba_gym.workloads.quantiles import quantiles
 from qba_gym.workloads.requests import Requests, draw_setting, side_stream
 
 _MANY = 100  # among fewer requests, a fair predictor may fall short of all by chance

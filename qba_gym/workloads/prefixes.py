@@ -5,8 +5,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from qba_gym._bits import scrambled
-from qba_gym._compile import Array, array_type, kernel
+from qba_gym._compile import Array, array_type, kernel, scrambled
 
 MAX_HASH_IDS = 200_000_000
 

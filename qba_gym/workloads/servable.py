@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qba_gym._errors import InputError
-from qba_gym.scenario import Engine
+from qba_gym._checks import InputError
+from qba_gym.scenario import Engine, limits_of
 from qba_gym.workloads.requests import MAX_TOKENS, Requests
 
 MAX_BATCHES = 10**10
@@ -21,14 +21,15 @@ class _Room(NamedTuple):
 
 
 def _room_of(engine: Engine) -> _Room:
-    return _Room(engine._kv_safe, engine._kv_limit if engine.kv_overflow == "preempt" else math.inf)
+    limits = limits_of(engine)
+    return _Room(limits.kv_safe, limits.kv if engine.kv_overflow == "preempt" else math.inf)
 
 
 def check_fit(engine: Engine, prompt: np.ndarray, response: np.ndarray, name: Callable[[int], str]) -> None:
     """Refuse a request that could never finish. `name` says which request an index is."""
     needs = [prompt + np.minimum(response, engine.decode_block), prompt + response]
-    if engine._longest_request:  # the longer ones are rejected as they arrive
-        needs = [tokens * (needs[1] <= engine._longest_request) for tokens in needs]
+    if longest := limits_of(engine).longest_request:  # the longer ones are rejected as they arrive
+        needs = [tokens * (needs[1] <= longest) for tokens in needs]
     for tokens, limit, setting in zip(
         needs, _room_of(engine), ("kv_safety × kv_capacity", "kv_capacity"), strict=True
     ):
@@ -45,9 +46,9 @@ def check_servable(engine: Engine, requests: Requests) -> None:
     """Refuse a workload that would never finish, or not in any reasonable time."""
     prompt, response = requests.prompt_tokens, requests.response_tokens
     check_fit(engine, prompt, response, lambda index: f"seed {requests.seed}: request {index}")
-    if engine._longest_request and (prompt + response).min() > engine._longest_request:
+    if (longest := limits_of(engine).longest_request) and (prompt + response).min() > longest:
         raise InputError(
-            f"every request has over {engine._longest_request:,} tokens, so all would be rejected; raise "
+            f"every request has over {longest:,} tokens, so all would be rejected; raise "
             "engine.max_model_len and engine.kv_capacity"
         )
     batches = int(prompt.sum()) // engine.token_budget + int(response.sum()) // engine.decode_block

@@ -3,17 +3,24 @@
 import contextlib
 import copy
 import warnings
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError
 from qba_gym.scenario import Engine, Scenario, resolve
 from qba_gym.workloads import synthetic
 from qba_gym.workloads.labels import label, long_cutoff
 from qba_gym.workloads.prefixes import NO_PREFIXES, ONE_SHARED_PREFIX
-from qba_gym.workloads.requests import TRAINING_SEEDS, VALIDATION_SEEDS, Requests, check_seed, side_stream
+from qba_gym.workloads.requests import (
+    REPORTING_SEEDS,
+    TRAINING_SEEDS,
+    VALIDATION_SEEDS,
+    Requests,
+    check_seed,
+    side_stream,
+)
 from qba_gym.workloads.servable import check_fit, longest_servable
 
 
@@ -115,6 +122,29 @@ class Source:
         changed.scenario = resolve(self.scenario, workload={"rate": rate})
         changed.windows = self.windows and self.windows.under(changed.scenario.workload)
         return changed
+
+    def samples_of(self, seeds: Sequence[int]) -> list[int]:
+        """The independent sample that each seed belongs to: its window on a trace, and otherwise itself."""
+        return [self.windows.index(seed) if self.windows else seed for seed in seeds]
+
+    def one_per_sample(self, seeds: Sequence[int]) -> list[int]:
+        return list(dict(zip(self.samples_of(seeds), seeds, strict=True)).values())
+
+    def one_per_episode(self, seeds: Sequence[int]) -> list[int]:
+        first: dict[Hashable, int] = {}
+        for seed in seeds:
+            first.setdefault(self.episode_key(seed), seed)
+        return list(first.values())
+
+    def warn_of_repeats(self, seeds: Sequence[int]) -> None:
+        if self.scenario.workload.parts and seeds in (list(REPORTING_SEEDS), list(VALIDATION_SEEDS)):
+            return  # that is how one asks for a whole part
+        if (windows := len(self.one_per_sample(seeds))) < len(seeds):
+            warnings.warn(
+                f"{len(seeds)} seeds repeat the same {windows} window(s) of the trace, so they are {windows} "
+                "independent sample(s); a lower workload.requests gives more windows",
+                stacklevel=4,
+            )
 
     def episode_key(self, seed: int) -> Hashable:
         """Equal for seeds that give exactly the same episode."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError
 from qba_gym.scenario import MAX_REQUESTS, Engine, Workload
 from qba_gym.workloads.labels import are_labels
 from qba_gym.workloads.prefixes import MAX_HASH_IDS, Prefixes, named_runs

@@ -1,6 +1,6 @@
 """The errors that reading a trace raises."""
 
-from qba_gym._errors import InputError
+from qba_gym._checks import InputError
 
 
 class TraceError(InputError):

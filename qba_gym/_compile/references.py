@@ -1,0 +1,69 @@
+"""Named tuples of arrays, which compiled code passes as one pointer and not as a hundred words."""
+
+import hashlib
+import operator
+from typing import Any
+
+import numba
+from numba.core import cgutils
+from numba.core.typing.templates import AttributeTemplate
+from numba.extending import infer_getattr, intrinsic, lower_getattr_generic, models, register_model
+
+
+class _Reference(numba.types.Type):
+    def __init__(self, target: Any) -> None:
+        self.target, self.fields, self.instance_class = target, target.fields, target.instance_class
+        super().__init__(
+            f"{self.instance_class.__name__}_{hashlib.sha256(str(target).encode()).hexdigest()[:8]}"
+        )
+
+    def __getitem__(self, at: int) -> Any:
+        return self.target[at]
+
+
+register_model(_Reference)(models.OpaqueModel)
+
+
+@intrinsic
+def by_reference(typing: Any, fields: Any) -> Any:
+    """It lies on the caller's stack, so only a spliced function may return it."""
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return builder.bitcast(cgutils.alloca_once_value(builder, arguments[0]), cgutils.voidptr_t)
+
+    return _Reference(fields)(fields), emit
+
+
+@infer_getattr
+class _Fields(AttributeTemplate):
+    key = _Reference
+
+    def generic_resolve(self, reference: Any, name: str) -> Any:
+        return reference[reference.fields.index(name)]
+
+
+@lower_getattr_generic(_Reference)
+def _read_field(context: Any, builder: Any, reference: Any, value: Any, name: str) -> Any:
+    pointer = builder.bitcast(value, context.get_value_type(reference.target).as_pointer())
+    return builder.load(cgutils.gep_inbounds(builder, pointer, 0, reference.fields.index(name)))
+
+
+@intrinsic
+def row_of(typing: Any, arrays: Any, row: Any) -> Any:
+    """A named tuple of the same class, with one row of each of its arrays."""
+    getitem = typing.resolve_value_type(operator.getitem)
+    lookups = [typing.resolve_function_type(getitem, (array, numba.intp), {}) for array in arrays]
+    result = numba.types.BaseTuple.from_types(
+        [lookup.return_type for lookup in lookups], arrays.instance_class
+    )
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        rows = [
+            context.get_function(getitem, lookup)(
+                builder, (builder.extract_value(arguments[0], at), arguments[1])
+            )
+            for at, lookup in enumerate(lookups)
+        ]
+        return context.make_tuple(builder, result, rows)
+
+    return result(arrays, numba.intp), emit

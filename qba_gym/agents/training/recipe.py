@@ -1,0 +1,151 @@
+"""A training recipe: the env, the scenario and PPO's settings, as a TOML file."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from qba_gym._checks import Count, InputError, NonNegative, Positive, Settings, Share, Whole
+from qba_gym._files import PathLike, as_path, check_version, read_toml
+from qba_gym.baselines import HRRN, QBA, Deadline, LeastWork
+from qba_gym.baselines.names import names_a_baseline, parse_baseline
+from qba_gym.envs.kinds import ADMISSION, SERVING, check_env_id
+from qba_gym.scenario import KEYWORDS, Scenario, as_plain_data, from_file_data, resolve
+
+FORMAT_VERSION = 1
+BEST = "best"  # as a reference: the fixed rule that does best in each scenario
+Startable = HRRN | LeastWork | Deadline
+_MAX_SCENARIOS = 256
+BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
+TUNE_K_RECIPE = BUILT_IN["tune-k"]
+
+Layers = Annotated[list[Annotated[Count, Field(le=4096)]], Field(min_length=1, max_length=16)]
+
+
+class PPO(Settings):
+    envs: Count = 256
+    rollout_steps: Annotated[Count, Field(ge=2, le=65_536)] = 64
+    batch_size: Annotated[Count, Field(ge=2)] = 2048
+    epochs: Count = 2
+    learning_rate: Annotated[Positive, Field(le=1)] = 2e-3
+    discount: Annotated[Share, Field(lt=1)] = 0.99
+    gae_lambda: Share = 0.8
+    clip_range: Positive = 0.2
+    entropy_weight: NonNegative = 0.002
+    emphasis: Share = 0.5
+    actor_layers: Layers = Field(default=[64, 64])
+    critic_layers: Layers = Field(default=[64, 64])
+
+
+class Recipe(Settings):
+    env_id: str = SERVING
+    env: dict[str, Any] = Field(default_factory=dict)
+    seed: Annotated[Whole, Field(ge=0, lt=2**31)] = 0
+    steps: Annotated[Whole, Field(ge=1)] = 8_000_000
+    minutes: Positive | None = None
+    reference: str = "qba"
+    reward: Literal["twin", "fork"] = "twin"
+    metric: str = "cost"
+    start_from_reference: bool = False
+    start_from: str | None = None
+    mix: Annotated[list[dict[str, Any]], Field(max_length=_MAX_SCENARIOS)] = Field(default_factory=list)
+    variants: Annotated[Whole, Field(ge=0, le=_MAX_SCENARIOS)] = 0
+    loads: tuple[Positive, Positive] | None = None
+    validations: Count = 20
+    validation_episodes: Annotated[Count, Field(le=100)] = 100
+    ppo: PPO = Field(default_factory=PPO)
+
+    _known_env = field_validator("env_id")(check_env_id)
+
+    @property
+    def _first_rule(self) -> str | None:
+        """The rule that the first policy copies, if any."""
+        if self.start_from_reference:
+            return self.reference
+        return self.start_from if self.start_from and names_a_baseline(self.start_from) else None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_options(cls, values: Any) -> Any:
+        is_serving = check_env_id(values.get("env_id", SERVING)) == SERVING
+        options = values.get("env", {"controls": ["k"]} if is_serving else {})
+        if is_serving and isinstance(options, dict) and "step_on" not in options:
+            options = {**options, "step_on": "choice"}
+        return {**values, "env": options}
+
+    @model_validator(mode="after")
+    def _is_usable(self) -> Self:
+        if self.reference != BEST:
+            parse_baseline(self.reference)
+        if self._first_rule is not None:
+            rule = Deadline() if self._first_rule == BEST else parse_baseline(self._first_rule)
+            if not isinstance(rule, Startable if self.env_id == ADMISSION else QBA):
+                raise InputError(
+                    f"start_from{'_reference' * self.start_from_reference} needs QBAAdmission-v0 and an hrrn "
+                    "reference, or least-work, deadline or best; or an env that sets k, and qba"
+                )
+            if isinstance(rule, Deadline) and self.env.get("observation") != "scale_free":
+                raise InputError(f'starting from {self._first_rule} needs env.observation = "scale_free"')
+        if self.start_from_reference and self.start_from:
+            raise InputError("start_from and start_from_reference both set the first policy; keep one")
+        if (scenarios := (1 + len(self.mix)) * (1 + self.variants)) > min(self.ppo.envs, _MAX_SCENARIOS):
+            raise InputError(
+                f"mix and variants make {scenarios} scenarios, which is over {_MAX_SCENARIOS} or "
+                "ppo.envs; use fewer"
+            )
+        if self.loads and self.loads[0] > self.loads[1]:
+            raise InputError(
+                "loads is a range of multiples of the rate; put the lower first, as in [0.8, 1.2]"
+            )
+        if misplaced := set(self.env) & {*KEYWORDS, "reference"}:
+            raise InputError(f"move {misplaced.pop()} out of [env], to the top of the recipe")
+        return self
+
+
+def read_recipe(
+    path: PathLike | None, changes: Mapping[str, Any], keywords: Mapping[str, Any]
+) -> tuple[Recipe, Scenario]:
+    """A recipe and its scenario, with a caller's changes to each."""
+    recipe, scenario = Recipe(), resolve()
+    if path is not None:
+        path = _file_of(as_path(path))
+        data = read_toml(path)
+        check_version(data, FORMAT_VERSION, path)
+        data.pop("format_version", None)
+        scenario = from_file_data({key: data.pop(key) for key in KEYWORDS if key in data}, path)
+        data |= _read_beside(data, path)
+        try:
+            recipe = Recipe(**data)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+    if "steps" in changes and "minutes" in changes:
+        raise InputError("give steps or minutes, not both")
+    budget = {"minutes": None} if "steps" in changes else {}
+    if "scenario" in keywords:  # another scenario replaces the recipe's, but not what it optimises
+        weights = {
+            key: value for key, value in scenario.objective if value != getattr(resolve().objective, key)
+        }
+        scenario = resolve(keywords["scenario"], objective=weights)
+    return Recipe(**{**dict(recipe), **budget, **changes}), resolve(**{**keywords, "scenario": scenario})
+
+
+def _file_of(name: Path) -> Path:
+    if name.is_file() or (name.exists() and str(name) not in BUILT_IN):
+        return name
+    if str(name) not in BUILT_IN:
+        raise InputError(
+            f"cannot read {name}: there is no such file; give one, or one of {', '.join(BUILT_IN)}"
+        )
+    return BUILT_IN[str(name)]
+
+
+def _read_beside(data: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """The settings that may name other files, in a form that holds wherever the run is resumed."""
+    found: dict[str, Any] = {}
+    if isinstance(data.get("mix"), list):
+        tables = (item if isinstance(item, dict) else {"scenario": item} for item in data["mix"])
+        found["mix"] = [as_plain_data(from_file_data(table, path)) for table in tables]
+    if isinstance(start := data.get("start_from"), str) and (path.parent / as_path(start)).is_dir():
+        found["start_from"] = str(path.parent.absolute() / as_path(start))
+    return found

@@ -1,0 +1,158 @@
+"""Scoring an actor on the validation seeds, and logging that to TensorBoard."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch.utils.tensorboard import SummaryWriter
+
+from qba_gym._checks import InputError
+from qba_gym.agents.actor import Actor
+from qba_gym.agents.training.recipe import Recipe
+from qba_gym.agents.training.run_folder import Progress
+from qba_gym.baselines import FCFS
+from qba_gym.baselines.base import Baseline
+from qba_gym.baselines.names import PAPER_RULES, label_of
+from qba_gym.envs.kinds import Kind, Serving
+from qba_gym.evaluation.playing import Metrics, mean_metrics, run_episodes
+from qba_gym.policies.agent import Agent, Policy
+from qba_gym.workloads.requests import VALIDATION_SEEDS
+from qba_gym.workloads.source import Source
+
+_LOGGED = (
+    "cost",
+    "mean_wait",
+    "p99_wait",
+    "short_p99_wait",
+    "long_p99_wait",
+    "max_wait",
+    "kv_overflow_rate",
+    "slo_attainment",
+)
+_AGENT = "agent"
+_QUEUE_SAMPLES = 10
+
+
+class Validator:
+    """Over several scenarios, the cost and the recipe's metric weigh each by the reference's result there."""
+
+    def __init__(
+        self, recipe: Recipe, sources: Sequence[Source], rules: Sequence[Baseline], kind: Kind
+    ) -> None:
+        self._recipe, self._sources, self._kind = recipe, sources, kind
+        self._seeds = VALIDATION_SEEDS[: recipe.validation_episodes]
+        self._reference = label_of(rules[0]) if len(set(rules)) == 1 else "the references"
+        references = [mean_metrics(*pair, self._seeds) for pair in zip(rules, sources, strict=True)]
+        others = PAPER_RULES if len(sources) == 1 else {}
+        results = {name: self._measure(rule) for name, rule in others.items()} | {self._reference: references}
+        if any(recipe.metric not in metrics for metrics in references):
+            raise InputError(f"{recipe.metric} is undefined in this scenario; choose another metric")
+        self._weights = {
+            name: _equalising([metrics[name] for metrics in references]) for name in ("cost", recipe.metric)
+        }
+        self.cost_units = [metrics["cost"] or 1.0 for metrics in references] if len(sources) > 1 else [1.0]
+        self._baselines = {name: self._combined(each) for name, each in results.items()}
+        _warn_if_idle(sources[0], self._seeds[:_QUEUE_SAMPLES])
+
+    @contextlib.contextmanager
+    def logging_to(self, folder: Path, steps: int) -> Iterator[None]:
+        """One TensorBoard run for the agent and one for each baseline, so that they share each chart."""
+        with contextlib.ExitStack() as stack:
+            self._writers = {
+                name: stack.enter_context(
+                    SummaryWriter(str(folder / "tensorboard" / name), purge_step=steps + 1 if steps else None)
+                )
+                for name in (_AGENT, *self._baselines)
+            }
+            yield
+
+    def validate(self, actor: Actor, progress: Progress, losses: Mapping[str, Any]) -> dict[str, float]:
+        """The mean of each metric."""
+        watched = _Watched(actor)
+        metrics = self._combined(self._measure(Agent(watched, self._recipe.env_id, self._recipe.env)))
+        for name, values in {_AGENT: metrics, **self._baselines}.items():
+            for metric in {*_LOGGED, self._recipe.metric} & set(values):
+                self._writers[name].add_scalar(f"validation/{metric}", values[metric], progress.steps)
+        writer = self._writers[_AGENT]
+        for name, value in {
+            **losses,
+            "time/rollout_share": progress.env_seconds / max(progress.seconds, 1e-9),
+        }.items():
+            writer.add_scalar(name, value, progress.steps)
+        for name, chosen in self._choices(np.concatenate(watched.actions)).items():
+            writer.add_histogram(f"chosen/{name}", chosen, progress.steps)
+        for writer in self._writers.values():
+            writer.flush()
+        return metrics
+
+    def against_reference(self, score: float) -> str:
+        reference = self._baselines[self._reference][self._recipe.metric]
+        return (
+            f"{score / reference - 1:+.1%} against {self._reference}"
+            if reference
+            else f"{self._reference}: 0"
+        )
+
+    def _measure(self, policy: Policy) -> list[Metrics]:
+        return [mean_metrics(policy, source, self._seeds) for source in self._sources]
+
+    def _combined(self, results: Sequence[Metrics]) -> Metrics:
+        shared = (name for name in results[0] if all(name in metrics for metrics in results))
+        return {
+            name: float(
+                np.mean(np.multiply([metrics[name] for metrics in results], self._weights.get(name, 1)))
+            )
+            for name in shared
+        }
+
+    def _choices(self, actions: np.ndarray) -> dict[str, np.ndarray]:
+        if not isinstance(self._kind, Serving):
+            return {"slot": actions}
+        columns = zip(self._kind.controls.names, actions.reshape(len(actions), -1).T, strict=True)
+        return {
+            name: column if name == "rule" else np.take(self._kind.controls.values[name], column)
+            for name, column in columns
+        }
+
+
+def _equalising(references: Sequence[float]) -> np.ndarray:
+    """Weights under which each scenario counts by its ratio to the reference."""
+    mean = np.mean(references)
+    return np.array([mean / reference if reference else 1.0 for reference in references])
+
+
+def _warn_if_idle(source: Source, seeds: Sequence[int]) -> None:
+    left_waiting = []
+    for simulator, row in run_episodes(FCFS(), source, seeds):
+        requests = simulator.requests(row)
+        served = requests[~np.isnan(requests["start"])]
+        starts = np.sort(served["start"])
+        arrived, started = (np.searchsorted(times, starts, "right") for times in (served["arrival"], starts))
+        left_waiting.append((arrived - started).sum() / max(len(starts), 1))
+    if (mean := np.mean(left_waiting)) < 1:
+        warnings.warn(
+            f"the queue is nearly empty: under FCFS a request that starts leaves {mean:.2g} others waiting "
+            "on average, so there is little to learn; raise workload.rate (`qba-gym trace` suggests one)",
+            stacklevel=2,
+        )
+
+
+class _Watched:
+    """Notes the actions taken, leaving out finished episodes, whose observations stand still."""
+
+    acts_on_batches = True
+
+    def __init__(self, actor: Actor) -> None:
+        self._actor = actor
+        self._previous: Any = None
+        self.actions: list[np.ndarray] = []
+
+    def predict(self, observations: np.ndarray) -> tuple[np.ndarray, None]:
+        actions, _ = self._actor.predict(observations)
+        is_new = np.shape(self._previous) != observations.shape
+        self.actions.append(actions if is_new else actions[(observations != self._previous).any(axis=1)])
+        self._previous = observations
+        return actions, None

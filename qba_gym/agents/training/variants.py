@@ -1,0 +1,89 @@
+"""Random variants of a scenario, on which an agent learns to suit any vLLM server."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from qba_gym._checks import InputError
+from qba_gym.baselines import FCFS
+from qba_gym.evaluation.saturation import flooded_source, saturation_rate
+from qba_gym.scenario import MAX_CACHED_BLOCKS, MAX_KV_TOKENS, Engine, Predictor, Scenario, resolve
+from qba_gym.workloads.requests import TRAINING_SEEDS
+from qba_gym.workloads.source import Source
+
+_BUDGETS, _RUNNING, _WATERMARKS = (256, 512, 1024, 2048, 4096, 8192), (64, 128, 256), (0, 0, 0.01, 0.03)
+_SAMPLE_SEEDS = TRAINING_SEEDS[:: len(TRAINING_SEEDS) // 15]
+
+
+def variants_of(source: Source, count: int, seed: int, needs_labels: bool) -> Iterator[Source]:
+    """Each has another server and predictor, and a rate that loads it about as much.
+
+    With `needs_labels` every one has a predictor, since k has no effect without one.
+    """
+    scenario, random = source.scenario, np.random.default_rng(seed)
+    if count == 0:
+        return
+    load = _rate_to_vary(source, "variants") / _saturation(scenario)
+    for index in range(count):
+        variant = resolve(scenario, engine=_server_like(scenario.engine, random))
+        variant = resolve(variant, workload={"rate": load * _saturation(variant)})
+        predictor = _predictor(index % (2 if needs_labels else 3), random)
+        with warnings.catch_warnings(action="ignore"):  # the scenario itself has given them
+            varied = Source(variant.model_copy(update={"predictor": predictor}))
+        yield varied
+
+
+def at_loads(source: Source, loads: tuple[float, float] | None) -> Source:
+    """With each episode's rate drawn between these multiples of the source's own."""
+    if loads is None:
+        return source
+    rate = _rate_to_vary(source, "loads")
+    return source.at_rate([rate * load for load in loads])
+
+
+def mean_rate(source: Source) -> float:
+    """In requests a second, or 0 where it is not set ahead: in a closed loop, or if all arrive at once."""
+    if rate := source.scenario.workload.rate:
+        return float(np.mean(rate))
+    span = np.mean([source.draw(seed).arrival[-1] for seed in _SAMPLE_SEEDS])
+    return float(source.episode_length / span) if span and not source.scenario.workload.concurrency else 0.0
+
+
+def _rate_to_vary(source: Source, setting: str) -> float:
+    if source.scenario.workload.concurrency:
+        raise InputError(f"a closed loop sets its own rate; remove {setting} from the recipe")
+    if not (rate := mean_rate(source)):
+        raise InputError("the requests all arrive at once, so their rate cannot be varied; set workload.rate")
+    return rate
+
+
+def _server_like(engine: Engine, random: np.random.Generator) -> dict[str, Any]:
+    times = ("base_time", "time_per_token", "time_per_kv_token")
+    kv_capacity = engine.kv_capacity * 2 ** random.uniform(-0.5, 1.5)
+    timing = {name: getattr(engine, name) * 2 ** random.uniform(-1, 1) for name in times}
+    if engine.server != "vllm":  # its other settings are the paper's, and not knobs
+        return timing
+    most = MAX_CACHED_BLOCKS * (engine.block_size or 1) if engine.prefix_caching else MAX_KV_TOKENS
+    kv_capacity = min(kv_capacity, most)
+    return timing | {
+        "kv_capacity": round(max(kv_capacity, (engine.max_model_len or 0) + 2 * (engine.block_size or 0))),
+        "token_budget": random.choice(_BUDGETS).item(),
+        "max_running": random.choice(_RUNNING).item(),
+        "watermark": random.choice(_WATERMARKS).item(),
+    }
+
+
+def _predictor(kind: int, random: np.random.Generator) -> Predictor:
+    """One of lengths, one of labels alone, or none."""
+    if kind == 0:
+        return Predictor(log_error=random.uniform(0.2, 1))
+    if kind == 1:
+        return Predictor(short_to_long=random.uniform(0, 0.1), long_to_short=random.uniform(0, 0.3))
+    return Predictor(enabled=False)
+
+
+def _saturation(scenario: Scenario) -> float:
+    with warnings.catch_warnings(action="ignore"):
+        return saturation_rate(FCFS(), flooded_source(scenario), _SAMPLE_SEEDS)

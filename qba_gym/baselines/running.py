@@ -1,0 +1,55 @@
+"""Running a baseline on the engine, and refusing what lacks something that it needs."""
+
+from qba_gym._checks import InputError
+from qba_gym.baselines.base import Baseline, setting_of
+from qba_gym.baselines.priority import Priority, scores_of
+from qba_gym.baselines.ranked import Deadline, ShortestPredicted
+from qba_gym.engine.simulator import Simulator
+from qba_gym.engine.view import waiting_table
+from qba_gym.scenario import Scenario
+from qba_gym.workloads.prefixes import Prefixes
+from qba_gym.workloads.requests import Requests
+
+
+def run_baseline(baseline: Baseline, scenario: Scenario, requests: Requests) -> Simulator:
+    simulator = loaded(baseline, scenario, requests)
+    simulator.run(0, (lambda: _pick(baseline, simulator)) if isinstance(baseline, Priority) else None)
+    return simulator
+
+
+def loaded(
+    baseline: Baseline, scenario: Scenario, requests: Requests, *, observed: bool = False
+) -> Simulator:
+    check_requests(baseline, requests)
+    simulator = simulator_for(baseline, scenario, len(requests.arrival), requests.prefixes, observed=observed)
+    simulator.load(0, requests)
+    return simulator
+
+
+def simulator_for(
+    baseline: Baseline, scenario: Scenario, length: int, prefixes: Prefixes, *, observed: bool = False
+) -> Simulator:
+    check_scenario(baseline, scenario)
+    setting = setting_of(baseline)
+    return Simulator(
+        scenario, length, setting, prefixes=prefixes, observed=observed, reveals_lengths=baseline.oracle
+    )
+
+
+def check_scenario(baseline: Baseline, scenario: Scenario) -> None:
+    if isinstance(baseline, Deadline) and not (scenario.objective.slo and scenario.objective.slo.ttft):
+        raise InputError("Deadline needs a limit on the time to first token; set objective.slo.ttft")
+
+
+def check_requests(baseline: Baseline, requests: Requests) -> None:
+    if isinstance(baseline, ShortestPredicted) and requests.predicted_tokens is None:
+        raise InputError(
+            "ShortestPredicted needs predicted lengths: set predictor.log_error or predictor.function, "
+            "or give the trace a predicted_tokens column"
+        )
+
+
+def _pick(priority: Priority, simulator: Simulator) -> int:
+    waiting = waiting_table(simulator, 0, with_truth=priority.oracle)
+    ids = waiting["id"].copy()  # the engine trusts the pick, so `fn` must not be able to alter it
+    return ids[scores_of(priority, waiting, simulator.clock(0)).argmax()]

@@ -1,6 +1,0 @@
-"""vLLM's scheduler and block pool. Importing this registers its functions with `engine/server.py`."""
-
-from qba_gym.engine.vllm import batch, coasting  # noqa: F401
-from qba_gym.engine.vllm.state import allocate
-
-__all__ = ["allocate"]

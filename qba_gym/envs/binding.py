@@ -1,0 +1,140 @@
+"""A baseline as the actions of one particular env."""
+
+import copy
+import dataclasses
+from typing import Any, Self
+
+import gymnasium as gym
+import numpy as np
+
+from qba_gym._checks import InputError
+from qba_gym.baselines import AA, FCFS, HRRN, PSF, QBA, ShortestPrompt
+from qba_gym.baselines.base import Baseline, setting_of
+from qba_gym.envs.episodes import Episodes
+from qba_gym.envs.kinds import Serving
+from qba_gym.envs.wrappers import GridAction
+from qba_gym.scheduling import candidates
+from qba_gym.scheduling import state as rules
+
+
+def bind(episodes: Episodes, baseline: Baseline, layers: list[Any]) -> "BoundBaseline":
+    """`layers` are the env that the user gave, and all inside it."""
+    name, kind = type(baseline).__name__, episodes.kind
+    # These prefer older requests or shorter prompts, so their pick is among the candidates.
+    if not isinstance(baseline, FCFS | PSF | AA | QBA | HRRN | ShortestPrompt):
+        raise InputError(
+            f"no env's actions can express {name}; pass it to qba_gym.simulate or qba_gym.evaluate instead"
+        )
+    if isinstance(kind, Serving):
+        if isinstance(baseline, HRRN | ShortestPrompt):
+            raise InputError(
+                f"{kind.env_id} cannot express {name}; bind it to QBAAdmission-v0, or pass it to "
+                "qba_gym.simulate"
+            )
+        rule = rules.PAPER_RULE_NAMES[setting_of(baseline).rule]
+        indices = kind.controls.action_for({"rule": rule, **dataclasses.asdict(baseline)})
+        return _BoundSetting(episodes, layers, indices[0] if len(indices) == 1 else indices)
+    if any(map(_changes_observations, layers)):
+        raise InputError(f"{name} reads {kind.env_id}'s own observation; remove the wrapper that changes it")
+    return (BoundAging if isinstance(baseline, AA | QBA) else _BoundRanking)(episodes, layers, baseline)
+
+
+def _changes_observations(layer: Any) -> bool:
+    is_wrapper = isinstance(layer, gym.ObservationWrapper | gym.vector.VectorObservationWrapper)
+    return is_wrapper or bool(vars(layer).get("norm_obs")) or "stacked_obs" in vars(layer)
+
+
+class BoundBaseline:
+    """Has SB3's `predict`, for `env.step` and `evaluate_policy`."""
+
+    def __init__(self, episodes: Episodes, layers: list[Any]) -> None:
+        self._wrappers: list[GridAction] = []  # innermost first
+        for layer in layers:
+            if isinstance(layer, GridAction):
+                self._wrappers.insert(0, layer)
+            elif isinstance(layer, gym.ActionWrapper | gym.vector.VectorActionWrapper):
+                raise InputError(
+                    f"cannot tell what actions mean through {type(layer).__name__}; bind to the env inside it"
+                )
+        self.acts_in = episodes.kind.env_id, episodes.kind.options, [*map(type, self._wrappers)]
+        space = getattr(layers[0], "single_observation_space", layers[0].observation_space)
+        self._observation_rank = max(len(space.shape or ()), 1)
+
+    def predict(
+        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
+    ) -> tuple[np.ndarray, Any]:
+        sample = np.asarray(
+            next(iter(observation.values())) if isinstance(observation, dict) else observation
+        )
+        is_batch = sample.ndim > self._observation_rank
+        actions = self._actions(sample if is_batch else sample[None])
+        return (actions if is_batch else np.asarray(actions[0])), state
+
+    def _actions(self, observations: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def _wrap(self, action: Any) -> np.ndarray:
+        for wrapper in self._wrappers:
+            action = wrapper.reverse_action(action)
+        return np.asarray(action)
+
+
+class _BoundSetting(BoundBaseline):
+    def __init__(self, episodes: Episodes, layers: list[Any], action: Any) -> None:
+        super().__init__(episodes, layers)
+        self._action = self._wrap(action)
+
+    def _actions(self, observations: np.ndarray) -> np.ndarray:
+        return self._action[None].repeat(len(observations), 0)
+
+
+class _BoundRanking(BoundBaseline):
+    """A rule whose pick follows from the observation alone."""
+
+    def __init__(self, episodes: Episodes, layers: list[Any], baseline: Baseline) -> None:
+        super().__init__(episodes, layers)
+        self._setting, self._observation = setting_of(baseline), episodes.kind.observation
+
+    def _actions(self, observations: np.ndarray) -> np.ndarray:
+        layout, setting = self._observation, self._setting
+        slots = observations[:, len(layout.context_names) :].reshape(len(observations), candidates.COUNT, -1)
+        feature = dict(zip(layout.feature_names, np.moveaxis(slots, 2, 0).astype(float), strict=True))
+        is_long = np.arange(candidates.COUNT) >= candidates.PER_CLASS
+        waits, prompts = layout.waits(feature["wait"]), layout.prompts(feature["prompt"])
+        if setting.rule == rules.HRRN:
+            scores = waits / prompts**setting.exponent * np.where(is_long, setting.long_weight, 1)
+        else:
+            scores = {rules.FCFS: 0 * waits, rules.PSF: 0 * waits - is_long}.get(setting.rule, -prompts)
+        long_is_oldest = observations[:, [layout.context_names.index("long_is_oldest")]] > 0
+        # The sort is stable, and each class's slots are in arrival order, so ties go to the oldest.
+        order = np.lexsort((is_long != long_is_oldest, -waits, -scores, feature["present"] == 0))
+        return np.array([self._wrap(slot) for slot in order[:, 0]])
+
+
+class BoundAging(BoundBaseline):
+    """AA or QBA. The observation lacks their memory, so the env's queue keeps it for them."""
+
+    def __init__(self, episodes: Episodes, layers: list[Any], baseline: Baseline) -> None:
+        super().__init__(episodes, layers)
+        self._name, self._setting, self._episodes = type(baseline).__name__, setting_of(baseline), episodes
+        if any("remotes" in vars(layer) or len(vars(layer).get("envs", ())) > 1 for layer in layers):
+            raise InputError(
+                f"{self._name} follows the env's requests; bind it to one env or to a native vector env"
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_episodes": None}
+
+    def following(self, episodes: Episodes) -> Self:
+        follower = copy.copy(self)
+        follower._episodes = episodes
+        return follower
+
+    def _actions(self, observations: np.ndarray) -> np.ndarray:
+        episodes = self._episodes
+        if episodes is None or not np.array_equal(observations, episodes.observe_all()):
+            raise InputError(
+                f"{self._name} acts only on the latest observation of the env that it was bound to"
+            )
+        classes = (episodes.simulator.advised_class(row, self._setting) for row in range(episodes.count))
+        return np.array([self._wrap(candidates.PER_CLASS * each) for each in classes])

@@ -1,0 +1,64 @@
+"""What single and vector envs share: the episodes inside them, and a spec that survives JSON."""
+
+import dataclasses
+import enum
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from qba_gym.baselines.base import bound_in
+from qba_gym.baselines.names import BASELINES, text_of
+from qba_gym.envs.binding import bind
+from qba_gym.envs.episodes import Episodes
+from qba_gym.workloads.source import Source
+
+
+class Shell:
+    _episodes: Episodes
+
+
+def episodes_of(layer: Any) -> Episodes | None:
+    """Those of an env of ours, but not of a wrapper around one."""
+    return layer._episodes if isinstance(layer, Shell) else None
+
+
+bound_in.register(Shell, lambda shell, baseline, layers: bind(shell._episodes, baseline, layers))
+
+
+class PlainSpec:
+    """For an env whose `spec` holds plain data in place of paths, ranges and baselines."""
+
+    _spec: EnvSpec | None = None
+
+    @property
+    def spec(self) -> EnvSpec | None:
+        return self._spec
+
+    @spec.setter
+    def spec(self, spec: EnvSpec | None) -> None:
+        self._spec = spec and plain_spec(spec)
+
+
+def plain_spec(spec: EnvSpec) -> EnvSpec:
+    return dataclasses.replace(spec, kwargs=_plain("", spec.kwargs))
+
+
+def _plain(key: str, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _plain(name, item) for name, item in value.items()}
+    if key in ("controls", "k_values", "gamma_values") and isinstance(value, list | range | np.ndarray):
+        return [_plain("", item) for item in value]
+    if isinstance(value, Source):
+        return value.scenario
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, enum.Enum):
+        return value.value
+    if type(value) in map(type, BASELINES.values()):  # JSON would keep its settings and lose its class
+        return text_of(value)
+    return value

@@ -1,0 +1,81 @@
+"""Checking, playing and measuring a policy's episodes. Sweep workers import this, so it loads no pandas."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from qba_gym.baselines import ShortestPredicted
+from qba_gym.baselines.base import Baseline
+from qba_gym.baselines.running import check_requests, check_scenario, run_baseline
+from qba_gym.engine.simulator import Simulator
+from qba_gym.policies.acting import play_agent
+from qba_gym.policies.agent import Agent, Policy
+from qba_gym.workloads.source import Source
+
+Metrics = dict[str, float]
+Result = TypeVar("Result")
+
+
+def check_runnable(policies: Iterable[Policy], source: Source, seeds: Sequence[int]) -> None:
+    """Refuse, before the first episode, whatever would stop a run part of the way through."""
+    source.check(source.one_per_episode(seeds))
+    baselines = [policy for policy in policies if isinstance(policy, Baseline)]
+    for baseline in baselines:
+        check_scenario(baseline, source.scenario)
+    needy = [baseline for baseline in baselines if isinstance(baseline, ShortestPredicted)]
+    # A predictor function always gives lengths, and one more call could change what it gives later.
+    if needy and source.scenario.predictor.function is None:
+        check_requests(needy[0], source.draw(seeds[0]))
+
+
+def measure(policy: Policy, source: Source, seeds: Sequence[int]) -> Iterator[Metrics]:
+    """The metrics for each seed."""
+
+    def run(distinct: Sequence[int]) -> Iterator[Metrics]:
+        return (simulator.metrics(row) for simulator, row in run_episodes(policy, source, distinct))
+
+    return _skipping_repeats(run, source, seeds)
+
+
+def run_episodes(policy: Policy, source: Source, seeds: Sequence[int]) -> Iterator[tuple[Simulator, int]]:
+    """Play one episode per seed. Yields each finished simulation and its row, valid until the next."""
+    if isinstance(policy, Agent):
+        return play_agent(policy, source, seeds)
+    return ((run_baseline(policy, source.scenario, source.draw(seed)), 0) for seed in seeds)
+
+
+def measure_all(policies: Sequence[Policy], source: Source, seeds: Sequence[int]) -> list[list[Metrics]]:
+    """The metrics by policy and seed. Baselines share each workload, which is drawn once, when needed."""
+    baselines = [policy for policy in policies if isinstance(policy, Baseline)]
+
+    def run(distinct: Sequence[int]) -> Iterator[list[Metrics]]:
+        for requests in map(source.draw, distinct):
+            yield [run_baseline(baseline, source.scenario, requests).metrics(0) for baseline in baselines]
+
+    by_baseline = zip(*_skipping_repeats(run, source, seeds if baselines else ()), strict=True)
+    return [
+        list(next(by_baseline) if isinstance(policy, Baseline) else measure(policy, source, seeds))
+        for policy in policies
+    ]
+
+
+def mean_metrics(policy: Policy, source: Source, seeds: Sequence[int]) -> Metrics:
+    """Each metric's mean over the distinct episodes in which it is defined."""
+    episodes = list(measure(policy, source, source.one_per_episode(seeds)))
+    names = dict.fromkeys(name for metrics in episodes for name in metrics)
+    return {
+        name: float(np.mean([metrics[name] for metrics in episodes if name in metrics])) for name in names
+    }
+
+
+def _skipping_repeats(
+    run: Callable[[Sequence[int]], Iterator[Result]], source: Source, seeds: Sequence[int]
+) -> Iterator[Result]:
+    """What `run(seeds)` would yield. On a trace several seeds can give one episode, which is run once."""
+    results = run(source.one_per_episode(seeds))
+    known: dict[Hashable, Result] = {}
+    for seed in seeds:
+        if (key := source.episode_key(seed)) not in known:
+            known[key] = next(results)
+        yield known[key]

@@ -1,0 +1,107 @@
+"""The bar of a scenario: the fixed rule that does best on its validation seeds."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from qba_gym._files import PathLike
+from qba_gym.baselines import AA, FCFS, HRRN, PSF, QBA, Deadline, LeastWork, ShortestPredicted, ShortestPrompt
+from qba_gym.baselines.base import Baseline
+from qba_gym.baselines.names import settings_of, with_settings
+from qba_gym.evaluation.playing import mean_metrics
+from qba_gym.scenario import Scenario, resolve
+from qba_gym.sweeps.tuning import tune
+from qba_gym.workloads.requests import VALIDATION_SEEDS
+from qba_gym.workloads.source import Source
+
+# From `python benchmarks/bars.py rules TASK`.
+BARS: dict[str, Baseline] = {
+    "paper-hard": LeastWork(
+        work_exponent=0.25, exponent=0.625, long_weight=0.8, head_start=0.5, fit_weight=6
+    ),
+    "chat": LeastWork(work_exponent=0.375, exponent=0.5, long_weight=1, head_start=0.5, fit_weight=1.5),
+    "code": Deadline(share=0.95, urgency=3),
+    "long-context": LeastWork(
+        work_exponent=0.25, exponent=0.75, long_weight=1.6, head_start=1, cache_weight=1, fit_weight=2
+    ),
+}
+
+_FINE_VALUES: dict[str, list[float]] = {
+    "k": [*range(1, 15), 20, 30, 100, 1000],
+    "gamma": [0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 1],
+    "exponent": [*np.arange(0, 2, 0.125).tolist(), 2, 2.5, 3],
+    "work_exponent": np.arange(0, 1.1, 0.125).tolist(),
+    "long_weight": [0.25, 0.4, 0.6, 0.8, 1, 1.25, 1.6, 2, 3],
+    "head_start": [0, 0.125, 0.25, 0.5, 1, 2, 4, 8, 16],
+    "cache_weight": [0, 0.5, 0.9, 1],
+    "fit_weight": [1, 1.5, 2, 3, 4, 6, 10, 30],
+    "share": np.arange(0.5, 1.11, 0.05).round(2).tolist(),
+    "urgency": [1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 10],
+}
+_GRID_SEEDS, _QUICK_SEEDS = VALIDATION_SEEDS[:28], VALIDATION_SEEDS[:14]
+_QUICK_REACH = 2
+
+
+def bar(scenario: PathLike | Scenario = "paper", **sections: Any) -> Baseline:
+    """The best fixed rule. A task's is known, and another scenario's takes a few minutes to tune."""
+    return bar_of(Source(resolve(scenario, **sections)))
+
+
+def bar_of(source: Source) -> Baseline:
+    return _frozen_bar(source) or min(tuned_rules(source), key=lambda tuned: tuned[1])[0]
+
+
+def quick_bar_of(source: Source) -> Baseline:
+    """For a learner to start from. It tries only the rules that are some task's bar, near their defaults."""
+    rules = (rule for rule in _rules_for(source) if isinstance(rule, LeastWork | Deadline))
+    refined = (_refined(rule, source, _QUICK_SEEDS, _QUICK_REACH) for rule in rules)
+    return _frozen_bar(source) or min(refined, key=lambda tuned: tuned[1])[0]
+
+
+def tuned_rules(source: Source) -> Iterator[tuple[Baseline, float]]:
+    """Each rule with its cost, tuned on its default grid and then on a finer one."""
+    for rule in _rules_for(source):
+        start = rule
+        if settings_of(rule):
+            start = tune(rule, seeds=_GRID_SEEDS, jobs=1, progress=False, scenario=source.scenario).best
+        yield _refined(start, source, VALIDATION_SEEDS, max(map(len, _FINE_VALUES.values())))
+
+
+def _frozen_bar(source: Source) -> Baseline | None:
+    is_comparable = isinstance(source.scenario.workload.trace, str | None)
+    return next(
+        (bar for task, bar in BARS.items() if is_comparable and source.scenario == resolve(task)), None
+    )
+
+
+def _rules_for(source: Source) -> list[Baseline]:
+    """All that the scenario can run, but for oracles and copies of FCFS."""
+    slo, has_lengths = (
+        source.scenario.objective.slo,
+        source.draw(_QUICK_SEEDS[0]).predicted_tokens is not None,
+    )
+    return [
+        *(FCFS(), ShortestPrompt(), HRRN(), LeastWork()),
+        *([PSF(), AA(), QBA()] if source.scenario.predictor.enabled else []),
+        *([ShortestPredicted()] if has_lengths else []),
+        *([Deadline()] if slo and slo.ttft else []),
+    ]
+
+
+def _refined(rule: Baseline, source: Source, seeds: Sequence[int], reach: int) -> tuple[Baseline, float]:
+    """Move one setting at a time, by up to `reach` values, for as long as that lowers the cost."""
+    best, before = rule, None
+
+    @functools.cache
+    def cost(candidate: Baseline) -> float:
+        return mean_metrics(candidate, source, seeds)["cost"]
+
+    while best != before:
+        before = best
+        for key, value in settings_of(best).items():
+            below = [other for other in _FINE_VALUES[key] if other < value][-reach:]
+            above = [other for other in _FINE_VALUES[key] if other > value][:reach]
+            best = min([best, *(with_settings(best, {key: other}) for other in below + above)], key=cost)
+    return best, cost(best)

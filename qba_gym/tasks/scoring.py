@@ -1,0 +1,158 @@
+"""Scoring policies against each task's bar."""
+
+import functools
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from qba_gym._checks import InputError, unknown
+from qba_gym._files import PathLike
+from qba_gym._progress import progress_bar
+from qba_gym.baselines import FCFS
+from qba_gym.baselines.names import label_of
+from qba_gym.evaluation.comparison import compare
+from qba_gym.evaluation.playing import check_runnable
+from qba_gym.evaluation.simulation import check_seeds, name_policies, tabulate
+from qba_gym.evaluation.tables import check_table_path, display_names
+from qba_gym.policies.agent import Policy
+from qba_gym.scenario import Engine, limits_of, resolve
+from qba_gym.tasks import score_table
+from qba_gym.tasks.bars import BARS, bar_of
+from qba_gym.tasks.score_table import AGGREGATE, BAR, BESIDE_COST
+from qba_gym.workloads.requests import REPORTING_SEEDS
+from qba_gym.workloads.source import Source
+
+_UNTUNED, _FCFS = "FCFS on vLLM's defaults", "FCFS"
+_KNOBS = ("token_budget", "watermark")
+
+Named = Mapping[str, Sequence[Policy]]
+
+
+def score(
+    policies: Any = None,
+    tasks: Iterable[PathLike] = tuple(BARS),
+    *,
+    seeds: Iterable[int] = REPORTING_SEEDS,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """Score policies against each task's bar, the best tuned fixed rule. Returns a row per task and policy.
+
+    `policies` are as in `evaluate`, and a name may also hold a dict from tasks to their own policies. FCFS
+    and the bar are always there. `change` is the cost against the bar's, with the paired 95% interval `low`
+    to `high`, and the task "all" has its geometric mean. A scenario of your own is a task too, whose bar is
+    then tuned first. `out` is a file to write, ending in .md, .csv or .tex.
+    """
+    path = None if out is None else check_table_path(out, overwrite, score_table.SUFFIXES)
+    seeds, sources = check_seeds(seeds), _sources_of(tasks)
+    if not set(seeds) <= set(REPORTING_SEEDS):
+        warnings.warn("seeds outside 42–141 score training or validation data; report on those", stacklevel=2)
+    _check_task_names(policies, [*dict.fromkeys([*sources, *BARS])])
+    entered = {task: _entries(policies, task, source, seeds) for task, source in sources.items()}
+    episodes = len(seeds) * sum(3 + sum(map(len, named.values())) for named in entered.values())
+    with progress_bar("scoring", episodes, progress) as bar:
+        parts = [
+            _task_rows(task, sources[task], named, seeds, bar.advance) for task, named in entered.items()
+        ]
+    table = pd.concat(parts, ignore_index=True)
+    if len(sources) > 1:
+        table = pd.concat([table, _aggregate(table, len(sources))], ignore_index=True)
+    if set(seeds) != set(REPORTING_SEEDS):
+        table.attrs["caveat"] = "These are not the benchmark's figures, which take all of seeds 42 to 141."
+    if path:
+        score_table.write(table, path)
+    return table
+
+
+def _sources_of(tasks: Iterable[PathLike]) -> dict[str, Source]:
+    listed = [tasks] if isinstance(tasks, str | os.PathLike) else list(tasks)
+    if not listed or not all(isinstance(task, str | os.PathLike) for task in listed):
+        raise InputError(f"tasks must list presets or scenario files, such as {', '.join(BARS)}")
+    sources = {os.fspath(task): Source(resolve(task)) for task in listed}
+    for task, source in sources.items():
+        if source.windows and not source.scenario.workload.parts:
+            raise InputError(f"{task} would tune its bar on the requests that it scores; set workload.parts")
+    return sources
+
+
+def _check_task_names(policies: Any, known: Sequence[str]) -> None:
+    for own in policies.values() if isinstance(policies, Mapping) else ():
+        for task in own if isinstance(own, Mapping) else ():
+            if task not in known:
+                raise InputError(unknown("task", task, known))
+
+
+def _entries(policies: Any, task: str, source: Source, seeds: Sequence[int]) -> Named:
+    """The policies that can run on this task."""
+    if isinstance(policies, Mapping):
+        policies = {
+            name: given[task] if isinstance(given, Mapping) else given
+            for name, given in policies.items()
+            if not isinstance(given, Mapping) or task in given
+        }
+    named = name_policies(policies) if policies else {}
+    source.check(seeds)
+    for name, runs in list(named.items()):
+        if name in (_UNTUNED, BAR) or (name == _FCFS and runs != [FCFS()]):
+            raise InputError(f"every table has a row called {name!r}; give your policy another name")
+        try:
+            check_runnable(runs, source, seeds)
+        except InputError as error:
+            warnings.warn(f"{name} is left out of {task}: {error}", stacklevel=3)
+            del named[name]
+    return named
+
+
+def _task_rows(
+    task: str, source: Source, named: Named, seeds: Sequence[int], on_episode: Callable[[], None]
+) -> pd.DataFrame:
+    bar, run = bar_of(source), functools.partial(tabulate, seeds=seeds, on_episode=on_episode)
+    try:
+        episodes = run({_FCFS: [FCFS()], BAR: [bar], **named}, source=source)
+    except InputError as error:
+        raise InputError(f"on {task}: {error}") from error
+    if source.scenario.engine.server == "vllm":
+        episodes = pd.concat([run({_UNTUNED: [FCFS()]}, source=_untuned(source)), episodes])
+    with warnings.catch_warnings(action="ignore"):  # several seeds to a window are what a task intends
+        summary = compare(episodes, BAR)
+    means = summary.pivot(index="policy", columns="metric", values="mean")
+    costs = summary[summary["metric"] == "cost"].set_index("policy")
+    rows = pd.DataFrame(
+        {
+            "task": task,
+            "policy": display_names(costs.reset_index()),
+            "rule": [label_of(bar) if name == BAR else "" for name in costs.index],
+            "cost": costs["mean"],
+            "change": costs["change"],
+            "low": costs["change_low"],
+            "high": costs["change_high"],
+        }
+    )
+    beside = means.reindex(columns=list(BESIDE_COST)).fillna({"timeouts": 0})
+    return rows.join(beside).join(costs[["samples", "runs"]])
+
+
+def _untuned(source: Source) -> Source:
+    defaults = Engine(server="vllm")
+    knobs = {key: getattr(defaults, key) for key in _KNOBS}
+    knobs["max_running"] = min(limits_of(source.scenario.engine).running, defaults.token_budget)
+    return Source(resolve(source.scenario, engine=knobs))
+
+
+def _aggregate(table: pd.DataFrame, tasks: int) -> pd.DataFrame:
+    """For the policies that ran on every task. The tasks' errors are taken as independent."""
+    rows = []
+    for policy, own in table.groupby("policy", sort=False):
+        if len(own) == tasks:
+            ratios = own["change"].to_numpy() + 1
+            with np.errstate(divide="ignore", invalid="ignore"):
+                centre = np.log(ratios).mean()
+                margin = np.linalg.norm((own["high"] - own["change"]) / ratios) / tasks
+            bounds = np.expm1([centre, centre - margin, centre + margin])
+            rows.append((AGGREGATE, policy, "", *bounds))
+    return pd.DataFrame(rows, columns=["task", "policy", "rule", "change", "low", "high"])
