@@ -3,6 +3,8 @@ MINUTES ?= 3
 BIN := .venv/bin
 VLLM_CASES ?= 120
 RUN := runs/$(shell date +%Y%m%d-%H%M%S)
+# The tests start many Python processes, which would each parse the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-release test-vllm
 

@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -55,14 +56,20 @@ def downloaded(shared, _private_cache):
 
 @pytest.fixture
 def cli(capsys, monkeypatch, tmp_path):
-    """Runs `qba-gym` in this process and in a scratch folder. Returns what `subprocess.run` would."""
+    """Runs `qba-gym` in this process and in a scratch folder. Returns what `subprocess.run` would.
+
+    Its warnings are part of its output.
+    """
     from qba_gym.cli import main
 
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["qba-gym", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
+        with (
+            pytest.raises(SystemExit) as stop,
+            warnings.catch_warnings(action="always", category=UserWarning),
+        ):
             main()
         out, err = capsys.readouterr()
         code = stop.value.code

@@ -151,9 +151,9 @@ class Oracle:
             return started + fresh, []
         aged = [r for r in fresh if r.predicted_long and self.clock - r.arrival > threshold]
         promoted = {"PSF": [], "AA": aged, "QBA": aged[:1] if self.debt else []}[rule]
-        return started + promoted + sorted(
-            (r for r in fresh if r not in promoted), key=lambda r: r.predicted_long
-        ), promoted
+        ahead = set(map(id, promoted))
+        rest = sorted((r for r in fresh if id(r) not in ahead), key=lambda r: r.predicted_long)
+        return started + promoted + rest, promoted
 
     def _admit(self, request, chunk, is_last, rule, is_promoted):
         if request.prefilled == 0:

@@ -169,6 +169,19 @@ def test_a_rule_bound_to_the_admission_env_plays_as_an_agent(policy, observation
     assert played.equals(direct)
 
 
+def test_bound_rules_that_are_only_asked_do_not_disturb_the_one_that_acts():
+    settings = {"workload": {"requests": 300, "rate": 60}, "engine": {"aging_reference": "queue"}}
+    env = gym.make("QBAAdmission-v0", **settings)
+    bound = [rule.bind(env) for rule in (QBA(1, 0.1), AA(0.5), QBA(10))]
+    requests = play(env, lambda observation: [each.predict(observation)[0] for each in bound][-1])[2]
+    assert requests[TIMES].equals(qba_gym.simulate(QBA(10), **settings).requests[TIMES])
+    observation, _ = env.reset(seed=0)
+    for k in range(1, 101):
+        QBA(k).bind(env).predict(observation)
+    with pytest.raises(ValueError, match="can follow 100"):
+        AA().bind(env).predict(observation)
+
+
 def test_qba_refuses_an_observation_of_another_admission_env():
     bound_to, other = (gym.make("QBAAdmission-v0") for _ in range(2))
     bound_to.reset(seed=0)

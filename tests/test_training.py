@@ -152,7 +152,7 @@ def test_the_trainers_return_is_the_saving_over_the_reference():
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
-def test_stopped_training_resumes_from_its_checkpoint(recipe, tmp_path, stop):
+def test_stopped_training_resumes_from_its_checkpoint(cli, recipe, tmp_path, stop):
     recipe.write_text(
         TINY.replace("steps = 2048", "steps = 40960").replace("validations = 4", "validations = 40")
     )
@@ -177,9 +177,8 @@ def test_stopped_training_resumes_from_its_checkpoint(recipe, tmp_path, stop):
     qba_gym.agents.load(folder)
     with pytest.raises(ValueError, match="other settings"):
         qba_gym.agents.train(recipe, out=folder, resume=True, seed=9)
-    resumed = subprocess.run(
-        [sys.executable, "-m", "qba_gym", *arguments, "--resume"], capture_output=True, text=True, check=True
-    )
+    resumed = cli(*arguments, "--resume")
+    assert resumed.returncode == 0
     assert int(resumed.stderr.split(" steps")[0].split()[-1].replace(",", "")) > stopped["steps"]
     assert progress_of(folder)["steps"] == 40960
     assert progress_of(folder)["best_cost"] <= stopped["best_cost"]

@@ -40,7 +40,7 @@ def fork(sims: Sim, row: int, copies: Sim, to: int, setting: Record, length: int
 
     copy.queue.entries[NOBODY] = sim.queue.entries[NOBODY]
     state.free = NOBODY  # the chain runs through entries that were not copied
-    state.has_adviser = False  # the sample is copied only around the rule's own quantile
+    state.advisers = 0  # the sample is copied only around the rule's own quantile
     queue.change_rule(copy.queue, setting)
     aging.copy_sample(sim.queue, copy.queue, traffic.length - traffic.started)
 

@@ -136,5 +136,7 @@ class BoundAging(BoundBaseline):
             raise InputError(
                 f"{self._name} acts only on the latest observation of the env that it was bound to"
             )
-        classes = (episodes.simulator.advised_class(row, self._setting) for row in range(episodes.count))
+        classes = [episodes.simulator.advised_class(row, self._setting) for row in range(episodes.count)]
+        if -1 in classes:
+            raise InputError(f"an episode can follow {rules.MAX_ADVISERS} bound AA and QBA rules; ask fewer")
         return np.array([self._wrap(candidates.PER_CLASS * each) for each in classes])

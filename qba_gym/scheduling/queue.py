@@ -42,16 +42,7 @@ def change_rule(queue: Queue, setting: Record) -> None:
     """To any rule, which ranks the waiting requests anew if it is one that ranks."""
     state = queue.state
     switch_paper_rule(state, setting)
-    ours = state.setting
-    ours.exponent, ours.long_weight, ours.work_exponent = (
-        setting.exponent,
-        setting.long_weight,
-        setting.work_exponent,
-    )
-    ours.head_start, ours.share = setting.head_start, setting.share
-    ours.cache_weight, ours.fit_weight = setting.cache_weight, setting.fit_weight
-    ours.urgency = setting.urgency
-    state.lane_width = 0
+    state.setting, state.lane_width = setting, 0
     if setting.rule in RANKED_RULES:
         tournament.redraw(queue)
 
@@ -102,7 +93,7 @@ def begin_batch(queue: Queue, now: float, may_admit: bool) -> None:
     state.promotes_above = np.inf
     if may_admit and state.waiting[LONG] and paper_rules.promotes(state):
         state.promotes_above = aging.aging_threshold(queue, state.now)
-    if state.has_adviser:
+    if state.advisers:
         adviser.begin_batch(queue)
 
 
@@ -136,8 +127,8 @@ def start(queue: Queue, handle: int) -> bool:
     _stop_waiting(queue, handle)
     entry.stage = PREFILLING
     aging.note_start(queue, state.now - entry.arrival)
-    if state.has_adviser:
-        adviser.note_start(state, entry)
+    if state.advisers:
+        adviser.note_start(queue, entry)
     is_promotion = paper_rules.is_promoted(state, entry, state.now)
     if is_promotion:
         paper_rules.pay_debt(state)
@@ -149,8 +140,8 @@ def prompt_done(queue: Queue, handle: int) -> None:
     """The open batch takes a started request's last chunk."""
     entry = queue.entries[handle]
     paper_rules.count_towards_quota(queue.state, entry)
-    if queue.state.has_adviser:
-        paper_rules.count_towards_quota(queue.state.adviser, entry)
+    if queue.state.advisers:
+        adviser.note_prompt_done(queue, entry)
     entry.stage, entry.has_output = DECODING, True
     _count_decoding(queue.state, entry, 1)
     aging.note_queued(queue, entry.arrival, False)

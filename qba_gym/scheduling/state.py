@@ -60,7 +60,8 @@ class Terms(NamedTuple):
 SETTING = record(rule="i8", k="i8", **dict.fromkeys(Setting._fields[2:], "f8"))
 TERMS = record(**dict.fromkeys(Terms._fields, "f8"))
 # AA or QBA, kept up beside the rule in force so that it can advise whoever picks.
-_ADVISER = record(setting=record(rule="i8", k="i8", gamma="f8"), quota="i8", debt="?", promotes_above="f8")
+ADVISER = record(setting=record(rule="i8", k="i8", gamma="f8"), quota="i8", debt="?", promotes_above="f8")
+MAX_ADVISERS = 100
 
 STATE = record(
     setting=SETTING,
@@ -81,7 +82,7 @@ STATE = record(
     # QBA.
     quota="i8",
     debt="?",
-    has_adviser="?",
+    advisers="u1",
     # Aging.
     aging="u1",
     threshold_known="?",
@@ -102,7 +103,6 @@ STATE = record(
     predictions="i8",
     finished="i8",
     finished_tokens="i8",
-    adviser=_ADVISER,
 )
 
 ENTRY = record(
@@ -132,6 +132,7 @@ class Queue(NamedTuple):
     nodes: Array
     recent_arrivals: Array  # a ring; empty unless the queue is observed
     recent_waits: Array  # a ring; empty unless the aging is by RECENT_WAITS
+    advisers: Array
 
 
 def allocate(
@@ -161,14 +162,16 @@ def allocate(
         unset((nodes, rows), sample.NODE),
         np.zeros((rows, SLOW_ARRIVALS if observed else 0)),
         np.zeros((rows, aging.window)),
+        np.zeros((MAX_ADVISERS if observed and ranks else 0, rows), ADVISER),
     )
 
 
 @spliced
 def queue_in(queues: Queue, row: int) -> Queue:
-    states, entries, matches, nodes, arrivals, waits = queues
+    states, entries, matches, nodes, arrivals, waits, advisers = queues
+    rings = arrivals[row], waits[row]
     return by_reference(
-        Queue(states[row], entries[:, row], matches[row], nodes[:, row], arrivals[row], waits[row])
+        Queue(states[row], entries[:, row], matches[row], nodes[:, row], *rings, advisers[:, row])
     )
 
 
