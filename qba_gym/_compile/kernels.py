@@ -9,7 +9,7 @@ import gc
 import hashlib
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -110,15 +110,25 @@ def _through_cache(function: Callable[..., Any], signature: tuple[Any, ...]) -> 
 
 
 def _entry_point(dispatcher: Any, signature: tuple[Any, ...]) -> Callable[..., Any]:
-    was_collecting = gc.isenabled()
-    gc.disable()  # it would search the compiler's millions of objects again and again
-    try:
+    with _without_collecting():
         entry_point = dispatcher.compile(signature)
-    finally:
-        if was_collecting:
-            gc.enable()
     dispatcher.disable_compile()
     return entry_point if callable(entry_point) else dispatcher
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """The garbage collector would search the compiler's millions of objects again and again."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if gc.get_freeze_count() == 0:  # this makes them old, so that they wait for a full collection
+            gc.freeze()
+            gc.unfreeze()
+        if was_collecting:
+            gc.enable()
 
 
 @functools.cache

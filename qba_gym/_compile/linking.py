@@ -3,6 +3,7 @@
 Left alone, Numba would do all that for every helper, with everything that the helper calls.
 """
 
+import re
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,7 +11,10 @@ import llvmlite.binding as llvm
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 
-_UNUSED_PASSES = ("inline_closure_likes", "nopython_rewrites")  # they serve closures and array expressions
+# They serve closures, array expressions, literals and other things that our compiled code does without.
+_UNUSED_PASSES = re.compile(
+    "closure|nopython_rewrites|literal|with_lifting|semantic|branch_prune|overloads|make_f", re.I
+)
 
 
 class _Library(JITCodeLibrary):
@@ -70,7 +74,7 @@ class _HelperCompiler(Compiler):
         state, [pipeline] = self.state, super().define_pipelines()
         state.library = self.library_class(state.targetctx.codegen(), state.func_id.func_qualname)
         state.library.enable_object_caching()
-        pipeline.passes[:] = [each for each in pipeline.passes if each[0].name() not in _UNUSED_PASSES]
+        pipeline.passes[:] = [each for each in pipeline.passes if not _UNUSED_PASSES.search(each[0].name())]
         return [pipeline]
 
 

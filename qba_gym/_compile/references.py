@@ -18,7 +18,8 @@ class _Reference(numba.types.Type):
         )
 
     def __getitem__(self, at: int) -> Any:
-        return self.target[at]
+        is_nested = isinstance(self.target[at], numba.types.BaseNamedTuple)
+        return _Reference(self.target[at]) if is_nested else self.target[at]
 
 
 register_model(_Reference)(models.OpaqueModel)
@@ -44,8 +45,36 @@ class _Fields(AttributeTemplate):
 
 @lower_getattr_generic(_Reference)
 def _read_field(context: Any, builder: Any, reference: Any, value: Any, name: str) -> Any:
-    pointer = builder.bitcast(value, context.get_value_type(reference.target).as_pointer())
-    return builder.load(cgutils.gep_inbounds(builder, pointer, 0, reference.fields.index(name)))
+    pointer, at = (
+        builder.bitcast(value, context.get_value_type(reference.target).as_pointer()),
+        reference.fields.index(name),
+    )
+    field = cgutils.gep_inbounds(builder, pointer, 0, at)
+    return (
+        builder.bitcast(field, cgutils.voidptr_t)
+        if isinstance(reference[at], _Reference)
+        else builder.load(field)
+    )
+
+
+@intrinsic
+def repoint(typing: Any, reference: Any, fields: Any) -> Any:
+    """Make a reference stand for other arrays of the same shapes, which is quicker than making another."""
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+        pointer = builder.bitcast(arguments[0], context.get_value_type(fields).as_pointer())
+        paths: list[tuple[tuple[int, ...], Any]] = [((), fields)]
+        for path, kind in paths:  # which grows
+            if isinstance(kind, numba.types.BaseNamedTuple):
+                paths += [((*path, at), part) for at, part in enumerate(kind)]
+                continue
+            if isinstance(kind, numba.types.Array):
+                path = (*path, context.data_model_manager[kind].get_field_position("data"))
+            builder.store(
+                builder.extract_value(arguments[1], path), cgutils.gep_inbounds(builder, pointer, 0, *path)
+            )
+
+    return numba.void(reference, fields), emit
 
 
 @intrinsic

@@ -16,8 +16,8 @@ from qba_gym._checks import InputError
 from qba_gym._files import PathLike, as_path, check_new, writing
 from qba_gym._layers import layers_of
 from qba_gym.agents import store
-from qba_gym.agents.terms import terms_of
 from qba_gym.envs.kinds import SERVING, Kind, check_env_id, kind_of
+from qba_gym.envs.shell import plain
 from qba_gym.policies import sb3_models
 from qba_gym.policies.actors import ACTIVATIONS, StockActor
 from qba_gym.policies.agent import Agent
@@ -61,11 +61,11 @@ def save(
     description = {
         "env_id": kind.env_id,
         # The reference changes only the reward, which a saved agent has no use for.
-        "env_kwargs": _plain({key: value for key, value in kind.options.items() if key != "reference"}),
+        "env_kwargs": plain({key: value for key, value in kind.options.items() if key != "reference"}),
         "actor_layers": [int(layer.out_features) for layer in layers[:-1]],
         "algorithm": type(model).__name__,
         **scenario,
-        "seed": _plain(model.seed),
+        "seed": plain(model.seed),
         "steps": int(model.num_timesteps),
     }
     with _filling(folder) as scratch:
@@ -146,7 +146,7 @@ def _env_of(venv: Any, env_id: str | None, keywords: Any) -> tuple[Kind, dict[st
 
 
 def _described(scenario: Scenario) -> dict[str, Any]:
-    entries: dict[str, Any] = {"terms": terms_of(scenario)}
+    entries: dict[str, Any] = {"terms": store.terms_of(scenario)}
     with contextlib.suppress(InputError):  # a DataFrame trace or a predictor function
         entries["scenario"] = as_plain_data(scenario)
     with contextlib.suppress(InputError), warnings.catch_warnings(action="ignore"):  # its trace may be gone
@@ -176,15 +176,6 @@ def _scaling_of(normalizer: Any, kind: Kind) -> tuple[dict[str, np.ndarray], dic
     weights = {"input_mean": normalizer.moments.mean, "input_var": normalizer.moments.var}
     clip = min(normalizer.clip, sys.float_info.max)  # JSON has no infinity
     return weights, {"epsilon": normalizer.epsilon, "clip": clip}
-
-
-def _plain(value: Any) -> Any:
-    """Options may hold ranges and NumPy values, which JSON cannot."""
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    return value if isinstance(value, str | int | float | None) else [_plain(item) for item in value]
 
 
 def _check_folder(folder: Any) -> Path:

@@ -4,7 +4,7 @@ import hashlib
 import importlib.metadata
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,11 @@ import safetensors.numpy
 from qba_gym._checks import InputError, real_number, unknown
 from qba_gym._files import PathLike, as_path, check_version, read_json, write_file
 from qba_gym.agents.actor import Actor, weight_shapes
-from qba_gym.agents.terms import terms_of
 from qba_gym.baselines import names
 from qba_gym.envs.kinds import SERVING, TUNE_K, kind_of
 from qba_gym.policies.actors import GreedyActor, StockActor
 from qba_gym.policies.agent import Agent, Policy
-from qba_gym.scenario import Scenario, resolve
+from qba_gym.scenario import Scenario, limits_of, resolve
 from qba_gym.workloads.source import Source
 
 FORMAT_VERSION = 2
@@ -87,6 +86,21 @@ def trained_on(name: PathLike) -> Scenario | None:
         return resolve(**read_json(_folder_of(name) / DESCRIPTION)["scenario"])
     except (InputError, KeyError, TypeError):
         return None
+
+
+def terms_of(scenario: Scenario) -> dict[str, Any]:
+    """The settings that give an agent's observations their meaning, by the plug-in's names for them."""
+    engine, slo = scenario.engine, scenario.objective.slo
+    terms: dict[str, Any] = {"max_wait": engine.max_wait, "aging_window": engine.aging_window}
+    if slo and slo.ttft:
+        terms |= {"ttft": slo.ttft, "time_per_prompt_token": limits_of(engine).time_per_prompt_token}
+    return {name: value for name, value in terms.items() if value is not None}
+
+
+def shared_terms(scenarios: Sequence[Scenario]) -> dict[str, Any]:
+    """Those on which all of an agent's training scenarios agree."""
+    first, *others = map(terms_of, scenarios)
+    return {name: value for name, value in first.items() if all(each.get(name) == value for each in others)}
 
 
 def served_with(name: PathLike) -> dict[str, Any]:

@@ -18,7 +18,9 @@ BATCHES_PER_CALL = 1_000_000
 def advance(sim: Sim, stop: Stop) -> int:
     traffic, replica = sim.traffic, sim.replica
     while True:
-        if not replica.forming and server.coast(sim, stop, next_interruption(sim)):
+        if traffic.arrived == 0:
+            pass  # an episode begins with its first arrival
+        elif not replica.forming and server.coast(sim, stop, next_interruption(sim)):
             lifecycle.begin_batch(sim, False)
         else:
             may_admit, replica.forming = replica.forming or server.open_batch(sim), True

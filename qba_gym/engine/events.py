@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from qba_gym._compile import Array, Record, array_type, inlined, kernel, record
+from qba_gym._compile import Array, Record, array_type, kernel, record, spliced
 from qba_gym.engine.simulator import Simulator
 from qba_gym.engine.state import Sim
 
@@ -59,7 +59,7 @@ def _gather(sims: Sim, first: int, end: int, started: Array, finished: Array) ->
             finishes += 1
 
 
-@inlined
+@spliced  # it writes records of two types
 def _describe(out: Record, now: float, row: int, index: int, request: Record) -> None:
     out.env, out.id, out.arrival = row, index, request.arrival
     out.wait = (request.start if request.start < now else now) - request.arrival

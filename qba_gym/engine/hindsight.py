@@ -28,8 +28,7 @@ def record(sims: Sim, recording: Array, rows: int) -> tuple[bool, int]:
     traffic, replica = sim.traffic, sim.replica
     status, batch_limit = PAUSED, replica.batches + BATCHES_PER_CALL
     while status != OVER and replica.batches < batch_limit:
-        if rows > 0:
-            status = advance(sim, Stop(batch_limit, rows * STARTS_PER_ROW, False, False))
+        status = advance(sim, Stop(batch_limit, rows * STARTS_PER_ROW, False, False))
         if status in (PAUSED, OVER):
             accrue(sim)
             recording[rows, CLOCK], recording[rows, COST] = replica.clock, traffic.cost

@@ -6,7 +6,6 @@ import numpy as np
 from qba_gym._compile import Array, array_type, kernel
 from qba_gym.engine import server
 from qba_gym.engine.advance import BATCHES_PER_CALL, advance
-from qba_gym.engine.clients import deliver_events
 from qba_gym.engine.lifecycle import expect_next_arrival
 from qba_gym.engine.state import NEVER, NO_REQUEST, PENDING, Sim, Stop, sim_in
 from qba_gym.scheduling import adviser, waiting
@@ -40,8 +39,6 @@ def begin(sims: Sim, row: int, seed: int, clients: int, columns: tuple[Array, ..
     open_queue(sim.queue)
     server.open_server(sim)
     expect_next_arrival(sim)
-    deliver_events(sim)
-    sim.traffic.step_clock = sim.replica.clock
 
 
 @kernel(numba.int64, numba.boolean, numba.int64)

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from qba_gym._compile import Array, Record, by_reference, inlined, record, row_of, spliced
 from qba_gym.scenario.fit import COEFFICIENTS
-from qba_gym.scheduling.state import Queue, queue_in
+from qba_gym.scheduling.state import Queue, queue_row
 
 NEVER = 2**62
 NO_REQUEST = -1
@@ -125,21 +125,14 @@ class Sim(NamedTuple):
 
 @spliced
 def sim_in(sims: Sim, row: int) -> Sim:
+    return by_reference(sim_row(sims, row))
+
+
+@spliced
+def sim_row(sims: Sim, row: int) -> Sim:
     config, prefixes, traffic, requests, order, evictions, replicas, queues, servers = sims
-    queue, server = queue_in(queues, row), by_reference(row_of(servers, row))
-    return by_reference(
-        Sim(
-            config[0],
-            prefixes,
-            traffic[row],
-            requests[row],
-            order[row],
-            evictions[row],
-            replicas[row],
-            queue,
-            server,
-        )
-    )
+    own = traffic[row], requests[row], order[row], evictions[row], replicas[row]
+    return Sim(config[0], prefixes, *own, queue_row(queues, row), row_of(servers, row))
 
 
 @inlined

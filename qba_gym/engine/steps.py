@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from qba_gym._compile import Array, array_type, generic, inlined, kernel
+from qba_gym._compile import Array, array_type, generic, inlined, kernel, repoint
 from qba_gym.engine import server
 from qba_gym.engine.advance import BATCHES_PER_CALL, OVER, PAUSED, UNFINISHED, advance
 from qba_gym.engine.cost import accrue
-from qba_gym.engine.state import NEVER, NO_REQUEST, PENDING, Sim, Stop, is_over, sim_in
+from qba_gym.engine.state import NEVER, NO_REQUEST, PENDING, Sim, Stop, is_over, sim_in, sim_row
 from qba_gym.scheduling import candidates, scale_free, wide
 from qba_gym.scheduling.observation import observe
 from qba_gym.scheduling.queue import switch_paper_rule
@@ -66,9 +66,10 @@ def step_all(
         for part in range(len(choices)):
             if not 0 <= actions[row, part] < choices[part]:
                 return False, 0
-    unusual = 0
+    unusual, sim = 0, sim_in(envs.sims, 0)
     for row in range(len(actions)):
-        action, sim = 0, sim_in(envs.sims, row)
+        repoint(sim, sim_row(envs.sims, row))
+        action = 0
         for part in range(len(choices)):
             action = action * choices[part] + actions[row, part]
         _begin_step(envs.actions, sim, row, action)
@@ -151,9 +152,9 @@ def _set_rule(actions: Settings, sim: Sim, row: int, action: int) -> None:
 
 @_end_of_step.register(Settings)
 def _end_of_hold(actions: Settings, sim: Sim) -> Stop:
-    holds = actions.hold > 0
+    holds = actions.hold > 0 and sim.traffic.arrived > 0
     batches = BATCHES_PER_CALL if holds else 1
-    return Stop(sim.replica.batches + batches, sim.traffic.step_started + actions.hold, holds, False)
+    return Stop(sim.replica.batches + batches, sim.traffic.step_started + actions.hold * holds, holds, False)
 
 
 @_standing_pick.register(Settings)

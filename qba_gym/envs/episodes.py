@@ -78,11 +78,8 @@ class Episodes:
         self._action_shape = (count, len(kind.action_sizes))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: value
-            for name, value in vars(self).items()
-            if name not in ("step_one", "_step_all", "_scale_free")
-        }
+        kernels = ("step_one", "_step_all", "_scale_free")
+        return {name: value for name, value in vars(self).items() if name not in kernels}
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         vars(self).update(stored)
@@ -130,7 +127,7 @@ class Episodes:
         self.resets[row] += 1
         self._first_steps[row] = self._steps
         self._ended.pop(row, None)
-        self.run(row, self.kind.opening, 0, observation)
+        self.run(row, steps.RUN_IN, 0, observation)
         self.unready.remove(row)
         return requests
 

@@ -30,8 +30,6 @@ class Kind(abc.ABC):
     defaults: ClassVar[Mapping[str, Any]] = {}
     has_candidates: ClassVar[bool] = False
     """Whether the observation ends in slots, of which an action picks a filled one."""
-    opening: ClassVar[int] = steps.LOOK
-    """The command that brings a new episode to its first step."""
 
     observation_names: tuple[str, ...]
     context_length: int
@@ -119,7 +117,7 @@ class TuneK(Serving):
 
 class Admission(Kind):
     option_names = ("candidates", "step_on", *Kind.option_names)
-    has_candidates, opening = True, steps.RUN_IN
+    has_candidates = True
     action_names, action_sizes = ("candidate",), (candidates.COUNT,)
     initial = Setting(SHORTEST_PROMPT)  # the ranking from which candidates are read
 

@@ -23,11 +23,7 @@ class Reference:
         self._bind()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: value
-            for name, value in vars(self).items()
-            if name not in ("fork_before", "saving", "_forks")
-        }
+        return vars(self) | dict.fromkeys(("fork_before", "saving"))
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         vars(self).update(stored, _forecasts=np.array(stored["_forecasts"]))
@@ -39,12 +35,10 @@ class Reference:
 
     def _bind(self) -> None:
         simulator = self._simulator
-        self._forks = simulator_for(self.baseline, simulator.scenario, simulator.length, simulator.prefixes)
+        forks = simulator_for(self.baseline, simulator.scenario, simulator.length, simulator.prefixes)
         setting = np.array([setting_of(self.baseline)], SETTING)
         scale = savings.SCALES[simulator.scenario.engine.kv_overflow]
-        arrays = savings.Arrays(
-            simulator.sims, self._forks.sims, setting, self._forecasts, self._picks, scale
-        )
+        arrays = savings.Arrays(simulator.sims, forks.sims, setting, self._forecasts, self._picks, scale)
         self.fork_before, self.saving = (
             functools.partial(function.taking(numba.typeof(arrays)), arrays)
             for function in (savings.fork_before, savings.saving)

@@ -43,14 +43,16 @@ class PlainSpec:
 
 
 def plain_spec(spec: EnvSpec) -> EnvSpec:
-    return dataclasses.replace(spec, kwargs=_plain("", spec.kwargs))
+    return dataclasses.replace(spec, kwargs=plain(spec.kwargs))
 
 
-def _plain(key: str, value: Any) -> Any:
+def plain(value: Any, key: str = "") -> Any:
     if isinstance(value, Mapping):
-        return {name: _plain(name, item) for name, item in value.items()}
-    if key in ("controls", "k_values", "gamma_values") and isinstance(value, list | range | np.ndarray):
-        return [_plain("", item) for item in value]
+        return {name: plain(item, name) for name, item in value.items()}
+    if key in ("controls", "k_values", "gamma_values") and isinstance(
+        value, list | tuple | range | np.ndarray
+    ):
+        return [plain(item) for item in value]
     if isinstance(value, Source):
         return value.scenario
     if isinstance(value, os.PathLike):

@@ -5,7 +5,7 @@ import functools
 import numba
 import numpy as np
 
-from qba_gym._compile import kernel
+from qba_gym._compile import Kernel, kernel
 from qba_gym.scheduling import queue
 from qba_gym.scheduling.fitting import best_with_fit
 from qba_gym.scheduling.state import (
@@ -36,7 +36,8 @@ class OnlineQueue:
         self._allocate = functools.partial(allocate, 1, setting, aging, terms=terms, observed=True)
         self.arrays = self._allocate(capacity=_FIRST_CAPACITY)
         self.arrays_type = numba.typeof(self.arrays)
-        self._kernels = {event: event.taking(self.arrays_type) for event in _EVENTS}
+        events = (each for each in globals().values() if isinstance(each, Kernel))
+        self._kernels = {event: event.taking(self.arrays_type) for event in events}
         self._present = 0
         self._kernels[_open](self.arrays)
 
@@ -152,18 +153,3 @@ def _finish(queues: Queue, handle: int, response_tokens: int) -> None:
 @kernel(numba.int64)
 def _abort(queues: Queue, handle: int) -> None:
     queue.abort(queue_in(queues, 0), handle)
-
-
-_EVENTS = (
-    _open,
-    _arrive,
-    _begin_batch,
-    _peek,
-    _best_with_fit,
-    _overdue,
-    _start,
-    _prompt_done,
-    _evict,
-    _finish,
-    _abort,
-)

@@ -68,12 +68,8 @@ def arrive(
         state.free = queue.entries[handle].younger
     entry = queue.entries[handle]
     entry.id, entry.arrival, entry.prompt, entry.predicted_tokens = id, arrival, prompt, predicted_tokens
-    entry.predicted_class, entry.stage, entry.has_output, entry.cached_tokens = (
-        is_long,
-        WAITING,
-        False,
-        cached,
-    )
+    entry.predicted_class, entry.cached_tokens = is_long, cached
+    entry.stage, entry.has_output = WAITING, False
 
     state.now = max(state.now, arrival)
     _count_arrival(queue, entry)

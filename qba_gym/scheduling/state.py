@@ -168,10 +168,14 @@ def allocate(
 
 @spliced
 def queue_in(queues: Queue, row: int) -> Queue:
+    return by_reference(queue_row(queues, row))
+
+
+@spliced
+def queue_row(queues: Queue, row: int) -> Queue:
     states, entries, matches, nodes, arrivals, waits, advisers = queues
-    rings = arrivals[row], waits[row]
-    return by_reference(
-        Queue(states[row], entries[:, row], matches[row], nodes[:, row], *rings, advisers[:, row])
+    return Queue(
+        states[row], entries[:, row], matches[row], nodes[:, row], arrivals[row], waits[row], advisers[:, row]
     )
 
 

@@ -12,8 +12,7 @@ from qba_gym.scheduling.status import Status
 from qba_gym.vllm.choosers import chooser_for
 from qba_gym.vllm.clock import SteadyClock
 from qba_gym.vllm.hints import Predictor
-from qba_gym.vllm.log import log
-from qba_gym.vllm.plan import Plan
+from qba_gym.vllm.plan import Plan, log
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

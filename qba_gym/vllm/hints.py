@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from qba_gym.vllm.log import log
-from qba_gym.vllm.plan import Options
+from qba_gym.vllm.plan import Options, log
 
 _MOST_TOKENS = 1_000_000
 _SOURCES = {

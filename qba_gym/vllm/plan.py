@@ -1,5 +1,6 @@
 """The plug-in's settings, and the policy that they name."""
 
+import logging
 import pkgutil
 import re
 from collections.abc import Mapping
@@ -13,7 +14,8 @@ from qba_gym.baselines import FCFS, HRRN, QBA, Deadline, Priority, names
 from qba_gym.baselines.base import Baseline
 from qba_gym.policies.agent import Agent, Policy
 from qba_gym.scenario import OrNone
-from qba_gym.vllm.log import log
+
+log = logging.getLogger("vllm.qba_gym")  # under vLLM's own, so that the server's log shows it
 
 SECTION = "qba_gym"
 AGING_WINDOW, MAX_WAIT, LONG_TOKENS = 5000, 60.0, 400.0

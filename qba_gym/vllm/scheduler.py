@@ -7,8 +7,7 @@ from typing import Any
 
 from qba_gym._checks import InputError, MissingExtraError
 from qba_gym.vllm.follower import Follower
-from qba_gym.vllm.log import log
-from qba_gym.vllm.plan import plan_from
+from qba_gym.vllm.plan import log, plan_from
 
 _REMEDY = "install vLLM 0.35, against which qba-gym is tested, or leave out --scheduler-cls"
 

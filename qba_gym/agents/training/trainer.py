@@ -18,7 +18,6 @@ from qba_gym._checks import InputError
 from qba_gym._files import PathLike, as_path, check_new, read_json
 from qba_gym._progress import progress_bar
 from qba_gym.agents import store
-from qba_gym.agents.terms import shared_terms
 from qba_gym.agents.training import run_folder
 from qba_gym.agents.training.first_policy import first_policy
 from qba_gym.agents.training.hindsight_env import HindsightVecEnv, ScaledRolloutBuffer
@@ -130,7 +129,7 @@ class _Trainer(BaseCallback):
             "actor_layers": ppo.actor_layers,
             **({} if recipe.mix else {"scenario": as_plain_data(sources[0].scenario)}),
             "long_tokens": sources[0].typical_cutoff(),
-            "terms": shared_terms([source.scenario for source in given]),
+            "terms": store.shared_terms([source.scenario for source in given]),
             "seed": recipe.seed,
         }
         self.validator = Validator(recipe, sources, rules, kind)
