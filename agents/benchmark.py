@@ -24,6 +24,18 @@ from qba_gym.tasks.score_table import BESIDE_COST, markdown
 
 HERE = Path(__file__).parent
 TIMED_TASKS = ["paper-hard", "chat", "long-context"]
+# An RTX 5070 Ti, in the knee timing that all of the benchmark's first edition has.
+UNSEEN_SERVER = {
+    **{
+        "server": "vllm",
+        "token_budget": 2048,
+        "max_running": 256,
+        "base_time": 0.002022,
+        "knee_tokens": 223.5,
+    },
+    **{"time_per_token": 5.477e-6, "time_per_kv_token": 5.716e-8, "lone_token_time": 2.976e-6},
+    "request_overhead": 0.006125,
+}
 K_VALUES = [*range(1, 15), 20, 30, 100, 1000]
 
 
@@ -33,14 +45,20 @@ def runs(recipe):
 
 def held_out(lengths):
     """A server that no agent was trained on, under two shapes of traffic that none has seen."""
-    papers = {"trace": lengths, "parts": (0.3, 0.2, 0.5), "requests": 500, "rate": 25, "long_tokens": 400}
+    papers = {
+        "trace": lengths,
+        "max_tokens": None,
+        "parts": (0.3, 0.2, 0.5),
+        "requests": 500,
+        "rate": 25,
+        "long_tokens": 400,
+    }
     bursts = {"requests": 300, "rate": 18, "arrival_cv2": 4, "drift": 0.3, "max_tokens": 4096}
     return {
         name: resolve(
-            "vllm-rtx5070ti-qwen25-05b",
             workload=workload,
             predictor={"log_error": 0.5},
-            engine={"kv_capacity": kv_capacity, "fit": None},
+            engine=UNSEEN_SERVER | {"kv_capacity": kv_capacity},
             objective={"measure": "ttft"},
         )
         for name, workload, kv_capacity in (("summaries", papers, 200_000), ("bursts", bursts, 20_000))

@@ -4,6 +4,7 @@ from . import baselines as baselines
 from . import envs as envs
 from . import scenario as scenario
 from . import surrogate as surrogate
+from .calibration.estimating import estimate as estimate
 from .calibration.measured_run import calibrate as calibrate
 from .evaluation.capacity import capacity as capacity
 from .evaluation.comparison import compare as compare

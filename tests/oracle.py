@@ -44,6 +44,15 @@ def jitter_normal(seed, batch):
     return math.sqrt(-2 * math.log(1 - uniform(2 * batch))) * math.cos(2 * math.pi * uniform(2 * batch + 1))
 
 
+def step_time(engine, tokens, kv, pairs):
+    if engine.timing == "roofline":
+        time = (engine.base_time**1.5 + (engine.time_per_token * tokens) ** 1.5) ** (2 / 3)
+    else:
+        time = engine.base_time + engine.time_per_token * max(0, tokens - engine.knee_tokens)
+    time += engine.lone_token_time if tokens == 1 else 0
+    return time + engine.time_per_kv_token * kv + engine.time_per_pair * pairs
+
+
 @dataclass
 class Picker:
     """A rule under which `choose()` names each next request, as an agent of QBAAdmission-v0 does."""
@@ -95,7 +104,7 @@ class Oracle:
         )
         order = iter(order)
 
-        self.kv_at_opening = kv
+        self.kv_at_opening, self.pairs = kv, 0
         self.budget = engine.token_budget - charged
         self.planned = kv + (decode if self.preempts else charged)
         while not gated and self.budget > 0 and not (self.preempts and len(self.running) >= self.limit):
@@ -168,6 +177,7 @@ class Oracle:
         if request.evicted_at is not None:
             request.time_evicted += self.clock - request.evicted_at
             request.evicted_at = None
+        self.pairs += chunk * (request.prefilled + chunk / 2)
         request.prefilled += chunk
         request.kv += chunk
         if is_last:
@@ -188,9 +198,7 @@ class Oracle:
 
     def _batch_time(self, tokens, decoding, kv):
         engine = self.engine
-        time = engine.base_time + engine.time_per_token * max(0, tokens - engine.knee_tokens)
-        time += engine.lone_token_time if tokens == 1 else 0
-        time = (time + engine.time_per_kv_token * kv) * (1 + engine.concurrency_slowdown * decoding)
+        time = step_time(engine, tokens, kv, self.pairs) * (1 + engine.concurrency_slowdown * decoding)
         return (
             time * max(0.7, 1 + engine.jitter * jitter_normal(self.seed, self.batches))
             if engine.jitter

@@ -49,7 +49,9 @@ PREDICTOR = {"predictor": {"log_error": 0.5}}
 def answer_to(case):
     name, scenario = case.split("/")
     if scenario == "random":
-        cases = [make(seed) for seed in range(6) for make in (random_scenario, random_vllm_scenario)]
+        cases = [
+            make(seed, is_knee=True) for seed in range(6) for make in (random_scenario, random_vllm_scenario)
+        ]
         runs = [run_of(name, each | {"objective": {"slo": {"ttft": 0.3}}}) for each in cases]
         return {"times": np.concatenate([run["times"] for run in runs])}
     return play_of(*PLAYS[name], SCENARIOS[scenario]) if name in PLAYS else run_of(name, SCENARIOS[scenario])

@@ -4,8 +4,13 @@ import numpy as np
 import pandas as pd
 from hypothesis import strategies as st
 
+LLAMA_8B = {
+    **{"model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14_336},
+    **{"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128_256},
+}
 
-def random_scenario(seed, kv_overflow=None, most_requests=60):
+
+def random_scenario(seed, kv_overflow=None, most_requests=60, is_knee=False):
     """Tight caches, tiny budgets, ties and idle gaps. Every request can fit."""
     rng = np.random.default_rng(seed)
     count, block = int(rng.integers(1, most_requests + 1)), int(rng.choice([1, 2, 3, 8]))
@@ -36,14 +41,19 @@ def random_scenario(seed, kv_overflow=None, most_requests=60):
         "jitter": float(rng.choice([0, 0, 0.3])),
     }
     objective = {"tail_power": int(rng.integers(2, 5))}
-    return {"workload": {"trace": trace}, "engine": engine | _small_delays(rng), "objective": objective}
+    engine |= _small_delays(rng) | ({} if is_knee else _any_timing(rng))
+    return {"workload": {"trace": trace}, "engine": engine, "objective": objective}
 
 
 def _small_delays(rng):
     return {name: float(rng.choice([0, 0, 0.00713])) for name in ("request_overhead", "lone_token_time")}
 
 
-def random_vllm_scenario(seed, most_requests=40):
+def _any_timing(rng):
+    return {"timing": str(rng.choice(["knee", "roofline"])), "time_per_pair": float(rng.choice([0, 3.1e-7]))}
+
+
+def random_vllm_scenario(seed, most_requests=40, is_knee=False):
     """Tiny pools, and prompts that repeat, share a system prompt or carry on an earlier one."""
     rng = np.random.default_rng(seed)
     count, scale = int(rng.integers(2, most_requests + 1)), int(rng.choice([8, 30, 100]))
@@ -80,7 +90,8 @@ def random_vllm_scenario(seed, most_requests=40):
     workload = {"timeout": float(rng.choice([0.11, 0.53, 2.1])) if rng.random() < 0.4 else None}
     if caches:
         trace, workload["hash_tokens"] = trace.assign(hash_ids=hash_ids), hash_tokens
-    return {"workload": {"trace": trace, **workload}, "engine": engine | _small_delays(rng)}
+    engine |= _small_delays(rng) | ({} if is_knee else _any_timing(rng))
+    return {"workload": {"trace": trace, **workload}, "engine": engine}
 
 
 def scenarios(**options):

@@ -12,9 +12,9 @@ from conftest import ROOT
 import qba_gym
 from qba_gym.baselines import FCFS, HRRN, Deadline, LeastWork, OracleSJF, Priority
 from qba_gym.scenario import resolve
+from qba_gym.supply.source import Source
 from qba_gym.sweeps.fingerprint import fingerprint_of
 from qba_gym.tasks import bars, score_table
-from qba_gym.workloads.source import Source
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*seeds repeat the same")
 

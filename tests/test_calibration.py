@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 
 import qba_gym
-from qba_gym.baselines import FCFS
+from qba_gym.baselines import FCFS, HRRN
 from qba_gym.calibration import fitting
-from qba_gym.calibration.logs import read_log
+from qba_gym.calibration.logs import read_logs, with_settings
 from qba_gym.engine.reach import OutsideFitWarning
 from qba_gym.scenario import resolve
 from qba_gym.workloads.traces.reading import Options
@@ -18,8 +18,9 @@ from qba_gym.workloads.traces.reading import Options
 pytestmark = pytest.mark.filterwarnings("ignore:th.* cannot determine", "ignore:the fit is poor")
 
 LIMITS = {"token_budget": 2048, "max_running": 256}
-TRUTH = {"base_time": 0.012, "time_per_token": 8e-5, "knee_tokens": 120, "time_per_kv_token": 2e-7}
+TRUTH = {"base_time": 0.012, "time_per_token": 8e-5, "time_per_kv_token": 2e-7, "timing": "roofline"}
 SERVER = {"server": "vllm", "kv_capacity": 100_000, "request_overhead": 0.015, **LIMITS, **TRUTH}
+AS_MADE = {"timing": "knee"}  # the simulated logs in faults/
 PRESET = "vllm-rtx4090-llama31-8b"
 
 
@@ -36,6 +37,10 @@ def log_of(count, **workload):
     }
     trace = pd.DataFrame({"arrival": random.exponential(1, count).cumsum(), **lengths})
     return qba_gym.simulate(FCFS(), engine=SERVER, workload={"trace": trace, **workload}).requests
+
+
+def clients_of(log, given=None):
+    return with_settings([read_logs(log, Options(None, None, None, None))], {"concurrency": given})[0].clients
 
 
 def assert_within(errors, ttft, tpot, latency):
@@ -60,14 +65,14 @@ def test_closed_loops_that_do_not_say_so_predict_two_others(shared):
 
 
 def test_an_overhead_is_not_charged_to_the_tokens(shared):
-    fit = qba_gym.calibrate(shared / "faults/open_loop_20ms_overhead.csv", **LIMITS)
+    fit = qba_gym.calibrate(shared / "faults/open_loop_20ms_overhead.csv", engine=AS_MADE, **LIMITS)
     assert (fit.engine.time_per_kv_token, fit.engine.request_overhead) == pytest.approx(
         (2.4e-7, 0.02), rel=0.05
     )
 
 
 def test_a_cold_first_request_is_left_out(shared):
-    fit = qba_gym.calibrate(shared / "faults/open_loop_cold_first_request.csv", **LIMITS)
+    fit = qba_gym.calibrate(shared / "faults/open_loop_cold_first_request.csv", engine=AS_MADE, **LIMITS)
     assert max(map(abs, fit.errors.values())) < 0.05
 
 
@@ -83,14 +88,14 @@ def test_a_cold_first_request_is_left_out(shared):
     ],
 )
 def test_a_closed_loop_is_read_from_the_times_unless_it_is_given(workload, given, clients):
-    assert read_log(log_of(60, **workload), Options(None, None, None, None), given).clients == clients
+    assert clients_of(log_of(60, **workload), given) == clients
 
 
 @pytest.mark.parametrize("clients", [1, 6])
 def test_a_closed_loop_is_recognised_when_finishes_are_stamped_late(clients):
     log = log_of(60, concurrency=clients)
     late = log.assign(finish=log["finish"] + 0.001)
-    assert read_log(late, Options(None, None, None, None), None).clients == clients
+    assert clients_of(late) == clients
 
 
 def test_the_command_fits_several_logs_checks_another_and_saves_what_it_covered(cli, short_search):
@@ -143,18 +148,34 @@ def test_a_preset_says_that_its_cache_is_assumed_until_one_is_given(name):
 
 
 @pytest.mark.filterwarnings("ignore::qba_gym.engine.reach.OutsideFitWarning")
-def test_a_capacity_carries_the_fits_uncertainty():
+@pytest.mark.parametrize("is_stored_by_release", [False, True])
+def test_a_capacity_carries_the_fits_uncertainty(is_stored_by_release):
     def capacity(fit):
         settings = {
-            "workload": {"requests": 150},
-            "objective": {"slo": {"tpot": 0.03}},
+            "workload": {"requests": 1000, "max_tokens": 600},
+            "objective": {"slo": {"ttft": 3}},
             "engine": {"fit": fit},
         }
         return qba_gym.capacity(FCFS(), seeds=range(4), scenario=PRESET, **settings)
 
-    doubt = dict(resolve(PRESET).engine.fit, alternatives={"base_time": (0.012, 0.022)})
-    certain, doubtful = capacity(None), capacity(doubt)
+    fit = resolve(PRESET).engine.fit
+    if is_stored_by_release:
+        fit = dict(fit, rivals=(), alternatives={"base_time": (0.008, 0.03)})
+    certain, doubtful = capacity(None), capacity(fit)
     assert doubtful.rate == certain.rate
-    assert doubtful.low < 0.9 * certain.low
-    assert doubtful.high > 1.1 * certain.high
+    assert doubtful.low < 0.98 * certain.low < certain.high < doubtful.high / 1.02
     assert (certain.interval_covers, doubtful.interval_covers) == (("traffic",), ("traffic", "calibration"))
+
+
+@pytest.mark.filterwarnings("ignore::qba_gym.engine.reach.OutsideFitWarning")
+def test_a_budget_that_was_not_measured_widens_the_interval_but_not_that_of_a_gain():
+    def capacity(*measured):
+        fit = {"token_budget": 8192, "smaller_budgets": measured, "rivals": [TRUTH | {"time_per_pair": 0}]}
+        settings = {"workload": {"requests": 5000}, "objective": {"slo": {"ttft": 1}}}
+        return qba_gym.capacity(
+            HRRN(), seeds=range(3), against=FCFS(), engine=SERVER | {"fit": fit}, **settings
+        )
+
+    near, exact = capacity(256), capacity(256, 2048)
+    assert near.low < 0.95 * exact.low < exact.high < near.high / 1.05
+    assert (near.gain_low, near.gain_high) == (exact.gain_low, exact.gain_high)

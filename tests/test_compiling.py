@@ -125,7 +125,7 @@ def test_an_edit_elsewhere_compiles_nothing_and_outdated_entries_go(package, own
     for name in (
         "engine/simulator.py",
         "engine/view.py",
-        "workloads/source.py",
+        "supply/source.py",
         "envs/base.py",
         "_checks.py",
     ):

@@ -1,5 +1,6 @@
 """Every `python` and `sh` sample in the manual runs, and every link leads somewhere."""
 
+import json
 import re
 import shlex
 import shutil
@@ -7,6 +8,7 @@ import tomllib
 
 import pytest
 from conftest import ROOT
+from scenarios import LLAMA_8B
 
 from qba_gym.engine.metrics import METRICS
 from qba_gym.scenario import SECTIONS, preset_names, resolve
@@ -23,6 +25,7 @@ SAMPLE = re.compile(r"^```(python|sh|toml)\n(.*?)^```", re.MULTILINE | re.DOTALL
 def test_samples_run(page, cli, shared, azure, downloaded, tmp_path):
     shutil.copy(azure, tmp_path / "traffic.csv")
     shutil.copy(shared / "vllm-runs/rtx4090_llama31_8b.jsonl", tmp_path / "run.jsonl")
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
     namespace = {}
     for language, code in SAMPLE.findall(page.read_text()):
         if language == "python":

@@ -5,7 +5,7 @@ import sys
 
 PUBLIC = [
     *("Agent", "TraceError", "agents", "bar", "baselines", "calibrate", "capacity", "compare", "envs"),
-    *("evaluate", "load_trace", "plot_comparison", "recommend", "scenario", "score", "simulate"),
+    *("estimate", "evaluate", "load_trace", "plot_comparison", "recommend", "scenario", "score", "simulate"),
     *("surrogate", "sweep", "tune"),
 ]
 

@@ -11,9 +11,9 @@ from qba_gym.baselines import QBA, Priority
 from qba_gym.baselines.names import BASELINES
 from qba_gym.envs import BoxAction, FlatAction
 from qba_gym.scenario import Engine, resolve
+from qba_gym.supply.source import Source
 from qba_gym.sweeps import fingerprint
 from qba_gym.sweeps.fingerprint import fingerprint_of
-from qba_gym.workloads.source import Source
 
 # Recorded with release 0.1.0. Never record them again.
 RELEASED = {

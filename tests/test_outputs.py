@@ -15,7 +15,7 @@ QUICK = ["--requests", "50", "--seeds", "1,2"]
 @pytest.fixture
 def rival(monkeypatch, tmp_path):
     """Another process, which takes a name while the first episode runs."""
-    from qba_gym.workloads.source import Source
+    from qba_gym.supply.source import Source
 
     def take(name):
         def draw(self, seed, draw=Source.draw):

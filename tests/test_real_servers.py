@@ -15,7 +15,9 @@ from qba_gym.scenario import resolve
 
 TINY_CACHE = {"kv_overflow": "preempt", "kv_capacity": 100, "kv_safety": 1.0, "decode_block": 1}
 LIMITS = {"token_budget": 512, "max_running": 24, "kv_capacity": 9000}
-KNOWN = {"base_time": 0.011, "time_per_token": 1.3e-4, "time_per_kv_token": 6e-7, "knee_tokens": 90}
+KNOWN = {"base_time": 0.011, "time_per_token": 1.3e-4, "time_per_kv_token": 6e-7}
+KNOWN["time_per_pair"] = KNOWN["time_per_token"] / 25_000
+SERVER = TINY_CACHE | LIMITS | KNOWN | {"timing": "roofline"}
 
 
 @pytest.mark.parametrize("lengths", [(101, 1), (60, 41)], ids=["prompt", "prompt and response"])
@@ -95,7 +97,7 @@ def test_calibration_predicts_the_left_out_half_of_real_runs(shared, name, limit
 def simulated_log(monkeypatch):
     monkeypatch.setattr(fitting, "_MAX_EVALUATIONS", 20_000)
     workload = {"requests": 120, "rate": 1.2, "arrival_cv2": 4}
-    return qba_gym.simulate(FCFS(), workload=workload, engine=TINY_CACHE | LIMITS | KNOWN).requests
+    return qba_gym.simulate(FCFS(), workload=workload, engine=SERVER).requests
 
 
 @pytest.mark.filterwarnings("error")
@@ -157,7 +159,7 @@ def test_identical_lone_requests_determine_nothing(monkeypatch):
     log = qba_gym.simulate(
         FCFS(),
         workload=trace_of(*[(10 * index, 50, 20) for index in range(30)]),
-        engine=TINY_CACHE | LIMITS | KNOWN,
+        engine=SERVER,
     )
     with pytest.warns(UserWarning, match="cannot determine.*time_per_token"):
         qba_gym.calibrate(log.requests, **LIMITS)

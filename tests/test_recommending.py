@@ -15,8 +15,8 @@ from qba_gym.baselines import FCFS, HRRN, QBA, Deadline, Priority, ShortestPromp
 from qba_gym.evaluation.capacity import searches
 from qba_gym.recommendation.traffic import parts_of
 from qba_gym.scenario import resolve
+from qba_gym.supply.source import Source
 from qba_gym.vllm.plan import plan_from
-from qba_gym.workloads.source import Source
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -184,7 +184,7 @@ def test_bad_input_is_refused(policies, settings, message):
 def test_capacity_names_the_limit_that_binds(limits, timeout, binding):
     found = qba_gym.capacity(FCFS(), **keywords(objective={"slo": limits}, requests=400, timeout=timeout))
     assert found.binding == binding
-    assert found.timed_out == pytest.approx(0.1 * bool(timeout), abs=0.01)
+    assert found.timed_out == pytest.approx(0.09 * bool(timeout), abs=0.01)
 
 
 def test_a_paired_gain_has_the_interval_that_leaving_out_each_workload_gives():
@@ -243,3 +243,33 @@ def test_a_relative_interval_stops_at_minus_100_percent():
 def test_a_class_is_no_priority_function():
     with pytest.raises(ValueError, match="is a class"):
         plan_from({"qba_gym": {"policy": "qba_gym.baselines:HRRN"}})
+
+
+def test_the_4090_is_promised_only_what_its_card_can_do(shared):
+    """Its measured step times give 1.63 requests a second."""
+    settings = {"trace": shared / "traces/azure2023_code.csv"}, {"slo": {"ttft": 5, "tpot": 0.1}}
+    advice = qba_gym.recommend(
+        "deadline:urgency=2", scenario="vllm-rtx4090-llama31-8b", workload=settings[0], objective=settings[1]
+    )
+    found = advice.best.capacity
+    assert found.rate == pytest.approx(1.63, rel=0.25)
+    assert found.low < 1.63 < found.high
+    assert "--max-num-seqs 256" in advice.flags
+    assert advice.benchmark in str(advice)
+    words = " ".join(str(advice).split())
+    assert words.index("FCFS at its best token budget") < words.index("the current settings")
+
+
+def test_an_unmeasured_budget_is_not_advised_if_it_loses_under_one_good_fit():
+    fixed = {"timing": "roofline", "time_per_token": 1e-4, "time_per_kv_token": 0, "time_per_pair": 0}
+    settings = keywords(traffic(1200), {"slo": {"ttft": 4, "tpot": 0.1}})
+
+    def advice_if(*base_times):
+        fit = {"token_budget": 8192, "rivals": [fixed | {"base_time": time} for time in base_times]}
+        server = resolve(engine=ENGINE | fixed | {"token_budget": 8192, "fit": fit})
+        return qba_gym.recommend("fcfs", scenario=server, **settings | {"engine": {}})
+
+    assert advice_if(0.015, 0.025).best.token_budget < 8192
+    unsure = advice_if(0.015, 0.085)
+    assert unsure.best is unsure.current
+    assert f"budget{unsure.to_measure.token_budget}.json" in unsure.benchmark

@@ -11,7 +11,7 @@ from qba_gym.baselines import AA, FCFS, QBA, Priority
 from qba_gym.envs import FlatAction
 from qba_gym.evaluation.playing import measure_all
 from qba_gym.scenario import resolve
-from qba_gym.workloads.source import Source
+from qba_gym.supply.source import Source
 
 SMALL = {"workload": {"requests": 100}}
 GRID = {"workload.rate": [40, 80], "policy.k": [1, 9]}

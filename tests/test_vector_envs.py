@@ -11,7 +11,7 @@ import qba_gym
 from qba_gym.baselines import HRRN, PSF, QBA
 from qba_gym.engine.simulator import Simulator
 from qba_gym.envs.episodes import Episodes
-from qba_gym.workloads.source import Source
+from qba_gym.supply.source import Source
 
 IDS = SERVING, ADMISSION, TUNE_K = "QBAServing-v0", "QBAAdmission-v0", "QBATuneK-v0"
 TINY = {"workload": {"requests": 12, "rate": 200, "max_tokens": 60}}

@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import vllm
+from oracle import step_time
 from vllm import config
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import sha256
@@ -168,17 +169,16 @@ class RealServer:
         engine, output = self.engine, self.scheduler.schedule()
         self.preemptions += len(output.preempted_req_ids or ())
         self.busy_until = max(self.clock, self.busy_until)
-        sampled, context = [], 0
+        sampled, context, pairs = [], 0, 0
         for name, chunk in output.num_scheduled_tokens.items():
             request = self.scheduler.requests[name]
             before = request.num_computed_tokens - chunk
-            context += before + (chunk == 1 and before >= request.num_prompt_tokens)
+            decodes = chunk == 1 and before >= request.num_prompt_tokens
+            context, pairs = context + before + decodes, pairs + chunk * (before + chunk / 2) * (not decodes)
             sampled.append([] if request.is_prefill_chunk else [10**9 + int(name)])  # in no prompt
             self.times[int(name), 0] = np.fmin(self.times[int(name), 0], self.busy_until)
         if tokens := output.total_num_scheduled_tokens:
-            prefill = engine.time_per_token * max(0, tokens - engine.knee_tokens)
-            prefill += engine.lone_token_time * (tokens == 1)
-            self.busy_until += engine.base_time + prefill + engine.time_per_kv_token * context
+            self.busy_until += step_time(engine, tokens, context, pairs)
         names = list(output.num_scheduled_tokens)
         result = ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled)
         self.flight.append((self.busy_until, output, result))

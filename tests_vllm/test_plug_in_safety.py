@@ -21,8 +21,8 @@ import qba_gym
 import qba_gym.vllm
 from qba_gym.baselines import FCFS
 from qba_gym.scenario import Engine, resolve
+from qba_gym.supply.source import Source
 from qba_gym.vllm.plan import log, policy_named
-from qba_gym.workloads.source import Source
 
 ENGINE = {"server": "vllm", "max_running": 1, "kv_capacity": 1024, "base_time": 0.01, "time_per_token": 0}
 # One request is served at a time, and each of these takes about a tenth of a second.

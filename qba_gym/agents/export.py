@@ -23,7 +23,7 @@ from qba_gym.policies.actors import ACTIVATIONS, StockActor
 from qba_gym.policies.agent import Agent
 from qba_gym.policies.normalizer import Normalizer
 from qba_gym.scenario import KEYWORDS, Scenario, as_plain_data, resolve
-from qba_gym.workloads.source import Source
+from qba_gym.supply.source import Source
 
 _OTHERWISE = "keep it with model.save, and evaluate it with qba_gym.Agent(model, ...)"
 

@@ -19,7 +19,7 @@ from qba_gym.envs.kinds import SERVING, TUNE_K, kind_of
 from qba_gym.policies.actors import GreedyActor, StockActor
 from qba_gym.policies.agent import Agent, Policy
 from qba_gym.scenario import Scenario, limits_of, resolve
-from qba_gym.workloads.source import Source
+from qba_gym.supply.source import Source
 
 FORMAT_VERSION = 2
 SHIPPED = Path(__file__).with_name("shipped")

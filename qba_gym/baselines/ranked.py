@@ -52,17 +52,25 @@ class Deadline(Baseline):
     """The shortest prompt that can still meet the SLO's `ttft` first, and the others last, oldest first.
 
     A request can meet it while its wait and the time for its prompt in full batches are within `share` of the
-    limit. Once it has under 30% of the limit to spare, its prompt counts as `urgency` times shorter. Late
-    requests can starve, so use this with `engine.max_wait` or `workload.timeout`.
+    limit. Once it has under 30% of the limit to spare, its prompt counts as `urgency` times shorter. A
+    prompt leaves out `cache_weight` of the tokens that were in the prefix cache when the request arrived.
+    Late requests can starve, so use this with `engine.max_wait` or `workload.timeout`.
     """
 
     share: float = 1.0
     urgency: float = 1.0
+    cache_weight: float = 0.0
     _rule = rules.DEADLINE
 
     def __post_init__(self) -> None:
         real_number("share", self.share, 1e-6, 1e6)
         real_number("urgency", self.urgency, 1e-6, 1e6)
+        real_number("cache_weight", self.cache_weight, 0, 1)
+
+    def __repr__(self) -> str:
+        """This names it in tables and unfinished sweeps, so a later setting shows only when it is used."""
+        later = f", cache_weight={self.cache_weight!r}" if self.cache_weight else ""
+        return f"{type(self).__qualname__}(share={self.share!r}, urgency={self.urgency!r}{later})"
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Fitting the engine's batch times to a measured server."""
+"""A real server's batch times: fitted to its logs, or estimated from its specification."""

@@ -1,14 +1,14 @@
 """The search for the coefficients under which a simulation replays the measured logs."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy import optimize
 
 from qba_gym.calibration.logs import Log
-from qba_gym.calibration.problem import Problem
+from qba_gym.calibration.problem import Premises, Problem
 from qba_gym.scenario import Engine
 
 # The search is bounded by work, not by the clock, so that it gives the same answer on every machine.
@@ -19,8 +19,10 @@ _STEP_WIDTHS = (0.03, 0.01, 1e-3, 1e-4, 1e-7)
 # by this share, and so does an overhead of 0.1 s.
 _PENALTIES = {"lone_token_time": 0.2, "time_per_kv_token": 0.3, "time_per_token": 0.5}
 _OVERHEAD_PENALTY = 0.1
+# On a known GPU, the server nearest to its peaks wins instead. The less a time varies between GPUs, the more
+# it weighs.
+_PEAK_PENALTIES = {"base_time": 1.8, "time_per_token": 0.7, "time_per_kv_token": 0.17}
 _MARGIN = 1.2  # by which synchronous scheduling, or a shared prefix, must cut the error
-_OUTLIER = 0.2  # a residual beyond this counts in proportion, and not by its square
 
 
 class Solution(NamedTuple):
@@ -28,49 +30,53 @@ class Solution(NamedTuple):
     point: np.ndarray
     logs: Sequence[Log]  # without their cold starts
     error: float
-    promising: Sequence[int]  # the quarters in which the global search did best
+    by_quarter: Mapping[int, np.ndarray]  # what the global search found in each, the best first
 
     @property
     def engine(self) -> Engine:
-        return self.problem.engine.model_copy(update=self.problem.coefficients(self.point))
+        return self.problem.premises.engine.model_copy(update=self.problem.coefficients(self.point))
 
 
-def solve(engine: Engine, logs: Sequence[Log], known: Collection[str]) -> Solution:
+def solve(premises: Premises, logs: Sequence[Log]) -> Solution:
     """Logs say neither whether scheduling was async nor whether prompts began alike, so both are tried."""
-    best = _solve_one(engine, logs, known, 0, range(_QUARTERS))
-    quarters = best.promising
-    if "async_scheduling" not in known:
-        synchronous = engine.model_copy(update={"async_scheduling": False})
-        best = _clearly_better(_solve_one(synchronous, logs, known, 0, quarters), best)
+    best, engine = _solve_one(premises, logs, range(_QUARTERS)), premises.engine
+    found, quarters = best.by_quarter, [*best.by_quarter][:2]
+    if "async_scheduling" not in premises.known:
+        synchronous = premises._replace(engine=engine.model_copy(update={"async_scheduling": False}))
+        best = _clearly_better(_solve_one(synchronous, logs, quarters), best)
     # Which requests are evicted turns on the last few blocks, and a shared first block frees one for each.
-    if engine.prefix_caching and any(replay.totals.preemptions for replay in best.problem.replays):
-        sharing = _solve_one(best.problem.engine, logs, known, engine.block_size or 0, quarters)
-        best = _clearly_better(sharing, best)
-    return best
+    is_evicting = any(replay.totals.preemptions for replay in best.problem.replays)
+    if engine.prefix_caching and is_evicting and "shared_prefix" not in premises.known:
+        sharing = best.problem.premises._replace(shared_prefix=engine.block_size or 0)
+        best = _clearly_better(_solve_one(sharing, logs, quarters), best)
+    return best._replace(by_quarter={**found, **best.by_quarter})
+
+
+def evaluations_for(problem: Problem) -> int:
+    """Those of one search."""
+    return int(min(_WORK / problem.work(), _MAX_EVALUATIONS)) // 3
 
 
 def _clearly_better(rival: Solution, usual: Solution) -> Solution:
     return rival if rival.error * _MARGIN < usual.error else usual
 
 
-def _solve_one(
-    engine: Engine, logs: Sequence[Log], known: Collection[str], shared_prefix: int, quarters: Sequence[int]
-) -> Solution:
+def _solve_one(premises: Premises, logs: Sequence[Log], quarters: Sequence[int]) -> Solution:
     """Scheduling makes the error jump about, so a global search comes first, and then a polish."""
-    problem = Problem(engine, logs, known, shared_prefix)
-    evaluations = int(min(_WORK / problem.work(), _MAX_EVALUATIONS)) // 3
+    problem = Problem(premises, logs)
+    evaluations = evaluations_for(problem)
     searches = {part: _evolve(problem, _box(problem, part), evaluations // 6, "halton") for part in quarters}
-    promising = sorted(searches, key=lambda part: searches[part].fun)[:2]
-    rough = searches[promising[0]]
+    found = {part: searches[part].x for part in sorted(searches, key=lambda part: searches[part].fun)}
+    rough = searches[next(iter(found))]
     coefficients = problem.coefficients(rough.x)
     logs = [log.warmed(replay.times(coefficients)) for log, replay in zip(logs, problem.replays, strict=True)]
 
-    problem = Problem(engine, logs, known, shared_prefix)
+    problem = Problem(premises, logs)
     start = _evolve(problem, [(0, 1)] * len(problem.names), evaluations // 4, rough.population).x
     steps = max(evaluations // 12 // (len(start) + 2), 4 * len(_STEP_WIDTHS))
-    visited = _refine(problem.residuals, start, steps)
+    visited = refine(problem.residuals, start, steps)
     errors = [_error(problem, point) for point in visited]
-    return Solution(problem, visited[np.argmin(errors)], logs, min(errors), promising)
+    return Solution(problem, visited[np.argmin(errors)], logs, min(errors), found)
 
 
 def _box(problem: Problem, quarter: int) -> list[tuple[float, float]]:
@@ -99,15 +105,19 @@ def _evolve(
 
 
 def _error(problem: Problem, point: np.ndarray) -> float:
-    losses = 2 * _OUTLIER**2 * (np.hypot(1, problem.residuals(point) / _OUTLIER) - 1)
-    penalty = sum(
-        _PENALTIES.get(name, 0) * share**2 for name, share in zip(problem.names, point, strict=True)
+    coefficients = problem.coefficients(point)
+    penalties = {
+        name: _PENALTIES.get(name, 0) * share**2 for name, share in zip(problem.names, point, strict=True)
+    }
+    for name in _PEAK_PENALTIES.keys() & penalties.keys() & problem.floors.keys():
+        penalties[name] = _PEAK_PENALTIES[name] * math.log(coefficients[name] / problem.floors[name]) ** 2
+    penalty = (
+        sum(penalties.values()) + _OVERHEAD_PENALTY * (coefficients.get("request_overhead", 0) / 0.1) ** 2
     )
-    penalty += _OVERHEAD_PENALTY * (problem.coefficients(point).get("request_overhead", 0) / 0.1) ** 2
-    return math.sqrt(losses.mean()) * (1 + penalty)
+    return problem.misfit(point) * (1 + penalty)
 
 
-def _refine(residuals: Callable[[np.ndarray], np.ndarray], point: np.ndarray, steps: int) -> list[np.ndarray]:
+def refine(residuals: Callable[[np.ndarray], np.ndarray], point: np.ndarray, steps: int) -> list[np.ndarray]:
     """Gauss–Newton steps in the unit box that discount requests scheduled differently. Returns every point.
 
     SciPy's solvers stop at the first step that makes the error jump, which here is almost any.

@@ -2,19 +2,21 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from qba_gym._checks import whole_number
+from qba_gym._checks import InputError, whole_number
 from qba_gym.engine.cost import time_per_output_token
+from qba_gym.scenario import MAX_KV_TOKENS
 from qba_gym.workloads.requests import Requests
-from qba_gym.workloads.traces.errors import TraceError
+from qba_gym.workloads.traces.errors import SeveralRunsError, TraceError
 from qba_gym.workloads.traces.locating import files_of
 from qba_gym.workloads.traces.reading import Options, Trace, read_trace
 from qba_gym.workloads.traces.timings import as_measured
 
+MAX_LOGS = 40
 TIMES = ("ttft", "tpot", "latency")
 TTFT, TPOT, LATENCY = range(3)
 
@@ -30,10 +32,14 @@ class Log(NamedTuple):
     times: np.ndarray  # a row for each of TIMES. Later requests than it has columns for are only load
     clients: int | None  # of a closed loop
     cold: int = 0  # the first requests, which met a cold server
+    limits: Mapping[str, int] = {}  # settings of the engine, which may differ from run to run
 
     @property
     def length(self) -> int:
         return self.times.shape[1]
+
+    def is_same(self, other: "Log") -> bool:
+        return np.array_equal(self.times, other.times)
 
     def first(self, count: int) -> "Log":
         """The first requests, and as load those that arrived before they had finished."""
@@ -60,18 +66,26 @@ class Log(NamedTuple):
         return self._replace(times=self.times - stalled * np.array([[1], [0], [1]]))
 
 
-def each_log(sources: Iterable[Any]) -> list[Any]:
-    """The files of a folder or glob are separate runs, which would not fit as one trace."""
-    logs = []
-    for source in sources:
-        paths: list[Any] = []
-        with contextlib.suppress(TraceError):  # a DataFrame, or a fault that reading names in full
-            paths = files_of(source).paths
-        logs += paths if len(paths) > 1 else [source]
-    return logs
+def read_logs(source: Any, options: Options) -> list[Log]:
+    """The files of a folder or glob, and the runs in a file, are separate logs."""
+    paths: list[Any] = []
+    with contextlib.suppress(TraceError):  # a DataFrame, or a fault that reading names in full
+        paths = files_of(source).paths
+    if len(paths) > MAX_LOGS:
+        raise InputError(f"give from 1 to {MAX_LOGS} logs, not {len(paths):,}")
+    if len(paths) > 1:
+        return [log for path in paths for log in read_logs(path, options)]
+    try:
+        return [read_log(source, options)]
+    except SeveralRunsError as several:
+        if several.runs > MAX_LOGS:
+            raise InputError(
+                f"give from 1 to {MAX_LOGS} logs, not the {several.runs:,} runs of {paths[0]}"
+            ) from None
+        return [read_log(f"{paths[0]}#{run + 1}", options) for run in range(several.runs)]
 
 
-def read_log(source: Any, options: Options, clients: int | None) -> Log:
+def read_log(source: Any, options: Options) -> Log:
     trace = as_measured(read_trace(source, options, timings=True))
     columns = trace.columns
     nobody = np.zeros(len(columns["arrival"]), bool)
@@ -81,9 +95,36 @@ def read_log(source: Any, options: Options, clients: int | None) -> Log:
     # How a closed loop's arrivals came about matters only to those who replay them as they are.
     if notes := [note for note in trace.notes if not note.startswith("it is a closed loop")]:
         warnings.warn(f"{trace.name}: {'; '.join(notes)}", stacklevel=3)
-    clients = _clients_of(trace) if clients is None else whole_number("concurrency", clients, 0, 10**9)
     times = times_of(requests.arrival, columns["first_token"], columns["finish"], requests.response_tokens)
-    return Log(trace.name, requests, times, clients or None)
+    return Log(trace.name, requests, times, _clients_of(trace))
+
+
+def with_settings(groups: Sequence[Sequence[Log]], settings: Mapping[str, Any]) -> list[Log]:
+    """A setting is one value for all, or a list with one for each log, or for each file or folder of them."""
+    logs = [log for group in groups for log in group]
+    for name, given in settings.items():
+        values = list(given) if isinstance(given, list | tuple | np.ndarray) else [given] * len(logs)
+        if len(values) == len(groups):
+            values = [value for value, group in zip(values, groups, strict=True) for _ in group]
+        if len(values) != len(logs):
+            raise InputError(f"{name} has {len(values)} values for {len(logs)} log(s); give one for each")
+        logs = [
+            log if value is None else _with(log, name, value) for log, value in zip(logs, values, strict=True)
+        ]
+    return logs
+
+
+def _with(log: Log, name: str, value: Any) -> Log:
+    if name != "concurrency":
+        return log._replace(limits={**log.limits, name: whole_number(name, value, 1, MAX_KV_TOKENS)})
+    clients = whole_number(name, value, 0, 10**9)
+    if log.clients and clients and clients != log.clients:
+        warnings.warn(
+            f"{log.name} shows {log.clients} client(s), but concurrency gives it {clients}; check the order "
+            "of the values, or leave them out",
+            stacklevel=2,
+        )
+    return log._replace(clients=clients or None)
 
 
 def times_of(sent: np.ndarray, first_token: np.ndarray, finish: np.ndarray, tokens: np.ndarray) -> np.ndarray:

@@ -9,16 +9,21 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from qba_gym._checks import InputError, real_number, whole_number
+from qba_gym._files import PathLike
 from qba_gym.calibration.fitting import Solution, solve
-from qba_gym.calibration.logs import Log, each_log, read_log
-from qba_gym.calibration.replay import Replay
+from qba_gym.calibration.hardware import machine_of
+from qba_gym.calibration.logs import MAX_LOGS, Log, read_logs, with_settings
+from qba_gym.calibration.problem import Premises
+from qba_gym.calibration.replay import AMPLE_CACHE, Replay, engine_of
+from qba_gym.calibration.rivals import rivals_of
 from qba_gym.calibration.scores import Replayed, draw, score
-from qba_gym.calibration.uncertainty import Uncertainty
-from qba_gym.scenario import MAX_CACHED_BLOCKS, MAX_KV_TOKENS, Engine, Scenario, given_settings, resolve
+from qba_gym.scenario import Engine, Scenario, given_settings, resolve
 from qba_gym.scenario.fit import Fit
 from qba_gym.workloads.traces.reading import Options
 
-_MIN_FITTED, _MAX_FITTED, _MAX_LOGS = 10, 2000, 40
+_MIN_FITTED, _MAX_FITTED = 10, 2000
+_BY_LOG = ("token_budget", "max_running", "kv_capacity", "concurrency")
+_USUAL_KV = 100_000  # tokens, which a busy server's batch may attend to even if its logs' did not
 _POOR_FIT = {"mean_ttft": 0.2, "mean_tpot": 0.1, "mean_latency": 0.1}
 
 
@@ -27,7 +32,7 @@ class Calibration:
     """`measured` and `simulated` hold the mean and P99 of TTFT, TPOT and latency, as `p99_ttft`, for the
     requests left out of the fit, or for all if none were. `errors` is simulated / measured − 1.
 
-    `intervals` holds each fitted coefficient's 95% interval.
+    `intervals` holds each coefficient's range over all the fits that explain the logs about as well.
     """
 
     engine: Engine
@@ -45,27 +50,45 @@ class Calibration:
         workload = {"max_tokens": None, "shared_prefix": self._shared_prefix}
         return resolve(engine=dict(self.engine), workload=workload)
 
-    def check(self, log: Any, *, concurrency: int | None = None) -> dict[str, float]:
-        """The errors on another log of the same server, which is read as the fitted ones were."""
-        return score([self._replay_of(read_log(log, self._options, concurrency))]).errors
+    def check(
+        self,
+        log: Any,
+        *,
+        concurrency: int | None = None,
+        token_budget: int | None = None,
+        max_running: int | None = None,
+        kv_capacity: int | None = None,
+    ) -> dict[str, float]:
+        """The errors on another log of the same server, whose limits are by default those of `engine`."""
+        settings = dict(zip(_BY_LOG, (token_budget, max_running, kv_capacity, concurrency), strict=True))
+        return score([*map(self._replay_of, with_settings([read_logs(log, self._options)], settings))]).errors
 
     def plot(self) -> Figure:
         """Measured against simulated times, request by request."""
         return draw(self._replays)
 
     def _replay_of(self, log: Log) -> Replayed:
-        return _replayed(self.engine, log, self._shared_prefix, 0)
+        fitted = next((replay.fitted for replay in self._replays if replay.log.is_same(log)), 0)
+        if fitted:
+            warnings.warn(
+                f"{log.name} was fitted, so it is no check of the fit; give another log", stacklevel=3
+            )
+        return _replayed(self.engine, log, self._shared_prefix, fitted)
 
 
 def calibrate(
     log: Any,
     *,
-    token_budget: int,
-    max_running: int,
-    kv_capacity: int | None = None,
+    token_budget: int | Sequence[int],
+    max_running: int | Sequence[int] = 256,
+    kv_capacity: int | Sequence[int] | None = None,
     base_time: float | None = None,
     holdout: float | None = None,
     concurrency: int | Sequence[int | None] | None = None,
+    shared_prefix: int | None = None,
+    gpu: str | Mapping[str, float] | None = None,
+    model: PathLike | Mapping[str, Any] | None = None,
+    gpus: int = 1,
     engine: Mapping[str, Any] | None = None,
     columns: Mapping[str, str] | None = None,
     time_unit: str | None = None,
@@ -74,45 +97,82 @@ def calibrate(
 ) -> Calibration:
     """Fit vLLM's server to a log (a file or DataFrame), or a list of them, of runs under FCFS from idle.
 
-    The limits are the server's own; without `kv_capacity`, memory never binds. What `engine` sets is not
-    fitted, and nor is `base_time`, if you have measured it as a lone request's time per output token.
-    `concurrency` is each log's closed-loop clients, or 0 for an open loop; by default the log shows it.
-    The last `holdout` share of each log is left out of the fit, and gives the errors. By default that is half
-    of a single log, and none of several. Each file of a folder or glob is a log of its own.
+    The three limits are the server's own, each as one value or as one for each log; the result has the first
+    log's. Without `kv_capacity`, memory never binds. `concurrency` is each log's closed-loop clients, or 0
+    for an open loop; by default the log shows it. `shared_prefix` is the tokens with which all prompts began.
+
+    With `gpu`, `model` and `gpus`, as for `estimate`, no time is fitted below what the hardware can do. What
+    `engine` sets is not fitted, and nor is `base_time`, if you have measured it as a lone request's time per
+    output token. The last `holdout` share of each log is left out of the fit, and gives the errors. By
+    default that is half of a single log, and none of several. Each file of a folder, and each run in a file,
+    is a log.
     """
-    sources = each_log(log if isinstance(log, list | tuple) else [log])
-    if not 0 < len(sources) <= _MAX_LOGS:
-        raise InputError(f"give from 1 to {_MAX_LOGS} logs, not {len(sources):,}")
-    clients = list(concurrency) if isinstance(concurrency, list | tuple) else [concurrency] * len(sources)
-    if len(clients) != len(sources):
-        raise InputError(
-            f"concurrency has {len(clients)} values for {len(sources)} log(s); give one for each"
-        )
-    holdout = real_number("holdout", 0.5 * (len(sources) == 1) if holdout is None else holdout, 0, 0.95)
-    known = dict(given_settings("engine", engine))
-    if base_time is not None:
-        known = {"lone_token_time": 0.0} | known | {"base_time": base_time}
-    server = _server(token_budget, max_running, kv_capacity, known)
+    sources = log if isinstance(log, list | tuple) else [log]
     options = Options(columns, time_unit, day_first, decimal)
-    logs = [read_log(source, options, count) for source, count in zip(sources, clients, strict=True)]  # type: ignore[arg-type]
+    premises = premises_of(given_settings("engine", engine), base_time, shared_prefix, gpu, model, gpus)
+    settings = dict(zip(_BY_LOG, (token_budget, max_running, kv_capacity, concurrency), strict=True))
+    _check_count(len(sources))
+    return fit_logs(
+        with_settings([read_logs(each, options) for each in sources], settings), premises, holdout, options
+    )
+
+
+def premises_of(
+    known: Mapping[str, Any],
+    base_time: float | None,
+    shared_prefix: int | None,
+    gpu: Any,
+    model: Any,
+    gpus: int,
+) -> Premises:
+    """Its engine still lacks the logs' limits."""
+    if fixed := {"server", "fit", *_BY_LOG} & {*known}:
+        raise InputError(f"calibrate sets {min(fixed)} itself or by its own argument; remove it from engine")
+    if base_time is not None:
+        known = {"lone_token_time": 0.0, **known, "base_time": base_time}
+    if "knee_tokens" in known or known.get("timing") == "knee":
+        known = {"timing": "knee", "time_per_pair": 0.0, **known}
+    engine = Engine(**{"server": "vllm", "timing": "roofline", "kv_capacity": AMPLE_CACHE, **known})
+    machine = None if gpu is None and model is None and gpus == 1 else machine_of(gpu, model, gpus)
+    if shared_prefix is None:
+        return Premises(engine, {*known}, 0, machine)
+    if whole_number("shared_prefix", shared_prefix, 0, 10**9) and not engine.prefix_caching:
+        raise InputError("shared_prefix has no effect without prefix caching; remove one of the two")
+    return Premises(engine, {*known, "shared_prefix"}, int(shared_prefix), machine)
+
+
+def fit_logs(logs: Sequence[Log], premises: Premises, holdout: float | None, options: Options) -> Calibration:
+    _check_count(len(logs))
+    holdout = real_number("holdout", 0.5 * (len(logs) == 1) if holdout is None else holdout, 0, 0.95)
+    if missing := {"token_budget", "max_running"} - set.intersection(*({*log.limits} for log in logs)):
+        raise InputError(f"give each log's {min(missing)}")
+    premises = premises._replace(engine=engine_of(premises.engine, logs[0]))
     splits = [_split(log, holdout) for log in logs]
     for whole in logs:
-        Replay(server, whole)  # refuses limits that some request cannot fit in
+        Replay(premises.engine, whole)  # refuses limits that some request cannot fit in
 
     most = _MAX_FITTED // max(len(logs), 2)
-    solution = solve(
-        server, [log.first(min(split, most)) for log, split in zip(logs, splits, strict=True)], known
-    )
-    uncertainty = Uncertainty(solution.problem, solution.point, may_move=all(log.clients for log in logs))
-    solution = solution._replace(point=uncertainty.point)
-    shared = solution.problem.shared_prefix
+    solution = solve(premises, [log.first(min(split, most)) for log, split in zip(logs, splits, strict=True)])
+    shared, covered = solution.problem.premises.shared_prefix, _covered_by(solution)
     replays = [
         _replayed(solution.engine, log, shared, split) for log, split in zip(logs, splits, strict=True)
     ]
-    doubts = {"kv_capacity_is_assumed": kv_capacity is None, "is_poor": any(map(_large_errors, replays))}
-    fitted = solution.engine.model_copy(update={"fit": _record(solution, uncertainty, doubts)})
-    _warn_of_doubts(uncertainty.undetermined(), replays)
-    return Calibration(fitted, *score(replays), uncertainty.intervals(), replays, options, shared)
+    rivals = rivals_of(solution, min(premises.engine.kv_capacity, max(covered["kv_tokens"], _USUAL_KV)))
+    fit = Fit(
+        **covered,
+        kv_capacity_is_assumed="kv_capacity" not in logs[0].limits,
+        is_poor=any(map(_large_errors, replays)),
+        undetermined=rivals.undetermined,
+        rivals=rivals.extremes,
+    )
+    _warn_of_doubts(rivals.undetermined, replays, premises)
+    fitted = solution.engine.model_copy(update={"fit": fit})
+    return Calibration(fitted, *score(replays), rivals.intervals, replays, options, shared)
+
+
+def _check_count(logs: int) -> None:
+    if not 0 < logs <= MAX_LOGS:
+        raise InputError(f"give from 1 to {MAX_LOGS} logs, not {logs:,}")
 
 
 def replays_of(fit: Calibration, unfitted: Sequence[Log]) -> list[Replayed]:
@@ -125,21 +185,6 @@ def _replayed(engine: Engine, log: Log, shared_prefix: int, fitted: int) -> Repl
     return Replayed(log.warmed(simulated), simulated, fitted)
 
 
-def _server(token_budget: int, max_running: int, kv_capacity: int | None, known: Mapping[str, Any]) -> Engine:
-    if fixed := {"server", "token_budget", "max_running", "kv_capacity", "fit"} & {*known}:
-        raise InputError(f"calibrate sets {min(fixed)} itself or by its own argument; remove it from engine")
-    budget = whole_number("token_budget", token_budget, 1, 10**9)
-    limits: dict[str, Any] = {
-        "server": "vllm",
-        "token_budget": budget,
-        "max_running": min(whole_number("max_running", max_running, 1, 10**9), budget),
-        "kv_capacity": MAX_KV_TOKENS if kv_capacity is None else kv_capacity,
-    }
-    uncached = Engine(**limits, **{**known, "prefix_caching": False})
-    can_cache = uncached.kv_capacity // (uncached.block_size or 1) <= MAX_CACHED_BLOCKS
-    return Engine(**limits, **{"prefix_caching": can_cache, **known})
-
-
 def _split(log: Log, holdout: float) -> int:
     split = log.length - round(log.length * holdout)
     if split < _MIN_FITTED:
@@ -150,7 +195,7 @@ def _split(log: Log, holdout: float) -> int:
     return split
 
 
-def _record(solution: Solution, uncertainty: Uncertainty, doubts: Mapping[str, Any]) -> Fit:
+def _covered_by(solution: Solution) -> dict[str, Any]:
     solution.problem.residuals(solution.point)  # leaves each replay as the fitted engine runs it
     sizes, prompts = [], []
     for log, replay in zip(solution.logs, solution.problem.replays, strict=True):
@@ -161,18 +206,14 @@ def _record(solution: Solution, uncertainty: Uncertainty, doubts: Mapping[str, A
             np.quantile(begun - np.searchsorted(np.sort(ran["finish"]), midway), [0.1, 1]).round().tolist()
         )
         prompts += [int(own["prompt"].min()), int(own["prompt"].max())]
-    return Fit(
-        batch_size=(min(sizes), max(sizes)),
-        prompt_tokens=(min(prompts), max(prompts)),
-        kv_tokens=max(replay.totals.kv_peak for replay in solution.problem.replays),
-        token_budget=solution.engine.token_budget,
-        **doubts,
-        undetermined=tuple(uncertainty.undetermined()),
-        alternatives={
-            name: tuple(float(f"{value:.5g}") for value in values)
-            for name, values in uncertainty.alternatives().items()
-        },
-    )
+    *smaller, largest = sorted({log.limits["token_budget"] for log in solution.logs})
+    return {
+        "batch_size": (max(min(sizes), 1), max(*sizes, 1)),
+        "prompt_tokens": (min(prompts), max(prompts)),
+        "kv_tokens": max(replay.totals.kv_peak for replay in solution.problem.replays),
+        "token_budget": largest,
+        "smaller_budgets": tuple(smaller),
+    }
 
 
 def _large_errors(replay: Replayed) -> list[str]:
@@ -181,20 +222,21 @@ def _large_errors(replay: Replayed) -> list[str]:
     return [f"{name} is off by {errors[name]:+.0%}" for name in large]
 
 
-def _warn_of_doubts(undetermined: Sequence[str], replays: Sequence[Replayed]) -> None:
+def _warn_of_doubts(undetermined: Sequence[str], replays: Sequence[Replayed], premises: Premises) -> None:
     if undetermined:
         logs = "this log" if len(replays) == 1 else "these logs"
         warnings.warn(
             f"{logs} cannot determine {', '.join(undetermined)}, "
-            "so trust the fit only near the logged load; add logs with one client and with many, and with "
-            "varied lengths",
-            stacklevel=3,
+            "so trust the fit only near the logged load; add logs with one client and with many, with "
+            "varied lengths and at two token "
+            f"budgets{'' if premises.machine else ', and give the gpu and model'}",
+            stacklevel=4,
         )
     for replay in replays:
         if poor := _large_errors(replay):
             warnings.warn(
                 f"the fit is poor on {replay.log.name}: {poor[0]}. Check "
-                "token_budget, max_running and kv_capacity, and that the log holds all the requests of one "
-                "replica",
-                stacklevel=3,
+                "token_budget, max_running and kv_capacity, that the log holds all the requests of one "
+                "replica, and whether its prompts began with a shared prefix, which shared_prefix gives",
+                stacklevel=4,
             )

@@ -1,6 +1,7 @@
 """Running a log's requests through the exact vLLM server, under FCFS."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -12,12 +13,22 @@ from qba_gym.engine.simulator import Totals
 from qba_gym.scenario import Engine, Scenario, Workload, limits_of
 from qba_gym.workloads.prefixes import ONE_SHARED_PREFIX
 
+AMPLE_CACHE = 4_000_000  # tokens, for a server whose cache was not recorded
+
+
+def engine_of(engine: Engine, log: Log) -> Engine:
+    """With the limits of that run."""
+    settings: dict[str, Any] = {**dict(engine), **log.limits}
+    return Engine(**settings | {"max_running": min(settings["max_running"], settings["token_budget"])})
+
 
 class Replay:
     """One simulation's memory, which is run again for each set of coefficients."""
 
     def __init__(self, engine: Engine, log: Log, shared_prefix: int = 0) -> None:
-        requests = log.requests
+        engine, requests = engine_of(engine, log), log.requests
+        if engine.kv_capacity >= AMPLE_CACHE and not shared_prefix:  # nothing could be found in it
+            engine = engine.model_copy(update={"prefix_caching": False})
         longest = int((requests.prompt_tokens + requests.response_tokens).max())
         if (most := limits_of(engine).longest_request) and longest > most:
             limit = "max_model_len" if engine.max_model_len else "kv_capacity"

@@ -27,7 +27,7 @@ app = typer.Typer(
 for _command in (
     *(policies.evaluate, score.score, timeline.timeline, policies.tune, policies.train),
     *(experiments.sweep, experiments.paper, experiments.bench),
-    *(traffic.trace, calibrate.calibrate, capacity.capacity, capacity.recommend),
+    *(traffic.trace, calibrate.estimate, calibrate.calibrate, capacity.capacity, capacity.recommend),
 ):
     app.command()(_command)
 

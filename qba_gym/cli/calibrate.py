@@ -1,4 +1,4 @@
-"""The command that fits the engine to measured runs."""
+"""The commands that describe a real server: from measured runs, or from its specification."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,16 +12,73 @@ from qba_gym.cli.options import Columns, DayFirst, Decimal, Json, Overwrite, Plo
 if TYPE_CHECKING:
     from qba_gym.calibration.measured_run import Calibration
 
+_EACH = ": once, or once for each log and then each --check."
+_GPU = "A name such as h100, or figures as in tflops=165,bandwidth=1008,memory=24 (GB/s and GiB)."
+_MODEL = "The model's config.json, or its folder."
+Gpus = Annotated[int, typer.Option(help="vLLM's --tensor-parallel-size.")]
+Out = Annotated[Path | None, typer.Option(help="Save the scenario (.toml).")]
+
+
+def estimate(
+    gpu: Annotated[str, typer.Option(help=_GPU)],
+    model: Annotated[Path, typer.Option(help=_MODEL)],
+    gpus: Gpus = 1,
+    out: Out = None,
+    as_json: Json = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Estimate a vLLM server that has not been measured."""
+    from qba_gym._files import check_new
+    from qba_gym.calibration import estimating
+    from qba_gym.scenario.fit import alternatives_of
+
+    out = out and check_new(out, overwrite)
+    scenario = estimating.estimate(_gpu_from(gpu), model, gpus)
+    engine, others = scenario.engine, alternatives_of(scenario.engine.fit)
+    names = ("kv_capacity", "base_time", "time_per_token", "time_per_kv_token", "time_per_pair")
+    ranges = {
+        name: (min(each[name] for each in others), max(each[name] for each in others)) for name in names
+    }
+    note = (
+        "This is an estimate from the specification, and not a measurement. The limits are vLLM's defaults "
+        "for this GPU, and times are in seconds. Measure the server and use calibrate before you rely on it."
+    )
+    if as_json:
+        output.print_json({"engine": engine.model_dump(), "intervals": ranges, "warnings": [note]})
+    else:
+        rows = [[name, _figure(getattr(engine, name)), ""] for name in ("token_budget", "max_running")]
+        rows += [
+            [name, _figure(getattr(engine, name)), " to ".join(map(_figure, ranges[name]))] for name in names
+        ]
+        output.print_table(["setting", "estimate", "range"], rows, note)
+    if out:
+        scenario.save(out, overwrite=overwrite)
+        output.say_saved(out)
+
+
+def _figure(value: float) -> str:
+    return f"{value:,}" if isinstance(value, int) else f"{value:.3g}"
+
+
+def _gpu_from(text: Any) -> Any:
+    return options.parse_settings([text]) if text and "=" in text else text and options.parse_value(text)
+
 
 def calibrate(
     logs: Annotated[
         list[Path], typer.Argument(help="Per-request logs of one server, with first-token and finish times.")
     ],
-    token_budget: Annotated[int, typer.Option(help="vLLM's --max-num-batched-tokens.")],
-    max_running: Annotated[int, typer.Option(help="vLLM's --max-num-seqs.")],
+    token_budget: Annotated[list[int], typer.Option(help=f"vLLM's --max-num-batched-tokens{_EACH}")],
+    max_running: Annotated[list[int], typer.Option(help=f"vLLM's --max-num-seqs{_EACH}")] = [256],  # noqa: B006
     kv_capacity: Annotated[
-        int | None, typer.Option(help="The GPU KV cache size in tokens.  [default: no limit]")
+        list[int] | None, typer.Option(help=f"The GPU KV cache size in tokens{_EACH}  [default: no limit]")
     ] = None,
+    shared_prefix: Annotated[
+        int | None, typer.Option(help="The tokens with which every prompt began, such as a system prompt.")
+    ] = None,
+    gpu: Annotated[str | None, typer.Option(help=f"{_GPU} With --model, it gives the fit floors.")] = None,
+    model: Annotated[Path | None, typer.Option(help=_MODEL)] = None,
+    gpus: Gpus = 1,
     base_time: Annotated[
         float | None, typer.Option(help="A lone request's seconds per output token.  [default: fitted]")
     ] = None,
@@ -34,10 +91,7 @@ def calibrate(
     ] = None,
     concurrency: Annotated[
         list[int] | None,
-        typer.Option(
-            help="The clients of a closed loop, or 0 for an open one: once, or once for each log and then "
-            "each --check.  [default: read from the log]"
-        ),
+        typer.Option(help=f"The clients of a closed loop, or 0 for an open one{_EACH}  [default: the log's]"),
     ] = None,
     engine: Annotated[
         list[str] | None,
@@ -47,7 +101,7 @@ def calibrate(
     time_unit: TimeUnit = None,
     day_first: DayFirst = None,
     decimal: Decimal = None,
-    out: Annotated[Path | None, typer.Option(help="Save the fitted scenario (.toml).")] = None,
+    out: Out = None,
     plot: Plot = None,
     as_json: Json = False,
     overwrite: Overwrite = False,
@@ -55,27 +109,22 @@ def calibrate(
     """Fit the simulated vLLM server to measured runs."""
     from qba_gym._files import check_new
     from qba_gym.calibration import measured_run, scores
-    from qba_gym.calibration.logs import each_log, read_log
+    from qba_gym.calibration.logs import read_logs, with_settings
     from qba_gym.evaluation import plots
     from qba_gym.workloads.traces.reading import Options
 
     out, plot = out and check_new(out, overwrite), plot and plots.check_plot_path(plot, overwrite)
-    logs, check = each_log(logs), each_log(check or [])
-    clients = _one_for_each(concurrency or [], len(logs) + len(check))
     how = Options(assignments(columns) or None, time_unit, day_first, decimal)
-    unfitted = [read_log(log, how, count) for log, count in zip(check, clients[len(logs) :], strict=True)]
-    fit = measured_run.calibrate(
-        logs,
-        token_budget=token_budget,
-        max_running=max_running,
-        kv_capacity=kv_capacity,
-        base_time=base_time,
-        holdout=holdout,
-        concurrency=clients[: len(logs)],
-        engine=options.parse_settings(engine or ()),
-        **how._asdict(),
-    )
-    replays = measured_run.replays_of(fit, unfitted)
+    known = options.parse_settings(engine or ())
+    premises = measured_run.premises_of(known, base_time, shared_prefix, _gpu_from(gpu), model, gpus)
+    by_log = {"token_budget": token_budget, "max_running": max_running, "kv_capacity": kv_capacity}
+    with output.noting_warnings() as warned:
+        groups = [read_logs(path, how) for path in (*logs, *(check or ()))]
+        given = (by_log | {"concurrency": concurrency}).items()
+        read = with_settings(groups, {name: _once_or_each(name, values, groups) for name, values in given})
+        fitted = sum(map(len, groups[: len(logs)]))
+        fit = measured_run.fit_logs(read[:fitted], premises, holdout, how)
+        replays = measured_run.replays_of(fit, read[fitted:])
     rows = [
         {"log": replay.log.name, "clients": replay.log.clients, "scored_on": replay.role}
         | {"errors": scores.score([replay]).errors}
@@ -83,7 +132,7 @@ def calibrate(
     ]
     if as_json:
         figures = {name: getattr(fit, name) for name in ("errors", "measured", "simulated", "intervals")}
-        output.print_json({"engine": fit.engine.model_dump(), **figures, "logs": rows})
+        output.print_json({"engine": fit.engine.model_dump(), **figures, "logs": rows, "warnings": warned})
     else:
         _print_coefficients(fit)
         _print_errors(rows)
@@ -95,10 +144,11 @@ def calibrate(
         output.say_saved(plot)
 
 
-def _one_for_each(concurrency: list[int], logs: int) -> list[int | None]:
-    if len(concurrency) not in (0, 1, logs):
-        raise InputError(f"give --concurrency once, or once for each of the {logs} logs, --check's included")
-    return [*concurrency] if len(concurrency) == logs else [concurrency[0] if concurrency else None] * logs
+def _once_or_each(name: str, values: list[int] | None, groups: list[Any]) -> Any:
+    logs, flag = sum(map(len, groups)), name.replace("_", "-")
+    if values and len(values) not in (1, len(groups), logs):
+        raise InputError(f"give --{flag} once, or once for each of the {logs} logs, --check's included")
+    return values[0] if values and len(values) == 1 else values or None
 
 
 def _print_coefficients(fit: "Calibration") -> None:
@@ -111,7 +161,7 @@ def _print_coefficients(fit: "Calibration") -> None:
         ]
         for name, (low, high) in fit.intervals.items()
     ]
-    output.print_table(["coefficient", "fitted", "95% interval"], rows)
+    output.print_table(["coefficient", "fitted", "range of good fits"], rows)
 
 
 def _print_errors(logs: list[dict[str, Any]]) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -36,13 +36,12 @@ def capacity(
     from qba_gym._progress import progress_bar
     from qba_gym.cli.policy_names import TypedPolicies
     from qba_gym.evaluation import simulation, tables
-    from qba_gym.evaluation.capacity import searches, with_slo
-    from qba_gym.evaluation.saturation import flooded_source
+    from qba_gym.evaluation.capacity import searches, unpaced_source, with_slo
     from qba_gym.scenario import resolve
 
     keywords, checked_seeds = _with_limits(keywords, slo), simulation.check_seeds(options.parse_seeds(seeds))
-    flooded = flooded_source(with_slo(resolve(**keywords)))
-    typed = TypedPolicies(policies, keywords, [flooded], checked_seeds, varied=["workload.rate"])
+    source = unpaced_source(with_slo(resolve(**keywords)))
+    typed = TypedPolicies(policies, keywords, [source], checked_seeds, varied=["workload.rate"])
     named = simulation.name_policies(typed.by_label)
     labelled = {
         tables.marked(name, getattr(policy, "oracle", False)) + f" (run {run})" * (len(runs) > 1): policy
@@ -61,7 +60,7 @@ def capacity(
     else:
         output.print_statements((name, str(found)) for name, found in results.items())
         print()
-        _print_capacities(results, list(labelled)[position], "")
+        _print_capacities(results, f"The gain is paired, against {list(labelled)[position]}.")
 
 
 @with_scenario
@@ -80,23 +79,41 @@ def recommend(
     *,
     keywords: dict[str, Any],
 ) -> None:
-    """Find the order and token budget that carry most load, and their vLLM flags."""
+    """Find the order and batch limits that carry most load, and their vLLM flags."""
     from qba_gym.recommendation import search
 
-    advice = search.recommend(policies or None, target, **_with_limits(keywords, slo))
+    with output.noting_warnings() as warned:
+        advice = search.recommend(policies or None, target, **_with_limits(keywords, slo))
     if as_json:
         listed = [
-            {**vars(option), "capacity": _as_data(option.capacity), "is_best": option is advice.best}
+            {
+                **vars(option),
+                "over_fcfs": option.over_fcfs._asdict(),
+                "capacity": _as_data(option.capacity),
+                "is_best": option is advice.best,
+            }
             for option in advice.options
         ]
-        output.print_json({"flags": advice.flags, "advice": str(advice), "options": listed})
+        output.print_json(
+            {
+                "flags": advice.flags,
+                "benchmark": advice.benchmark,
+                "advice": str(advice),
+                "options": listed,
+                "warnings": warned,
+            }
+        )
         return
     rows = {
-        f"{option.policy.partition(':')[0][-20:]}, {option.token_budget}": option.capacity
+        f"{option.policy.partition(':')[0][-20:]}, {option.token_budget}"
+        + f"/{option.long_prefill_tokens}" * bool(option.long_prefill_tokens): option.capacity
         for option in advice.options
     }
-    note = "Each row is a policy and a token budget, on traffic that the search did not see. "
-    _print_capacities(rows, "the current settings", note)
+    note = (
+        "Each row is a policy, a token budget and any long-prefill threshold, on traffic that the search did "
+        "not see. Gains are paired, against FCFS at its best limits and against the current settings."
+    )
+    _print_capacities(rows, note, [option.over_fcfs for option in advice.options])
     print(f"\n{advice}")
 
 
@@ -113,7 +130,7 @@ def _as_data(found: Any) -> dict[str, Any]:
     }
 
 
-def _print_capacities(results: Mapping[str, Any], against: str, note: str) -> None:
+def _print_capacities(results: Mapping[str, Any], note: str, over_fcfs: Sequence[Any] = ()) -> None:
     def rate(found: Any) -> str:
         if not 0 < (found.rate or 0) < math.inf:
             return "any" if found.rate else "none"
@@ -122,17 +139,16 @@ def _print_capacities(results: Mapping[str, Any], against: str, note: str) -> No
         )
         return output.number(found.rate) + bounds
 
-    rates = [
-        (name, rate(each), change(each.gain, each.gain_low, each.gain_high)) for name, each in results.items()
-    ]
-    output.print_table(["", "requests/s", "gain"], rates)
+    columns = {"": list(results), "requests/s": [*map(rate, results.values())]}
+    if over_fcfs:
+        columns["gain over FCFS"] = [change(*gain) for gain in over_fcfs]
+    gains = [change(each.gain, each.gain_low, each.gain_high) for each in results.values()]
+    columns["gain over current" if over_fcfs else "gain"] = gains
+    output.print_table(list(columns), zip(*columns.values(), strict=True))
     print()
     rows = [
         [name, found.binding or "", *(output.number(getattr(found, tail), tail) for tail in _TAILS)]
         for name, found in results.items()
     ]
-    note += (
-        f"The gain is paired, against {against}. Brackets hold 95% intervals, and times are in seconds, "
-        "at each row's own rate."
-    )
+    note += " Brackets hold 95% intervals, and times are in seconds, at each row's own rate."
     output.print_table(["", "binding limit", *_TAILS.values()], rows, note)

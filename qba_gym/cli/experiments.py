@@ -83,7 +83,7 @@ def paper(
     from qba_gym.reproduction.experiments import AXES
     from qba_gym.reproduction.report import reproduce
     from qba_gym.scenario import resolve
-    from qba_gym.workloads.source import Source
+    from qba_gym.supply.source import Source
 
     checked_seeds = check_seeds(options.parse_seeds(seeds))
     generated = Source(resolve(workload={"requests": requests}))

@@ -1,10 +1,12 @@
 """Tables for people, and JSON for programs."""
 
+import contextlib
 import json
 import math
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +74,21 @@ def print_statements(rows: Iterable[tuple[str, str]]) -> None:
     for row in rows:
         table.add_row(*map(Text, row))
     Console(width=max(Console().width, _NARROWEST)).print(table)
+
+
+@contextlib.contextmanager
+def noting_warnings() -> Iterator[list[str]]:
+    """Warnings are shown as usual, and also listed, for a program that reads only the JSON."""
+    noted, show = list[str](), warnings.showwarning
+
+    def note(message: Warning | str, *others: Any, **named: Any) -> None:
+        if str(message) not in noted:
+            noted.append(str(message))
+        show(message, *others, **named)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = note
+        yield noted
 
 
 def say_saved(path: Path) -> None:

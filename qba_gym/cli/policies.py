@@ -46,7 +46,7 @@ def evaluate(
     from qba_gym.evaluation.comparison import compare
     from qba_gym.evaluation.comparison_plot import check_metrics, plot_comparison
     from qba_gym.scenario import resolve
-    from qba_gym.workloads.source import Source
+    from qba_gym.supply.source import Source
 
     csv = csv and tables.check_table_path(csv, overwrite)
     plot = plot and plots.check_plot_path(plot, overwrite)

@@ -14,9 +14,9 @@ from qba_gym.baselines.base import Baseline
 from qba_gym.cli import scenario_note
 from qba_gym.evaluation.playing import check_runnable
 from qba_gym.scenario import Scenario, resolve
+from qba_gym.supply.source import Source
 from qba_gym.tasks.bars import bar
 from qba_gym.tasks.score_table import BAR
-from qba_gym.workloads.source import Source
 
 _TUNED, _TASK = ":tuned", "{task}"
 

@@ -43,7 +43,7 @@ def describe(scenarios: Sequence[Scenario], varied: Iterable[str] = ()) -> str:
     server = min(servers, key=lambda name: len(servers[name]))
     always = ("workload.rate", "workload.requests")
     if values["workload.trace"] == [None]:
-        traffic = ["generated", *changes("workload", always=always)]
+        traffic = ["generated", *(each for each in changes("workload", always=always) if each != "rate=none")]
         labels = "the true classes"
     else:
         given = changes("workload", always=always)
@@ -99,7 +99,9 @@ def _settings_of(scenario: Scenario) -> dict[str, Any]:
     settings = {key: value for key, value in _flat(scenario).items() if not key.startswith("engine.fit")}
     trace = scenario.workload.trace
     if trace is None:
-        settings["workload.rate"] = scenario.workload.rate or DEFAULT_RATE
+        settings["workload.rate"] = scenario.workload.rate or (
+            None if scenario.workload.load else DEFAULT_RATE
+        )
         settings["workload.requests"] = scenario.workload.requests or DEFAULT_REQUESTS
     elif os.path.lexists(as_path(trace)):  # one file has many spellings
         settings["workload.trace"] = os.path.realpath(as_path(trace))

@@ -32,8 +32,8 @@ def timeline(
     from qba_gym.evaluation import plots, simulation
     from qba_gym.evaluation.timeline import check_span
     from qba_gym.scenario import resolve
+    from qba_gym.supply.source import Source
     from qba_gym.workloads.requests import check_seed
-    from qba_gym.workloads.source import Source
 
     out = plots.check_plot_path(out, overwrite)
     seconds = None if span is None else check_span(options.parse_value(span.replace(":", ",")))

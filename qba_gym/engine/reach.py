@@ -17,12 +17,13 @@ class OutsideFitWarning(UserWarning):
 def warn_if_outside(engine: Engine, replica: np.void, requests: np.ndarray) -> None:
     """The messages hold no figure of the episode, so that Python shows each only once."""
     fit = engine.fit
-    if fit is None or replica["batches"] == 0:
+    if fit is None or not (fit.batch_size and fit.prompt_tokens and fit.kv_tokens and replica["batches"]):
         return
     served = requests[~np.isnan(requests["finish"])]
     batch_size = max(served["response"].sum(dtype=np.int64) / replica["batches"], 1)
     prompts, (fewest, most), (shortest, longest) = requests["prompt"], fit.batch_size, fit.prompt_tokens
-    budgets = sorted((engine.token_budget, fit.token_budget))
+    smallest = min((*fit.smaller_budgets, fit.token_budget))
+    budgets = " to ".join(f"{budget:,}" for budget in sorted({smallest, fit.token_budget}))
     outside = {
         f"batches of {fewest:g} to {most:g} requests": not (
             fewest / _WELL_OUTSIDE <= batch_size <= most * _WELL_OUTSIDE
@@ -31,7 +32,9 @@ def warn_if_outside(engine: Engine, replica: np.void, requests: np.ndarray) -> N
             (prompts > longest * _WELL_OUTSIDE).mean() > _RARE or prompts.mean() < shortest / _WELL_OUTSIDE
         ),
         f"up to {fit.kv_tokens:,.0f} tokens of KV in use": replica["kv_peak"] > fit.kv_tokens * _WELL_OUTSIDE,
-        f"a token_budget of {fit.token_budget:,}": budgets[1] > budgets[0] * _WELL_OUTSIDE,
+        f"a token_budget of {budgets}": not (
+            smallest / _WELL_OUTSIDE <= engine.token_budget <= fit.token_budget * _WELL_OUTSIDE
+        ),
     }
     messages = [
         f"this run is well outside the engine's calibration, which covered {covered}"

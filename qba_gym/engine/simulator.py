@@ -221,6 +221,7 @@ def _terms_of(scenario: Scenario) -> queues.Terms:
 def _config_of(scenario: Scenario, prefixes: Prefixes, observed: bool, reveals_lengths: bool) -> np.ndarray:
     engine, objective = scenario.engine, scenario.objective
     values = {name: getattr(engine, name) for name in TIMING} | {
+        "is_roofline": engine.timing == "roofline",
         "tail_weight": (objective.short_tail_weight, objective.long_tail_weight),
         "tail_power": objective.tail_power,
         "measure": MEASURES[objective.measure],

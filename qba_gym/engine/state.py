@@ -20,6 +20,7 @@ TIMING = (*COEFFICIENTS, "concurrency_slowdown", "jitter")
 # What all the simulations of a scenario share.
 CONFIG = record(
     **dict.fromkeys(TIMING, "f8"),
+    is_roofline="?",
     tail_weight=("f8", 2),
     tail_power="i8",
     measure="i8",

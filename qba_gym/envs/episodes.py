@@ -19,8 +19,8 @@ from qba_gym.envs.kinds import kind_of
 from qba_gym.envs.reference import Reference
 from qba_gym.scenario import resolve
 from qba_gym.scheduling.state import NOBODY
+from qba_gym.supply.source import Source
 from qba_gym.workloads.requests import TRAINING_SEEDS, Requests, check_seed
-from qba_gym.workloads.source import Source
 
 _INDEX = np.dtype(np.int64)
 _UNOBSERVED = np.empty(0, np.float32)

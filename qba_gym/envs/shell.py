@@ -13,7 +13,7 @@ from qba_gym.baselines.base import bound_in
 from qba_gym.baselines.names import BASELINES, text_of
 from qba_gym.envs.binding import bind
 from qba_gym.envs.episodes import Episodes
-from qba_gym.workloads.source import Source
+from qba_gym.supply.source import Source
 
 
 class Shell:

@@ -6,22 +6,21 @@ import math
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from qba_gym._checks import InputError, real_number
-from qba_gym.evaluation import doubt
-from qba_gym.evaluation.comparison import interval
+from qba_gym.evaluation.doubt import Doubt, luck_at_saturation, luck_at_target
 from qba_gym.evaluation.load_curve import HIGHEST, LOWEST, LoadCurve, highest
 from qba_gym.evaluation.playing import check_runnable
-from qba_gym.evaluation.saturation import flooded_source
 from qba_gym.evaluation.simulation import check_seeds
 from qba_gym.policies.agent import Policy, as_policy
 from qba_gym.scenario import Scenario, given_settings, resolve
+from qba_gym.supply.source import Source
 from qba_gym.workloads.requests import REPORTING_SEEDS
 
-_PRECISION = 1.002
+_PRECISION, _ROUGH = 1.002, 1.02
 _LASTING = 0.95  # of the saturation rate, at which a queue still empties
 LIMITS = {
     "ttft": "the time to first token",
@@ -33,13 +32,21 @@ LIMITS = {
 }
 
 
+class Gain(NamedTuple):
+    """One rate over another, less 1, with its paired 95% interval."""
+
+    gain: float = math.nan
+    low: float = math.nan
+    high: float = math.nan
+
+
 @dataclass(frozen=True)
 class Capacity:
     """In requests a second. `rate` is None if no rate attains the SLO, and infinite if every rate does.
 
     `low` and `high` are its 95% interval, which covers the doubts that `interval_covers` names: the luck of
-    the "traffic" if there are several workloads, and the "calibration" of a fitted engine. Else they are NaN.
-    `saturation` is the rate at which the server finishes requests when all of them are waiting.
+    the "traffic" if there are several workloads, and an engine's "calibration" or "estimate". Else they are
+    NaN. `saturation` is the rate that the server can sustain under FCFS while requests are always waiting.
 
     The next fields hold at `rate`, or on an almost idle server if there is none: the `attainment`, the
     `binding` limit that most requests miss, the tails of the time to first token, the share `timed_out`, and
@@ -71,21 +78,19 @@ class Capacity:
             return (
                 f"No rate attains {goal}, not even on an almost idle server; relax its limits.{best}{binding}"
             )
-        ceiling = f"the server finishes only about {self.saturation:.3g} requests/s"
         if math.isinf(self.rate):
             return (
-                f"Every rate attains {goal} in an episode this short, but {ceiling}; tighten the SLO, "
-                "or use more requests."
+                f"Every rate attains {goal} in an episode this short, but the server finishes only about "
+                f"{self.saturation:.3g} requests/s; tighten the SLO, or use more requests."
             )
         spread = (
             "one workload, so no interval"
             if math.isnan(self.low)
             else f"95% interval {self.low:.3g} to {self.high:.3g}"
         )
-        if "calibration" in self.interval_covers:
+        if {"calibration", "estimate"} & {*self.interval_covers}:
             spread += f", for the {' and the '.join(self.interval_covers)}"
-        caveat = f" That cannot last: {ceiling}, so use more requests." if self.rate > self.saturation else ""
-        return f"{self.rate:.3g} requests/s ({spread}) attains {goal}.{binding}{caveat}"
+        return f"{self.rate:.3g} requests/s ({spread}) attains {goal}.{binding}"
 
 
 def capacity(
@@ -96,7 +101,7 @@ def capacity(
     against: Any = None,
     **scenario: Any,
 ) -> Capacity:
-    """The highest rate at which mean `slo_attainment` is at least `target`. The SLO is `objective.slo`.
+    """The highest lasting rate at which mean `slo_attainment` under `objective.slo` is at least `target`.
 
     With another policy as `against`, the result has the gain over that one on the same workloads.
     """
@@ -110,11 +115,16 @@ def searches(
 ) -> list["Search"]:
     """Checks everything, and runs nothing yet."""
     seeds, target, base = check_seeds(seeds), check_target(target), with_slo(resolve(**keywords))
-    flooded = flooded_source(base)
+    source = unpaced_source(base)
     warn_if_rate_given(keywords, "capacity")
-    check_runnable(policies, flooded, seeds)
-    flooded.warn_of_repeats(seeds)
-    return [Search(LoadCurve(policy, base, seeds), target) for policy in policies]
+    check_runnable(policies, source, seeds)
+    source.warn_of_repeats(seeds)
+    return [Search(LoadCurve(policy, base, seeds), target, is_strict=False) for policy in policies]
+
+
+def unpaced_source(scenario: Scenario) -> Source:
+    """For checks before a search, which sets the rate itself."""
+    return Source(resolve(scenario, workload={"rate": 1}))
 
 
 def check_target(target: Any) -> float:
@@ -130,92 +140,102 @@ def with_slo(scenario: Scenario) -> Scenario:
 
 
 def warn_if_rate_given(keywords: dict[str, Any], caller: str) -> None:
-    if given_settings("workload", keywords.get("workload")).get("rate") not in (None, "none"):
-        warnings.warn(f"workload.rate has no effect, since {caller} searches over rates", stacklevel=4)
+    for key in ("rate", "load"):
+        if given_settings("workload", keywords.get("workload")).get(key) not in (None, "none"):
+            warnings.warn(f"workload.{key} has no effect, since {caller} searches over rates", stacklevel=4)
 
 
 class Search:
-    """One policy's capacity, worked out as far as it is asked for."""
+    """One policy's capacity, worked out as far as it is asked for.
 
-    def __init__(self, curve: LoadCurve, target: float) -> None:
-        self.curve, self.target = curve, target
+    It stops short of the saturation rate, above which a queue grows for ever whatever an episode shows.
+    Without `is_strict` it goes on where clients give up or no rate lasts, and finds an infinite rate if an
+    episode attains at any.
+    """
+
+    def __init__(
+        self, curve: LoadCurve, target: float, precision: float = _PRECISION, is_strict: bool = True
+    ) -> None:
+        self.curve, self.target, self._precision, self._is_strict = curve, target, precision, is_strict
+        self._need_not_last = bool(curve.scenario.workload.timeout) and not is_strict
 
     @functools.cached_property
     def rate(self) -> float:
         """0 if no rate attains the target."""
-        return self._highest(self.curve)
-
-    @functools.cached_property
-    def doubt(self) -> doubt.Doubt:
-        return doubt.at_target(self.curve, self.rate)
-
-    def result(self, against: "Search | None" = None) -> Capacity:
-        curve, rate, is_finite = self.curve, self.rate, 0 < self.rate < math.inf
-        low, high, covers = self._interval() if is_finite else (math.nan, math.nan, ())
-        found = Capacity(rate or None, low, high, curve.saturation, self.target, covers)
-        if rate < math.inf:
-            shown = rate or curve.saturation * LOWEST
-            found = dataclasses.replace(
-                found, attainment=curve.attainment(shown), **curve.tails(shown)._asdict()
-            )
-        if against is None or against is self or not (is_finite and 0 < against.rate < math.inf):
-            return found
-        low, high = self.doubt.against(against.doubt).around(ratio := rate / against.rate)
-        return dataclasses.replace(found, gain=ratio - 1, gain_low=low - 1, gain_high=high - 1)
-
-    def _highest(self, curve: LoadCurve, bound: int = 0) -> float:
-        """By the mean attainment, or with `bound` 1 or 2 by the low or high end of its interval."""
-        low, high = self.curve.saturation * LOWEST, self.curve.saturation * HIGHEST
-        rate = highest(
-            lambda rate: interval(curve.attainments(rate))[bound] >= self.target, low, high, _PRECISION
+        curve = self.curve
+        if not self._is_strict and curve.attainment(curve.saturation * HIGHEST) >= self.target:
+            return math.inf
+        lasting = self._in_episodes and highest(
+            lambda rate: curve.lasting_attainment(rate) >= self.target,
+            *(curve.saturation * LOWEST, self._in_episodes, self._precision, self._in_episodes),
         )
-        return math.inf if rate == high else rate
-
-    def _interval(self) -> tuple[float, float, tuple[str, ...]]:
-        curve, rate, ratios = self.curve, self.rate, {}
-        if len(curve.distinct_seeds) > 1:
-            ratios["traffic"] = [
-                min(self._highest(curve, 1) / rate, 1),
-                max(self._highest(curve, 2) / rate, 1),
-            ]
-        if rates := [self._highest(other) for other in curve.alternatives(doubt.FIT_SAMPLES)]:
-            ratios["calibration"] = [other / rates[0] for other in rates[1:] if 0 < rates[0] < math.inf]
-        with np.errstate(divide="ignore"):
-            shifts = np.log([ratio for listed in ratios.values() for ratio in listed])
-        return *doubt.widened(rate, shifts), tuple(ratios)
-
-
-class LastingSearch(Search):
-    """Stops short of the saturation rate. Above it a queue grows for ever, whatever an episode shows."""
-
-    def __init__(self, curve: LoadCurve, target: float, precision: float = _PRECISION) -> None:
-        super().__init__(curve, target)
-        self._precision = precision
+        if lasting or self._is_strict or not self._in_episodes:
+            return lasting
+        self._need_not_last = True
+        rate = self._in_episodes = self._highest(curve, self._precision, self._in_episodes)
+        warnings.warn(
+            f"{rate:.3g} requests/s attains the SLO only in episodes this short. In long runs no rate does, "
+            f"and this one attains {curve.lasting_attainment(rate):.0%}; use more requests, or limit their "
+            "lengths",
+            stacklevel=2,
+        )
+        return rate
 
     def beats(self, rate: float) -> bool:
-        """In two runs, which spares the search for most rivals."""
+        """One run settles that for most rivals."""
         wanted = rate * self._precision
-        return self.rate > 0 if rate == 0 else self._attains(wanted) and wanted < self._ceiling
+        return (rate == 0 or self.curve.attainment(wanted) >= self.target) and self.rate > wanted
 
     @functools.cached_property
-    def rate(self) -> float:
-        return highest(self._attains, self.curve.saturation * LOWEST, self._ceiling, self._precision)
+    def doubt(self) -> Doubt:
+        curve, rate = self.curve, self._in_episodes
+        luck = luck_at_saturation(curve) if rate == self._ceiling(curve) else luck_at_target(curve, rate)
+        guess, rates = rate / curve.saturation, list[float]()
+        for other in curve.alternatives():
+            rates.append(self._highest(other, _ROUGH, guess * other.saturation))
+        # If no rate would do on these few samples alone, the fits are set against the whole result.
+        with np.errstate(divide="ignore"):
+            shifts = np.log(np.divide(rates[1:], rates[0] or rate if rates else 1))
+        fit, budget = curve.scenario.engine.fit, curve.scenario.engine.token_budget
+        measured = (fit.token_budget, *fit.smaller_budgets) if fit else ()
+        return Doubt(luck, shifts, fit, frozenset({budget} - {*measured}))
+
+    def result(self, against: "Search | None" = None) -> Capacity:
+        curve, rate = self.curve, self.rate
+        found = Capacity(rate or None, math.nan, math.nan, curve.saturation, self.target)
+        if rate == math.inf:
+            return found
+        shown = rate or curve.saturation * LOWEST
+        found = dataclasses.replace(found, attainment=curve.attainment(shown), **curve.tails(shown)._asdict())
+        if rate == 0:
+            return found
+        (low, high), (gain, gain_low, gain_high) = self.doubt.around(rate), self.gain_over(against)
+        binding = "throughput" if rate == self._ceiling(curve) else found.binding or "throughput"
+        return dataclasses.replace(
+            found,
+            low=low,
+            high=high,
+            interval_covers=self.doubt.covers,
+            binding=binding,
+            gain=gain,
+            gain_low=gain_low,
+            gain_high=gain_high,
+        )
+
+    def gain_over(self, other: "Search | None") -> Gain:
+        if other is None or other is self or not (0 < self.rate < math.inf and 0 < other.rate < math.inf):
+            return Gain()
+        low, high = self.doubt.against(other.doubt).around(ratio := self.rate / other.rate)
+        return Gain(ratio - 1, low - 1, high - 1)
 
     @functools.cached_property
-    def doubt(self) -> doubt.Doubt:
-        is_capped = self.rate == self._ceiling
-        return doubt.at_saturation(self.curve) if is_capped else doubt.at_target(self.curve, self.rate)
+    def _in_episodes(self) -> float:
+        """The highest rate at which episodes that begin on an idle server attain the target."""
+        return self._highest(self.curve, self._precision, _LASTING * self.curve.saturation)
 
-    def result(self, against: Search | None = None) -> Capacity:
-        found = super().result(against)
-        return dataclasses.replace(found, binding="throughput") if self.rate == self._ceiling else found
+    def _highest(self, curve: LoadCurve, precision: float, guess: float) -> float:
+        ends = curve.saturation * LOWEST, self._ceiling(curve)
+        return highest(lambda rate: curve.attainment(rate) >= self.target, *ends, precision, guess)
 
-    @property
-    def _ceiling(self) -> float:
-        return _LASTING * self.curve.saturation
-
-    def _attains(self, rate: float) -> bool:
-        return self.curve.attainment(rate) >= self.target
-
-    def _interval(self) -> tuple[float, float, tuple[str, ...]]:
-        return *self.doubt.around(self.rate), self.doubt.covers
+    def _ceiling(self, curve: LoadCurve) -> float:
+        return curve.saturation * (HIGHEST if self._need_not_last else _LASTING)

@@ -1,6 +1,7 @@
 """How the share of requests that meet an SLO falls as the rate rises, under one policy on one server."""
 
 import functools
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -12,13 +13,14 @@ import pandas as pd
 from qba_gym.engine.reach import OutsideFitWarning
 from qba_gym.engine.state import REJECTED, TIMED_OUT
 from qba_gym.evaluation.playing import measure, run_episodes
-from qba_gym.evaluation.saturation import flood_spans, flooded_source
 from qba_gym.policies.agent import Policy
 from qba_gym.scenario import Scenario, resolve
 from qba_gym.scenario.fit import alternatives_of
-from qba_gym.workloads.source import Source
+from qba_gym.supply.chains import LONG_EPISODE, Chains
+from qba_gym.supply.source import Source
 
 LOWEST, HIGHEST = 2.0**-12, 2.0**4  # the rates that are searched, as multiples of the saturation rate
+_FIT_REQUESTS, _FIT_SAMPLES = 4000, 2  # enough for a ratio of two capacities on the same workloads
 
 
 class Tails(NamedTuple):
@@ -43,28 +45,33 @@ class LoadCurve:
 
     def _attainments(self, rate: float) -> np.ndarray:
         """One for each independent sample, in the order of `distinct_seeds`."""
-        with warnings.catch_warnings(action="ignore", category=OutsideFitWarning):
-            episodes = measure(self.policy, self._at(rate), self.seeds)
-            shares = pd.Series([metrics["slo_attainment"] for metrics in episodes])
+        shares = pd.Series(self._shares(self._at(rate), self.seeds))
         return shares.groupby(self._source.samples_of(self.seeds), sort=False).mean().to_numpy()
 
     def attainment(self, rate: float) -> float:
         return float(self.attainments(rate).mean())
 
+    def lasting_attainment(self, rate: float) -> float:
+        """Short episodes are joined, since each would otherwise begin on an idle server."""
+        if self._source.episode_length >= LONG_EPISODE:
+            return self.attainment(rate)
+        chains = Chains(self._at(rate), self.distinct_seeds)
+        return float(np.mean(self._shares(chains, chains.seeds)))
+
     @functools.cached_property
-    def spans(self) -> np.ndarray:
-        """The time that each sample takes when all its requests arrive at once."""
-        with warnings.catch_warnings(action="ignore"):
-            return flood_spans(self.policy, flooded_source(self.scenario), self.seeds)
+    def saturations(self) -> np.ndarray:
+        """In the order of `distinct_seeds`."""
+        return np.array([self._source.saturation(seed) for seed in self.distinct_seeds])
 
     @property
     def saturation(self) -> float:
-        return self._source.episode_length / float(self.spans.mean())
+        return 1 / float(np.mean(1 / self.saturations))
 
-    def alternatives(self, samples: int | None = None) -> list["LoadCurve"]:
-        """On the first samples: this curve, and then that of each of the fit's alternative coefficients."""
+    def alternatives(self) -> list["LoadCurve"]:
+        """On the first samples: this curve, and then one for each other timing that the fit allows."""
         others = alternatives_of(self.scenario.engine.fit)
-        sets, seeds = [{}, *others] if others else [], self.distinct_seeds[:samples]
+        seeds = self.distinct_seeds[: max(_FIT_REQUESTS // self._source.episode_length, _FIT_SAMPLES)]
+        sets = [{}, *others] if others else []
         return [LoadCurve(self.policy, resolve(self.scenario, engine=each), seeds) for each in sets]
 
     def tails(self, rate: float) -> Tails:
@@ -78,13 +85,25 @@ class LoadCurve:
     def _at(self, rate: float) -> Source:
         return self._source.at_rate(min(max(rate, 1e-6), 1e9))
 
+    def _shares(self, source: Source, seeds: Sequence[int]) -> list[float]:
+        with warnings.catch_warnings(action="ignore", category=OutsideFitWarning):
+            return [metrics["slo_attainment"] for metrics in measure(self.policy, source, seeds)]
 
-def highest(attains: Callable[[float], bool], low: float, high: float, precision: float) -> float:
-    """Bisection on a log scale, which takes attainment to fall as the rate rises. 0 if even `low` fails."""
-    if attains(high):
-        return high
-    if not attains(low):
-        return 0.0
+
+def highest(
+    attains: Callable[[float], bool], low: float, high: float, precision: float, guess: float
+) -> float:
+    """The highest rate that attains, or 0. It walks down to one, as an idle server may be the slower one."""
+    steps = itertools.chain((1.06, 1.12, 1.25), [1.5] * 8, itertools.repeat(4.0))
+    rate = min(max(guess, low), high)
+    rises = attains(rate)
+    while True:
+        if rate == (high if rises else low):
+            return high if rises else 0.0
+        last, rate = rate, min(rate * next(steps), high) if rises else max(rate / next(steps), low)
+        if attains(rate) != rises:
+            break
+    low, high = sorted((last, rate))
     while high / low > precision:
         middle = math.sqrt(low * high)
         low, high = (middle, high) if attains(middle) else (low, middle)

@@ -11,7 +11,7 @@ from qba_gym.baselines.running import check_requests, check_scenario, run_baseli
 from qba_gym.engine.simulator import Simulator
 from qba_gym.policies.acting import play_agent
 from qba_gym.policies.agent import Agent, Policy
-from qba_gym.workloads.source import Source
+from qba_gym.supply.source import Source
 
 Metrics = dict[str, float]
 Result = TypeVar("Result")

@@ -15,8 +15,8 @@ from qba_gym.engine.state import FINISHED, OUTCOMES
 from qba_gym.evaluation.playing import check_runnable, measure, run_episodes
 from qba_gym.policies.agent import Policy, as_policy
 from qba_gym.scenario import limits_of, resolve
+from qba_gym.supply.source import Source
 from qba_gym.workloads.requests import REPORTING_SEEDS, check_seed
-from qba_gym.workloads.source import Source
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -9,13 +9,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from qba_gym._checks import InputError
-from qba_gym.baselines import FCFS
 from qba_gym.evaluation.plots import STYLES, new_figure
-from qba_gym.evaluation.saturation import saturation_rate
 from qba_gym.scenario import Scenario, resolve
-from qba_gym.workloads.requests import REPORTING_SEEDS
+from qba_gym.supply.source import Source
 from qba_gym.workloads.servable import largest_scale
-from qba_gym.workloads.source import Source
 from qba_gym.workloads.traces.formats import CORE
 from qba_gym.workloads.traces.reading import Trace
 
@@ -84,7 +81,7 @@ def _suitable_scale(trace: Trace, scenario: Scenario) -> float:
 def _sample_saturation(
     trace: Trace, scenario: Scenario, scale: float, max_tokens: int | None
 ) -> float | None:
-    """Requests a second that FCFS finishes when an even sample of them all wait. None if some cannot fit."""
+    """Requests a second that FCFS can sustain on an even sample of them. None if some cannot fit."""
     count = len(trace.columns["prompt_tokens"])
     rows = np.linspace(0, count - 1, min(count, _SAMPLE)).astype(int)
     rows = np.resize(np.random.default_rng(0).permutation(rows), _SAMPLE)
@@ -92,8 +89,7 @@ def _sample_saturation(
     workload = {"trace": sample, "token_scale": scale, "max_tokens": max_tokens}
     try:
         with warnings.catch_warnings(action="ignore"):
-            flooded = Source(resolve(workload=workload, engine=dict(scenario.engine)))
-            return saturation_rate(FCFS(), flooded, REPORTING_SEEDS[:1])
+            return Source(resolve(workload=workload, engine=dict(scenario.engine))).saturation(0)
     except InputError:
         return None
 

@@ -14,7 +14,7 @@ from qba_gym.envs.episodes import Episodes, Start
 from qba_gym.envs.kinds import kind_of
 from qba_gym.envs.shell import episodes_of
 from qba_gym.policies.agent import Agent, acts_on_batches, caller_of
-from qba_gym.workloads.source import Source
+from qba_gym.supply.source import Source
 
 _BATCH_EPISODES, _BATCH_REQUESTS = 128, 2_000_000
 

@@ -4,7 +4,7 @@ import math
 import textwrap
 from dataclasses import dataclass, field
 
-from qba_gym.evaluation.capacity import LIMITS, Capacity
+from qba_gym.evaluation.capacity import LIMITS, Capacity, Gain
 from qba_gym.evaluation.wording import figure
 from qba_gym.recommendation.traffic import Load
 
@@ -20,13 +20,17 @@ class Option:
     flags: str
     """For `vllm serve`."""
     capacity: Capacity
+    long_prefill_tokens: int = 0
+    over_fcfs: Gain = field(default_factory=Gain)
+    """Its gain over FCFS at the best limits."""
 
 
 @dataclass(frozen=True)
 class Recommendation:
     """`best` is the option to use, which is `current` unless another is clearly better. Print it for advice.
 
-    `options` has `current`, and then FCFS and another policy, each as it did best in the search.
+    `options` has `current`, and then FCFS and another policy, each as it did best in the search. If that was
+    at limits that the calibration did not measure, the best policy at measured ones comes before it.
     """
 
     best: Option
@@ -35,6 +39,21 @@ class Recommendation:
     needs_hints: bool
     """Whether the figures assume that clients send predictions."""
     _load: Load = field(repr=False)
+    to_measure: Option | None = None
+    """The most promising option, if the server has not been measured at its limits."""
+
+    @property
+    def benchmark(self) -> str | None:
+        """The command whose log would settle what `to_measure` carries."""
+        if self.to_measure is None:
+            return None
+        prompt, response = self._load.lengths
+        return (
+            "vllm bench serve --model MODEL --dataset-name random --random-range-ratio 0.5 --ignore-eos "
+            f"--max-concurrency 16 --num-prompts 200 --random-input-len {max(prompt, 2)} --random-output-len "
+            f"{max(response, 4)} --save-result --save-detailed --result-filename "
+            f"budget{_smallest_batch(self.to_measure)}.json"
+        )
 
     @property
     def flags(self) -> str:
@@ -48,6 +67,8 @@ class Recommendation:
         parts.append(_paragraph(_against_traffic(best.capacity.rate, self._load)))
         if best is not self.current:
             parts.append(f"vllm serve MODEL {best.flags}")
+        if self.to_measure and self.benchmark:
+            parts += [_paragraph(self._doubt(self.to_measure)), self.benchmark]
         if best.policy == "fcfs" and rival.policy != "fcfs":
             parts += [f"To try {rival.policy} all the same:", f"vllm serve MODEL {rival.flags}"]
         if rival.policy != "fcfs":
@@ -59,20 +80,38 @@ class Recommendation:
         if found.rate is None:
             nearest = max((option.capacity for option in self.options), key=lambda each: each.attainment)
             return f"Keep FCFS, since nothing that was tried will do. {nearest}"
-        carries = f"carries {figure(found.rate)} requests/s"
+        carries = f"carries {figure(found.rate)} requests/s{_spread(found.low, found.high)}"
         if best is self.current:
             return f"Keep FCFS and the current settings, since no gain is clear. The server {carries}."
-        gain = (
-            "where the current settings carry none"
-            if math.isnan(found.gain)
-            else f"which is {figure(1 + found.gain)} times as much as the current settings{_spread(found)}"
-        )
+        over_current = _times(Gain(found.gain, found.gain_low, found.gain_high), "the current settings")
         if best.policy == "fcfs":
-            return (
-                f"Keep FCFS, since no other order is clearly better, but set the token budget to "
-                f"{best.token_budget}. That {carries}, {gain}."
-            )
-        return f"Use {best.policy} and a token budget of {best.token_budget}. That {carries}, {gain}."
+            keep = "Keep FCFS, since no other order is clearly better, but use"
+            return f"{keep} {_limits(best)}. That {carries}, which is {over_current}."
+        over_fcfs = _times(best.over_fcfs, "FCFS at its best token budget")
+        use = f"Use {best.policy} and {_limits(best)}."
+        return f"{use} That {carries}, which is {over_fcfs}, and {over_current}."
+
+    def _doubt(self, option: Option) -> str:
+        doubt = (
+            "The server has not been measured at those limits."
+            if option is self.best
+            else f"With {option.policy} and {_limits(option)} it may carry "
+            f"{figure(option.capacity.rate or 0)} requests/s, but that has not been measured, and is not yet "
+            "sure."
+        )
+        return (
+            f"{doubt} To settle it, start the server with --max-num-batched-tokens {_smallest_batch(option)} "
+            "and no plug-in, run this, and give its log to calibrate beside any others:"
+        )
+
+
+def _smallest_batch(option: Option) -> int:
+    return min(option.long_prefill_tokens or option.token_budget, option.token_budget)
+
+
+def _limits(option: Option) -> str:
+    threshold = f" with a long-prefill threshold of {option.long_prefill_tokens}"
+    return f"a token budget of {option.token_budget}" + threshold * bool(option.long_prefill_tokens)
 
 
 _WITH_HINTS = (
@@ -85,9 +124,14 @@ _WITHOUT_HINTS = (
 )
 
 
-def _spread(found: Capacity) -> str:
-    low, high = figure(1 + found.gain_low), figure(1 + found.gain_high)
-    return f" (95% interval {low} to {high})" if low else ""
+def _times(gain: Gain, other: str) -> str:
+    if math.isnan(gain.gain):
+        return f"more than {other}, under which no rate will do"
+    return f"{figure(1 + gain.gain)} times as much as {other}{_spread(1 + gain.low, 1 + gain.high)}"
+
+
+def _spread(low: float, high: float) -> str:
+    return "" if math.isnan(low) else f" (95% interval {figure(low)} to {figure(high)})"
 
 
 def _against_traffic(rate: float, load: Load) -> str:

@@ -1,32 +1,38 @@
 """The search for the best way to run a server, and the test of its result on other traffic."""
 
+import functools
 import os
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from qba_gym._progress import progress_bar
 from qba_gym.baselines import FCFS
-from qba_gym.evaluation.capacity import LastingSearch, check_target, warn_if_rate_given, with_slo
+from qba_gym.evaluation.capacity import Search, check_target, warn_if_rate_given, with_slo
 from qba_gym.evaluation.load_curve import LOWEST, LoadCurve
 from qba_gym.evaluation.playing import check_runnable
 from qba_gym.recommendation.advice import Option, Recommendation
 from qba_gym.recommendation.setups import BUDGETS, Setup, default_policies, policies_to_try
 from qba_gym.recommendation.traffic import Part, load_of, parts_of
-from qba_gym.scenario import resolve
-from qba_gym.workloads.source import Source
+from qba_gym.scenario import Engine, resolve
+from qba_gym.scenario.fit import has_measured
+from qba_gym.supply.source import Source
 
 _ROUGH, _FINE = 1.02, 1.005  # the precision of a rate in the search, and in the report
 _WORTHWHILE = 1.03  # a smaller gain is within the simulator's own error
+_SMALLEST_THRESHOLD = 128
 
 
 def recommend(
     policies: Any = None, target: float = 0.9, *, progress: bool = True, **scenario: Any
 ) -> Recommendation:
-    """The order of admission and the token budget under which a vLLM server carries most at `objective.slo`.
+    """The order and the limits on a batch under which a vLLM server carries most at `objective.slo`.
 
     It searches on one part of the traffic, and reports on another. `policies` are those to try beside FCFS,
-    named as the plug-in names them. By default they are the main rules that suit the scenario.
+    named as the plug-in names them. By default they are the main rules that suit the scenario. A
+    `token_budget` or `long_prefill_tokens` that is given in the dict `engine` is left as it is.
     """
     target, given = check_target(target), with_slo(resolve(**scenario))
     warn_if_rate_given(scenario, "recommend")
@@ -38,55 +44,109 @@ def recommend(
         for part in (searched, reported):
             check_runnable(rivals.values(), Source(part.scenario), part.seeds)
 
-    current = Setup("fcfs", FCFS(), searched.scenario.engine.token_budget)
-    plain = [current._replace(token_budget=each) for each in dict.fromkeys([current.token_budget, *BUDGETS])]
-    with progress_bar("searching", len(plain) * (1 + len(rivals)), progress) as bar:
-        rough = {setup: _search(setup, searched, target, _ROUGH) for setup in plain}
-        plain.sort(key=lambda setup: -rough[setup].rate)
-        others = [Setup(*rival, setup.token_budget) for rival in rivals.items() for setup in plain]
-        finalists = [
-            _best(
-                [(setup, rough.get(setup) or _search(setup, searched, target, _ROUGH)) for setup in setups],
-                bar.advance,
+    engine = searched.scenario.engine
+    # An `Engine` describes the whole server, and so does not say what its user chose.
+    pinned = {*scenario["engine"]} if isinstance(scenario.get("engine"), Mapping) else set()
+    current = Setup("fcfs", FCFS(), engine.token_budget, engine.long_prefill_tokens or 0)
+    budgets = dict.fromkeys([current.token_budget, *(() if "token_budget" in pinned else BUDGETS)])
+    plain = [current._replace(token_budget=budget) for budget in budgets]
+    caps = [] if current.long_prefill_tokens or "long_prefill_tokens" in pinned else _with_thresholds(plain)
+    with progress_bar(
+        "searching", (len(plain) + len(caps)) * (1 + bool(rivals)) + len(plain) * len(rivals), progress
+    ) as bar:
+        contest = _Contest(searched, target, bar.advance)
+        plain.sort(key=lambda setup: -contest.search(setup).rate)  # so that few of the others need a search
+        finalists = [contest.best(caps, holder=contest.best(plain))]
+        if rivals:
+            limits = dict.fromkeys([*finalists, *plain])
+            entrants = [
+                setup._replace(name=name, policy=policy)
+                for name, policy in rivals.items()
+                for setup in limits
+            ]
+            leader = contest.best(entrants)
+            best = contest.best(
+                [cap._replace(name=leader.name, policy=leader.policy) for cap in caps], leader
             )
-            for setups in (plain, others)
-            if setups
-        ]
+            if _is_unmeasured(best, engine) and (
+                known := [each for each in entrants if not _is_unmeasured(each, engine)]
+            ):
+                finalists.append(contest.best(known))
+            finalists.append(best)
     return _report(list(dict.fromkeys([current, *finalists])), reported, target)
 
 
-def _search(setup: Setup, part: Part, target: float, precision: float) -> LastingSearch:
-    return LastingSearch(
-        LoadCurve(setup.policy, setup.scenario(part.scenario), part.seeds), target, precision
+def _with_thresholds(plain: Sequence[Setup]) -> list[Setup]:
+    listed = (
+        setup._replace(long_prefill_tokens=setup.token_budget // part) for setup in plain for part in (2, 8)
     )
+    return [setup for setup in listed if setup.long_prefill_tokens >= _SMALLEST_THRESHOLD]
 
 
-def _best(entrants: Sequence[tuple[Setup, LastingSearch]], on_each: Callable[[], None]) -> Setup:
-    """Near ties go to the earlier one. If none attains the target, it is the one that comes closest."""
-    best, rate = None, 0.0
-    for setup, search in entrants:
-        if search.beats(rate):
-            best, rate = setup, search.rate
-        on_each()
-    return (
-        best or max(entrants, key=lambda each: each[1].curve.attainment(each[1].curve.saturation * LOWEST))[0]
-    )
+def _is_unmeasured(setup: Setup, engine: Engine) -> bool:
+    fit = engine.fit
+    return fit is not None and not (has_measured(fit, setup.token_budget) and has_measured(fit, setup.chunk))
+
+
+def _search(setup: Setup, part: Part, target: float, precision: float) -> Search:
+    return Search(LoadCurve(setup.policy, setup.scenario(part.scenario), part.seeds), target, precision)
+
+
+class _Contest:
+    def __init__(self, part: Part, target: float, on_each: Callable[[], None]) -> None:
+        self.search = functools.cache(lambda setup: _search(setup, part, target, _ROUGH))
+        self._on_each = on_each
+
+    def best(self, entrants: Sequence[Setup], holder: Setup | None = None) -> Setup:
+        """Near ties go to the earlier one. If none attains the target, it is the one that comes closest."""
+        best, rate = holder, _WORTHWHILE * self.search(holder).rate if holder else 0.0
+        for setup in entrants:
+            if self.search(setup).beats(rate):
+                best, rate = setup, self.search(setup).rate
+            self._on_each()
+        curves = {setup: self.search(setup).curve for setup in entrants}
+        return best or max(
+            curves, key=lambda setup: curves[setup].attainment(curves[setup].saturation * LOWEST)
+        )
 
 
 def _report(setups: Sequence[Setup], part: Part, target: float) -> Recommendation:
     """Each setup must be clearly better than the simpler one that has been chosen so far."""
-    searches = [_search(setup, part, target, _FINE) for setup in setups]
-    options = tuple(
-        Option(setup.name, setup.token_budget, setup.flags(part.scenario), search.result(searches[0]))
-        for setup, search in zip(setups, searches, strict=True)
+    searches = {setup: _search(setup, part, target, _FINE) for setup in setups}
+    current = best = setups[0]
+    fcfs = max(
+        (searches[setup] for setup in setups if setup.name == current.name), key=lambda each: each.rate
     )
-    best = 0
-    for index in range(1, len(searches)):
-        best = index if _is_clearly_better(searches[index], searches[best]) else best
-    return Recommendation(options[best], options[0], options, part.scenario.predictor.enabled, load_of(part))
+    options = {
+        setup: Option(
+            *(setup.name, setup.token_budget, setup.flags(part.scenario), search.result(searches[current])),
+            *(setup.long_prefill_tokens, search.gain_over(fcfs)),
+        )
+        for setup, search in searches.items()
+    }
+    for setup in setups[1:]:
+        best = setup if _is_clearly_better(searches[setup], searches[best]) else best
+    top, engine = max(setups, key=lambda setup: searches[setup].rate), part.scenario.engine
+    top = top if searches[top].rate > _WORTHWHILE * searches[best].rate else best
+    needs_measuring = _is_unmeasured(top, engine) or bool(engine.fit and engine.fit.is_estimate)
+    return Recommendation(
+        *(
+            options[best],
+            options[current],
+            tuple(options.values()),
+            part.scenario.predictor.enabled,
+            load_of(part),
+        ),
+        to_measure=options[top] if needs_measuring else None,
+    )
 
 
-def _is_clearly_better(rival: LastingSearch, holder: LastingSearch) -> bool:
-    if holder.rate == 0 or rival.rate <= _WORTHWHILE * holder.rate:
-        return rival.rate > _WORTHWHILE * holder.rate
-    return rival.doubt.against(holder.doubt).around(rival.rate / holder.rate)[0] > 1
+def _is_clearly_better(rival: Search, holder: Search) -> bool:
+    """Beyond the luck of the traffic, and under every timing that the engine's fit allows."""
+    if rival.rate <= _WORTHWHILE * holder.rate:
+        return False
+    return (
+        rival.gain_over(holder).low > 0
+        if holder.rate
+        else bool(np.isfinite(rival.doubt.by_alternative).all())
+    )

@@ -16,9 +16,18 @@ from qba_gym.scenario import Scenario, limits_of, resolve
 from qba_gym.vllm.plan import AGING_WINDOW, SECTION, default_max_wait, policy_named
 
 BUDGETS = (256, 512, 1024, 2048, 4096, 8192, 16384)
+_LIMIT_FLAGS = {
+    "max_running": "--max-num-seqs",
+    "max_model_len": "--max-model-len",
+    "watermark": "--watermark",
+    "long_prefill_tokens": "--long-prefill-token-threshold",
+    "token_budget": "--max-num-batched-tokens",
+}
 # The settings that are tried for a rule that is named without any.
 _SETTINGS = {
-    "deadline": ["urgency=2", "share=0.85,urgency=2", "", "share=0.7"],
+    "deadline": [
+        f"{each}cache_weight=1" for each in ("urgency=2,", "share=0.85,urgency=2,", "", "share=0.7,")
+    ],
     "hrrn": ["", "exponent=2"],
     "least-work": ["", "exponent=0.75,long_weight=1,cache_weight=1,fit_weight=2"],
     "qba": ["", "k=2", "k=14"],
@@ -30,20 +39,27 @@ class Setup(NamedTuple):
     name: str  # as the plug-in reads it
     policy: Policy
     token_budget: int
+    long_prefill_tokens: int
+
+    @property
+    def chunk(self) -> int:
+        """The most of one prompt that a batch takes."""
+        return min(self.long_prefill_tokens or self.token_budget, self.token_budget)
 
     def scenario(self, base: Scenario) -> Scenario:
         engine = {
             "token_budget": self.token_budget,
+            "long_prefill_tokens": self.long_prefill_tokens,
             "max_running": min(limits_of(base.engine).running, self.token_budget),
             "max_wait": base.engine.max_wait or default_max_wait(self.policy),
         }
         return resolve(base, engine=engine)
 
     def flags(self, base: Scenario) -> str:
+        """Every limit that was simulated, since vLLM's defaults depend on the GPU."""
         scenario = self.scenario(base)
-        words = ["--max-num-batched-tokens", str(self.token_budget)]
-        if scenario.engine.max_running != base.engine.max_running:
-            words += ["--max-num-seqs", str(scenario.engine.max_running)]
+        limits = {flag: getattr(scenario.engine, key) for key, flag in _LIMIT_FLAGS.items()}
+        words = [word for flag, value in limits.items() if value for word in (flag, str(value))]
         if self.policy != FCFS():
             words += ["--scheduler-cls", "qba_gym.vllm.Scheduler"]
             words += ["--additional-config", json.dumps({SECTION: self._options(scenario)})]

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from qba_gym._checks import InputError
 from qba_gym.scenario import Predictor, Scenario, resolve
+from qba_gym.supply.source import Source
 from qba_gym.vllm.plan import AGING_WINDOW
 from qba_gym.workloads.requests import REPORTING_SEEDS, VALIDATION_SEEDS
-from qba_gym.workloads.source import Source
 
 _SEARCHED_SHARE = 0.4  # of a trace that has no `parts`
 _WINDOWS, _SHORTEST_WINDOW, _LONGEST_WINDOW = 8, 100, 2000  # in the rest of it
@@ -26,24 +26,27 @@ class Load(NamedTuple):
     is_generated: bool
     window: int  # the requests over which a rate is the mean
     peak: float | None  # the rate of the busiest window anywhere in the trace, if it has times
+    lengths: tuple[int, int]  # the mean prompt and response
 
 
 def load_of(part: Part) -> Load:
     with warnings.catch_warnings(action="ignore"):  # they have been given
-        window = Source(part.scenario).episode_length
+        sample = Source(part.scenario).draw(part.seeds[0])
+        lengths = round(sample.prompt_tokens.mean()), round(sample.response_tokens.mean())
+        load = Load(part.scenario.workload.trace is None, len(sample.arrival), None, lengths)
         try:
             windows = Source(resolve(part.scenario, workload={"rate": None})).windows
         except InputError:  # a log of lengths alone
-            return Load(False, window, None)
+            return load
     if windows is None:
-        return Load(True, window, None)
-    arrival = windows.trace.columns["arrival"]
+        return load
+    arrival, window = windows.trace.columns["arrival"], load.window
     shortest = float((arrival[window - 1 :] - arrival[: len(arrival) - window + 1]).min())
-    return Load(False, window, window / shortest if shortest else None)
+    return load._replace(peak=window / shortest if shortest else None)
 
 
 def parts_of(given: Scenario) -> tuple[Part, Part]:
-    scenario = _on_vllm(given)
+    scenario = resolve(_on_vllm(given), workload={"rate": 1})  # the search sets it
     source = Source(scenario)
     if not _has_predictor(source):
         scenario = resolve(scenario, predictor={"enabled": False})

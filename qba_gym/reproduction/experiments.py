@@ -10,7 +10,7 @@ from qba_gym import surrogate
 from qba_gym.baselines.names import PAPER_RULES
 from qba_gym.evaluation.comparison import interval
 from qba_gym.scenario import resolve
-from qba_gym.workloads.source import Source
+from qba_gym.supply.source import Source
 
 Sweep = Callable[..., pd.DataFrame]  # `sweep`, with its workers chosen
 

@@ -56,7 +56,7 @@ def as_plain_data(scenario: Scenario) -> dict[str, Any]:
             return {key: plain(item) for key, item in value if key != "function"}
         if isinstance(value, dict):
             return {key: plain(item) for key, item in value.items()}
-        return "none" if value is None else list(value) if isinstance(value, tuple) else value
+        return "none" if value is None else [*map(plain, value)] if isinstance(value, tuple) else value
 
     data = plain(scenario)
     if trace is not None and names_files(trace, Path()):

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import Field, model_validator
 
 from qba_gym._checks import Count, InputError, NonNegative, Positive, Real, Settings, Share, Whole
-from qba_gym.scenario.fit import COEFFICIENTS, Fit
+from qba_gym.scenario.fit import COEFFICIENTS, Fit, Rival, Timing
 from qba_gym.scenario.sections import OrNone
 
 MAX_KV_TOKENS, MAX_CACHED_BLOCKS = 10**12, 10_000_000
@@ -46,10 +46,12 @@ class Engine(Settings):
     watermark: OrNone[Annotated[Share, Field(lt=1)]] = None
     long_prefill_tokens: OrNone[Annotated[Whole, Field(ge=0, le=10**9)]] = None
 
+    timing: Timing = "knee"
     base_time: Positive = 0.003
     time_per_token: NonNegative = 2e-5
     knee_tokens: NonNegative = 64.0
     time_per_kv_token: NonNegative = 0.0
+    time_per_pair: NonNegative = 0.0
     concurrency_slowdown: NonNegative = 0.0
     jitter: Annotated[NonNegative, Field(le=10)] = 0.0
     lone_token_time: NonNegative = 0.0
@@ -122,14 +124,24 @@ def limits_of(engine: Engine) -> Limits:
     size, budget = engine.block_size, engine.token_budget
     kv = (engine.kv_capacity // size - 1) * size if size else int(engine.kv_capacity * engine.kv_packing)
     longest = engine.max_model_len or (min(kv, 2**31 - 2**13) if engine.server == "vllm" else None)
-    full_batch = engine.base_time + engine.time_per_token * max(budget - engine.knee_tokens, 0)
     running = engine.max_running or budget // engine.decode_block
-    return Limits(running, kv, engine.kv_safety * kv, longest, full_batch / budget)
+    return Limits(running, kv, engine.kv_safety * kv, longest, step_time(engine, budget) / budget)
+
+
+def step_time(timing: Engine | Rival, tokens: float, kv: float = 0, pairs: float = 0) -> float:
+    """Of a batch of several tokens, as `engine/timing.py` works it out in compiled code."""
+    if timing.timing == "roofline":
+        time = (timing.base_time**1.5 + (timing.time_per_token * tokens) ** 1.5) ** (2 / 3)
+    else:
+        time = timing.base_time + timing.time_per_token * max(tokens - timing.knee_tokens, 0)
+    return time + timing.time_per_kv_token * kv + timing.time_per_pair * pairs
 
 
 def inherited(section: Engine, settings: Mapping[str, Any]) -> dict[str, Any]:
     """A change of server leaves the old one's own settings and defaults behind."""
     kept = dict(section, fit=_fit_under(section, settings))
+    if section.fit and section.kv_capacity == MAX_KV_TOKENS and _can_cache(section, settings):
+        kept["prefix_caching"] = True  # version 0.2 turned it off only for want of the cache's size
     if section.fit and section.server == "vllm" and "server" not in settings:
         return kept | _giving_way(section, settings)
     if settings.get("server", section.server) == section.server:
@@ -152,12 +164,17 @@ def _giving_way(fitted: Engine, settings: Mapping[str, Any]) -> dict[str, Any]:
     return {"max_running": budget} if is_below else {}
 
 
+def _can_cache(engine: Engine, settings: Mapping[str, Any]) -> bool:
+    size = settings.get("kv_capacity")
+    return isinstance(size, numbers.Integral) and int(size) <= MAX_CACHED_BLOCKS * (engine.block_size or 0)
+
+
 def _fit_under(engine: Engine, settings: Mapping[str, Any]) -> Fit | None:
-    """A fit says nothing about coefficients that a user has replaced, and assumes no size that was given."""
-    if engine.fit is None or any(
-        settings[key] != getattr(engine, key) for key in {*COEFFICIENTS} & {*settings}
-    ):
+    """A fit says nothing about a timing that a user has replaced, and doubts no size that was given."""
+    fit, given = engine.fit, {"timing", *COEFFICIENTS} & {*settings}
+    if fit is None or any(settings[key] != getattr(engine, key) for key in given):
         return None
-    return engine.fit.model_copy(
-        update={"kv_capacity_is_assumed": False} if "kv_capacity" in settings else {}
-    )
+    if "kv_capacity" not in settings:
+        return fit
+    rivals = tuple(rival.model_copy(update={"kv_capacity": None}) for rival in fit.rivals)
+    return fit.model_copy(update={"kv_capacity_is_assumed": False, "rivals": rivals})

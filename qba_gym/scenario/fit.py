@@ -1,35 +1,52 @@
-"""What a calibrated engine remembers of its fit."""
+"""What a calibrated or estimated engine remembers of how it came about, and of how far off it may be."""
 
-from typing import Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from qba_gym._checks import Count, InputError, NonNegative, Positive, Settings
+from qba_gym._checks import Count, InputError, NonNegative, Positive, Settings, Whole
+from qba_gym.scenario.sections import OrNone
 
+Timing = Literal["knee", "roofline"]
 COEFFICIENTS = (
-    "base_time",
-    "time_per_token",
-    "knee_tokens",
-    "time_per_kv_token",
-    "lone_token_time",
-    "request_overhead",
+    *("base_time", "time_per_token", "knee_tokens", "time_per_kv_token", "time_per_pair"),
+    *("lone_token_time", "request_overhead"),
 )
+_NEAR = 1.5  # times a measured budget
+
+
+class Rival(Settings):
+    """Another timing that the evidence allows."""
+
+    timing: Timing
+    base_time: Positive
+    time_per_token: NonNegative
+    knee_tokens: NonNegative = 64.0
+    time_per_kv_token: NonNegative
+    time_per_pair: NonNegative
+    lone_token_time: NonNegative = 0.0
+    request_overhead: NonNegative = 0.0
+    kv_capacity: OrNone[Whole] = None  # where that is in doubt too
 
 
 class Fit(Settings):
-    """The first four settings are what the fitted requests covered, as (least, most) or as the most.
+    """The first five settings are what the fitted requests covered, as (least, most), the most, or a list.
 
-    `alternatives` holds other values of the coefficients, side by side. Each set of them lies at one end of
-    an independent direction of the fit's 95% uncertainty.
+    `rivals` are the extremes among the timings that explain the evidence about as well. Version 0.2 stored
+    `alternatives` instead: values of the coefficients, side by side, at each end of each independent
+    direction of the fit's 95% uncertainty.
     """
 
-    batch_size: tuple[Positive, Positive]
-    prompt_tokens: tuple[Count, Count]
-    kv_tokens: NonNegative
+    batch_size: OrNone[tuple[Positive, Positive]] = None
+    prompt_tokens: OrNone[tuple[Count, Count]] = None
+    kv_tokens: OrNone[NonNegative] = None
     token_budget: Count
+    smaller_budgets: tuple[Count, ...] = ()  # if the logs had several
+    is_estimate: bool = False
     kv_capacity_is_assumed: bool = False
     is_poor: bool = False
     undetermined: tuple[str, ...] = ()
+    rivals: tuple[Rival, ...] = Field(default=(), repr=False)
     alternatives: dict[str, tuple[NonNegative, ...]] = Field(default_factory=dict)
 
     @model_validator(mode="after")
@@ -46,7 +63,14 @@ class Fit(Settings):
         return hash((self.batch_size, self.prompt_tokens, self.kv_tokens))
 
 
-def alternatives_of(fit: Fit | None) -> list[dict[str, float]]:
-    """Each as a set of coefficients."""
+def alternatives_of(fit: Fit | None) -> list[dict[str, Any]]:
+    """The other timings that the fit allows, each as settings of the engine."""
+    if fit and fit.rivals:
+        return [rival.model_dump(exclude_none=True) for rival in fit.rivals]
     listed = fit.alternatives if fit else {}
     return [dict(zip(listed, values, strict=True)) for values in zip(*listed.values(), strict=True)]
+
+
+def has_measured(fit: Fit, batch_tokens: int) -> bool:
+    """Whether its logs had token budgets near this, or on both sides of it."""
+    return min((*fit.smaller_budgets, fit.token_budget)) / _NEAR <= batch_tokens <= fit.token_budget * _NEAR

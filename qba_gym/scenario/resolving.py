@@ -12,6 +12,7 @@ from qba_gym.scenario.combined import FORMAT_VERSION, KEYWORDS, SECTIONS, Scenar
 from qba_gym.scenario.engine import inherited
 
 PRESETS = Path(__file__).parent.with_name("presets")
+_PACES = ("rate", "load")
 
 
 def resolve(scenario: PathLike | Scenario = "paper", **sections: Any) -> Scenario:
@@ -28,8 +29,14 @@ def resolve(scenario: PathLike | Scenario = "paper", **sections: Any) -> Scenari
             if isinstance(settings.get("slo"), Mapping):  # its limits layer like any other settings
                 settings = {**settings, "slo": {**dict(base.objective.slo or {}), **settings["slo"]}}
             below = inherited(base.engine, settings) if name == "engine" else dict(getattr(base, name))
+            if name == "workload" and any(_is_set(settings.get(key)) for key in _PACES):
+                below |= dict.fromkeys(_PACES)  # either takes the other's place
             changed[name] = SECTIONS[name](**{**below, **settings})
     return base.model_copy(update=changed) if changed else base
+
+
+def _is_set(value: Any) -> bool:
+    return value is not None and not (isinstance(value, str) and value == "none")
 
 
 def given_settings(section: str, given: Any) -> Mapping[str, Any]:

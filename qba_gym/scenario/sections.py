@@ -36,6 +36,7 @@ class Workload(Settings):
     """Which requests arrive, and when. A range (low, high) is drawn anew for each episode."""
 
     rate: OrNone[Annotated[Range, _number_or_range(Annotated[Positive, Field(ge=1e-6)])]] = None
+    load: OrNone[Annotated[Range, _number_or_range(Annotated[Real, Field(ge=1e-4, le=1e4)])]] = None
     requests: OrNone[Annotated[Count, Field(le=MAX_REQUESTS)]] = None
     warmup: Annotated[Whole, Field(ge=0)] = 0
     max_tokens: OrNone[Count] = 4096
@@ -78,7 +79,9 @@ class Workload(Settings):
                 "parts are the shares for training, validation and testing, and must add up to 1, "
                 "as in (0.4, 0.2, 0.4)"
             )
-        if self.concurrency and self.rate is not None:
+        if self.rate is not None and self.load is not None:
+            raise InputError("load and rate both set how fast requests arrive; remove one of the two")
+        if self.concurrency and (self.rate or self.load):
             raise InputError("a closed loop of concurrency clients sets its own rate; remove one of the two")
         unused, needs = (
             (_TRACE_KEYS, "a trace") if self.trace is None else (_GENERATOR_KEYS, "the generated workload")

@@ -45,8 +45,12 @@ def _least_work_key(setting: Record, entry: Record) -> float:
     """Work is KV held × tokens decoded. Without a prediction, every response counts as one token."""
     response = entry.predicted_tokens if entry.predicted_tokens > 1 else 1.0
     work = response * (entry.prompt + response / 2)
-    to_compute = entry.prompt - setting.cache_weight * entry.cached_tokens
-    return work**setting.work_exponent * _hrrn_key(setting, entry, to_compute)
+    return work**setting.work_exponent * _hrrn_key(setting, entry, _to_compute(setting, entry))
+
+
+@inlined
+def _to_compute(setting: Record, entry: Record) -> float:
+    return entry.prompt - setting.cache_weight * entry.cached_tokens
 
 
 @inlined
@@ -66,7 +70,7 @@ def _highest_wait_over_key(state: Record, older: Record, younger: Record) -> tup
 @inlined
 def _latest_start(state: Record, entry: Record) -> float:
     allowed = state.setting.share * state.terms.ttft_limit
-    return entry.arrival + allowed - entry.prompt * state.terms.time_per_prompt_token
+    return entry.arrival + allowed - _to_compute(state.setting, entry) * state.terms.time_per_prompt_token
 
 
 @inlined
@@ -82,7 +86,7 @@ def _size_in_time(state: Record, entry: Record) -> tuple[float, float]:
     """What its prompt counts as, and until when."""
     urgent_after = entry.rank_key - URGENT_SLACK * state.terms.ttft_limit
     if state.now <= urgent_after:
-        return float(entry.prompt), urgent_after
+        return _to_compute(state.setting, entry), urgent_after
     if state.now <= entry.rank_key:
-        return entry.prompt / state.setting.urgency, entry.rank_key
+        return _to_compute(state.setting, entry) / state.setting.urgency, entry.rank_key
     return np.inf, np.inf

@@ -22,7 +22,7 @@ from qba_gym.policies.actors import StockActor
 from qba_gym.policies.agent import Agent, Policy
 from qba_gym.policies.normalizer import Normalizer
 from qba_gym.scenario import SLO, Engine, Objective, Predictor, Scenario, Workload
-from qba_gym.workloads.source import Source
+from qba_gym.supply.source import Source
 
 _V1_ARGUMENTS: dict[type, tuple[str, ...]] = {
     AA: ("gamma",),

@@ -23,10 +23,10 @@ from qba_gym.evaluation.simulation import (
 from qba_gym.evaluation.tables import check_table_path, write_table
 from qba_gym.policies.agent import Policy, portable
 from qba_gym.scenario import SECTIONS, SLO, Scenario, given_settings, resolve
+from qba_gym.supply.source import Source
 from qba_gym.sweeps.journal import open_journal
 from qba_gym.sweeps.workers import run_tasks
 from qba_gym.workloads.requests import REPORTING_SEEDS
-from qba_gym.workloads.source import Source
 
 MAX_EPISODES = 10_000_000
 _BLOCK_SEEDS, _BLOCK_REQUESTS = 25, 500_000

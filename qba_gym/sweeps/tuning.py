@@ -41,7 +41,7 @@ def default_grid(baseline: Baseline) -> dict[str, Any]:
     return (
         _LEAST_WORK_GRID
         if isinstance(baseline, LeastWork)
-        else {key: _GRIDS[key] for key in settings_of(baseline)}
+        else {key: _GRIDS[key] for key in settings_of(baseline) if key in _GRIDS}
     )
 
 
@@ -68,7 +68,7 @@ def tune(
 ) -> Tuned:
     """Search a baseline's settings for the best mean of `metric` on the validation seeds.
 
-    By default every setting is searched. With a `grid` such as `{"k": range(1, 15)}`, the others keep
+    By default its main settings are searched. With a `grid` such as `{"k": range(1, 15)}`, the others keep
     their values in `baseline`. Throughput, utilization, SLO attainment and goodput are maximised.
 
     `baseline` may instead be a function that makes one, such as `lambda a, b: Priority(...)`. It is called

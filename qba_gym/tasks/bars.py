@@ -12,9 +12,9 @@ from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import settings_of, with_settings
 from qba_gym.evaluation.playing import mean_metrics
 from qba_gym.scenario import Scenario, resolve
+from qba_gym.supply.source import Source
 from qba_gym.sweeps.tuning import tune
 from qba_gym.workloads.requests import VALIDATION_SEEDS
-from qba_gym.workloads.source import Source
 
 # From `python benchmarks/bars.py rules TASK`.
 BARS: dict[str, Baseline] = {

@@ -20,11 +20,11 @@ from qba_gym.evaluation.simulation import check_seeds, name_policies, tabulate
 from qba_gym.evaluation.tables import check_table_path, display_names
 from qba_gym.policies.agent import Policy
 from qba_gym.scenario import Engine, limits_of, resolve
+from qba_gym.supply.source import Source
 from qba_gym.tasks import score_table
 from qba_gym.tasks.bars import BARS, bar_of
 from qba_gym.tasks.score_table import AGGREGATE, BAR, BESIDE_COST
 from qba_gym.workloads.requests import REPORTING_SEEDS
-from qba_gym.workloads.source import Source
 
 _UNTUNED, _FCFS = "FCFS on vLLM's defaults", "FCFS"
 _KNOBS = ("token_budget", "watermark")

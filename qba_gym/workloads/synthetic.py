@@ -18,11 +18,10 @@ _REALS, _COUNTS = numba.float64[::1], numba.int64[::1]
 
 
 def generate(
-    workload: Workload, seed: int, flips: int, max_prompt: int, max_response: int
+    workload: Workload, seed: int, flips: int, max_prompt: int, max_response: int, rate: float | None = None
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """Arrivals and lengths, and `flips` uniform draws, which decide the requests' prediction errors."""
-    count = workload.requests or DEFAULT_REQUESTS
-    rate = draw_setting(workload.rate or DEFAULT_RATE, seed, "rate")
+    count, rate = workload.requests or DEFAULT_REQUESTS, rate or DEFAULT_RATE
     gaps, noise, uniforms = np.empty(count), np.empty(count), np.empty(flips)
     prompt, response = np.empty((2, count), np.int64)
     _draw.call(seed, 1 / rate, max_prompt, max_response, gaps, prompt, noise, response, uniforms)

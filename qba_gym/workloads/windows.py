@@ -13,7 +13,7 @@ from qba_gym._checks import InputError
 from qba_gym.scenario import MAX_REQUESTS, Engine, Workload
 from qba_gym.workloads.labels import are_labels
 from qba_gym.workloads.prefixes import MAX_HASH_IDS, Prefixes, named_runs
-from qba_gym.workloads.requests import MAX_TOKENS, REPORTING_SEEDS, TRAINING_SEEDS, draw_setting
+from qba_gym.workloads.requests import MAX_TOKENS, REPORTING_SEEDS, TRAINING_SEEDS
 from qba_gym.workloads.servable import check_fit
 from qba_gym.workloads.synthetic import MIN_PROMPT
 from qba_gym.workloads.traces.formats import FORMATS
@@ -120,12 +120,10 @@ class Windows:
             name: column[first : first + self.episode_length] for name, column in self.trace.columns.items()
         }
 
-    def take(self, seed: int) -> dict[str, np.ndarray]:
+    def take(self, seed: int, rate: float | None) -> dict[str, np.ndarray]:
         workload, columns = self._workload, self._window(seed)
         arrival = columns["arrival"] - columns["arrival"][0]
-        if workload.rate is not None:
-            arrival = at_rate(arrival, draw_setting(workload.rate, seed, "rate"))
-        columns["arrival"] = arrival
+        columns["arrival"] = at_rate(arrival, rate) if rate else arrival
         columns["prompt_tokens"], columns["response_tokens"] = self._lengths(columns)
         if "predicted_tokens" in columns:
             columns["predicted_tokens"] = columns["predicted_tokens"] * workload.token_scale

@@ -12,8 +12,8 @@ from qba_gym.evaluation.simulation import name_policies
 from qba_gym.policies.agent import Agent, as_policy
 from qba_gym.policies.sb3_models import env_of
 from qba_gym.scenario import resolve
+from qba_gym.supply.source import Source
 from qba_gym.workloads.requests import VALIDATION_SEEDS
-from qba_gym.workloads.source import Source
 
 _LOGGED = ("cost", "mean_wait", "p99_wait", "max_wait", "slo_attainment")
 

@@ -22,7 +22,7 @@ from qba_gym.envs.observations import Observation
 from qba_gym.policies.actors import Weights
 from qba_gym.scheduling import scale_free
 from qba_gym.scheduling.ranked_rules import URGENT_SLACK
-from qba_gym.workloads.source import Source
+from qba_gym.supply.source import Source
 
 _SHARPNESS, _FAVOUR = 8.0, 2.0
 _CACHED_SLOPE = 0.85  # of −log(the share not cached) against the feature, for a prompt that is 90% cached
@@ -91,7 +91,7 @@ def _favour(outputs: np.ndarray, weights: nn.ParameterDict) -> None:
 def _log_slopes(rule: Startable, observation: Observation) -> dict[str, float]:
     """The linear part of its log score. LeastWork's holds for responses shorter than their prompts."""
     if isinstance(rule, Deadline):
-        return {"prompt": -observation.prompt_spread}
+        return {"prompt": -observation.prompt_spread, "cached": rule.cache_weight * _CACHED_SLOPE}
     work, cache, fit = 0.0, 0.0, 1.0
     if isinstance(rule, LeastWork):
         work, cache, fit = rule.work_exponent, rule.cache_weight, rule.fit_weight

@@ -16,8 +16,8 @@ from qba_gym._checks import InputError
 from qba_gym._files import check_version, read_json, write_file
 from qba_gym.agents.training.recipe import Recipe
 from qba_gym.scenario import Scenario, as_plain_data, resolve
+from qba_gym.supply.source import Source
 from qba_gym.sweeps.fingerprint import trace_fingerprint
-from qba_gym.workloads.source import Source
 
 FORMAT_VERSION = 2
 SETTINGS, CHECKPOINT = "run.json", "checkpoint.safetensors"

@@ -34,8 +34,8 @@ from qba_gym.envs.kinds import Serving, kind_of
 from qba_gym.envs.sb3_vector import SchedulingVecEnv
 from qba_gym.policies.agent import Agent
 from qba_gym.scenario import Scenario, as_plain_data, resolve
+from qba_gym.supply.source import Source
 from qba_gym.tasks.bars import quick_bar_of
-from qba_gym.workloads.source import Source
 
 _CHECKPOINT_SECONDS = 10
 _SAMPLE_STEPS = 256

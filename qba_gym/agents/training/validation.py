@@ -19,8 +19,8 @@ from qba_gym.baselines.names import PAPER_RULES, label_of
 from qba_gym.envs.kinds import Kind, Serving
 from qba_gym.evaluation.playing import Metrics, mean_metrics, run_episodes
 from qba_gym.policies.agent import Agent, Policy
+from qba_gym.supply.source import Source
 from qba_gym.workloads.requests import VALIDATION_SEEDS
-from qba_gym.workloads.source import Source
 
 _LOGGED = (
     "cost",

@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 
 from qba_gym._checks import InputError
-from qba_gym.baselines import FCFS
-from qba_gym.evaluation.saturation import flooded_source, saturation_rate
 from qba_gym.scenario import MAX_CACHED_BLOCKS, MAX_KV_TOKENS, Engine, Predictor, Scenario, resolve
+from qba_gym.supply.source import Source
 from qba_gym.workloads.requests import TRAINING_SEEDS
-from qba_gym.workloads.source import Source
 
 _BUDGETS, _RUNNING, _WATERMARKS = (256, 512, 1024, 2048, 4096, 8192), (64, 128, 256), (0, 0, 0.01, 0.03)
 _SAMPLE_SEEDS = TRAINING_SEEDS[:: len(TRAINING_SEEDS) // 15]
@@ -28,7 +26,8 @@ def variants_of(source: Source, count: int, seed: int, needs_labels: bool) -> It
     load = _rate_to_vary(source, "variants") / _saturation(scenario)
     for index in range(count):
         variant = resolve(scenario, engine=_server_like(scenario.engine, random))
-        variant = resolve(variant, workload={"rate": load * _saturation(variant)})
+        if not scenario.workload.load:
+            variant = resolve(variant, workload={"rate": load * _saturation(variant)})
         predictor = _predictor(index % (2 if needs_labels else 3), random)
         with warnings.catch_warnings(action="ignore"):  # the scenario itself has given them
             varied = Source(variant.model_copy(update={"predictor": predictor}))
@@ -39,6 +38,8 @@ def at_loads(source: Source, loads: tuple[float, float] | None) -> Source:
     """With each episode's rate drawn between these multiples of the source's own."""
     if loads is None:
         return source
+    if own := source.scenario.workload.load:
+        return Source(resolve(source.scenario, workload={"load": [np.mean(own) * load for load in loads]}))
     rate = _rate_to_vary(source, "loads")
     return source.at_rate([rate * load for load in loads])
 
@@ -63,6 +64,10 @@ def _server_like(engine: Engine, random: np.random.Generator) -> dict[str, Any]:
     times = ("base_time", "time_per_token", "time_per_kv_token")
     kv_capacity = engine.kv_capacity * 2 ** random.uniform(-0.5, 1.5)
     timing = {name: getattr(engine, name) * 2 ** random.uniform(-1, 1) for name in times}
+    if engine.time_per_pair:  # both are arithmetic
+        timing["time_per_pair"] = (
+            engine.time_per_pair * timing["time_per_token"] / (engine.time_per_token or np.inf)
+        )
     if engine.server != "vllm":  # its other settings are the paper's, and not knobs
         return timing
     most = MAX_CACHED_BLOCKS * (engine.block_size or 1) if engine.prefix_caching else MAX_KV_TOKENS
@@ -86,4 +91,4 @@ def _predictor(kind: int, random: np.random.Generator) -> Predictor:
 
 def _saturation(scenario: Scenario) -> float:
     with warnings.catch_warnings(action="ignore"):
-        return saturation_rate(FCFS(), flooded_source(scenario), _SAMPLE_SEEDS)
+        return Source(resolve(scenario, workload={"rate": 1})).mean_saturation(_SAMPLE_SEEDS)

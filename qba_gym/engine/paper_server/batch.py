@@ -9,7 +9,7 @@ from qba_gym.engine import lifecycle, server
 from qba_gym.engine.paper_server.running import begin_running, decode_tokens, evict_newest, retire_finished
 from qba_gym.engine.paper_server.state import PaperServer, prefill_budget
 from qba_gym.engine.state import NO_REQUEST, Sim
-from qba_gym.engine.timing import batch_time
+from qba_gym.engine.timing import batch_time, pairs_in, time_for_tokens
 from qba_gym.scheduling.status import Status, kv_needed, would_fit
 
 
@@ -23,7 +23,7 @@ def open_batch(sim: Sim) -> bool:
     decode = decode_tokens(sim.server, sim.replica.batches)
     state.decoding = state.running
     state.decode_charged = min(decode, limits.token_budget)
-    state.prefill_tokens = 0
+    state.prefill_tokens, state.pairs = 0, 0.0
     state.kv_growth = decode
     state.kv_committed = state.kv + (decode if limits.preempts else state.decode_charged)
     has_memory_and_seats = state.kv < limits.kv_safe and state.running < limits.running_limit
@@ -70,6 +70,7 @@ def admit(sim: Sim, index: int) -> bool:
 
     growth = chunk = min(prefill, budget)
     state.prefill_tokens += chunk
+    state.pairs += pairs_in(chunk, state.prefilled)
     state.prefilled += chunk
     state.prefill_left = prefill - chunk
     if chunk == prefill:
@@ -84,9 +85,8 @@ def admit(sim: Sim, index: int) -> bool:
 def run_batch(sim: Sim) -> None:
     limits, state, active, replica = sim.server.limits, sim.server.state, sim.server.active, sim.replica
     tokens = state.decode_charged + state.prefill_tokens
-    replica.clock += batch_time(
-        sim.config, tokens, state.decoding, state.kv, replica.jitter_seed, replica.batches
-    )
+    for_tokens = time_for_tokens(sim.config, tokens)
+    replica.clock += batch_time(sim, for_tokens, state.decoding, state.kv, state.pairs, replica.batches)
     state.kv += state.kv_growth
     replica.kv_peak = max(replica.kv_peak, state.kv)
     replica.overflows += state.kv >= limits.kv_capacity

@@ -4,7 +4,7 @@ from qba_gym._compile import inlined
 from qba_gym.engine import server
 from qba_gym.engine.paper_server.state import PaperServer
 from qba_gym.engine.state import Sim, Stop
-from qba_gym.engine.timing import batch_time, is_time_variable
+from qba_gym.engine.timing import batch_time, is_time_variable, pairs_in, time_for_tokens
 from qba_gym.scheduling.state import count_waiting
 
 
@@ -40,14 +40,16 @@ def coast(sim: Sim, stop: Stop, until: float) -> bool:
 @inlined
 def _run_stretch(sim: Sim, last: int, until: float, chunk: int) -> None:
     limits, state, config, replica = sim.server.limits, sim.server.state, sim.config, sim.replica
-    running, first, seed = state.running, replica.batches, replica.jitter_seed
+    running, first = state.running, replica.batches
     decode = running * limits.decode_block
     charged = min(decode, limits.token_budget)
     clock, kv, batch, overflows = replica.clock, state.kv, first, 0
-    time = batch_time(config, charged + chunk, running, kv, seed, batch)
-    time_varies = is_time_variable(config)
+    for_tokens, time_varies, time = time_for_tokens(config, charged + chunk), is_time_variable(config), 0.0
     while batch < last and clock < until:
-        clock += batch_time(config, charged + chunk, running, kv, seed, batch) if time_varies else time
+        if time_varies or batch == first:
+            pairs = pairs_in(chunk, state.prefilled + chunk * (batch - first))
+            time = batch_time(sim, for_tokens, running, kv, pairs, batch)
+        clock += time
         kv += decode + chunk
         overflows += kv >= limits.kv_capacity
         batch += 1

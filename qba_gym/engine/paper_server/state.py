@@ -25,6 +25,7 @@ STATE = record(
     decoding="i4",
     decode_charged="i4",
     prefill_tokens="i4",
+    pairs="f8",
     kv_committed="i8",
     kv_growth="i8",
 )

@@ -6,7 +6,7 @@ With async scheduling a batch is chosen while the one before it runs, so a step 
 from qba_gym._compile import Record, inlined, rarely_called
 from qba_gym.engine import lifecycle, server
 from qba_gym.engine.state import NO_REQUEST, Sim
-from qba_gym.engine.timing import batch_time
+from qba_gym.engine.timing import batch_time, pairs_in, time_for_tokens
 from qba_gym.engine.vllm_server import pool
 from qba_gym.engine.vllm_server.state import VllmServer
 from qba_gym.scheduling.state import count_waiting
@@ -17,6 +17,7 @@ from qba_gym.scheduling.status import Status
 def open_batch(sim: Sim) -> bool:
     limits, state, active = sim.server.limits, sim.server.state, sim.server.active
     state.decoding = state.prefill_tokens = state.context = 0
+    state.pairs = 0.0
     state.kv_at_opening = kv_used(sim.server)
     cap, evicted_before, position = _chunk_cap(sim), state.evicted, 0
     while position < state.running and _budget_left(sim.server) > 0:
@@ -95,8 +96,9 @@ def run_batch(sim: Sim) -> None:
     begins = replica.busy_until = max(replica.clock, replica.busy_until)
     tokens = state.decoding + state.prefill_tokens
     if tokens > 0:
+        for_tokens = time_for_tokens(sim.config, tokens)
         replica.busy_until += batch_time(
-            sim.config, tokens, state.decoding, state.context, replica.jitter_seed, replica.batches
+            sim, for_tokens, state.decoding, state.context, state.pairs, replica.batches
         )
         replica.kv_peak = max(replica.kv_peak, kv_used(sim.server))
         replica.charged_tokens += tokens
@@ -197,7 +199,11 @@ def _chunk_cap(sim: Sim) -> int:
 @inlined
 def _schedule(sim: Sim, entry: Record, chunk: int) -> None:
     limits, state = sim.server.limits, sim.server.state
-    state.context += entry.computed + (chunk == 1 and entry.computed >= entry.prompt)
+    if chunk == 1 and entry.computed >= entry.prompt:
+        state.context += entry.computed + 1
+    else:
+        state.context += entry.computed
+        state.pairs += pairs_in(chunk, entry.computed)
     entry.computed += chunk
     if entry.computed > entry.held * limits.block_size:
         pool.grow(sim.server, entry, pool.blocks_for(limits, entry.computed))

@@ -7,7 +7,7 @@ gives the same pool, because decoding takes from the head of the free list whoev
 from qba_gym._compile import inlined
 from qba_gym.engine import lifecycle, server
 from qba_gym.engine.state import Sim, Stop
-from qba_gym.engine.timing import batch_time, is_time_variable
+from qba_gym.engine.timing import batch_time, time_for_tokens
 from qba_gym.engine.vllm_server import pool
 from qba_gym.engine.vllm_server.batch import is_known_misfit, kv_used, room
 from qba_gym.engine.vllm_server.state import VllmServer
@@ -71,15 +71,14 @@ def _run_stretch(sim: Sim, most: int, until: float, watches_queue: bool) -> int:
 
     free, steps, phase = state.free_blocks, 0, 0
     clock, busy_until = replica.clock, max(replica.clock, replica.busy_until)
-    time = batch_time(config, running, running, 0, replica.jitter_seed, 0)
+    for_tokens = time_for_tokens(config, running)
     while steps < most and clock < until and due[phase] <= free:
         replica.clock = clock
         if watches_queue and not _head_is_stuck(sim):
             break
         free -= due[phase]
         context += running
-        if is_time_variable(config):
-            time = batch_time(config, running, running, context, replica.jitter_seed, replica.batches + steps)
+        time = batch_time(sim, for_tokens, running, context, 0.0, replica.batches + steps)
         clock = busy_until if limits.is_async else busy_until + time
         busy_until += time
         steps, phase = steps + 1, phase + 1 if phase + 1 < len(due) else 0

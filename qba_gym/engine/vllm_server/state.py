@@ -35,6 +35,7 @@ STATE = record(
     decoding="i8",
     prefill_tokens="i8",
     context="i8",  # the tokens that it attends to
+    pairs="f8",
     kv_at_opening="i8",
     # A request that did not fit, and the blocks that it needs until some are freed or shared.
     misfit="i8",

@@ -11,6 +11,12 @@ class OptionNeededError(TraceError):
     """The remedy is a reading option. The message spells it as a Python keyword, such as `time_unit=`."""
 
 
+class SeveralRunsError(TraceError):
+    """A file holds so many `runs` of a benchmark, which would not make one trace."""
+
+    runs = 0
+
+
 class BadCell(Exception):
     """A value that cannot be read, by its row within a chunk. The loader adds the file, line and column."""
 

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from qba_gym.workloads.traces import streams
-from qba_gym.workloads.traces.errors import TraceError
+from qba_gym.workloads.traces.errors import SeveralRunsError, TraceError
 from qba_gym.workloads.traces.formats import find_layout, plain
 from qba_gym.workloads.traces.tables import (
     CHUNK_ROWS,
@@ -55,10 +55,12 @@ def from_json(path: Path, columns: Mapping[str, str], run: int | None) -> Table:
         runs = [document]
     if run is None and len(runs) > 1:
         sizes = ", ".join(f"{_size(each):,}" for each in runs[:20])
-        raise TraceError(
+        several = SeveralRunsError(
             f"it holds {len(runs):,} runs (of {sizes} requests); choose one by adding its number to "
             f"the path, as in {path.name}#{len(runs)}"
         )
+        several.runs = len(runs)
+        raise several
     document = only_run(runs, run)
     return _from_document(document, columns)._replace(settings=_flat(document) if _is_run(document) else {})
 

@@ -118,7 +118,8 @@ def _named(source: Any) -> Iterator[None]:
     try:
         yield
     except TraceError as error:
-        raise type(error)(f"{name_of(source)}: {error}") from None
+        error.args = (f"{name_of(source)}: {error}",)
+        raise error from None
     except MemoryError:
         raise TraceError(f"{name_of(source)}: it does not fit in memory; split it") from None
     except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:

@@ -25,7 +25,7 @@ _KEPT_FILES = 4
 
 def open_trace(workload: Workload, *, hashes: bool = False) -> Trace:
     options = Options(workload.columns, workload.time_unit, workload.day_first, workload.decimal)
-    has_rate = workload.rate is not None or workload.concurrency is not None
+    has_rate = bool(workload.rate or workload.load or workload.concurrency)
     if isinstance(workload.trace, pd.DataFrame):
         trace = with_arrivals(read_trace(workload.trace, options, hashes=hashes), has_rate)
         if sum(column.nbytes for column in _arrays(trace)) < LARGE_BYTES:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import statistics
 import warnings
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from qba_gym._checks import InputError
 from qba_gym.scenario import Engine, Scenario, resolve
+from qba_gym.supply.saturation import saturation_of
 from qba_gym.workloads import synthetic
 from qba_gym.workloads.labels import label, long_cutoff
 from qba_gym.workloads.prefixes import NO_PREFIXES, ONE_SHARED_PREFIX
@@ -19,9 +21,12 @@ from qba_gym.workloads.requests import (
     VALIDATION_SEEDS,
     Requests,
     check_seed,
+    draw_setting,
     side_stream,
 )
 from qba_gym.workloads.servable import check_fit, longest_servable
+
+_REMEMBERED = 100_000  # saturation rates
 
 
 class Source:
@@ -31,7 +36,7 @@ class Source:
         _warn_of_ignored(scenario)
         _warn_of_fit(scenario.engine)
         self.windows = None
-        self._all_fit = False
+        self._all_fit, self._saturations = False, dict[int, float]()
         if workload.trace is not None:
             from qba_gym.workloads.windows import Windows  # pandas and Arrow are slow to import
 
@@ -49,19 +54,43 @@ class Source:
             )
 
     def draw(self, seed: int) -> Requests:
-        seed = check_seed(seed)
-        workload, predictor = self.scenario.workload, self.scenario.predictor
-        flips = self.episode_length if predictor.short_to_long or predictor.long_to_short else 0
+        seed, workload = check_seed(seed), self.scenario.workload
         if self.windows:
             if seed in TRAINING_SEEDS and self.windows.trace.columns:  # training reaches every row in the end
                 self.check_every_seed()
             self.check([seed])
-            columns, uniforms = self.windows.take(seed), side_stream(seed, "labels").random_sample(flips)
-        else:
-            columns, uniforms = synthetic.generate(workload, seed, flips, *self._longest())
+        rate = workload.rate and draw_setting(workload.rate, seed, "rate")
+        if workload.load:
+            rate = draw_setting(workload.load, seed, "load") * self.saturation(seed)
+        columns, uniforms = self._columns(seed, rate)
         if workload.concurrency:  # the engine sets the later ones as clients become free
             columns["arrival"] = np.zeros(self.episode_length)
         return self._with_prefixes(label(self.scenario, seed, columns, uniforms))
+
+    def saturation(self, seed: int) -> float:
+        """The rate that FCFS can sustain on this seed's requests."""
+        key = self.windows.first_row(seed) if self.windows else seed
+        if key not in self._saturations:
+            columns, nobody = self._columns(seed, None)[0], np.zeros(self.episode_length, bool)
+            lengths = columns["prompt_tokens"], columns["response_tokens"]
+            requests = self._with_prefixes(Requests(seed, columns["arrival"], *lengths, nobody, nobody, None))
+            if len(self._saturations) >= _REMEMBERED:
+                self._saturations.clear()
+            self._saturations[key] = saturation_of(
+                self.scenario.engine.model_copy(update={"jitter": 0}), requests
+            )
+        return self._saturations[key]
+
+    def mean_saturation(self, seeds: Sequence[int]) -> float:
+        return statistics.harmonic_mean([self.saturation(seed) for seed in self.one_per_sample(seeds)])
+
+    def _columns(self, seed: int, rate: float | None) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """And a uniform draw for each request, if predictions are flipped."""
+        predictor = self.scenario.predictor
+        flips = self.episode_length if predictor.short_to_long or predictor.long_to_short else 0
+        if self.windows:
+            return self.windows.take(seed, rate), side_stream(seed, "labels").random_sample(flips)
+        return synthetic.generate(self.scenario.workload, seed, flips, *self._longest(), rate)
 
     def typical_cutoff(self, seeds: Iterable[int] = VALIDATION_SEEDS[:5]) -> float:
         """One cutoff between short and long for all episodes, since a live server has no episodes."""
@@ -110,6 +139,7 @@ class Source:
     def narrowed_to(self, seeds: Iterable[int]) -> "Source":
         """A source for these seeds alone, which a worker can use without the whole trace or its file."""
         narrow = copy.copy(self)
+        narrow._saturations = {}  # or each task would carry all that the others have found
         if self.windows:
             workload = self.scenario.workload.model_copy(update={"trace": self.windows.trace.name})
             narrow.scenario = self.scenario.model_copy(update={"workload": workload})
@@ -120,7 +150,6 @@ class Source:
         """The same supply, with another `workload.rate`."""
         changed = copy.copy(self)
         changed.scenario = resolve(self.scenario, workload={"rate": rate})
-        changed.windows = self.windows and self.windows.under(changed.scenario.workload)
         return changed
 
     def samples_of(self, seeds: Sequence[int]) -> list[int]:
@@ -154,13 +183,19 @@ class Source:
             self.windows is None
             or any(noise)
             or self.scenario.engine.jitter
-            or isinstance(workload.rate, tuple)
+            or isinstance(workload.rate or workload.load, tuple)
         ):
             return seed
         return self.windows.first_row(seed)
 
 
 def _warn_of_fit(engine: Engine) -> None:
+    if engine.fit and engine.fit.is_estimate:
+        warnings.warn(
+            "this server is an estimate from its specification, and its times may be off by a third; measure "
+            "it, and use `qba-gym calibrate`",
+            stacklevel=3,
+        )
     if engine.fit and engine.fit.is_poor:
         warnings.warn(
             "this server's calibration fitted its logs poorly, so these results may be far off; calibrate "
@@ -183,6 +218,7 @@ def _warn_of_ignored(scenario: Scenario) -> None:
         (workload, ["drift_period"], workload.trace is None and not workload.drift, "without workload.drift"),
         (workload, ["long_quantile"], workload.long_tokens is not None, "beside workload.long_tokens"),
         (workload, ["shared_prefix"], not scenario.engine.prefix_caching, "without prefix caching"),
+        (scenario.engine, ["knee_tokens"], scenario.engine.timing != "knee", 'under the timing "roofline"'),
         (objective, tail, objective.measure == "slo", 'under the measure "slo"'),
     ):
         for key in keys if is_ignored else ():
