@@ -1,8 +1,9 @@
 """What the plug-in adds to vLLM's own scheduler. Run it with the Python of `make test-vllm`.
 
-Usage: python benchmarks/plug_in.py time|sync|memory
+Usage: python benchmarks/plug_in.py time|sync|memory|predictor
 
-`sync` is `time` with async scheduling off.
+`sync` is `time` with async scheduling off. `predictor` times one request's prediction and what is learned
+from it.
 """
 
 import sys
@@ -12,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests_vllm"))
+sys.path.extend(str(Path(__file__).parents[1] / folder) for folder in ("tests", "tests_vllm"))
 from real_scheduler import ModelRunnerOutput, Request, SamplingParams, hasher_for, scheduler_for
 
 from qba_gym.scenario import Engine
@@ -71,6 +72,34 @@ def step_time(**settings):
         print(f"{policy:12} {1e3 * np.median(times - own):+.3f} ms, {np.median(times / own) - 1:+.1%}")
 
 
+def predictor():
+    engine = Engine(server="vllm", kv_capacity=200_000, prefix_caching=False)
+    options = {"policy": "qba", "long_by": "size", "fallback": "learned"}
+    follower, random = scheduler_for(engine, options)._follower, np.random.default_rng(0)
+    sampling = SamplingParams(max_tokens=500)
+    sampling.update_from_generation_config({}, 2)
+    for length in (200, 4096, 128_000):
+        seconds = []
+        for _ in range(200):
+            ids = [
+                *random.integers(3, 10**5, length - 3).tolist(),
+                2,
+                1,
+                1,
+            ]  # one turn is the slowest to read
+            request = Request("", ids, sampling, None)
+            request.append_output_token_ids([5] * 50)
+            began = time.perf_counter()
+            follower.arrive(request)
+            follower.start(request)
+            follower.leave(request)
+            seconds.append(time.perf_counter() - began)
+        print(
+            f"a prompt of {length:>7,} tokens: {1e3 * np.median(seconds):.3f} ms, with the queue's own work"
+        )
+    assert not follower.has_failed
+
+
 def memory():
     server, process = BusyServer("qba", 256, 4, 1), psutil.Process()
     for goal in range(100_000, 1_000_001, 100_000):
@@ -81,5 +110,10 @@ def memory():
 
 
 if __name__ == "__main__":
-    tasks = {"time": step_time, "sync": lambda: step_time(async_scheduling=False), "memory": memory}
+    tasks = {
+        "time": step_time,
+        "sync": lambda: step_time(async_scheduling=False),
+        "memory": memory,
+        "predictor": predictor,
+    }
     tasks.get(sys.argv[-1], lambda: sys.exit(__doc__))()

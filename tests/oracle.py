@@ -46,11 +46,13 @@ def jitter_normal(seed, batch):
 
 def step_time(engine, tokens, kv, pairs):
     if engine.timing == "roofline":
-        time = (engine.base_time**1.5 + (engine.time_per_token * tokens) ** 1.5) ** (2 / 3)
+        time = sum(part * math.sqrt(part) for part in (engine.base_time, engine.time_per_token * tokens)) ** (
+            2 / 3
+        )
     else:
         time = engine.base_time + engine.time_per_token * max(0, tokens - engine.knee_tokens)
     time += engine.lone_token_time if tokens == 1 else 0
-    return time + engine.time_per_kv_token * kv + engine.time_per_pair * pairs
+    return time + (engine.time_per_kv_token * kv + engine.time_per_pair * pairs)
 
 
 @dataclass

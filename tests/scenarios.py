@@ -50,7 +50,8 @@ def _small_delays(rng):
 
 
 def _any_timing(rng):
-    return {"timing": str(rng.choice(["knee", "roofline"])), "time_per_pair": float(rng.choice([0, 3.1e-7]))}
+    roofline = {"timing": "roofline", "knee_tokens": 64} if rng.random() < 0.5 else {}
+    return roofline | {"time_per_pair": float(rng.choice([0, 3.1e-7]))}
 
 
 def random_vllm_scenario(seed, most_requests=40, is_knee=False):

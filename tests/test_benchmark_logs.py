@@ -130,8 +130,9 @@ def test_durations_in_an_unstated_unit_are_refused_with_a_remedy_that_works(unit
 def test_a_refusal_names_the_real_cause(faults, name, cause):
     with pytest.raises(TraceError, match=cause):
         load_trace(faults / name)
-    with pytest.raises(TraceError, match=cause):
-        calibrate(faults / name, token_budget=2048, max_running=256)
+    if not cause.startswith("2 runs"):  # to calibration, each of those is a log
+        with pytest.raises(TraceError, match=cause):
+            calibrate(faults / name, token_budget=2048, max_running=256)
 
 
 @pytest.mark.parametrize("name", ["vllm_append_result.json", "sglang_two_runs.jsonl"])
@@ -277,4 +278,4 @@ def test_trace_describes_a_log_whose_timings_are_bad(cli, tmp_path):
     turns([0, 1000], ttft="slow").to_csv(tmp_path / "log.csv")
     done = cli("trace", "log.csv")
     assert "offered load" in done.stdout
-    assert "timings are not used" in done.stderr
+    assert "timings and hash ids are not used" in done.stderr

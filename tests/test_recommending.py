@@ -273,3 +273,15 @@ def test_an_unmeasured_budget_is_not_advised_if_it_loses_under_one_good_fit():
     unsure = advice_if(0.015, 0.085)
     assert unsure.best is unsure.current
     assert f"budget{unsure.to_measure.token_budget}.json" in unsure.benchmark
+
+
+def test_qba_is_tried_by_size_at_several_shares_and_needs_no_hints():
+    by_size = qba_gym.recommend("qba:k=20", **keywords(traffic(1200)))
+    options = options_in(by_size.options[-1].flags)["qba_gym"]
+    assert (options["long_by"], options["fallback"], by_size.needs_hints) == ("size", "none", False)
+    assert by_size.options[-1].over_fcfs.gain > 0.1
+    learned = qba_gym.recommend(
+        "qba:k=20", predictor={"learned": True, "long_share": 0.2}, **keywords(traffic(600))
+    )
+    options = options_in(learned.options[-1].flags)["qba_gym"]
+    assert (options["long_share"], options["fallback"], learned.needs_hints) == (0.2, "learned", False)

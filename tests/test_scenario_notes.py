@@ -40,7 +40,8 @@ def test_a_server_is_not_named_after_a_preset_that_it_only_resembles():
         return describe([resolve(*scenario, engine=engine)]).splitlines()[0]
 
     assert server("chat") == "server: chat"
-    assert server("chat", max_wait=60).startswith("server: vllm-rtx4090-llama31-8b, token_budget=")
+    assert server("vllm-gb10", max_wait=60) == "server: vllm-gb10, max_wait=60"
+    assert server("chat", max_wait=60).startswith("server: vLLM's, ")
     assert server("chat", base_time=0.005).startswith("server: vLLM's, ")
 
 

@@ -83,7 +83,6 @@ def drive(setting, aging, batches, crowd, max_wait=math.inf):
         PlainQueue(setting, aging, terms),
         0.0,
     )
-    finished = []
     for batch in range(batches):
         now += stream.choice([0, stream.random()])
         for _ in range(stream.randrange(8 if batch // crowd % 2 == 0 else 2)):
@@ -109,11 +108,9 @@ def drive(setting, aging, batches, crowd, max_wait=math.inf):
                 request = take(stream, requests)
                 if requests is plain.decoding and request.prompt % 4:
                     queue.finish(request.handle, request.predicted)
-                    finished.append(request.predicted)
                 else:
                     queue.abort(request.handle)
         assert (queue.peek() is None) == (not plain.waiting)
-    assert (queue.state["finished"], queue.state["finished_tokens"]) == (len(finished), sum(finished))
     return queue
 
 

@@ -48,7 +48,8 @@ def test_a_calibrated_scenario_and_a_picking_agent_open():
 def test_a_recipe_of_several_scenarios_resumes_its_run(tmp_path):
     folder = shutil.copytree(V2 / "picking-run", tmp_path / "run")
     before = (folder / "checkpoint.safetensors").read_bytes()
-    qba_gym.agents.train(V2 / "picking-recipe.toml", out=folder, resume=True)
+    with pytest.warns(UserWarning, match="batch times that it began with"):
+        qba_gym.agents.train(V2 / "picking-recipe.toml", out=folder, resume=True)
     assert (folder / "checkpoint.safetensors").read_bytes() != before
 
 

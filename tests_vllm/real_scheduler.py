@@ -9,7 +9,7 @@ os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 import copy
 import functools
 import math
-from collections import deque
+from collections import Counter, deque
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +25,8 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
+
+END = 2 * 10**9
 
 
 class NoWeights(torch.nn.Module):
@@ -96,8 +98,9 @@ def hasher_for(engine):
 class RealServer:
     """The loop of vLLM's `EngineCore`, in which async scheduling keeps two batches in flight."""
 
-    def __init__(self, scenario, plug_in=None, hints=None):
-        """`hints` has the `vllm_xargs` of each request."""
+    def __init__(self, scenario, plug_in=None, hints=None, *, has_limits=True):
+        """`hints` has the `vllm_xargs` of each request. Without limits, a response ends with END."""
+        self.has_limits, self.generated = has_limits, Counter()
         self.engine, self.workload, self.hints = scenario.engine, scenario.workload, hints
         self.scheduler = scheduler_for(self.engine, plug_in)
         self.scheduler.clock = lambda: self.clock
@@ -158,7 +161,10 @@ class RealServer:
         if hasattr(row, "hash_ids"):
             runs = (divmod(position, self.workload.hash_tokens) for position in range(row.prompt_tokens))
             tokens = [1000 * row.hash_ids[run] + offset for run, offset in runs]
-        sampling = SamplingParams(max_tokens=row.response_tokens)
+        tokens = getattr(row, "token_ids", tokens)
+        filled_in = self.scheduler.max_model_len - row.prompt_tokens
+        sampling = SamplingParams(max_tokens=row.response_tokens if self.has_limits else filled_in)
+        sampling.update_from_generation_config({}, END)
         sampling.extra_args = self.hints[row.Index] if self.hints else None
         self.scheduler.add_request(
             Request(str(row.Index), tokens, sampling, None, arrival_time=row.arrival, block_hasher=hasher)
@@ -175,13 +181,18 @@ class RealServer:
             before = request.num_computed_tokens - chunk
             decodes = chunk == 1 and before >= request.num_prompt_tokens
             context, pairs = context + before + decodes, pairs + chunk * (before + chunk / 2) * (not decodes)
-            sampled.append([] if request.is_prefill_chunk else [10**9 + int(name)])  # in no prompt
+            sampled.append([] if request.is_prefill_chunk else [self.next_token(int(name))])
             self.times[int(name), 0] = np.fmin(self.times[int(name), 0], self.busy_until)
         if tokens := output.total_num_scheduled_tokens:
             self.busy_until += step_time(engine, tokens, context, pairs)
         names = list(output.num_scheduled_tokens)
         result = ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled)
         self.flight.append((self.busy_until, output, result))
+
+    def next_token(self, index):
+        self.generated[index] += 1
+        ends = not self.has_limits and self.generated[index] >= self.rows[index].response_tokens
+        return END if ends else 10**9 + index  # in no prompt
 
     def complete(self):
         end, output, result = self.flight.popleft()

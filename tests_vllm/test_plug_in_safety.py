@@ -66,7 +66,8 @@ def logged(caplog):
         ({"policy": "math:pi"}, "needs a function"),
         ({"policy": "qba", "maxwait": 5}, "Did you mean 'max_wait'"),
         ({"policy": "qba", "max_wait": -1}, "greater than 0"),
-        ({"policy": "qba", "fallback": "guess"}, "'max_tokens' or 'none'"),
+        ({"policy": "qba", "fallback": "guess"}, "'max_tokens', 'learned' or 'none'"),
+        ({"policy": "qba", "long_share": 60}, "less than or equal to 1"),
     ],
 )
 def test_bad_options_fail_at_start_up(options, message):
@@ -115,7 +116,7 @@ def test_a_max_tokens_that_vllm_filled_in_is_no_prediction(logged):
 def test_junk_hints_are_ignored_and_counted(name, junk, logged):
     real = RealServer(QUEUE, {"policy": "shortest-predicted"}, [{name: junk}] * 8)
     assert order_of(real) == SHORTEST_FIRST
-    assert (real.scheduler._follower.predictor.ignored, logged("ignored so far")) == (8, 1)
+    assert (real.scheduler._follower.predictions.ignored, logged("ignored so far")) == (8, 1)
 
 
 @pytest.mark.parametrize(
@@ -252,7 +253,8 @@ def test_recommended_flags_do_what_was_simulated(policy):
         "token_budget": int(flags["--max-num-batched-tokens"]),
         "max_wait": options.get("max_wait"),
     }
-    workload = {"requests": 150, "rate": 2 * option.capacity.rate, "long_tokens": options["long_tokens"]}
+    settings["predictor"] |= {key: options[key] for key in ("long_by", "long_share") if key in options}
+    workload = {"requests": 150, "rate": 2 * option.capacity.rate, "long_tokens": options.get("long_tokens")}
     requests = qba_gym.simulate(policy_named(option.policy), workload=workload, **settings).requests
     rows = requests[["arrival", "prompt_tokens", "response_tokens"]].itertuples(index=False)
     hints = [{"predicted_tokens": tokens} for tokens in requests["predicted_tokens"]]

@@ -19,6 +19,7 @@ from qba_gym.envs.kinds import SERVING, TUNE_K, kind_of
 from qba_gym.policies.actors import GreedyActor, StockActor
 from qba_gym.policies.agent import Agent, Policy
 from qba_gym.scenario import Scenario, limits_of, resolve
+from qba_gym.scenario.sections import labelling_of, ranks_requests
 from qba_gym.supply.source import Source
 
 FORMAT_VERSION = 2
@@ -94,6 +95,9 @@ def terms_of(scenario: Scenario) -> dict[str, Any]:
     terms: dict[str, Any] = {"max_wait": engine.max_wait, "aging_window": engine.aging_window}
     if slo and slo.ttft:
         terms |= {"ttft": slo.ttft, "time_per_prompt_token": limits_of(engine).time_per_prompt_token}
+    if ranks_requests(predictor := scenario.predictor):
+        terms |= {"long_by": predictor.long_by, "long_share": labelling_of(predictor).long_share}
+        terms |= {"fallback": "learned"} if predictor.learned else {}
     return {name: value for name, value in terms.items() if value is not None}
 
 

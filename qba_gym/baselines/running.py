@@ -1,12 +1,16 @@
 """Running a baseline on the engine, and refusing what lacks something that it needs."""
 
+import warnings
+
 from qba_gym._checks import InputError
 from qba_gym.baselines.base import Baseline, setting_of
+from qba_gym.baselines.paper_rules import AA, PSF, QBA
 from qba_gym.baselines.priority import Priority, scores_of
 from qba_gym.baselines.ranked import Deadline, ShortestPredicted
 from qba_gym.engine.simulator import Simulator
 from qba_gym.engine.view import waiting_table
 from qba_gym.scenario import Scenario
+from qba_gym.scenario.sections import has_classes
 from qba_gym.workloads.prefixes import Prefixes
 from qba_gym.workloads.requests import Requests
 
@@ -20,7 +24,7 @@ def run_baseline(baseline: Baseline, scenario: Scenario, requests: Requests) -> 
 def loaded(
     baseline: Baseline, scenario: Scenario, requests: Requests, *, observed: bool = False
 ) -> Simulator:
-    check_requests(baseline, requests)
+    check_requests(baseline, scenario, requests)
     simulator = simulator_for(baseline, scenario, len(requests.arrival), requests.prefixes, observed=observed)
     simulator.load(0, requests)
     return simulator
@@ -41,11 +45,25 @@ def check_scenario(baseline: Baseline, scenario: Scenario) -> None:
         raise InputError("Deadline needs a limit on the time to first token; set objective.slo.ttft")
 
 
-def check_requests(baseline: Baseline, requests: Requests) -> None:
-    if isinstance(baseline, ShortestPredicted) and requests.predicted_tokens is None:
+def check_requests(baseline: Baseline, scenario: Scenario, requests: Requests) -> None:
+    has_lengths = requests.predicted_tokens is not None or scenario.predictor.learned
+    if isinstance(baseline, ShortestPredicted) and not has_lengths:
         raise InputError(
-            "ShortestPredicted needs predicted lengths: set predictor.log_error or predictor.function, "
-            "or give the trace a predicted_tokens column"
+            "ShortestPredicted needs predicted lengths: set predictor.learned, predictor.log_error or "
+            "predictor.function, or give the trace a predicted_tokens column"
+        )
+
+
+def needs_classes(policy: object) -> bool:
+    return isinstance(policy, PSF | AA | QBA)
+
+
+def warn_if_no_classes(subject: str, scenario: Scenario) -> None:
+    if not has_classes(scenario.predictor):
+        warnings.warn(
+            f"{subject} is the same as FCFS here, since without a predictor no request is long; set "
+            'predictor.long_by to "size", which needs none',
+            stacklevel=4,
         )
 
 

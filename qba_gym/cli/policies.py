@@ -115,12 +115,16 @@ def tune(
     from qba_gym.sweeps import tuning
 
     csv = csv and tables.check_table_path(csv, overwrite)
-    start, axes = parse_baseline(baseline), options.parse_grid(grid) or free_settings(baseline)
-    say_scenario(scenarios := [resolve(**keywords)])
+    start, scenarios = parse_baseline(baseline), [resolve(**keywords)]
+    axes = options.parse_grid(grid) or free_settings(baseline, scenarios[0].predictor)
+    say_scenario(scenarios, ["predictor.long_share"] * ("long_share" in axes))
     tuned = tuning.tune(start, axes, metric=metric, seeds=options.parse_seeds(seeds), jobs=jobs, **keywords)
     best = dataclasses.asdict(tuned.best)  # type: ignore[call-overload]
+    share = {key: value for key, value in tuned.settings.items() if key == "long_share"}
     if as_json:
-        output.print_json({"best": best, "metric": metric, "score": tuned.score, "table": tuned.table})
+        output.print_json(
+            {"best": best, **share, "metric": metric, "score": tuned.score, "table": tuned.table}
+        )
     else:
         shown = list(dict.fromkeys([metric, "cost", *metric_tables.shown_metrics(tuned.table, scenarios)]))
         rows = [
@@ -130,7 +134,8 @@ def tune(
         spelled = (
             f"{baseline.partition(':')[0]}:{','.join(f'{key}={value:g}' for key, value in best.items())}"
         )
-        note = f"Best {metric} of {len(tuned.table)} settings, on seeds {seeds}: {spelled}"
+        note = f"Best {metric} of {len(tuned.table)} settings, on seeds {seeds}: {spelled.rstrip(':')}"
+        note += "".join(f" --predictor {key}={value:g}" for key, value in share.items())
         header = [*axes, *(metric_tables.HEADINGS.get(name, name) for name in shown)]
         output.print_table(header, rows, note, len(axes))
     if csv:

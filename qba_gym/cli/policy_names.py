@@ -13,7 +13,7 @@ from qba_gym.baselines import names
 from qba_gym.baselines.base import Baseline
 from qba_gym.cli import scenario_note
 from qba_gym.evaluation.playing import check_runnable
-from qba_gym.scenario import Scenario, resolve
+from qba_gym.scenario import Predictor, Scenario, resolve
 from qba_gym.supply.source import Source
 from qba_gym.tasks.bars import bar
 from qba_gym.tasks.score_table import BAR
@@ -86,13 +86,15 @@ def on_each_task(text: str, tasks: Sequence[str]) -> tuple[str, dict[str, Any]]:
     return label, dict.fromkeys(tasks, policy)
 
 
-def free_settings(text: str) -> dict[str, Any]:
+def free_settings(text: str, predictor: Predictor) -> dict[str, Any]:
     """The default grid of each setting that a typed baseline does not hold."""
     from qba_gym.sweeps.tuning import default_grid
 
     held = assignments(filter(None, [text.partition(":")[2]]))
     grid = {
-        key: values for key, values in default_grid(names.parse_baseline(text)).items() if key not in held
+        key: values
+        for key, values in default_grid(names.parse_baseline(text), predictor).items()
+        if key not in held
     }
     if held and not grid:
         raise InputError(f"{text} holds every setting, so there is nothing to tune; leave one out")
@@ -119,7 +121,10 @@ def _runs_of(text: str) -> Sequence[str | Path]:
 def _tuned(text: str, scenario: Scenario) -> Baseline:
     from qba_gym.sweeps.tuning import tune
 
-    return tune(names.parse_baseline(text), free_settings(text), scenario=_held_apart(scenario)).best
+    # The policies of one table share its scenario, so the share of long requests stays as it is.
+    return tune(
+        names.parse_baseline(text), free_settings(text, Predictor()), scenario=_held_apart(scenario)
+    ).best
 
 
 def _held_apart(scenario: Scenario) -> Scenario:

@@ -49,12 +49,14 @@ def trace(
     how = reading.Options(assignments(columns) or None, time_unit, day_first, decimal)
     read = measured = None
     try:
-        read = reading.read_trace(file, how, timings=True)
+        read = reading.read_trace(file, how, timings=True, hashes=True)
         if not {"ttft", "first_token"}.isdisjoint(read.columns) and read.format != formats.NO_START_TIMES:
             measured = trace_report.describe_server(timings.as_measured(read))
     except errors.TraceError as error:  # bad timings leave the rest worth describing
         read = read or reading.read_trace(file, how)
-        read.notes.append(f"its timings are not used ({str(error).removeprefix(f'{read.name}: ')})")
+        read.notes.append(
+            f"its timings and hash ids are not used ({str(error).removeprefix(f'{read.name}: ')})"
+        )
     if read.notes:
         warnings.warn(f"{read.name}: {'; '.join(read.notes)}", stacklevel=1)
     report = trace_report.describe(read, resolved) | {
@@ -92,6 +94,9 @@ def _trace_rows(report: dict[str, Any], target_load: float) -> list[tuple[str, s
         rows.append(
             (name.replace("_", " "), "  ".join(f"{key} {value:,.0f}" for key, value in report[name].items()))
         )
+    rows += [
+        (f"{name} lengths", _quality(figures)) for name, figures in report["predictions"].items() if figures
+    ]
     if report["clients"]:
         rows.append(("closed loop", f"at most {report['clients']} in flight, so the server set the pace"))
     if measured := report["measured"]:
@@ -118,6 +123,16 @@ def _trace_rows(report: dict[str, Any], target_load: float) -> list[tuple[str, s
             )
         )
     return rows + ([("credit", report["credit"])] if "credit" in report else [])
+
+
+def _quality(figures: dict[str, float]) -> str:
+    words = {
+        "kendall_tau": "Kendall's τ {:.2f}",
+        "log_error": "log_error {:.2f}",
+        "short_to_long": "short_to_long {:.2f}",
+        "long_to_short": "long_to_short {:.2f}",
+    }
+    return ", ".join(text.format(figures[name]) for name, text in words.items() if name in figures)
 
 
 def _server_rows(measured: dict[str, Any]) -> list[tuple[str, str]]:

@@ -50,9 +50,10 @@ def _expire_oldest(sim: Sim) -> None:
     """All clients are equally patient, so requests time out in the order of their arrival."""
     traffic, index = sim.traffic, int(sim.traffic.expiring)
     if sim.requests[index].outcome == PENDING:
-        if not np.isnan(sim.requests[index].start):
-            server.abort(sim, index)
-        lifecycle.time_out(sim, index)
+        request = sim.requests[index]
+        lifecycle.time_out(
+            sim, index, 0 if np.isnan(request.start) else request.response - server.abort(sim, index)
+        )
     traffic.expiring += 1
     has_next = traffic.expiring < traffic.arrived
     traffic.next_timeout = sim.requests[traffic.expiring].arrival + sim.config.timeout if has_next else np.inf

@@ -39,6 +39,10 @@ def fork(sims: Sim, row: int, copies: Sim, to: int, setting: Record, length: int
     expect_next_arrival(copy)
 
     copy.queue.entries[NOBODY] = sim.queue.entries[NOBODY]
+    for position in range(len(sim.queue.recent_sizes)):
+        copy.queue.recent_sizes[position] = sim.queue.recent_sizes[position]
+    for position in range(len(sim.queue.weights)):
+        copy.queue.weights[position] = sim.queue.weights[position]
     state.free = NOBODY  # the chain runs through entries that were not copied
     state.advisers = 0  # the sample is copied only around the rule's own quantile
     queue.change_rule(copy.queue, setting)

@@ -12,7 +12,7 @@ from qba_gym.scheduling import adviser, waiting
 from qba_gym.scheduling.queue import open_queue
 from qba_gym.scheduling.status import Status
 
-COLUMN_TYPES = ("f8", "i8", "i8", "?", "?", "f8", "i8", "i8")
+COLUMN_TYPES = ("f8", "i8", "i8", "?", "?", "f8", "i8", "i8", "u1")
 
 
 @kernel(
@@ -20,9 +20,17 @@ COLUMN_TYPES = ("f8", "i8", "i8", "?", "?", "f8", "i8", "i8")
 )
 def begin(sims: Sim, row: int, seed: int, clients: int, columns: tuple[Array, ...]) -> None:
     sim = sim_in(sims, row)
-    arrival, prompt, response, true_long, predicted_long, predicted_tokens, first_prefix, prefix_tokens = (
-        columns
-    )
+    (
+        arrival,
+        prompt,
+        response,
+        true_long,
+        predicted_long,
+        predicted_tokens,
+        first_prefix,
+        prefix_tokens,
+        flips,
+    ) = columns
     for index in range(len(sim.requests)):
         request = sim.requests[index]
         request.arrival, request.prompt, request.response = arrival[index], prompt[index], response[index]
@@ -32,6 +40,7 @@ def begin(sims: Sim, row: int, seed: int, clients: int, columns: tuple[Array, ..
         request.outcome, request.cached_tokens, request.delay, request.promoted = PENDING, 0, 0.0, False
         request.first_prefix = first_prefix[index] if len(first_prefix) else 0
         request.prefix_tokens = prefix_tokens[index] if len(prefix_tokens) else 0
+        request.flips = flips[index] if len(flips) else 0
         if index >= clients:
             request.arrival = np.inf
     sim.traffic.sent, sim.traffic.next_timeout = min(clients, len(sim.requests)), np.inf

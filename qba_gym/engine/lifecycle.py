@@ -25,17 +25,18 @@ from qba_gym.engine.state import (
     Sim,
     work_of,
 )
-from qba_gym.scheduling import queue
+from qba_gym.scheduling import labels, predictor, queue
 
 
 @inlined
 def arrive(sim: Sim, index: int) -> None:
     request = sim.requests[index]
+    cues = _predict(sim, request) if len(sim.queue.recent_sizes) else predictor.NO_CUES
     predicted = request.response if sim.config.reveals_lengths else request.predicted_tokens
     is_long = request.predicted_class != 0
     cached = server.cached_tokens(sim, index) if len(sim.prefixes) else 0
     request.handle = queue.arrive(
-        sim.queue, index, request.arrival, request.prompt, is_long, predicted, cached
+        sim.queue, index, request.arrival, request.prompt, is_long, predicted, cached, cues
     )
     if sim.config.is_observed:
         _count_work(sim.traffic, request, 1)
@@ -102,7 +103,7 @@ def resume(sim: Sim, index: int, evicted_at: float) -> None:
 @inlined
 def finish(sim: Sim, index: int) -> None:
     replica, request = sim.replica, sim.requests[index]
-    queue.finish(sim.queue, request.handle, request.response)
+    queue.finish(sim.queue, request.handle, request.response, request.response >= sim.config.max_tokens)
     request.finish, request.outcome = replica.clock, FINISHED
     replica.unfinished -= 1
     _end_latency(sim, request)
@@ -110,7 +111,7 @@ def finish(sim: Sim, index: int) -> None:
 
 
 @rarely_called
-def time_out(sim: Sim, index: int) -> None:
+def time_out(sim: Sim, index: int, generated: int) -> None:
     """For a request that the server does not hold, or no longer. What it has accrued ends here."""
     replica, request = sim.replica, sim.requests[index]
     if np.isnan(request.start):
@@ -118,7 +119,7 @@ def time_out(sim: Sim, index: int) -> None:
     else:
         replica.unfinished -= 1
     first_token(sim, index)
-    queue.abort(sim.queue, request.handle)
+    queue.abort(sim.queue, request.handle, generated)
     request.finish, request.outcome = replica.clock, FINISHED
     _end_latency(sim, request)
     _charge_for_giving_up(sim, request)
@@ -138,6 +139,22 @@ def expect_next_arrival(sim: Sim) -> None:
     has_more = traffic.arrived < traffic.length
     sent = sim.requests[traffic.arrived].arrival if has_more else np.inf
     traffic.next_arrival = sent + sim.config.request_overhead
+
+
+@rarely_called
+def _predict(sim: Sim, request: Record) -> np.uint64:
+    """The scheduler labels the request itself, after predicting its length if it learns. Returns the cues."""
+    cues = predictor.NO_CUES
+    if sim.queue.state.terms.learns_lengths:
+        if request.prefix_tokens:  # a trace knows how a prompt begins only by its first hash ids
+            second = request.first_prefix + (request.prefix_tokens > sim.config.tokens_per_prefix)
+            cues = predictor.cues_of(sim.prefixes[second], sim.prefixes[request.first_prefix], 0, 0)
+        request.predicted_tokens = predictor.predict(sim.queue, request.prompt, cues)
+        if request.predicted_tokens > sim.config.max_tokens:
+            request.predicted_tokens = sim.config.max_tokens
+    is_long = labels.classify(sim.queue, request.prompt, request.predicted_tokens)
+    request.predicted_class = is_long != request.flips >> is_long & 1
+    return cues
 
 
 @inlined

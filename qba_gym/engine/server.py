@@ -58,8 +58,8 @@ def run_batch(sim: Sim) -> None:
 
 
 @_of_each_server
-def abort(sim: Sim, index: int) -> None:
-    """Between batches, forget a started request and free its KV."""
+def abort(sim: Sim, index: int) -> int:
+    """Between batches, forget a started request and free its KV. Returns the tokens that were to come."""
 
 
 @_of_each_server

@@ -25,6 +25,7 @@ from qba_gym.engine.state import (
     Sim,
 )
 from qba_gym.scenario import Engine, Scenario, limits_of
+from qba_gym.scenario.sections import labelling_of
 from qba_gym.scheduling import state as queues
 from qba_gym.scheduling.state import Setting
 from qba_gym.scheduling.status import Status
@@ -215,7 +216,8 @@ def _aging_of(engine: Engine, length: int) -> queues.Aging:
 def _terms_of(scenario: Scenario) -> queues.Terms:
     engine, slo = scenario.engine, scenario.objective.slo
     ttft_limit = (slo and slo.ttft) or np.inf
-    return queues.Terms(engine.max_wait or np.inf, ttft_limit, limits_of(engine).time_per_prompt_token)
+    times = engine.max_wait or np.inf, ttft_limit, limits_of(engine).time_per_prompt_token
+    return queues.Terms(*times, *labelling_of(scenario.predictor))
 
 
 def _config_of(scenario: Scenario, prefixes: Prefixes, observed: bool, reveals_lengths: bool) -> np.ndarray:
@@ -229,6 +231,7 @@ def _config_of(scenario: Scenario, prefixes: Prefixes, observed: bool, reveals_l
         "warmup": scenario.workload.warmup,
         "timeout": scenario.workload.timeout or np.inf,
         "longest_request": limits_of(engine).longest_request or NEVER,
+        "max_tokens": scenario.workload.max_tokens or NEVER,
         "tokens_per_prefix": prefixes.tokens_per_name,
         "is_observed": observed,
         "reveals_lengths": reveals_lengths,

@@ -28,6 +28,7 @@ CONFIG = record(
     warmup="i8",
     timeout="f8",
     longest_request="i8",  # in prompt and response tokens; longer ones are rejected
+    max_tokens="i8",  # at which clients cut a response short
     tokens_per_prefix="f8",
     is_observed="?",  # by an env, which needs the cost as it accrues
     reveals_lengths="?",  # to the queue, as predictions: for oracles alone
@@ -92,6 +93,7 @@ REQUEST = record(
     outcome="u1",
     true_class="u1",
     predicted_class="u1",
+    flips="u1",  # as in a workload's `Requests`
     promoted="?",
 )
 

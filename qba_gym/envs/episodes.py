@@ -11,6 +11,7 @@ from gymnasium.utils import seeding
 
 from qba_gym._checks import InputError, unknown, whole_number
 from qba_gym._compile import map_arrays
+from qba_gym.baselines.running import warn_if_no_classes
 from qba_gym.engine import steps
 from qba_gym.engine.advance import OVER, UNFINISHED
 from qba_gym.engine.events import Events, events_of
@@ -52,6 +53,8 @@ class Episodes:
         scenario = {key: value for key, value in keywords.items() if key not in kind.options}
         given = scenario.get("scenario")
         self.source = source = given if isinstance(given, Source) else Source(resolve(**scenario))
+        if not kind.has_candidates:
+            warn_if_no_classes(f"every action of {env_id}", source.scenario)
         self.simulator = Simulator(
             source.scenario,
             source.episode_length,

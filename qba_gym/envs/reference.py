@@ -30,7 +30,7 @@ class Reference:
         self._bind()
 
     def begin(self, row: int, requests: Requests) -> None:
-        check_requests(self.baseline, requests)
+        check_requests(self.baseline, self._simulator.scenario, requests)
         self._forecasts[row] = np.nan, 0
 
     def _bind(self) -> None:

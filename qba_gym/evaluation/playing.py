@@ -7,7 +7,13 @@ import numpy as np
 
 from qba_gym.baselines import ShortestPredicted
 from qba_gym.baselines.base import Baseline
-from qba_gym.baselines.running import check_requests, check_scenario, run_baseline
+from qba_gym.baselines.running import (
+    check_requests,
+    check_scenario,
+    needs_classes,
+    run_baseline,
+    warn_if_no_classes,
+)
 from qba_gym.engine.simulator import Simulator
 from qba_gym.policies.acting import play_agent
 from qba_gym.policies.agent import Agent, Policy
@@ -23,10 +29,12 @@ def check_runnable(policies: Iterable[Policy], source: Source, seeds: Sequence[i
     baselines = [policy for policy in policies if isinstance(policy, Baseline)]
     for baseline in baselines:
         check_scenario(baseline, source.scenario)
+    for name in dict.fromkeys(type(each).__name__ for each in baselines if needs_classes(each)):
+        warn_if_no_classes(name, source.scenario)
     needy = [baseline for baseline in baselines if isinstance(baseline, ShortestPredicted)]
     # A predictor function always gives lengths, and one more call could change what it gives later.
     if needy and source.scenario.predictor.function is None:
-        check_requests(needy[0], source.draw(seeds[0]))
+        check_requests(needy[0], source.scenario, source.draw(seeds[0]))
 
 
 def measure(policy: Policy, source: Source, seeds: Sequence[int]) -> Iterator[Metrics]:

@@ -11,7 +11,7 @@ from qba_gym._checks import InputError
 from qba_gym.baselines.base import Baseline
 from qba_gym.engine.metrics import METRICS, OPTIONAL_METRICS, SLO_METRICS
 from qba_gym.engine.simulator import Simulator
-from qba_gym.engine.state import FINISHED, OUTCOMES
+from qba_gym.engine.state import FINISHED, OUTCOMES, REJECTED
 from qba_gym.evaluation.playing import check_runnable, measure, run_episodes
 from qba_gym.policies.agent import Policy, as_policy
 from qba_gym.scenario import limits_of, resolve
@@ -52,7 +52,7 @@ class Run:
             "predicted_long": records["predicted_class"].astype(bool),
             **{name: records[name] for name in ("start", "first_token", "finish")},
         }
-        if not np.isnan(records["predicted_tokens"][0]):
+        if not np.isnan(records["predicted_tokens"]).all():
             columns["predicted_tokens"] = records["predicted_tokens"]
         engine, workload = self._scenario.engine, self._scenario.workload
         if engine.kv_overflow == "preempt":
@@ -63,6 +63,14 @@ class Run:
         if limits_of(engine).longest_request or workload.timeout or workload.concurrency:
             columns["outcome"] = pd.Series(records["outcome"]).map(OUTCOMES)
         return pd.DataFrame(columns)
+
+    @functools.cached_property
+    def prediction_quality(self) -> dict[str, float]:
+        """How good the scheduler's predictions were after the warm-up. The manual explains each figure."""
+        from qba_gym.evaluation.prediction_quality import quality_of
+
+        records = self._history.requests[self._scenario.workload.warmup :]
+        return quality_of(records[records["outcome"] != REJECTED], self._scenario.predictor)
 
     def plot_timeline(
         self, *others: "Run", span: tuple[float, float] | None = None, names: Sequence[str] | None = None
@@ -91,6 +99,7 @@ def simulate(policy: Any, seed: int = 42, **scenario: Any) -> Run:
 
 
 def run_once(policy: Policy, source: Source, seed: int) -> Run:
+    check_runnable([policy], source, [seed])
     [(simulator, row)] = run_episodes(policy, source, [seed])
     return Run(simulator, row, policy)
 

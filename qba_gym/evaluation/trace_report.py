@@ -9,15 +9,18 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from qba_gym._checks import InputError
+from qba_gym.baselines import FCFS
 from qba_gym.evaluation.plots import STYLES, new_figure
+from qba_gym.evaluation.simulation import simulate
 from qba_gym.scenario import Scenario, resolve
 from qba_gym.supply.source import Source
 from qba_gym.workloads.servable import largest_scale
-from qba_gym.workloads.traces.formats import CORE
+from qba_gym.workloads.traces.formats import CORE, LABELS
 from qba_gym.workloads.traces.reading import Trace
 
 TARGET_LOAD = 0.9
 _SAMPLE = 5000
+_PREDICTED, _LEARNING = 10_000, 1000  # requests
 _PLOTTED = 1_000_000
 _MIN_QUARTER = 5  # requests
 _FALLING_BEHIND = 0.05  # seconds of extra wait for each second of the log
@@ -48,7 +51,47 @@ def describe(trace: Trace, scenario: Scenario) -> dict[str, Any]:
     report["suggested"] = {"token_scale": scale, "rate": saturation and _two_digits(TARGET_LOAD * saturation)}
     as_it_is = _sample_saturation(trace, scenario, 1.0, None)
     report["offered_load"] = report["rate"] / as_it_is if as_it_is and "rate" in report else None
-    return report
+    return report | {"predictions": _predictions(trace)}
+
+
+def _predictions(trace: Trace) -> dict[str, dict[str, float]]:
+    """The quality of the trace's own predictions, and of the learned ones on a server with no queue."""
+    columns = {
+        name: column[:_PREDICTED] for name, column in trace.columns.items() if name in (*CORE, *LABELS)
+    }
+    count = len(columns["prompt_tokens"])
+    rows = pd.DataFrame(columns).assign(arrival=0.0)
+    if trace.hashes:
+        starts = trace.hashes.offsets
+        rows["hash_ids"] = [trace.hashes.ids[starts[row] : starts[row + 1]][:2] for row in range(count)]
+    longest = int((rows["prompt_tokens"] + rows["response_tokens"]).max())
+    # Large blocks keep the cache's index small, whatever the lengths.
+    block = max(longest // 100, 16)
+    engine = {
+        "server": "vllm",
+        "block_size": block,
+        "kv_capacity": 2 * longest + 4 * block,
+        "token_budget": 10**6,
+    }
+    workload = {
+        "trace": rows,
+        "max_tokens": None,
+        "concurrency": 1,
+        "hash_tokens": 1 if trace.hashes else None,
+    }
+    kinds = {"learned": ({"learned": True}, min(count // 5, _LEARNING))}
+    if {"predicted_tokens", "predicted_long"} & {*columns}:
+        kinds["logged"] = {}, 0
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return {
+                name: simulate(
+                    FCFS(), engine=engine, predictor=predictor, workload=workload | {"warmup": warmup}
+                ).prediction_quality
+                for name, (predictor, warmup) in kinds.items()
+            }
+    except InputError:  # lengths that no server could hold
+        return {}
 
 
 def describe_server(run: Trace) -> dict[str, Any]:

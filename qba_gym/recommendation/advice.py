@@ -41,6 +41,7 @@ class Recommendation:
     _load: Load = field(repr=False)
     to_measure: Option | None = None
     """The most promising option, if the server has not been measured at its limits."""
+    _learns: bool = field(default=False, repr=False)
 
     @property
     def benchmark(self) -> str | None:
@@ -71,7 +72,7 @@ class Recommendation:
             parts += [_paragraph(self._doubt(self.to_measure)), self.benchmark]
         if best.policy == "fcfs" and rival.policy != "fcfs":
             parts += [f"To try {rival.policy} all the same:", f"vllm serve MODEL {rival.flags}"]
-        if rival.policy != "fcfs":
+        if rival.policy != "fcfs" and not self._learns:
             parts.append(_paragraph(_WITH_HINTS if self.needs_hints else _WITHOUT_HINTS))
         return "\n\n".join(parts)
 
@@ -119,8 +120,8 @@ _WITH_HINTS = (
     "those of the scenario's predictor."
 )
 _WITHOUT_HINTS = (
-    "No prediction of response lengths was assumed. If you have a predictor, give its errors, as in "
-    "--predictor log_error=0.5."
+    "No prediction of response lengths was assumed. Add --predictor learned=true to let the server learn "
+    "them, or give your own predictor's errors, as in --predictor log_error=0.5."
 )
 
 

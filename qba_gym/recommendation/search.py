@@ -14,7 +14,7 @@ from qba_gym.evaluation.capacity import Search, check_target, warn_if_rate_given
 from qba_gym.evaluation.load_curve import LOWEST, LoadCurve
 from qba_gym.evaluation.playing import check_runnable
 from qba_gym.recommendation.advice import Option, Recommendation
-from qba_gym.recommendation.setups import BUDGETS, Setup, default_policies, policies_to_try
+from qba_gym.recommendation.setups import BUDGETS, Setup, default_policies, labels_to_try, policies_to_try
 from qba_gym.recommendation.traffic import Part, load_of, parts_of
 from qba_gym.scenario import Engine, resolve
 from qba_gym.scenario.fit import has_measured
@@ -39,10 +39,15 @@ def recommend(
     searched, reported = parts_of(given)
     is_list = isinstance(policies, Iterable) and not isinstance(policies, str | os.PathLike)
     listed = default_policies(searched.scenario) if policies is None else policies if is_list else [policies]
-    rivals = {name: policy for each in listed for name, policy in policies_to_try(each) if policy != FCFS()}
+    named = {name: policy for each in listed for name, policy in policies_to_try(each) if policy != FCFS()}
     with warnings.catch_warnings(action="ignore"):
         for part in (searched, reported):
-            check_runnable(rivals.values(), Source(part.scenario), part.seeds)
+            check_runnable(named.values(), source := Source(part.scenario), part.seeds)
+    rivals: list[dict[str, Any]] = [
+        {"name": name, "policy": policy, "labels": labels}
+        for name, policy in named.items()
+        for labels in labels_to_try(policy, source)
+    ]
 
     engine = searched.scenario.engine
     # An `Engine` describes the whole server, and so does not say what its user chose.
@@ -59,14 +64,11 @@ def recommend(
         finalists = [contest.best(caps, holder=contest.best(plain))]
         if rivals:
             limits = dict.fromkeys([*finalists, *plain])
-            entrants = [
-                setup._replace(name=name, policy=policy)
-                for name, policy in rivals.items()
-                for setup in limits
-            ]
+            entrants = [setup._replace(**rival) for rival in rivals for setup in limits]
             leader = contest.best(entrants)
             best = contest.best(
-                [cap._replace(name=leader.name, policy=leader.policy) for cap in caps], leader
+                [cap._replace(name=leader.name, policy=leader.policy, labels=leader.labels) for cap in caps],
+                leader,
             )
             if _is_unmeasured(best, engine) and (
                 known := [each for each in entrants if not _is_unmeasured(each, engine)]
@@ -134,9 +136,10 @@ def _report(setups: Sequence[Setup], part: Part, target: float) -> Recommendatio
             options[best],
             options[current],
             tuple(options.values()),
-            part.scenario.predictor.enabled,
+            part.scenario.predictor.enabled and not part.scenario.predictor.learned,
             load_of(part),
         ),
+        _learns=part.scenario.predictor.learned,
         to_measure=options[top] if needs_measuring else None,
     )
 

@@ -11,11 +11,15 @@ from qba_gym._files import as_path
 from qba_gym.agents import store
 from qba_gym.baselines import FCFS, Deadline, names
 from qba_gym.baselines.base import Baseline
+from qba_gym.baselines.running import needs_classes
 from qba_gym.policies.agent import Agent, Policy
 from qba_gym.scenario import Scenario, limits_of, resolve
+from qba_gym.scenario.sections import labelling_of, ranks_requests
+from qba_gym.supply.source import Source
 from qba_gym.vllm.plan import AGING_WINDOW, SECTION, default_max_wait, policy_named
 
 BUDGETS = (256, 512, 1024, 2048, 4096, 8192, 16384)
+_SHARES = (0.6, 0.3, 0.15)
 _LIMIT_FLAGS = {
     "max_running": "--max-num-seqs",
     "max_model_len": "--max-model-len",
@@ -40,6 +44,7 @@ class Setup(NamedTuple):
     policy: Policy
     token_budget: int
     long_prefill_tokens: int
+    labels: tuple[tuple[str, Any], ...] = ()  # settings of the predictor
 
     @property
     def chunk(self) -> int:
@@ -53,7 +58,7 @@ class Setup(NamedTuple):
             "max_running": min(limits_of(base.engine).running, self.token_budget),
             "max_wait": base.engine.max_wait or default_max_wait(self.policy),
         }
-        return resolve(base, engine=engine)
+        return resolve(base, engine=engine, predictor=dict(self.labels))
 
     def flags(self, base: Scenario) -> str:
         """Every limit that was simulated, since vLLM's defaults depend on the GPU."""
@@ -67,14 +72,16 @@ class Setup(NamedTuple):
 
     def _options(self, scenario: Scenario) -> dict[str, Any]:
         """All that the plug-in needs to act as in the simulation."""
-        engine, slo = scenario.engine, scenario.objective.slo
+        engine, predictor, slo = scenario.engine, scenario.predictor, scenario.objective.slo
         options: dict[str, Any] = {"policy": self.name}
         if engine.max_wait:
             options["max_wait"] = engine.max_wait
-        if scenario.predictor.enabled:
+        if ranks_requests(predictor):
+            options |= {"long_by": predictor.long_by, "long_share": labelling_of(predictor).long_share}
+        elif predictor.enabled:
             options["long_tokens"] = scenario.workload.long_tokens
-        else:
-            options["fallback"] = "none"
+        if predictor.learned or not predictor.enabled:
+            options["fallback"] = "learned" if predictor.learned else "none"
         if isinstance(self.policy, Deadline | Agent):  # None overrides an agent's own
             options["ttft"] = slo and slo.ttft
             options["time_per_prompt_token"] = float(f"{limits_of(engine).time_per_prompt_token:.4g}")
@@ -87,7 +94,17 @@ def default_policies(scenario: Scenario) -> list[str]:
     """The likeliest winners come first, so that few of the others need a search."""
     slo = scenario.objective.slo
     by_length = ["shortest-prompt", "hrrn", "least-work"]
-    return ["deadline"] * bool(slo and slo.ttft) + by_length + ["qba", "psf"] * scenario.predictor.enabled
+    return ["deadline"] * bool(slo and slo.ttft) + by_length + ["qba", "psf"]
+
+
+def labels_to_try(policy: Policy, source: Source) -> list[tuple[tuple[str, Any], ...]]:
+    """For a rule that goes by classes: the scenario's own, and others wherever its user has left a choice."""
+    predictor = source.scenario.predictor
+    if not needs_classes(policy) or predictor.long_share is not None:
+        return [()]
+    kinds = ["size", "response"] if source.has_lengths and predictor.long_by != "size" else ["size"]
+    own = [()] if predictor.enabled and not ranks_requests(predictor) else []
+    return [*own, *((("long_by", kind), ("long_share", share)) for kind in kinds for share in _SHARES)]
 
 
 def policies_to_try(given: Any) -> Iterator[tuple[str, Policy]]:

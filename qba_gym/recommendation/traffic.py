@@ -71,9 +71,12 @@ def _on_vllm(scenario: Scenario) -> Scenario:
 
 def _has_predictor(source: Source) -> bool:
     """By default a simulated scheduler is told the true classes, which no real one is."""
-    predictor, columns = source.scenario.predictor, source.windows.trace.columns if source.windows else ()
-    is_logged = "predicted_tokens" in columns or "predicted_long" in columns
-    return predictor.enabled and (is_logged or predictor != Predictor())
+    predictor, is_logged = (
+        source.scenario.predictor,
+        source.windows and "predicted_long" in source.windows.names,
+    )
+    has_labels = predictor.long_by == "response" and (is_logged or predictor != Predictor())
+    return source.has_lengths or (predictor.enabled and bool(has_labels))
 
 
 def _cut(scenario: Scenario, source: Source) -> tuple[Scenario, Scenario]:

@@ -1,8 +1,9 @@
 """The settings of the workload, the predictor and the objective."""
 
+import math
 import os
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, field_validator, model_validator
 
@@ -103,14 +104,47 @@ class Predictor(Settings):
     log_error: OrNone[Annotated[NonNegative, Field(le=10)]] = None
     function: Callable[..., Any] | None = None
     enabled: bool = True
+    learned: bool = False
+    long_by: Literal["response", "size"] = "response"
+    long_share: OrNone[Share] = None
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        if self.log_error is not None and self.function is not None:
-            raise InputError("log_error and function both set predicted_tokens; keep one of them")
-        if not self.enabled and (self.short_to_long or self.long_to_short or self.log_error or self.function):
+        sources = {
+            "log_error": self.log_error is not None,
+            "function": self.function is not None,
+            "learned": self.learned,
+        }
+        if len(given := [name for name, is_set in sources.items() if is_set]) > 1:
+            raise InputError(f"{given[0]} and {given[1]} both set predicted_tokens; keep one of them")
+        has_lengths = self.log_error or self.function or self.learned
+        shapes_classes = self.short_to_long or self.long_to_short or self.long_share is not None
+        if not self.enabled and (has_lengths or (shapes_classes and self.long_by != "size")):
             raise InputError("enabled = false means that there is no predictor; remove its other settings")
         return self
+
+
+class Labelling(NamedTuple):
+    """What a scheduler works out for itself. Its `long_share` is NaN if it is told the classes."""
+
+    long_share: float
+    is_long_by_size: bool
+    learns_lengths: bool
+
+
+def labelling_of(predictor: Predictor) -> Labelling:
+    by_size, share = predictor.long_by == "size", predictor.long_share
+    usual = 0.6 if by_size else 0.15 if predictor.learned else math.nan
+    return Labelling(usual if share is None else share, by_size, predictor.learned)
+
+
+def ranks_requests(predictor: Predictor) -> bool:
+    """Whether the long requests are a share of the recent ones."""
+    return not math.isnan(labelling_of(predictor).long_share)
+
+
+def has_classes(predictor: Predictor) -> bool:
+    return predictor.enabled or predictor.long_by == "size"
 
 
 class SLO(Settings):

@@ -6,7 +6,7 @@ import numba
 import numpy as np
 
 from qba_gym._compile import Kernel, kernel
-from qba_gym.scheduling import queue
+from qba_gym.scheduling import labels, predictor, queue
 from qba_gym.scheduling.fitting import best_with_fit
 from qba_gym.scheduling.state import (
     NOBODY,
@@ -27,9 +27,9 @@ STATUS_TYPE = numba.types.NamedTuple([_KINDS[kind] for kind in Status.__annotati
 
 
 class OnlineQueue:
-    """The methods are those of `queue.py` and `fitting.py`. Memory follows the requests that are present.
+    """The methods are those of `queue.py`, `predictor.py`, `labels.py` and `fitting.py`.
 
-    So the aging cannot be by PAST_WAITS.
+    Memory follows the requests that are present, so the aging cannot be by PAST_WAITS.
     """
 
     def __init__(self, setting: Setting, aging: Aging, terms: Terms) -> None:
@@ -50,13 +50,30 @@ class OnlineQueue:
         """By handle."""
         return self.arrays.entries[:, 0]
 
+    def cues_of(self, opening: int, start: int, question: int, answer: int) -> int:
+        return self._kernels[_cues_of](self.arrays, opening, start, question, answer)
+
+    def predict(self, prompt: int, cues: int) -> float:
+        assert len(self.arrays.weights[0]), "kernels do not check bounds"
+        return self._kernels[_predict](self.arrays, prompt, cues)
+
+    def classify(self, prompt: int, predicted_tokens: float) -> bool:
+        assert len(self.arrays.recent_sizes[0]), "kernels do not check bounds"
+        return self._kernels[_classify](self.arrays, prompt, predicted_tokens)
+
     def arrive(
-        self, arrival: float, prompt: int, is_long: bool, predicted_tokens: float = np.nan, cached: int = 0
+        self,
+        arrival: float,
+        prompt: int,
+        is_long: bool,
+        predicted_tokens: float = np.nan,
+        cached: int = 0,
+        cues: int = 0,
     ) -> int:
         self._present += 1
         if 2 * self._present > len(self.arrays.entries):  # spare leaves keep the tournament's redraws rare
             self._grow()
-        return self._kernels[_arrive](self.arrays, arrival, prompt, is_long, predicted_tokens, cached)
+        return self._kernels[_arrive](self.arrays, arrival, prompt, is_long, predicted_tokens, cached, cues)
 
     def begin_batch(self, now: float) -> None:
         self._kernels[_begin_batch](self.arrays, now)
@@ -82,13 +99,13 @@ class OnlineQueue:
     def evict(self, handle: int) -> None:
         self._kernels[_evict](self.arrays, handle)
 
-    def finish(self, handle: int, response_tokens: int) -> None:
+    def finish(self, handle: int, response_tokens: int, is_capped: bool = False) -> None:
         self._present -= 1
-        self._kernels[_finish](self.arrays, handle, response_tokens)
+        self._kernels[_finish](self.arrays, handle, response_tokens, is_capped)
 
-    def abort(self, handle: int) -> None:
+    def abort(self, handle: int, response_tokens: int = 0) -> None:
         self._present -= 1
-        self._kernels[_abort](self.arrays, handle)
+        self._kernels[_abort](self.arrays, handle, response_tokens)
 
     def _grow(self) -> None:
         larger = self._allocate(capacity=2 * (len(self.arrays.entries) - 1))
@@ -102,10 +119,27 @@ def _open(queues: Queue) -> None:
     queue.open_queue(queue_in(queues, 0))
 
 
-@kernel(numba.float64, numba.int64, numba.boolean, numba.float64, numba.int64)
-def _arrive(queues: Queue, arrival: float, prompt: int, is_long: bool, predicted: float, cached: int) -> int:
+@kernel(numba.int64, numba.int64, numba.int64, numba.int64)
+def _cues_of(_: Queue, opening: int, start: int, question: int, answer: int) -> np.uint64:
+    return predictor.cues_of(np.uint64(opening), np.uint64(start), question, answer)
+
+
+@kernel(numba.int64, numba.uint64)
+def _predict(queues: Queue, prompt: int, cues: np.uint64) -> float:
+    return predictor.predict(queue_in(queues, 0), prompt, cues)
+
+
+@kernel(numba.int64, numba.float64)
+def _classify(queues: Queue, prompt: int, predicted: float) -> bool:
+    return labels.classify(queue_in(queues, 0), prompt, predicted)
+
+
+@kernel(numba.float64, numba.int64, numba.boolean, numba.float64, numba.int64, numba.uint64)
+def _arrive(
+    queues: Queue, arrival: float, prompt: int, is_long: bool, predicted: float, cached: int, cues: np.uint64
+) -> int:
     number = queues.state[0].arrived
-    return queue.arrive(queue_in(queues, 0), number, arrival, prompt, is_long, predicted, cached)
+    return queue.arrive(queue_in(queues, 0), number, arrival, prompt, is_long, predicted, cached, cues)
 
 
 @kernel(numba.float64)
@@ -145,11 +179,11 @@ def _evict(queues: Queue, handle: int) -> None:
     queue.evict(queue_in(queues, 0), handle)
 
 
+@kernel(numba.int64, numba.int64, numba.boolean)
+def _finish(queues: Queue, handle: int, response_tokens: int, is_capped: bool) -> None:
+    queue.finish(queue_in(queues, 0), handle, response_tokens, is_capped)
+
+
 @kernel(numba.int64, numba.int64)
-def _finish(queues: Queue, handle: int, response_tokens: int) -> None:
-    queue.finish(queue_in(queues, 0), handle, response_tokens)
-
-
-@kernel(numba.int64)
-def _abort(queues: Queue, handle: int) -> None:
-    queue.abort(queue_in(queues, 0), handle)
+def _abort(queues: Queue, handle: int, response_tokens: int) -> None:
+    queue.abort(queue_in(queues, 0), handle, response_tokens)

@@ -3,13 +3,13 @@
     arrive → (begin_batch → peek →) start → prompt_done → (evict → prompt_done →) finish
 
 A request is known by the handle that `arrive` returns, until `finish` releases it for a later one, or `abort`
-does at any stage.
+does at any stage. Before it arrives, `predictor.py` and `labels.py` can give it a length and a class.
 """
 
 import numpy as np
 
 from qba_gym._compile import Record, inlined
-from qba_gym.scheduling import adviser, aging, paper_rules, sample, tournament, traffic, waiting
+from qba_gym.scheduling import adviser, aging, paper_rules, predictor, sample, tournament, traffic, waiting
 from qba_gym.scheduling.state import (
     AA,
     DECODING,
@@ -34,6 +34,8 @@ def open_queue(queue: Queue) -> None:
     state.promotes_above, queue.entries[NOBODY].id = np.inf, _LAST_ID
     if len(queue.nodes):
         sample.clear(state.sample, queue.nodes)
+    for weight in queue.weights:
+        weight.key = weight.uses = 0
     change_rule(queue, state.setting)
 
 
@@ -56,7 +58,14 @@ def switch_paper_rule(state: Record, setting: Record) -> None:
 
 @inlined
 def arrive(
-    queue: Queue, id: int, arrival: float, prompt: int, is_long: bool, predicted_tokens: float, cached: int
+    queue: Queue,
+    id: int,
+    arrival: float,
+    prompt: int,
+    is_long: bool,
+    predicted_tokens: float,
+    cached: int,
+    cues: np.uint64,
 ) -> int:
     """Returns the request's handle. Ids rise, arrivals never fall, and the queue must have room."""
     state = queue.state
@@ -68,7 +77,7 @@ def arrive(
         state.free = queue.entries[handle].younger
     entry = queue.entries[handle]
     entry.id, entry.arrival, entry.prompt, entry.predicted_tokens = id, arrival, prompt, predicted_tokens
-    entry.predicted_class, entry.cached_tokens = is_long, cached
+    entry.predicted_class, entry.cached_tokens, entry.cues = is_long, cached, cues
     entry.stage, entry.has_output = WAITING, False
 
     state.now = max(state.now, arrival)
@@ -154,24 +163,24 @@ def evict(queue: Queue, handle: int) -> None:
 
 
 @inlined
-def finish(queue: Queue, handle: int, response_tokens: int) -> None:
-    """A started request has had its whole response, whose length only now becomes known."""
-    queue.state.finished += 1
-    queue.state.finished_tokens += response_tokens
-    _release(queue, handle)
+def finish(queue: Queue, handle: int, response_tokens: int, is_capped: bool) -> None:
+    """A started request has had its response, whose length only now becomes known."""
+    _release(queue, handle, response_tokens, not is_capped)
 
 
 @inlined
-def abort(queue: Queue, handle: int) -> None:
-    """A request has been given up, at any stage."""
+def abort(queue: Queue, handle: int, response_tokens: int) -> None:
+    """A request has been given up, at any stage, with so much of its response."""
     if queue.entries[handle].stage == WAITING:
         _stop_waiting(queue, handle)
-    _release(queue, handle)
+    _release(queue, handle, response_tokens, False)
 
 
 @inlined
-def _release(queue: Queue, handle: int) -> None:
+def _release(queue: Queue, handle: int, tokens: int, is_whole: bool) -> None:
     state, entry = queue.state, queue.entries[handle]
+    if state.terms.learns_lengths and tokens > 0:
+        predictor.learn(queue, entry.prompt, entry.cues, tokens, is_whole)
     if entry.stage == DECODING:
         _count_decoding(state, entry, -1)
     else:

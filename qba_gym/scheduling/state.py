@@ -22,6 +22,7 @@ DEFAULT_K, DEFAULT_GAMMA = 5, 0.8
 WAITING, PREFILLING, DECODING = range(3)
 
 RECENT_ARRIVALS, SLOW_ARRIVALS = 32, 512
+RANKED_AMONG, WEIGHTS = 1000, 4096
 
 # Aging goes by the waits of all the requests that have started, by those of the last few, or by the time
 # since arrival of everything queued.
@@ -50,15 +51,18 @@ class Setting(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """What a scheduler is told about its server, whatever its rule. Times are in seconds."""
+    """What a scheduler is told of its server and its predictions, whatever its rule. Times are in s."""
 
     max_wait: float = np.inf
     ttft_limit: float = np.inf
     time_per_prompt_token: float = 0.0  # in a full batch
+    long_share: float = np.nan  # of recent requests; NaN if requests bring their classes with them
+    is_long_by_size: bool = False  # or else by the predicted response
+    learns_lengths: bool = False
 
 
 SETTING = record(rule="i8", k="i8", **dict.fromkeys(Setting._fields[2:], "f8"))
-TERMS = record(**dict.fromkeys(Terms._fields, "f8"))
+TERMS = record(**{name: np.dtype(kind) for name, kind in Terms.__annotations__.items()})
 # AA or QBA, kept up beside the rule in force so that it can advise whoever picks.
 ADVISER = record(setting=record(rule="i8", k="i8", gamma="f8"), quota="i8", debt="?", promotes_above="f8")
 MAX_ADVISERS = 100
@@ -101,8 +105,7 @@ STATE = record(
     class_log_prompt=("f8", 2),
     log_prediction="f8",
     predictions="i8",
-    finished="i8",
-    finished_tokens="i8",
+    ranked="i8",  # the arrivals that `recent_sizes` has seen
 )
 
 ENTRY = record(
@@ -118,9 +121,11 @@ ENTRY = record(
     cached_tokens="i4",  # as the server last reported: on arrival, or for a candidate
     rank_key="f8",
     predicted_tokens="f8",
+    cues="u8",  # for the predictor
 )
 
 MATCH = record(expiry="f8", winner="u4")
+WEIGHT = record(key="u4", mean="f4", variance="f4", uses="i4")
 
 
 class Queue(NamedTuple):
@@ -133,6 +138,8 @@ class Queue(NamedTuple):
     recent_arrivals: Array  # a ring; empty unless the queue is observed
     recent_waits: Array  # a ring; empty unless the aging is by RECENT_WAITS
     advisers: Array
+    recent_sizes: Array  # a ring; empty unless it labels requests itself
+    weights: Array  # empty unless it learns lengths
 
 
 def allocate(
@@ -163,6 +170,8 @@ def allocate(
         np.zeros((rows, SLOW_ARRIVALS if observed else 0)),
         np.zeros((rows, aging.window)),
         np.zeros((MAX_ADVISERS if observed and ranks else 0, rows), ADVISER),
+        np.zeros((rows, 0 if np.isnan(terms.long_share) else RANKED_AMONG), np.float32),
+        np.zeros((rows, WEIGHTS * terms.learns_lengths), WEIGHT),
     )
 
 
@@ -173,10 +182,9 @@ def queue_in(queues: Queue, row: int) -> Queue:
 
 @spliced
 def queue_row(queues: Queue, row: int) -> Queue:
-    states, entries, matches, nodes, arrivals, waits, advisers = queues
-    return Queue(
-        states[row], entries[:, row], matches[row], nodes[:, row], arrivals[row], waits[row], advisers[:, row]
-    )
+    states, entries, matches, nodes, arrivals, waits, advisers, sizes, weights = queues
+    own = states[row], entries[:, row], matches[row], nodes[:, row], arrivals[row], waits[row]
+    return Queue(*own, advisers[:, row], sizes[row], weights[row])
 
 
 @inlined

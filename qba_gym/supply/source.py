@@ -41,6 +41,13 @@ class Source:
             from qba_gym.workloads.windows import Windows  # pandas and Arrow are slow to import
 
             self.windows = Windows(workload, scenario.engine.prefix_caching)
+        if scenario.predictor.long_share is not None and not (
+            self.has_lengths or scenario.predictor.long_by == "size"
+        ):
+            raise InputError(
+                "predictor.long_share ranks predicted lengths, and there are none; set predictor.learned, "
+                'log_error or long_by = "size", or move the true classes with workload.long_quantile'
+            )
         has_own = self.windows and self.windows.prefixes
         shares_one = workload.shared_prefix and scenario.engine.prefix_caching
         self.prefixes = has_own or (ONE_SHARED_PREFIX if shares_one else NO_PREFIXES)
@@ -52,6 +59,13 @@ class Source:
                 f"workload.warmup ({workload.warmup:,}) leaves none of the {self.episode_length:,} "
                 "requests to measure; lower it"
             )
+
+    @property
+    def has_lengths(self) -> bool:
+        """Whether the scheduler has predictions of lengths."""
+        predictor, columns = self.scenario.predictor, self.windows.names if self.windows else ()
+        is_modelled = predictor.learned or predictor.function is not None or predictor.log_error is not None
+        return predictor.enabled and (is_modelled or "predicted_tokens" in columns)
 
     def draw(self, seed: int) -> Requests:
         seed, workload = check_seed(seed), self.scenario.workload

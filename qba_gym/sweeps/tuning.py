@@ -8,15 +8,17 @@ from typing import Any
 
 import pandas as pd
 
-from qba_gym._checks import InputError, unknown
+from qba_gym._checks import InputError, real_number, unknown
 from qba_gym.baselines import LeastWork
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import settings_of, with_settings
 from qba_gym.baselines.paper_rules import QBA
+from qba_gym.baselines.running import needs_classes
 from qba_gym.engine.metrics import ALL_METRICS, HIGHER_IS_BETTER, check_metric
 from qba_gym.envs.controls import GAMMA_VALUES, K_VALUES
 from qba_gym.evaluation.simulation import check_seeds
-from qba_gym.scenario import resolve
+from qba_gym.scenario import Predictor, Scenario, resolve
+from qba_gym.scenario.sections import ranks_requests
 from qba_gym.sweeps.grid import check_axes, grid_points, sweep
 from qba_gym.workloads.requests import REPORTING_SEEDS, VALIDATION_SEEDS
 
@@ -28,6 +30,7 @@ _GRIDS = {
     "share": (0.25, 0.5, 0.7, 0.85, 1.0, 1.25),
     "urgency": (1.0, 2.0, 4.0),
 }
+_SHARE, _SHARES = "long_share", (0.05, 0.15, 0.3, 0.45, 0.6, 0.75)  # the predictor's, and no baseline's
 # With so many settings, it can afford only a few values of the main four.
 _LEAST_WORK_GRID = {
     "work_exponent": (0.0, 0.25, 0.5, 0.75),
@@ -37,12 +40,12 @@ _LEAST_WORK_GRID = {
 }
 
 
-def default_grid(baseline: Baseline) -> dict[str, Any]:
-    return (
-        _LEAST_WORK_GRID
-        if isinstance(baseline, LeastWork)
-        else {key: _GRIDS[key] for key in settings_of(baseline) if key in _GRIDS}
-    )
+def default_grid(baseline: Baseline, predictor: Predictor) -> dict[str, Any]:
+    if isinstance(baseline, LeastWork):
+        return _LEAST_WORK_GRID
+    has_free_share = needs_classes(baseline) and ranks_requests(predictor) and predictor.long_share is None
+    grid = {key: _GRIDS[key] for key in settings_of(baseline) if key in _GRIDS}
+    return grid | ({_SHARE: _SHARES} if has_free_share else {})
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ class Tuned:
     """A row for each setting, best first, with the mean of every metric."""
     settings: dict[str, Any] = field(default_factory=dict)
     """The best value of each key of the grid."""
+    scenario: Scenario | None = field(default=None, repr=False, compare=False)
+    """The one to run `best` on, which has the best `long_share` if that was searched."""
 
 
 def tune(
@@ -70,21 +75,23 @@ def tune(
 
     By default its main settings are searched. With a `grid` such as `{"k": range(1, 15)}`, the others keep
     their values in `baseline`. Throughput, utilization, SLO attainment and goodput are maximised.
+    The grid may have the predictor's `long_share`, as it does by default where that applies and is not set.
 
     `baseline` may instead be a function that makes one, such as `lambda a, b: Priority(...)`. It is called
     with each point of the grid as keywords.
     """
     baseline = baseline() if isinstance(baseline, type) and issubclass(baseline, Baseline) else baseline
     is_factory = callable(baseline) and not isinstance(baseline, Baseline)
-    if not is_factory and not settings_of(baseline):
+    resolved = resolve(**scenario)
+    if not (is_factory or settings_of(baseline) or default_grid(baseline, resolved.predictor)):
         raise InputError(
             f"{baseline!r:.80} has no settings to tune; give QBA(), AA(), HRRN(), or a function such as "
             "lambda a: Priority(...) with a grid"
         )
-    check_metric(metric, resolve(**scenario))
+    check_metric(metric, resolved)
     if not isinstance(grid, Mapping | None):
         raise InputError(f"grid must be a dict such as {{'k': [2, 5, 8]}}, not {grid!r:.80}")
-    grid = _factory_grid(baseline, grid) if is_factory else _baseline_grid(baseline, grid)
+    grid = _factory_grid(baseline, grid) if is_factory else _baseline_grid(baseline, grid, resolved.predictor)
     seeds = check_seeds(seeds)
     axes = check_axes(grid, len(seeds))
     if set(seeds) & set(REPORTING_SEEDS):
@@ -92,28 +99,37 @@ def tune(
             "tuning on seeds 42–141 flatters any result reported on them; use 1000–1099", stacklevel=2
         )
 
-    points = grid_points(axes)
+    shares = (
+        {}
+        if is_factory or _SHARE not in axes
+        else {_SHARE: [real_number(_SHARE, each, 0, 1) for each in axes.pop(_SHARE)]}
+    )
     make = baseline if is_factory else lambda **settings: with_settings(baseline, settings)
-    candidates = {str(index): _made_by(make, point) for index, point in enumerate(points)}
-    episodes = sweep(candidates, None, seeds, jobs=jobs, progress=progress, **scenario)
+    candidates = [_made_by(make, point) for point in grid_points(axes)]
+    points, named = grid_points(axes | shares), {str(index): each for index, each in enumerate(candidates)}
+    varied = {f"predictor.{key}": values for key, values in shares.items()}
+    episodes = sweep(named, varied, seeds, jobs=jobs, progress=progress, **scenario)
+    place, listed = episodes["policy"].astype(int), shares.get(_SHARE, [None])
+    if shares:
+        place = place * len(listed) + episodes[f"predictor.{_SHARE}"].map(listed.index)
     metrics = [name for name in ALL_METRICS if name in episodes]
-    sample = "window" if "window" in episodes else "seed"
-    by_sample = episodes.groupby([episodes["policy"].astype(int), sample])[metrics].mean()
-    table = pd.DataFrame(points).join(by_sample.groupby("policy").mean())
+    by_sample = episodes.groupby([place, "window" if "window" in episodes else "seed"])[metrics].mean()
+    table = pd.DataFrame(points).join(by_sample.groupby(level=0).mean())
     table = table.sort_values(metric, ascending=metric not in HIGHER_IS_BETTER, kind="stable")
     if table[metric].isna().all():
         raise InputError(f"{metric} is undefined in this scenario; choose another metric")
-    best = table.index[0]
-    return Tuned(
-        candidates[str(best)], float(table[metric].iloc[0]), table.reset_index(drop=True), points[best]
-    )
+    best, score = table.index[0], float(table[metric].iloc[0])
+    resolved = resolve(resolved, predictor={key: points[best][key] for key in shares})
+    return Tuned(candidates[best // len(listed)], score, table.reset_index(drop=True), points[best], resolved)
 
 
-def _baseline_grid(baseline: Baseline, grid: Mapping[str, Any] | None) -> Mapping[str, Any]:
-    grid = grid or default_grid(baseline)
+def _baseline_grid(
+    baseline: Baseline, grid: Mapping[str, Any] | None, predictor: Predictor
+) -> Mapping[str, Any]:
+    grid, known = grid or default_grid(baseline, predictor), [*settings_of(baseline), _SHARE]
     for key in grid:
-        if key not in settings_of(baseline):
-            raise InputError(unknown(f"{type(baseline).__name__} setting", key, settings_of(baseline)))
+        if key not in known:
+            raise InputError(unknown(f"{type(baseline).__name__} setting", key, known))
     return grid
 
 

@@ -12,6 +12,7 @@ from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import settings_of, with_settings
 from qba_gym.evaluation.playing import mean_metrics
 from qba_gym.scenario import Scenario, resolve
+from qba_gym.scenario.sections import has_classes
 from qba_gym.supply.source import Source
 from qba_gym.sweeps.tuning import tune
 from qba_gym.workloads.requests import VALIDATION_SEEDS
@@ -78,14 +79,11 @@ def _frozen_bar(source: Source) -> Baseline | None:
 
 def _rules_for(source: Source) -> list[Baseline]:
     """All that the scenario can run, but for oracles and copies of FCFS."""
-    slo, has_lengths = (
-        source.scenario.objective.slo,
-        source.draw(_QUICK_SEEDS[0]).predicted_tokens is not None,
-    )
+    slo = source.scenario.objective.slo
     return [
         *(FCFS(), ShortestPrompt(), HRRN(), LeastWork()),
-        *([PSF(), AA(), QBA()] if source.scenario.predictor.enabled else []),
-        *([ShortestPredicted()] if has_lengths else []),
+        *([PSF(), AA(), QBA()] if has_classes(source.scenario.predictor) else []),
+        *([ShortestPredicted()] if source.has_lengths else []),
         *([Deadline()] if slo and slo.ttft else []),
     ]
 

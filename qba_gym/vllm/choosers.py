@@ -13,6 +13,7 @@ from qba_gym.engine import steps
 from qba_gym.engine.view import CACHED, table_of
 from qba_gym.envs.kinds import Kind, Serving, kind_of
 from qba_gym.policies.agent import Agent
+from qba_gym.scenario.sections import labelling_of
 from qba_gym.scheduling.online import OnlineQueue
 from qba_gym.scheduling.online_agent import Picker, RuleSetter
 from qba_gym.scheduling.state import RECENT_WAITS, Aging, Setting, Terms
@@ -38,7 +39,8 @@ class Chooser:
     """A compiled rule, which the queue follows by itself. Making one compiles all that it will need."""
 
     def __init__(self, setting: Setting, options: Options, server: Server) -> None:
-        terms = Terms(options.max_wait or math.inf, options.ttft or math.inf, options.time_per_prompt_token)
+        times = options.max_wait or math.inf, options.ttft or math.inf, options.time_per_prompt_token
+        terms = Terms(*times, *labelling_of(options.predictor))
         self.queue, self._server = (
             OnlineQueue(setting, Aging(RECENT_WAITS, options.aging_window), terms),
             server,

@@ -4,19 +4,18 @@ A `request` is vLLM's. Those that vLLM keeps in its other queues have no handle,
 """
 
 import functools
-import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 from qba_gym.scheduling.status import Status
 from qba_gym.vllm.choosers import chooser_for
 from qba_gym.vllm.clock import SteadyClock
-from qba_gym.vllm.hints import Predictor
 from qba_gym.vllm.plan import Plan, log
+from qba_gym.vllm.predictions import Predictions
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
-_ANSWERED = ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")  # of vLLM's statuses
+_STOPPED, _CAPPED = "FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED"  # of vLLM's statuses
 
 
 def _event(method: Method) -> Method:
@@ -45,9 +44,11 @@ class Follower:
         self._running_limit = getattr(scheduler, "max_num_active_reqs", scheduler.max_num_running_reqs)
         self.caches, self.has_failed = bool(self._cache.enable_caching), False
 
-        self.predictor, self._clock = Predictor(plan.options), SteadyClock(read_clock)
-        self._chooser = chooser_for(plan, self)
+        self._clock, self._chooser = SteadyClock(read_clock), chooser_for(plan, self)
         self._queue = self._chooser.queue
+        self.predictions = Predictions(plan, self._queue)
+        ends = getattr(scheduler.vllm_config.model_config.hf_config, "eos_token_id", None)
+        self._turn_ends = ends if isinstance(ends, list) else [ends]
 
         self._handles: dict[Any, int] = {}
         self._waiting: dict[int, Any] = {}  # oldest first
@@ -67,17 +68,16 @@ class Follower:
     @_event
     def arrive(self, request: Any) -> None:
         prompt, sampling = max(request.num_prompt_tokens, 1), request.sampling_params
+        ids = request.prompt_token_ids  # a prompt of embeddings has none
         # vLLM fills in a missing max_tokens with all that is left of the context.
         has_limit = prompt + request.max_tokens < self._scheduler.max_model_len
-        is_long, length = self.predictor.predict(
-            sampling and sampling.extra_args, request.max_tokens if has_limit else None
+        is_long, length, cues = self.predictions.predict(
+            *(prompt, sampling and sampling.extra_args, request.max_tokens if has_limit else None),
+            *(() if ids is None else ids, [getattr(sampling, "eos_token_id", None), *self._turn_ends]),
         )
-        if math.isnan(length) and self._queue.state["predictions"]:  # or it would count as the shortest
-            length = math.expm1(self._queue.state["log_prediction"])
         cached = self._look_up(request) if self._chooser.reads_cache and self.caches else 0
-        handle = self._queue.arrive(
-            self._clock.arrival(request.arrival_time), prompt, is_long, length, cached
-        )
+        arrival = self._clock.arrival(request.arrival_time)
+        handle = self._queue.arrive(arrival, prompt, is_long, length, cached, cues)
         self._handles[request], self._waiting[handle] = handle, request
 
     @_event
@@ -138,10 +138,10 @@ class Follower:
         has_started = self._stop_waiting(request) is None
         if (handle := self._handles.pop(request, None)) is None:
             return
-        if has_started and request.status.name in _ANSWERED:
-            self._queue.finish(handle, request.num_output_tokens)
+        if has_started and request.status.name in (_STOPPED, _CAPPED):
+            self._queue.finish(handle, request.num_output_tokens, request.status.name == _CAPPED)
         else:
-            self._queue.abort(handle)
+            self._queue.abort(handle, request.num_output_tokens)
 
     def _stop_waiting(self, request: Any) -> int | None:
         handle = self._handles.get(request)

@@ -8,18 +8,19 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
-from qba_gym._checks import Count, InputError, NonNegative, Positive, Settings
+from qba_gym._checks import Count, InputError, NonNegative, Positive, Settings, Share
 from qba_gym.agents import store
 from qba_gym.baselines import FCFS, HRRN, QBA, Deadline, Priority, names
 from qba_gym.baselines.base import Baseline
 from qba_gym.policies.agent import Agent, Policy
-from qba_gym.scenario import OrNone
+from qba_gym.scenario import OrNone, Predictor
+from qba_gym.scenario.sections import ranks_requests
 
 log = logging.getLogger("vllm.qba_gym")  # under vLLM's own, so that the server's log shows it
 
 SECTION = "qba_gym"
 AGING_WINDOW, MAX_WAIT, LONG_TOKENS = 5000, 60.0, 400.0
-_EXAMPLE = """--additional-config '{"qba_gym": {"policy": "qba:k=5"}}'"""
+_EXAMPLE = """--additional-config '{"qba_gym": {"policy": "qba", "long_by": "size"}}'"""
 # Under these a request that waits long enough goes first, whatever other clients claim.
 _NEVER_STARVE = (FCFS, QBA, HRRN)
 
@@ -30,10 +31,17 @@ class Options(Settings):
     policy: str
     max_wait: OrNone[Positive] = None
     long_tokens: NonNegative = LONG_TOKENS
-    fallback: Literal["max_tokens", "none"] = "max_tokens"
+    long_by: Literal["response", "size"] = "response"
+    long_share: OrNone[Share] = None
+    fallback: Literal["max_tokens", "learned", "none"] = "max_tokens"
     ttft: OrNone[Positive] = None
     time_per_prompt_token: NonNegative = 0.0
     aging_window: Annotated[Count, Field(le=1_000_000)] = AGING_WINDOW
+
+    @property
+    def predictor(self) -> Predictor:
+        """As a scenario says it."""
+        return Predictor(learned=self.fallback == "learned", long_by=self.long_by, long_share=self.long_share)
 
 
 class Plan(NamedTuple):
@@ -50,6 +58,8 @@ def plan_from(additional_config: Any) -> Plan:
     options = Options(**{"max_wait": default_max_wait(policy), **saved, **given})
     if isinstance(policy, Deadline) and options.ttft is None:
         raise InputError(f'deadline needs a limit on the time to first token; add "ttft": 5 to "{SECTION}"')
+    if "long_tokens" in given and ranks_requests(options.predictor):
+        log.warning("qba-gym: long_tokens has no effect, since a share of recent requests is long; remove it")
     return Plan(policy, options)
 
 

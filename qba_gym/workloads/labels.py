@@ -8,6 +8,7 @@ import numpy as np
 
 from qba_gym._checks import InputError
 from qba_gym.scenario import Predictor, Scenario, Workload
+from qba_gym.scenario.sections import ranks_requests
 from qba_gym.workloads.quantiles import quantiles
 from qba_gym.workloads.requests import Requests, draw_setting, side_stream
 
@@ -32,22 +33,23 @@ def label(scenario: Scenario, seed: int, columns: dict[str, np.ndarray], uniform
     prompt, response = columns["prompt_tokens"], columns["response_tokens"]
     cutoff = long_cutoff(workload, response)
     true_long = columns.get("true_long", response > cutoff)
+    truth = seed, columns["arrival"], prompt, response, true_long
 
-    if not predictor.enabled:
-        return Requests(seed, columns["arrival"], prompt, response, true_long, np.zeros_like(true_long), None)
     tokens = _predict_tokens(predictor, seed, prompt, response)
-    if tokens is not None:
-        looks_long = tokens > cutoff
-    else:
+    if tokens is None and predictor.enabled and not predictor.learned:
         tokens = columns.get("predicted_tokens")
         looks_long = columns.get("predicted_long", true_long if tokens is None else tokens > cutoff)
+    else:
+        looks_long = np.zeros_like(true_long) if tokens is None else tokens > cutoff
 
-    predicted_long = looks_long
+    flips = None
     if predictor.long_to_short or predictor.short_to_long:
-        stays_long = uniforms < 1 - draw_setting(predictor.long_to_short, seed, "long_to_short")
-        stays_short = uniforms < 1 - draw_setting(predictor.short_to_long, seed, "short_to_long")
-        predicted_long = np.where(looks_long, stays_long, ~stays_short)
-    return Requests(seed, columns["arrival"], prompt, response, true_long, predicted_long, tokens)
+        if_long = uniforms >= 1 - draw_setting(predictor.long_to_short, seed, "long_to_short")
+        if_short = uniforms >= 1 - draw_setting(predictor.short_to_long, seed, "short_to_long")
+        flips, looks_long = if_short + 2 * if_long, np.where(looks_long, ~if_long, if_short)
+    if ranks_requests(predictor):  # the scheduler does, as they arrive
+        return Requests(*truth, np.zeros_like(true_long), tokens, flips=flips)
+    return Requests(*truth, looks_long, tokens)
 
 
 def _predict_tokens(predictor: Predictor, seed: int, prompt: np.ndarray, response: np.ndarray) -> Any:

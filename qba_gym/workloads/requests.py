@@ -28,6 +28,8 @@ class Requests(NamedTuple):
     # Where the names of each prompt's first `prefix_tokens` begin among `prefixes`.
     first_prefix: np.ndarray | None = None
     prefix_tokens: np.ndarray | None = None
+    # Errors in a class that the scheduler works out itself: bit 0 flips a short one, and bit 1 a long one.
+    flips: np.ndarray | None = None
     prefixes: Prefixes = NO_PREFIXES
 
 

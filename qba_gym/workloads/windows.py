@@ -44,6 +44,7 @@ class Windows:
         self._kept: dict[int, dict[str, np.ndarray]] = {}
         trace = open_trace(workload, hashes=bool(caches_prefixes))
         self.trace = trace._replace(hashes=None)
+        self.names = [*trace.columns]
         self.prefixes = _prefixes_of(trace, workload)
         self._first_prefix = trace.hashes.offsets if trace.hashes and self.prefixes else None
         rows = len(self.trace.columns["arrival"])

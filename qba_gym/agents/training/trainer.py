@@ -34,6 +34,7 @@ from qba_gym.envs.kinds import Serving, kind_of
 from qba_gym.envs.sb3_vector import SchedulingVecEnv
 from qba_gym.policies.agent import Agent
 from qba_gym.scenario import Scenario, as_plain_data, resolve
+from qba_gym.scenario.fit import COEFFICIENTS
 from qba_gym.supply.source import Source
 from qba_gym.tasks.bars import quick_bar_of
 
@@ -92,6 +93,15 @@ def _check_unused(folder: Path) -> None:
 
 
 def _check_same(folder: Path, stored: tuple[Recipe, Scenario], meant: list[tuple[Recipe, Scenario]]) -> None:
+    began = stored[1].engine
+    if began.timing == "knee" and any(scenario.engine.timing == "roofline" for _, scenario in meant):
+        # It was started on a preset of version 0.2, whose times have been corrected since.
+        warnings.warn(f"the run in {folder} goes on with the batch times that it began with", stacklevel=4)
+        times = {key: getattr(began, key) for key in ("timing", "fit", *COEFFICIENTS)}
+        meant = [
+            (recipe, each.model_copy(update={"engine": each.engine.model_copy(update=times)}))
+            for recipe, each in meant
+        ]
     if (stored[0], as_plain_data(stored[1])) not in [(each[0], as_plain_data(each[1])) for each in meant]:
         raise InputError(
             f"the run in {folder} was started with other settings; to resume it, give only its folder"

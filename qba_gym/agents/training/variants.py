@@ -8,6 +8,7 @@ import numpy as np
 
 from qba_gym._checks import InputError
 from qba_gym.scenario import MAX_CACHED_BLOCKS, MAX_KV_TOKENS, Engine, Predictor, Scenario, resolve
+from qba_gym.scenario.sections import ranks_requests
 from qba_gym.supply.source import Source
 from qba_gym.workloads.requests import TRAINING_SEEDS
 
@@ -29,6 +30,8 @@ def variants_of(source: Source, count: int, seed: int, needs_labels: bool) -> It
         if not scenario.workload.load:
             variant = resolve(variant, workload={"rate": load * _saturation(variant)})
         predictor = _predictor(index % (2 if needs_labels else 3), random)
+        if ranks_requests(scenario.predictor):  # its classes mean something else
+            predictor = scenario.predictor
         with warnings.catch_warnings(action="ignore"):  # the scenario itself has given them
             varied = Source(variant.model_copy(update={"predictor": predictor}))
         yield varied

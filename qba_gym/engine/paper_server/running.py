@@ -66,14 +66,14 @@ def evict_newest(sim: Sim) -> None:
 
 
 @server.abort.register(PaperServer)
-def abort(sim: Sim, index: int) -> None:
+def abort(sim: Sim, index: int) -> int:
     state, active = sim.server.state, sim.server.active
     position = 0
     while active[position].request != index:
         position += 1
-    entry, request = active[position], sim.requests[index]
+    entry, request, left = active[position], sim.requests[index], server.started_request(sim, position)[1]
     if position < state.running:
-        state.kv -= request.prompt + request.response - _tokens_left(sim, entry)
+        state.kv -= request.prompt + request.response - left
         # If it was the next to finish, that batch retires nothing and finds the real next one.
         state.next_shortfall -= entry.shortfall * (entry.last_batch == state.next_finish)
         state.running -= 1
@@ -87,6 +87,7 @@ def abort(sim: Sim, index: int) -> None:
     while position < state.running + state.interrupted:
         active[position] = active[position + 1]
         position += 1
+    return left
 
 
 @inlined

@@ -126,13 +126,15 @@ def run_batch(sim: Sim) -> None:
 
 
 @server.abort.register(VllmServer)
-def abort(sim: Sim, index: int) -> None:
+def abort(sim: Sim, index: int) -> int:
     state, active, position = sim.server.state, sim.server.active, 0
     while active[position].request != index:
         position += 1
+    left = active[position].total - active[position].known
     _let_go(sim, active[position], position < state.running)
     for later in range(position, state.running + state.evicted):
         active[later] = active[later + 1]
+    return left
 
 
 @server.started_request.register(VllmServer)

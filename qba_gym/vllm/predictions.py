@@ -1,0 +1,118 @@
+"""What is known of a request's length and class: from its client's hints, or else from the fallback."""
+
+import math
+import numbers
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qba_gym.baselines import ShortestPredicted
+from qba_gym.baselines.running import needs_classes
+from qba_gym.envs.kinds import kind_of
+from qba_gym.policies.agent import Agent
+from qba_gym.scenario.sections import ranks_requests
+from qba_gym.scheduling.online import OnlineQueue
+from qba_gym.vllm.cues import turns_of
+from qba_gym.vllm.plan import Plan, log
+
+_MOST_TOKENS = 1_000_000
+_REVIEWED = 100  # requests at a time
+_SOURCES = {
+    "hints": "predictions come from its vllm_xargs",
+    "learned": "it has no hints, so its length is predicted from the requests that have finished",
+    "max_tokens": "it has no hints, so its max_tokens stands for its length",
+    "none": "it has no hints, and goes without a prediction",
+}
+
+
+class Prediction(NamedTuple):
+    is_long: bool
+    tokens: float  # or NaN
+    cues: int
+
+
+class Predictions:
+    def __init__(self, plan: Plan, queue: OnlineQueue) -> None:
+        policy, options = plan
+        self._options, self._queue, self._ranks = options, queue, ranks_requests(options.predictor)
+        sets_rule = (
+            isinstance(policy, Agent) and not kind_of(policy.env_id, policy.env_options()).has_candidates
+        )
+        reads_classes = (needs_classes(policy) or sets_rule) and options.long_by == "response"
+        self._may_warn = reads_classes or isinstance(policy, ShortestPredicted)
+        self._guesses = Counter[float | None]()  # of the latest requests without hints
+        self.by_source, self.ignored = Counter[str](), 0
+
+    def predict(
+        self,
+        prompt: int,
+        hints: Any,
+        max_tokens: int | None,
+        ids: Sequence[int] = (),
+        turn_ends: Sequence[Any] = (),
+    ) -> Prediction:
+        """`max_tokens` is None if the client set no limit. The ids in `turn_ends` may end a turn."""
+        fallback, queue = self._options.fallback, self._queue
+        cues = queue.cues_of(*turns_of(ids, turn_ends)) if fallback == "learned" and len(ids) else 0
+        tokens, is_long = self._read(hints)
+        source = "hints" if tokens is not None or is_long is not None else fallback
+        if tokens is None and fallback == "learned":
+            tokens = min(queue.predict(prompt, cues), max_tokens or math.inf)
+        elif source == "max_tokens":
+            tokens, source = max_tokens, "none" if max_tokens is None else source
+        self._count(source, tokens)
+
+        length = math.nan if tokens is None else float(tokens)
+        typical = math.expm1(queue.state["log_prediction"]) if queue.state["predictions"] else math.nan
+        filled = typical if math.isnan(length) else length  # or it would count as the shortest
+        if self._ranks:
+            looks_long = queue.classify(prompt, filled if self._options.long_by == "size" else length)
+        else:
+            looks_long = length > self._options.long_tokens
+        return Prediction(bool(looks_long if is_long is None else is_long), filled, cues)
+
+    def _read(self, hints: Any) -> tuple[Any, Any]:
+        hints = hints if isinstance(hints, Mapping) else {}
+        tokens, is_long = hints.get("predicted_tokens"), hints.get("predicted_long")
+        if tokens is not None and not _is_length(tokens):
+            tokens = self._ignore("predicted_tokens", f"a number from 0 to {_MOST_TOKENS:,}")
+        if is_long is not None and not _is_label(is_long):
+            is_long = self._ignore("predicted_long", "0 or 1")
+        return tokens, is_long
+
+    def _ignore(self, name: str, allowed: str) -> Any:
+        """The value is a client's, so it stays out of the log, which hears only of 1, 10, 100, ..."""
+        self.ignored += 1
+        if math.log10(self.ignored).is_integer():
+            log.warning("qba-gym: %d hint(s) ignored so far; %s must be %s", self.ignored, name, allowed)
+        return None
+
+    def _count(self, source: str, tokens: float | None) -> None:
+        """One `max_tokens` that nearly all clients send says no more than none does."""
+        self.by_source[source] += 1
+        if self.by_source[source] == 1:
+            log.info("qba-gym: first request of its kind: %s", _SOURCES[source])
+        if not self._may_warn:
+            return
+        self._guesses[tokens] += source in ("max_tokens", "none")
+        if self.by_source.total() % _REVIEWED == 0:
+            if self._guesses[None] > _REVIEWED / 2 or max(self._guesses.values()) > 0.9 * _REVIEWED:
+                self._may_warn = False
+                log.warning(
+                    "qba-gym: %s needs predictions, but most requests have no hint and no max_tokens of "
+                    "their "
+                    'own, so the order is nearly FCFS; add "fallback": "learned" or "long_by": "size"',
+                    self._options.policy,
+                )
+            self._guesses.clear()
+
+
+def _is_length(value: Any) -> bool:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return is_number and bool(0 <= value <= _MOST_TOKENS)
+
+
+def _is_label(value: Any) -> bool:
+    return isinstance(value, numbers.Real | np.bool_) and value in (0, 1)
