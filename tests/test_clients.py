@@ -104,6 +104,7 @@ def test_a_window_bounds_the_history_of_waits():
     assert windowed == [request.start for request in oracle.requests] != whole
 
 
+@pytest.mark.filterwarnings("ignore:PSF is the same as FCFS")
 def test_without_a_predictor_every_request_looks_short():
     scenario = {"workload": {"requests": 200, "rate": 60}, "predictor": {"enabled": False}}
     psf, fcfs = (qba_gym.simulate(rule, **scenario).requests for rule in (PSF(), FCFS()))

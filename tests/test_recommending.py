@@ -135,7 +135,9 @@ def test_no_predictor_is_assumed_unless_one_is_given(advice):
     assert not advice.needs_hints
     noisy = qba_gym.recommend("qba:k=3", predictor={"log_error": 0.5}, **keywords())
     assert noisy.needs_hints
-    assert options_in(noisy.options[-1].flags) == {"qba_gym": {"policy": "qba:k=3", "long_tokens": 25}}
+    assert "fallback" not in options_in(noisy.options[-1].flags)["qba_gym"]
+    told = qba_gym.recommend("shortest-predicted", predictor={"log_error": 0.5}, **keywords(traffic(600)))
+    assert options_in(told.options[-1].flags)["qba_gym"]["long_tokens"] == 25
 
 
 @pytest.mark.parametrize("rule", [QBA(k=1_000_000), HRRN(exponent=1.23456789), HRRN(exponent=2.0)])

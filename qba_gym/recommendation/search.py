@@ -10,6 +10,7 @@ import numpy as np
 
 from qba_gym._progress import progress_bar
 from qba_gym.baselines import FCFS
+from qba_gym.baselines.running import needs_classes
 from qba_gym.evaluation.capacity import Search, check_target, warn_if_rate_given, with_slo
 from qba_gym.evaluation.load_curve import LOWEST, LoadCurve
 from qba_gym.evaluation.playing import check_runnable
@@ -44,9 +45,13 @@ def recommend(
         for part in (searched, reported):
             check_runnable(named.values(), source := Source(part.scenario), part.seeds)
     rivals: list[dict[str, Any]] = [
+        {"name": name, "policy": policy} for name, policy in named.items() if not needs_classes(policy)
+    ]
+    by_class: list[dict[str, Any]] = [
         {"name": name, "policy": policy, "labels": labels}
         for name, policy in named.items()
-        for labels in labels_to_try(policy, source)
+        if needs_classes(policy)
+        for labels in labels_to_try(source)
     ]
 
     engine = searched.scenario.engine
@@ -56,12 +61,18 @@ def recommend(
     budgets = dict.fromkeys([current.token_budget, *(() if "token_budget" in pinned else BUDGETS)])
     plain = [current._replace(token_budget=budget) for budget in budgets]
     caps = [] if current.long_prefill_tokens or "long_prefill_tokens" in pinned else _with_thresholds(plain)
-    with progress_bar(
-        "searching", (len(plain) + len(caps)) * (1 + bool(rivals)) + len(plain) * len(rivals), progress
-    ) as bar:
+    steps = (
+        (len(plain) + len(caps)) * (1 + bool(named))
+        + len(plain) * (len(rivals) + bool(by_class))
+        + len(by_class)
+    )
+    with progress_bar("searching", steps, progress) as bar:
         contest = _Contest(searched, target, bar.advance)
         plain.sort(key=lambda setup: -contest.search(setup).rate)  # so that few of the others need a search
         finalists = [contest.best(caps, holder=contest.best(plain))]
+        if by_class:  # they are many, so only the best on FCFS's limits is tried on others
+            first = contest.best([finalists[0]._replace(**rival) for rival in by_class])
+            rivals.append({"name": first.name, "policy": first.policy, "labels": first.labels})
         if rivals:
             limits = dict.fromkeys([*finalists, *plain])
             entrants = [setup._replace(**rival) for rival in rivals for setup in limits]

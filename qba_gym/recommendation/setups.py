@@ -11,7 +11,6 @@ from qba_gym._files import as_path
 from qba_gym.agents import store
 from qba_gym.baselines import FCFS, Deadline, names
 from qba_gym.baselines.base import Baseline
-from qba_gym.baselines.running import needs_classes
 from qba_gym.policies.agent import Agent, Policy
 from qba_gym.scenario import Scenario, limits_of, resolve
 from qba_gym.scenario.sections import labelling_of, ranks_requests
@@ -97,10 +96,10 @@ def default_policies(scenario: Scenario) -> list[str]:
     return ["deadline"] * bool(slo and slo.ttft) + by_length + ["qba", "psf"]
 
 
-def labels_to_try(policy: Policy, source: Source) -> list[tuple[tuple[str, Any], ...]]:
+def labels_to_try(source: Source) -> list[tuple[tuple[str, Any], ...]]:
     """For a rule that goes by classes: the scenario's own, and others wherever its user has left a choice."""
     predictor = source.scenario.predictor
-    if not needs_classes(policy) or predictor.long_share is not None:
+    if predictor.long_share is not None:
         return [()]
     kinds = ["size", "response"] if source.has_lengths and predictor.long_by != "size" else ["size"]
     own = [()] if predictor.enabled and not ranks_requests(predictor) else []

@@ -65,7 +65,7 @@ def train_run(
             _check_same(folder, (recipe, scenario), [read_recipe(path, changes, keywords) for path in paths])
 
     on_scenario(scenario)
-    sources = [Source(each) for each in (scenario, *(resolve(**data) for data in recipe.mix))]
+    sources = [*map(Source, _scenarios_of(recipe, scenario))]
     if resume:
         run_folder.check_same_traces(folder, sources)
     for source in sources:
@@ -93,19 +93,35 @@ def _check_unused(folder: Path) -> None:
 
 
 def _check_same(folder: Path, stored: tuple[Recipe, Scenario], meant: list[tuple[Recipe, Scenario]]) -> None:
-    began = stored[1].engine
-    if began.timing == "knee" and any(scenario.engine.timing == "roofline" for _, scenario in meant):
-        # It was started on a preset of version 0.2, whose times have been corrected since.
-        warnings.warn(f"the run in {folder} goes on with the batch times that it began with", stacklevel=4)
-        times = {key: getattr(began, key) for key in ("timing", "fit", *COEFFICIENTS)}
-        meant = [
-            (recipe, each.model_copy(update={"engine": each.engine.model_copy(update=times)}))
-            for recipe, each in meant
-        ]
-    if (stored[0], as_plain_data(stored[1])) not in [(each[0], as_plain_data(each[1])) for each in meant]:
-        raise InputError(
-            f"the run in {folder} was started with other settings; to resume it, give only its folder"
-        )
+    """Scenarios are compared as read, since each release writes more of their settings."""
+    own, began = stored[0].model_copy(update={"mix": []}), _scenarios_of(*stored)
+    for recipe, scenario in meant:
+        wanted = _scenarios_of(recipe, scenario)
+        retimed = [*map(_timed_as, wanted, began), *wanted[len(began) :]]
+        if (own, [*map(as_plain_data, began)]) == (
+            recipe.model_copy(update={"mix": []}),
+            [*map(as_plain_data, retimed)],
+        ):
+            if any(each is not other for each, other in zip(retimed, wanted, strict=True)):
+                warnings.warn(
+                    f"the run in {folder} goes on with the batch times that it began with", stacklevel=4
+                )
+            return
+    raise InputError(
+        f"the run in {folder} was started with other settings; to resume it, give only its folder"
+    )
+
+
+def _scenarios_of(recipe: Recipe, scenario: Scenario) -> list[Scenario]:
+    return [scenario, *(resolve(**data) for data in recipe.mix)]
+
+
+def _timed_as(wanted: Scenario, began: Scenario) -> Scenario:
+    """A run may have begun on a preset of version 0.2, whose times have been corrected since."""
+    if (began.engine.timing, wanted.engine.timing) != ("knee", "roofline"):
+        return wanted
+    times = {key: getattr(began.engine, key) for key in ("timing", "fit", *COEFFICIENTS)}
+    return wanted.model_copy(update={"engine": wanted.engine.model_copy(update=times)})
 
 
 @contextlib.contextmanager
