@@ -51,7 +51,7 @@ def serving(model, flags):
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
     address = ["--host", HOST, "--port", str(port)]
-    with subprocess.Popen([*VLLM, "serve", model, *address, "--max-num-seqs", "1", *flags]) as server:
+    with subprocess.Popen([*VLLM, "serve", model, *address, *flags]) as server:
         try:
             while not is_listening(port):
                 if server.poll() is not None:
@@ -90,11 +90,11 @@ def simulated_order(log, flags):
     engine = {
         "base_time": TICK,
         "time_per_token": 0,
-        "token_budget": int(flags[1]),
+        "token_budget": int(flags[flags.index("--max-num-batched-tokens") + 1]),
         "max_wait": options.max_wait,
     }
     workload = {"trace": trace, "max_tokens": None, "long_tokens": options.long_tokens}
-    run = qba_gym.simulate(policy, engine=ENGINE | engine, workload=workload)
+    run = qba_gym.simulate(policy, engine=ENGINE | engine, workload=workload, predictor=options.predictor)
     return run.requests["start"].argsort().to_numpy()
 
 

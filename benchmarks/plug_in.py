@@ -1,12 +1,14 @@
 """What the plug-in adds to vLLM's own scheduler. Run it with the Python of `make test-vllm`.
 
-Usage: python benchmarks/plug_in.py time|sync|memory|predictor
+Usage: python benchmarks/plug_in.py time|sync|prefix|memory|predictor
 
-`sync` is `time` with async scheduling off. `predictor` times one request's prediction and what is learned
-from it.
+Metrics, a recording and the learned predictor are on. `sync` is `time` with async scheduling off. In
+`prefix`, 70 requests wait behind a shared prefix of 30,000 tokens and a full cache. `predictor` times one
+request's prediction and what is learned from it.
 """
 
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -19,24 +21,26 @@ from real_scheduler import ModelRunnerOutput, Request, SamplingParams, hasher_fo
 from qba_gym.scenario import Engine
 
 POLICIES = ["qba", "hrrn", "deadline", "ppo-k-vllm", "ppo-vllm"]
-WAITING, ROUNDS, STEPS = 1000, 100, 30
+ROUNDS, STEPS = 100, 30
+FOLDER = tempfile.TemporaryDirectory()
 
 
 class BusyServer:
-    """A new request arrives for each that finishes, so that `running` run and WAITING wait."""
+    """A new request arrives for each that finishes, so that `running` run and the others wait."""
 
-    def __init__(self, policy, running, longest_prompt, longest_response, **settings):
-        engine = Engine(server="vllm", max_running=running, kv_capacity=200_000, **settings)
-        self.scheduler = scheduler_for(engine, policy and {"policy": policy, "ttft": 5, "max_wait": 1e6})
+    def __init__(self, policy, running, longest_prompt, longest_response, waiting=1000, shared=0, **settings):
+        engine = Engine(server="vllm", max_running=running, **{"kv_capacity": 200_000} | settings)
+        options = {"policy": policy, "ttft": 5, "max_wait": 1e6, "long_by": "size", "fallback": "learned"}
+        self.scheduler = scheduler_for(engine, policy and options | {"record": f"{FOLDER.name}/trace.jsonl"})
         self.scheduler.clock = lambda: self.now
         self.random, self.now, self.sent = np.random.default_rng(0), 0.0, 0
         self.hasher, self.longest = hasher_for(engine), (longest_prompt, longest_response)
-        self.running = running
+        self.present, self.shared = running + waiting, [0] * shared
 
     def step(self):
         """Returns the seconds spent in the scheduler."""
         scheduler, self.now = self.scheduler, self.now + 0.02
-        requests = [self.request() for _ in range(WAITING + self.running - len(scheduler.requests))]
+        requests = [self.request() for _ in range(self.present - len(scheduler.requests))]
         began = time.process_time()
         for request in requests:
             scheduler.add_request(request)
@@ -53,22 +57,35 @@ class BusyServer:
         self.sent += 1
         prompt, response, hint = self.random.integers(1, [*self.longest, 500], endpoint=True).tolist()
         sampling = SamplingParams(max_tokens=response, extra_args={"predicted_tokens": hint})
-        tokens = [self.sent] * (prompt // 4 + 3 * self.longest[0] // 4)
+        tokens = self.shared + [self.sent] * (prompt // 4 + 3 * self.longest[0] // 4)
         return Request(
             str(self.sent), tokens, sampling, None, arrival_time=self.now, block_hasher=self.hasher
         )
 
 
-def step_time(**settings):
+def least_to_compute(waiting, now):
+    return waiting.cached_tokens - waiting.prompt_tokens
+
+
+def behind_a_prefix():
+    settings = {"waiting": 59, "shared": 30_000, "kv_capacity": 32_000}
+    step_time(
+        ["qba", "least-work:cache_weight=1,fit_weight=2", "ppo-vllm", "__main__:least_to_compute"],
+        30,
+        **settings,
+    )
+
+
+def step_time(policies=POLICIES, count=ROUNDS, **settings):
     """The servers take turns, so that each sees the same machine."""
-    servers = {policy: BusyServer(policy, 16, 400, 300, **settings) for policy in [None, *POLICIES]}
+    servers = {policy: BusyServer(policy, 16, 400, 300, **settings) for policy in [None, *policies]}
     rounds = [
         [sum(server.step() for _ in range(STEPS)) / STEPS for server in servers.values()]
-        for _ in range(ROUNDS)
+        for _ in range(count)
     ]
     own, *others = np.transpose(rounds[10:])
     print(f"{'vLLM alone':12} {1e3 * np.median(own):.3f} ms a step")
-    for policy, times in zip(POLICIES, others, strict=True):
+    for policy, times in zip(policies, others, strict=True):
         print(f"{policy:12} {1e3 * np.median(times - own):+.3f} ms, {np.median(times / own) - 1:+.1%}")
 
 
@@ -91,7 +108,7 @@ def predictor():
             request.append_output_token_ids([5] * 50)
             began = time.perf_counter()
             follower.arrive(request)
-            follower.start(request)
+            follower.prefills(request, 0, 0)
             follower.leave(request)
             seconds.append(time.perf_counter() - began)
         print(
@@ -113,6 +130,7 @@ if __name__ == "__main__":
     tasks = {
         "time": step_time,
         "sync": lambda: step_time(async_scheduling=False),
+        "prefix": behind_a_prefix,
         "memory": memory,
         "predictor": predictor,
     }

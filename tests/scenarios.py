@@ -95,6 +95,16 @@ def random_vllm_scenario(seed, most_requests=40, is_knee=False):
     return {"workload": {"trace": trace, **workload}, "engine": engine}
 
 
+def with_priorities(scenario, seed):
+    """For one on vLLM's server."""
+    rng, trace = np.random.default_rng([seed, 2]), scenario["workload"]["trace"]
+    trace = trace.assign(priority=rng.choice([-3, 0, 1, 10, 99][: rng.integers(2, 6)], len(trace)))
+    return scenario | {
+        "workload": scenario["workload"] | {"trace": trace},
+        "engine": scenario["engine"] | {"scheduling_policy": "priority"},
+    }
+
+
 def scenarios(**options):
     return st.integers(0, 2**32).map(lambda seed: random_scenario(seed, **options))
 

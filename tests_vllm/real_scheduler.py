@@ -72,6 +72,7 @@ def scheduler_for(engine, plug_in=None, **scheduling_settings):
         engine.long_prefill_tokens,
         engine.watermark,
     )
+    scheduling.policy = engine.scheduling_policy
     vars(scheduling).update(scheduling_settings)
     if plug_in is not None:
         scheduling.scheduler_cls = "qba_gym.vllm.Scheduler"
@@ -98,8 +99,11 @@ def hasher_for(engine):
 class RealServer:
     """The loop of vLLM's `EngineCore`, in which async scheduling keeps two batches in flight."""
 
-    def __init__(self, scenario, plug_in=None, hints=None, *, has_limits=True):
-        """`hints` has the `vllm_xargs` of each request. Without limits, a response ends with END."""
+    def __init__(self, scenario, plug_in=None, hints=None, *, has_limits=True, change=None):
+        """`hints` has the `vllm_xargs` of each request. Without limits, a response ends with END.
+
+        `change` is called with the scheduler before any request comes.
+        """
         self.has_limits, self.generated = has_limits, Counter()
         self.engine, self.workload, self.hints = scenario.engine, scenario.workload, hints
         self.scheduler = scheduler_for(self.engine, plug_in)
@@ -109,6 +113,8 @@ class RealServer:
         self.clock = self.busy_until = 0.0
         self.times = np.full((len(self.rows), 3), np.nan)
         self.preemptions = 0
+        if change:
+            change(self.scheduler)
         self.deliver()
 
     @property
@@ -166,9 +172,11 @@ class RealServer:
         sampling = SamplingParams(max_tokens=row.response_tokens if self.has_limits else filled_in)
         sampling.update_from_generation_config({}, END)
         sampling.extra_args = self.hints[row.Index] if self.hints else None
-        self.scheduler.add_request(
-            Request(str(row.Index), tokens, sampling, None, arrival_time=row.arrival, block_hasher=hasher)
+        request = Request(
+            str(row.Index), tokens, sampling, None, arrival_time=row.arrival, block_hasher=hasher
         )
+        request.priority = getattr(row, "priority", 0)
+        self.scheduler.add_request(request)
         self.deadlines.append((row.arrival + (self.workload.timeout or math.inf), str(row.Index)))
 
     def schedule(self):

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from real_scheduler import RealServer
-from scenarios import random_vllm_scenario
+from scenarios import random_vllm_scenario, with_priorities
 
 import qba_gym
 from qba_gym.scenario import limits_of, resolve
@@ -27,11 +27,14 @@ POLICIES = [
 
 def least_to_compute(waiting, now):
     cached = waiting.cached_tokens if "cached_tokens" in waiting.dtype.names else 0
-    return waiting.wait - waiting.predicted_tokens - 0.1 * (waiting.prompt_tokens - cached)
+    return waiting.wait + waiting.priority - waiting.predicted_tokens - 0.1 * (waiting.prompt_tokens - cached)
 
 
 def random_case(seed, policy):
     rng, keywords = np.random.default_rng([seed, 1]), random_vllm_scenario(seed, most_requests=120)
+    if seed % 3 == 2:
+        keywords = with_priorities(keywords, seed)
+        keywords["engine"]["tier_quota"] = [None, 1, 3][seed // 3 % 3]
     workload, engine = keywords["workload"], keywords["engine"]
     if engine["prefix_caching"] and rng.random() < 0.4:  # only an evicted request can then find blocks
         workload |= {"trace": workload["trace"].drop(columns="hash_ids"), "hash_tokens": None}
@@ -57,6 +60,7 @@ def options_for(policy, scenario):
         "long_tokens": scenario.workload.long_tokens,
         "max_wait": engine.max_wait,
         "aging_window": engine.aging_window,
+        "tier_quota": engine.tier_quota,
         "ttft": slo and slo.ttft,
         "time_per_prompt_token": limits_of(engine).time_per_prompt_token,
     }
@@ -68,6 +72,7 @@ def hints_of(requests, predictor):
     return [{"predicted_long": int(label)} for label in requests["predicted_long"] if predictor.enabled]
 
 
+@pytest.mark.filterwarnings("ignore:.* is the same as FCFS")
 @pytest.mark.parametrize("policy", POLICIES)
 def test_every_request_matches(policy):
     seen = Counter()
@@ -82,6 +87,7 @@ def test_every_request_matches(policy):
 
         seen.update(name for name in ("preemptions", "timeouts", "prefix_hit_rate") if run.metrics.get(name))
         seen["async"] += scenario.engine.async_scheduling
-        seen["reordered"] += not times["start"].dropna().is_monotonic_increasing
+        if scenario.engine.scheduling_policy == "fcfs":
+            seen["reordered"] += not times["start"].dropna().is_monotonic_increasing
     assert all(seen[name] for name in ("preemptions", "timeouts", "prefix_hit_rate", "async"))
     assert (seen["reordered"] == 0) == (policy == "fcfs")

@@ -2,16 +2,16 @@
 
 import gc
 import json
-import logging
 import math
 import re
 import shlex
+import sys
 import weakref
 from pathlib import Path
 
 import numpy as np
 import pytest
-from real_scheduler import RealServer, scheduler_for
+from real_scheduler import RealServer, base_config, scheduler_for
 from scenarios import trace_of
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.scheduler import Scheduler as StockScheduler
@@ -22,7 +22,7 @@ import qba_gym.vllm
 from qba_gym.baselines import FCFS
 from qba_gym.scenario import Engine, resolve
 from qba_gym.supply.source import Source
-from qba_gym.vllm.plan import log, policy_named
+from qba_gym.vllm.plan import policy_named
 
 ENGINE = {"server": "vllm", "max_running": 1, "kv_capacity": 1024, "base_time": 0.01, "time_per_token": 0}
 # One request is served at a time, and each of these takes about a tenth of a second.
@@ -40,16 +40,20 @@ def returns_text(waiting, now):
     return "next"
 
 
+def exits(waiting, now):
+    sys.exit()
+
+
+def shortest_answer(waiting, now):
+    return -waiting.predicted_tokens
+
+
+def rounded_answer(waiting, now):
+    return [-round(tokens) for tokens in waiting.predicted_tokens.tolist()]
+
+
 def order_of(real):
     return np.argsort(real.run()[:, 0], kind="stable").tolist()
-
-
-@pytest.fixture
-def logged(caplog):
-    log.addHandler(caplog.handler)
-    with caplog.at_level(logging.INFO, log.name):
-        yield lambda text: sum(text in record.getMessage() for record in set(caplog.records))
-    log.removeHandler(caplog.handler)
 
 
 @pytest.mark.parametrize(
@@ -63,6 +67,10 @@ def logged(caplog):
         ({"policy": "oracle-sjf"}, "is an oracle"),
         ({"policy": "deadline"}, 'add "ttft"'),
         ({"policy": "nowhere:score"}, "put its folder on PYTHONPATH"),
+        ({"policy": "math:sqrt"}, "cannot be called as fn(waiting, now)"),
+        ({"policy": "qba", "tier_quota": 4}, "add --scheduling-policy priority"),
+        ({"policy": "fcfs", "record": "trace.csv"}, "must end in .jsonl"),
+        ({"policy": "fcfs", "record": "no/such/folder.jsonl"}, "choose a folder that can be written"),
         ({"policy": "math:pi"}, "needs a function"),
         ({"policy": "qba", "maxwait": 5}, "Did you mean 'max_wait'"),
         ({"policy": "qba", "max_wait": -1}, "greater than 0"),
@@ -75,10 +83,9 @@ def test_bad_options_fail_at_start_up(options, message):
         scheduler_for(Engine(**ENGINE), options)
 
 
-@pytest.mark.parametrize("setting", [{"policy": "priority"}, {"cache_aware_admission_window": 8}])
-def test_another_order_of_vllms_own_is_refused(setting):
+def test_another_order_of_vllms_own_is_refused():
     with pytest.raises(ValueError, match="both set the order; remove one"):
-        scheduler_for(Engine(**ENGINE), {"policy": "qba"}, **setting)
+        scheduler_for(Engine(**ENGINE), {"policy": "qba"}, cache_aware_admission_window=8)
 
 
 @pytest.mark.parametrize(
@@ -139,6 +146,37 @@ def test_a_policy_that_raises_leaves_fcfs_and_says_so_once(logged):
     assert (len(calls), logged("goes on as FCFS")) == (3, 1)
 
 
+def test_a_function_that_exits_leaves_fcfs_and_the_log_goes_on_saying_so(logged):
+    real = RealServer(QUEUE, {"policy": f"{__name__}:exits"})
+    real.scheduler.clock = lambda: 200 * real.clock
+    assert order_of(real) == IN_ORDER
+    assert (logged("goes on as FCFS"), logged("still FCFS")) == (1, 2)
+
+
+@pytest.mark.parametrize("function", ["shortest_answer", "rounded_answer"])
+def test_a_first_request_without_a_prediction_does_not_turn_a_function_off(function):
+    hints = [None, *({"predicted_tokens": 100 - n} for n in range(7))]
+    assert (
+        order_of(RealServer(QUEUE, {"policy": f"{__name__}:{function}", "fallback": "none"}, hints))
+        == SHORTEST_FIRST
+    )
+
+
+def test_the_default_guard_holds_for_a_steep_hrrn():
+    rows = [(max(0.0, 0.8 * (n - 3)), 2, 8) for n in range(120)]
+    rows.insert(5, (0.9, 900, 8))
+    scenario = resolve(engine=ENGINE | {"base_time": 0.1}, workload=trace_of(*rows))
+    assert RealServer(scenario, {"policy": "hrrn:exponent=2"}).run()[5, 0] < 63
+
+
+def test_a_max_tokens_from_the_models_defaults_is_no_prediction(logged, monkeypatch):
+    monkeypatch.setattr(
+        type(base_config().model_config), "get_diff_sampling_param", lambda _: {"max_tokens": 13}
+    )
+    RealServer(QUEUE, {"policy": "psf"}).run()
+    assert logged("without a prediction") == 1
+
+
 def test_after_a_failure_evictions_and_aborts_are_as_in_vllm():
     rows = [(0.01 * n, 30 + n, 60) for n in range(20)]
     engine = ENGINE | {"max_running": 8, "kv_capacity": 256}
@@ -166,7 +204,7 @@ def test_the_clock_can_be_replaced_on_the_class(monkeypatch):
     assert order_of(real) == IN_ORDER
 
 
-def test_a_request_that_vllm_puts_aside_holds_up_nobody_and_keeps_its_turn(monkeypatch):
+def test_a_request_that_vllm_puts_aside_holds_up_nobody(monkeypatch):
     real = RealServer(QUEUE, {"policy": "shortest-prompt"})
     is_ready = real.scheduler._handle_blocked_waiting_request
     real.scheduler._handle_blocked_waiting_request = lambda request: (

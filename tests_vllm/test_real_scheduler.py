@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from real_scheduler import RealServer
-from scenarios import random_vllm_scenario
+from scenarios import random_vllm_scenario, with_priorities
 
 import qba_gym
 from qba_gym.baselines import FCFS
@@ -27,8 +27,10 @@ def snapshot(simulator):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("VLLM_CASES", 120))))
-def test_every_step_matches(seed):
-    scenario = resolve(**random_vllm_scenario(seed))
+@pytest.mark.parametrize("policy", ["fcfs", "priority"])
+def test_every_step_matches(seed, policy):
+    keywords = random_vllm_scenario(seed)
+    scenario = resolve(**with_priorities(keywords, seed) if policy == "priority" else keywords)
     real = RealServer(scenario)
     env = gym.make("QBAServing-v0", controls=["k"], fixed={"rule": "FCFS"}, scenario=scenario)
     env.reset(seed=0)

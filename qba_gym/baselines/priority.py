@@ -16,8 +16,10 @@ class Priority(Baseline):
     """Before each admission, `fn(waiting, now)` scores the queue. The oldest of the highest goes next.
 
     `waiting` is a read-only record array, oldest first, with `id`, `arrival`, `wait`, `prompt_tokens`,
-    `predicted_long`, `predicted_tokens` and, with prefix caching, `cached_tokens`. `oracle=True` adds
-    `response_tokens` and `true_long`, and marks the policy as an oracle in tables.
+    `priority`, `predicted_long`, `predicted_tokens` and, with prefix caching, `cached_tokens`. `oracle=True`
+    adds `response_tokens` and `true_long`, and marks the policy as an oracle in tables. On a server that
+    schedules
+    by priority, it holds only the tier in turn.
     """
 
     fn: Callable[[Any, float], Any]
@@ -34,7 +36,7 @@ class Priority(Baseline):
         return f"Priority({getattr(self.fn, '__name__', type(self.fn).__name__)})"
 
 
-def scores_of(priority: Priority, waiting: np.recarray, now: float) -> np.ndarray:
+def raw_scores_of(priority: Priority, waiting: np.recarray, now: float) -> np.ndarray:
     try:
         scores = np.asarray(priority.fn(waiting, now))
     except (AttributeError, ValueError) as error:
@@ -48,6 +50,11 @@ def scores_of(priority: Priority, waiting: np.recarray, now: float) -> np.ndarra
             f"Priority's function must return one number per waiting request, shape {waiting.shape}, "
             f"but it returned {scores.dtype} values of shape {scores.shape}"
         )
+    return scores
+
+
+def scores_of(priority: Priority, waiting: np.recarray, now: float) -> np.ndarray:
+    scores = raw_scores_of(priority, waiting, now)
     if np.isnan(scores).any():
         raise InputError(
             f"Priority's function gave request {waiting['id'][np.isnan(scores)][0]} a NaN score at "

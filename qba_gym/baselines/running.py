@@ -68,6 +68,6 @@ def warn_if_no_classes(subject: str, scenario: Scenario) -> None:
 
 
 def _pick(priority: Priority, simulator: Simulator) -> int:
-    waiting = waiting_table(simulator, 0, with_truth=priority.oracle)
+    waiting = waiting_table(simulator, 0, with_truth=priority.oracle, in_turn=True)
     ids = waiting["id"].copy()  # the engine trusts the pick, so `fn` must not be able to alter it
     return ids[scores_of(priority, waiting, simulator.clock(0)).argmax()]

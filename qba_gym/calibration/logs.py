@@ -10,6 +10,7 @@ import numpy as np
 from qba_gym._checks import InputError, whole_number
 from qba_gym.engine.cost import time_per_output_token
 from qba_gym.scenario import MAX_KV_TOKENS
+from qba_gym.workloads.prefixes import Prefixes, named_runs
 from qba_gym.workloads.requests import Requests
 from qba_gym.workloads.traces.errors import SeveralRunsError, TraceError
 from qba_gym.workloads.traces.locating import files_of
@@ -45,8 +46,9 @@ class Log(NamedTuple):
         """The first requests, and as load those that arrived before they had finished."""
         arrival, times = self.requests.arrival, self.times[:, :count]
         overlapping = int(np.searchsorted(arrival, (arrival[:count] + times[LATENCY]).max(), "right"))
-        columns: list[Any] = [column[: min(overlapping, 3 * count)] for column in self.requests[1:6]]
-        return self._replace(requests=Requests(0, *columns, None), times=times)  # type: ignore[call-arg]
+        rows, fields = slice(min(overlapping, 3 * count)), self.requests._asdict().items()
+        columns: dict[str, Any] = {name: each[rows] for name, each in fields if isinstance(each, np.ndarray)}
+        return self._replace(requests=self.requests._replace(**columns), times=times)
 
     def warmed(self, simulated: np.ndarray) -> "Log":
         """Without a cold start, which shows as a first answer far later than `simulated` has it."""
@@ -86,17 +88,33 @@ def read_logs(source: Any, options: Options) -> list[Log]:
 
 
 def read_log(source: Any, options: Options) -> Log:
-    trace = as_measured(read_trace(source, options, timings=True))
+    trace = read_trace(source, options, timings=True)
+    if trace.server:  # real traffic shares prefixes, and a recording says which
+        trace = read_trace(source, options, timings=True, hashes=True)
+    server, hashes = dict(trace.server or {}), trace.hashes
+    if not server.pop("is_fcfs", True):
+        trace.notes.append(
+            'it was not recorded under plain FCFS, which calibration replays; record with "policy": "fcfs"'
+        )
+    trace = as_measured(
+        trace._replace(columns=trace.columns | {"row": np.arange(len(trace.columns["prompt_tokens"]))})
+    )
     columns = trace.columns
     nobody = np.zeros(len(columns["arrival"]), bool)
     requests = Requests(
         0, columns["arrival"], columns["prompt_tokens"], columns["response_tokens"], nobody, nobody, None
     )
+    if hashes and hashes.tokens and len(hashes.ids):
+        first, counts = hashes.offsets[columns["row"]], np.diff(hashes.offsets)[columns["row"]]
+        prefixes = Prefixes(named_runs(hashes.offsets, hashes.ids), hashes.tokens)
+        requests = requests._replace(
+            first_prefix=first, prefix_tokens=counts * hashes.tokens, prefixes=prefixes
+        )
     # How a closed loop's arrivals came about matters only to those who replay them as they are.
     if notes := [note for note in trace.notes if not note.startswith("it is a closed loop")]:
         warnings.warn(f"{trace.name}: {'; '.join(notes)}", stacklevel=3)
     times = times_of(requests.arrival, columns["first_token"], columns["finish"], requests.response_tokens)
-    return Log(trace.name, requests, times, _clients_of(trace))
+    return Log(trace.name, requests, times, _clients_of(trace), limits=server)
 
 
 def with_settings(groups: Sequence[Sequence[Log]], settings: Mapping[str, Any]) -> list[Log]:

@@ -79,8 +79,8 @@ class Calibration:
 def calibrate(
     log: Any,
     *,
-    token_budget: int | Sequence[int],
-    max_running: int | Sequence[int] = 256,
+    token_budget: int | Sequence[int] | None = None,
+    max_running: int | Sequence[int] | None = None,
     kv_capacity: int | Sequence[int] | None = None,
     base_time: float | None = None,
     holdout: float | None = None,
@@ -98,8 +98,9 @@ def calibrate(
     """Fit vLLM's server to a log (a file or DataFrame), or a list of them, of runs under FCFS from idle.
 
     The three limits are the server's own, each as one value or as one for each log; the result has the first
-    log's. Without `kv_capacity`, memory never binds. `concurrency` is each log's closed-loop clients, or 0
-    for an open loop; by default the log shows it. `shared_prefix` is the tokens with which all prompts began.
+    log's. A recording of the plug-in has them all. Otherwise `max_running` is 256, and without `kv_capacity`,
+    memory never binds. `concurrency` is each log's closed-loop clients, or 0 for an open loop; by default the
+    log shows it. `shared_prefix` is the tokens with which all prompts began.
 
     With `gpu`, `model` and `gpus`, as for `estimate`, no time is fitted below what the hardware can do. What
     `engine` sets is not fitted, and nor is `base_time`, if you have measured it as a lone request's time per
@@ -144,8 +145,13 @@ def premises_of(
 def fit_logs(logs: Sequence[Log], premises: Premises, holdout: float | None, options: Options) -> Calibration:
     _check_count(len(logs))
     holdout = real_number("holdout", 0.5 * (len(logs) == 1) if holdout is None else holdout, 0, 0.95)
-    if missing := {"token_budget", "max_running"} - set.intersection(*({*log.limits} for log in logs)):
-        raise InputError(f"give each log's {min(missing)}")
+    if unknown := [log.name for log in logs if "token_budget" not in log.limits]:
+        raise InputError(
+            f"{unknown[0]} does not say its server's token_budget; give it (--token-budget), as vLLM's "
+            "--max-num-batched-tokens"
+        )
+    logs = [log._replace(limits={"max_running": 256, **log.limits}) for log in logs]
+    premises = premises._replace(known={*premises.known, *logs[0].limits})
     premises = premises._replace(engine=engine_of(premises.engine, logs[0]))
     splits = [_split(log, holdout) for log in logs]
     for whole in logs:

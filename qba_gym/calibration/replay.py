@@ -27,7 +27,10 @@ class Replay:
 
     def __init__(self, engine: Engine, log: Log, shared_prefix: int = 0) -> None:
         engine, requests = engine_of(engine, log), log.requests
-        if engine.kv_capacity >= AMPLE_CACHE and not shared_prefix:  # nothing could be found in it
+        shared_prefix *= requests.prefix_tokens is None  # a recording knows better
+        if (
+            engine.kv_capacity >= AMPLE_CACHE and not shared_prefix and requests.prefix_tokens is None
+        ):  # nothing could be found in it
             engine = engine.model_copy(update={"prefix_caching": False})
         longest = int((requests.prompt_tokens + requests.response_tokens).max())
         if (most := limits_of(engine).longest_request) and longest > most:

@@ -68,8 +68,13 @@ def calibrate(
     logs: Annotated[
         list[Path], typer.Argument(help="Per-request logs of one server, with first-token and finish times.")
     ],
-    token_budget: Annotated[list[int], typer.Option(help=f"vLLM's --max-num-batched-tokens{_EACH}")],
-    max_running: Annotated[list[int], typer.Option(help=f"vLLM's --max-num-seqs{_EACH}")] = [256],  # noqa: B006
+    token_budget: Annotated[
+        list[int] | None,
+        typer.Option(help=f"vLLM's --max-num-batched-tokens{_EACH} Only a recording has its own."),
+    ] = None,
+    max_running: Annotated[
+        list[int] | None, typer.Option(help=f"vLLM's --max-num-seqs{_EACH}  [default: 256]")
+    ] = None,
     kv_capacity: Annotated[
         list[int] | None, typer.Option(help=f"The GPU KV cache size in tokens{_EACH}  [default: no limit]")
     ] = None,

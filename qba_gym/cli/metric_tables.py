@@ -43,9 +43,7 @@ def print_comparison(summary: Any, against: str | None, scenarios: Sequence[Any]
     for key, group in summary.groupby(labels, sort=False, dropna=False):
         by_metric = group.set_index("metric")
         cost = by_metric.loc["cost"]
-        cells = [
-            "" if part != part else f"{part:g}" if isinstance(part, float) else str(part) for part in key
-        ]
+        cells = [*map(_label, key)]
         cells += [number(cost["mean"]), *([_change(cost)] if against else [])]
         rows.append([*cells, *(_mean(by_metric.loc[name], name) for name in shown)])
     header = [
@@ -64,6 +62,30 @@ def print_comparison(summary: Any, against: str | None, scenarios: Sequence[Any]
     if samples > 1 and (against or "slo_attainment" in shown):
         note += f" Brackets hold 95% intervals{', which are paired for the cost' * bool(against)}."
     print_table(header, rows, note, len(labels))
+    _print_tiers(summary, labels)
+
+
+def _print_tiers(summary: Any, labels: list[str]) -> None:
+    from qba_gym.engine.metrics import split_tier_metric
+
+    rows: dict[tuple[str, ...], dict[str, str]] = {}
+    for row in summary.to_dict("records"):
+        if found := split_tier_metric(row["metric"]):
+            key = (*(_label(row[name]) for name in labels), str(found[0]))
+            rows.setdefault(key, {})[found[1]] = number(row["mean"], found[1])
+    if rows:
+        shown = list(dict.fromkeys(name for cells in rows.values() for name in cells))
+        header = [
+            *labels,
+            "priority",
+            *({**HEADINGS, "p99_ttft": "P99 TTFT"}.get(name, name) for name in shown),
+        ]
+        table = [[*key, *(cells.get(name, "") for name in shown)] for key, cells in rows.items()]
+        print_table(header, table, "Each tier's own means. A lower priority goes first.", len(labels) + 1)
+
+
+def _label(value: Any) -> str:
+    return "" if value != value else f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def _change(cost: Any) -> str:

@@ -102,7 +102,9 @@ def parse_settings(texts: Iterable[str]) -> dict[str, Any]:
     for key, text in assignments(texts).items():
         outer, dot, inner = key.partition(".")
         value = text if dot and outer == "columns" else parse_value(text)
-        settings = merged(settings, {outer: {inner: value} if dot else value})
+        for part in reversed((inner.split(".") if outer == "tiers" else [inner]) if dot else []):
+            value = {part: value}
+        settings = merged(settings, {outer: value})
     return settings
 
 

@@ -1,7 +1,7 @@
 """What requests cost.
 
-Under a measure of time, a delay w costs w + α w^p. That accrues as time passes, from each true class's sums
-of 1, w, w² and w³.
+Under a measure of time, a delay w costs w + α w^p, times its tier's weight. That accrues as time passes, from
+each true class's sums of 1, w, w² and w³.
 """
 
 import numpy as np
@@ -27,14 +27,16 @@ def final_cost(config: Record, request: Record) -> float:
     if request.outcome == REJECTED:
         return 0.0
     if request.outcome == TIMED_OUT:
-        return 1.0 if config.measure == SLO else cost_of(config, request.true_class, request.delay)
+        return (
+            weight_of(config, request) if config.measure == SLO else cost_of(config, request, request.delay)
+        )
     if config.measure == SLO:
-        return 0.0 if meets_slo(config, request) else 1.0
+        return 0.0 if meets_slo(config, request) else weight_of(config, request)
     if config.measure == TTFT:
-        return cost_of(config, request.true_class, request.first_token - request.arrival)
+        return cost_of(config, request, request.first_token - request.arrival)
     if config.measure == LATENCY:
-        return cost_of(config, request.true_class, request.finish - request.arrival)
-    return cost_of(config, request.true_class, request.delay)
+        return cost_of(config, request, request.finish - request.arrival)
+    return cost_of(config, request, request.delay)
 
 
 @inlined
@@ -45,24 +47,30 @@ def rejection_cost(config: Record, highest_cost: float) -> float:
 
 @inlined
 def meets_ttft(config: Record, request: Record) -> bool:
-    return request.first_token - request.arrival <= config.slo[0]
+    return request.first_token - request.arrival <= config.slo[request.tier, 0]
 
 
 @inlined
 def meets_slo(config: Record, request: Record) -> bool:
     return (  # the missing times of a dropped request are NaN, which meets no limit
         meets_ttft(config, request)
-        and compiled_tpot(request.first_token, request.finish, request.response) <= config.slo[1]
-        and request.finish - request.arrival <= config.slo[2]
+        and compiled_tpot(request.first_token, request.finish, request.response)
+        <= config.slo[request.tier, 1]
+        and request.finish - request.arrival <= config.slo[request.tier, 2]
     )
 
 
 @inlined
-def cost_of(config: Record, true_class: int, delay: float) -> float:
+def weight_of(config: Record, request: Record) -> float:
+    return config.weight[request.tier]
+
+
+@inlined
+def cost_of(config: Record, request: Record, delay: float) -> float:
     tail = delay * delay
     for _ in range(2, config.tail_power):
         tail *= delay
-    return delay + config.tail_weight[true_class] * tail
+    return weight_of(config, request) * (delay + config.tail_weight[request.true_class] * tail)
 
 
 @inlined
@@ -72,7 +80,7 @@ def accrue(sim: Sim) -> None:
     step, sums = sim.replica.clock - traffic.cost_clock, traffic.delay_sums
     traffic.cost_clock = sim.replica.clock
     for true_class in (SHORT, LONG):
-        count, delays = traffic.delayed[true_class], sums[_DELAYS, true_class]
+        count, delays = traffic.delayed_weight[true_class], sums[_DELAYS, true_class]
         # Each is the growth of Σ w^p when every w grows by `step`: a binomial expansion.
         added = count * step
         added_tail = added_square = (2 * delays + added) * step
@@ -88,23 +96,24 @@ def accrue(sim: Sim) -> None:
 
 
 @inlined
-def begin_delay(sim: Sim, true_class: int, delay: float) -> None:
+def begin_delay(sim: Sim, request: Record, delay: float) -> None:
     """Charge from now on for a request that has been delayed this long."""
-    _count_delayed(sim, true_class, delay, 1)
+    _count_delayed(sim, request, delay, 1)
 
 
 @inlined
-def end_delay(sim: Sim, true_class: int, delay: float) -> None:
-    _count_delayed(sim, true_class, delay, -1)
+def end_delay(sim: Sim, request: Record, delay: float) -> None:
+    _count_delayed(sim, request, delay, -1)
 
 
 @inlined
-def _count_delayed(sim: Sim, true_class: int, delay: float, change: int) -> None:
+def _count_delayed(sim: Sim, request: Record, delay: float, change: int) -> None:
     accrue(sim)
-    traffic = sim.traffic
+    traffic, true_class, weight = sim.traffic, request.true_class, change * weight_of(sim.config, request)
     traffic.delayed[true_class] += change
-    sums, term = traffic.delay_sums, change * delay
+    sums, term = traffic.delay_sums, weight * delay
     any_left = traffic.delayed[true_class] > 0  # an empty class sheds its rounding errors
+    traffic.delayed_weight[true_class] = (traffic.delayed_weight[true_class] + weight) * any_left
     for power in range(sim.config.tail_power - 1):
         sums[power, true_class] = max(sums[power, true_class] + term, 0.0) * any_left
         term *= delay

@@ -11,7 +11,7 @@ from qba_gym.engine.state import Sim
 
 _FIELDS = {
     **{"env": "i8", "id": "i8", "wait": "f8", "arrival": "f8", "prompt_tokens": "i8", "predicted_long": "?"},
-    **{"predicted_tokens": "f8", "start": "f8", "first_token": "f8"},
+    **{"predicted_tokens": "f8", "priority": "i8", "start": "f8", "first_token": "f8"},
 }
 _STARTED, _FINISHED = record(**_FIELDS), record(**_FIELDS, finish="f8", response_tokens="i8", true_long="?")
 
@@ -61,7 +61,7 @@ def _gather(sims: Sim, first: int, end: int, started: Array, finished: Array) ->
 
 @spliced  # it writes records of two types
 def _describe(out: Record, now: float, row: int, index: int, request: Record) -> None:
-    out.env, out.id, out.arrival = row, index, request.arrival
+    out.env, out.id, out.arrival, out.priority = row, index, request.arrival, request.priority
     out.wait = (request.start if request.start < now else now) - request.arrival
     out.prompt_tokens, out.predicted_long = request.prompt, request.predicted_class
     out.predicted_tokens, out.start, out.first_token = (

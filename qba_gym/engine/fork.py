@@ -6,7 +6,7 @@ from qba_gym._compile import Record, inlined
 from qba_gym.engine import server
 from qba_gym.engine.lifecycle import expect_next_arrival
 from qba_gym.engine.state import Sim, sim_in
-from qba_gym.scheduling import aging, queue
+from qba_gym.scheduling import aging, queue, tiers
 from qba_gym.scheduling.state import LONG, NOBODY, SHORT
 
 
@@ -29,11 +29,14 @@ def fork(sims: Sim, row: int, copies: Sim, to: int, setting: Record, length: int
             copy.requests[index] = sim.requests[index]
     for position in range(sim.replica.unfinished):
         _copy_request(sim, copy, server.started_request(sim, position)[0])
-    for kind in (SHORT, LONG):
-        handle = state.oldest[kind]
-        while handle != NOBODY:
-            _copy_request(sim, copy, sim.queue.entries[handle].id)
-            handle = sim.queue.entries[handle].younger
+    for place in range(len(sim.queue.tiers)):
+        copy.queue.tiers[place] = sim.queue.tiers[place]
+    for place in range(len(sim.queue.matches)):  # one for each tier, or just one
+        for kind in (SHORT, LONG):
+            handle = tiers.oldest_in(sim.queue, place, kind)
+            while handle != NOBODY:
+                _copy_request(sim, copy, sim.queue.entries[handle].id)
+                handle = sim.queue.entries[handle].younger
     for index in range(traffic.arrived, traffic.length):
         copy.requests[index] = sim.requests[index]
     expect_next_arrival(copy)

@@ -12,7 +12,7 @@ from qba_gym.scheduling import adviser, waiting
 from qba_gym.scheduling.queue import open_queue
 from qba_gym.scheduling.status import Status
 
-COLUMN_TYPES = ("f8", "i8", "i8", "?", "?", "f8", "i8", "i8", "u1")
+COLUMN_TYPES = ("f8", "i8", "i8", "?", "?", "f8", "i8", "i8", "u1", "i8")
 
 
 @kernel(
@@ -30,6 +30,7 @@ def begin(sims: Sim, row: int, seed: int, clients: int, columns: tuple[Array, ..
         first_prefix,
         prefix_tokens,
         flips,
+        priority,
     ) = columns
     for index in range(len(sim.requests)):
         request = sim.requests[index]
@@ -41,6 +42,9 @@ def begin(sims: Sim, row: int, seed: int, clients: int, columns: tuple[Array, ..
         request.first_prefix = first_prefix[index] if len(first_prefix) else 0
         request.prefix_tokens = prefix_tokens[index] if len(prefix_tokens) else 0
         request.flips = flips[index] if len(flips) else 0
+        request.priority, request.tier = priority[index] if len(priority) else 0, 0
+        for tier in range(1, sim.config.tiers + 1):
+            request.tier = tier if sim.config.priority[tier] == request.priority else request.tier
         if index >= clients:
             request.arrival = np.inf
     sim.traffic.sent, sim.traffic.next_timeout = min(clients, len(sim.requests)), np.inf

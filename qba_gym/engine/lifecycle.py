@@ -12,6 +12,7 @@ from qba_gym.engine.cost import (
     meets_slo,
     meets_ttft,
     rejection_cost,
+    weight_of,
 )
 from qba_gym.engine.state import (
     FINISHED,
@@ -36,14 +37,14 @@ def arrive(sim: Sim, index: int) -> None:
     is_long = request.predicted_class != 0
     cached = server.cached_tokens(sim, index) if len(sim.prefixes) else 0
     request.handle = queue.arrive(
-        sim.queue, index, request.arrival, request.prompt, is_long, predicted, cached, cues
+        sim.queue, index, request.arrival, request.prompt, is_long, predicted, cached, cues, request.priority
     )
     if sim.config.is_observed:
         _count_work(sim.traffic, request, 1)
         if sim.config.measure != SLO:
             waited = sim.replica.clock - request.arrival
-            begin_delay(sim, request.true_class, waited)
-            sim.traffic.cost += cost_of(sim.config, request.true_class, waited)
+            begin_delay(sim, request, waited)
+            sim.traffic.cost += cost_of(sim.config, request, waited)
 
 
 @inlined
@@ -74,9 +75,9 @@ def first_token(sim: Sim, index: int) -> None:
     if np.isnan(request.first_token):  # a resumed request has had it
         request.first_token = sim.replica.clock
         if _accrues(sim, TTFT):
-            end_delay(sim, request.true_class, request.first_token - request.arrival)
+            end_delay(sim, request, request.first_token - request.arrival)
         elif _accrues(sim, SLO):  # a miss is charged as soon as it shows
-            sim.traffic.cost += not meets_ttft(sim.config, request)
+            sim.traffic.cost += weight_of(sim.config, request) * (not meets_ttft(sim.config, request))
 
 
 @inlined
@@ -85,7 +86,7 @@ def evict(sim: Sim, index: int) -> None:
     queue.evict(sim.queue, request.handle)
     sim.replica.preemptions += 1
     if _accrues(sim, WAIT):
-        begin_delay(sim, request.true_class, request.delay)
+        begin_delay(sim, request, request.delay)
 
 
 @inlined
@@ -97,7 +98,7 @@ def resume(sim: Sim, index: int, evicted_at: float) -> None:
         eviction.request, eviction.evicted_at, eviction.resumed_at = index, evicted_at, sim.replica.clock
     sim.traffic.resumptions += 1
     if _accrues(sim, WAIT):
-        end_delay(sim, request.true_class, request.delay)
+        end_delay(sim, request, request.delay)
 
 
 @inlined
@@ -163,9 +164,9 @@ def _stop_waiting(sim: Sim, request: Record, at: float) -> None:
     config, traffic, replica = sim.config, sim.traffic, sim.replica
     request.delay = at - request.arrival
     if _accrues(sim, WAIT):
-        so_far, kind = replica.clock - request.arrival, request.true_class
-        end_delay(sim, kind, so_far)
-        traffic.cost += cost_of(config, kind, request.delay) - cost_of(config, kind, so_far)
+        so_far = replica.clock - request.arrival
+        end_delay(sim, request, so_far)
+        traffic.cost += cost_of(config, request, request.delay) - cost_of(config, request, so_far)
     if config.is_observed:
         _count_work(traffic, request, -1)
 
@@ -173,9 +174,10 @@ def _stop_waiting(sim: Sim, request: Record, at: float) -> None:
 @inlined
 def _end_latency(sim: Sim, request: Record) -> None:
     if _accrues(sim, LATENCY):
-        end_delay(sim, request.true_class, request.finish - request.arrival)
+        end_delay(sim, request, request.finish - request.arrival)
     elif _accrues(sim, SLO):
-        sim.traffic.cost += meets_ttft(sim.config, request) and not meets_slo(sim.config, request)
+        misses_later = meets_ttft(sim.config, request) and not meets_slo(sim.config, request)
+        sim.traffic.cost += weight_of(sim.config, request) * misses_later
 
 
 @rarely_called

@@ -1,5 +1,6 @@
 """The figures of a finished episode."""
 
+import re
 import warnings
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from qba_gym._compile import Array, array_type, inlined, kernel
 from qba_gym.engine.cost import compiled_tpot, final_cost, meets_slo, rejection_cost
 from qba_gym.engine.state import CONFIG, FINISHED, REJECTED, REQUEST
 from qba_gym.scenario import Scenario, limits_of
+from qba_gym.scenario.combined import has_tiers
+from qba_gym.scenario.sections import has_slo
 from qba_gym.scheduling.state import LONG
 from qba_gym.workloads.quantiles import quantiles
 
@@ -24,6 +27,8 @@ METRICS = (
 # Those that only some scenarios have.
 OPTIONAL_METRICS = ("prefix_hit_rate", "timeouts", "rejections", *SLO_METRICS)
 ALL_METRICS = METRICS + OPTIONAL_METRICS
+# A table has these for each tier, as in tier_10_mean_ttft.
+TIER_METRICS = ("cost", "mean_ttft", "p99_ttft", "max_wait", "slo_attainment")
 HIGHER_IS_BETTER = ("prefix_hit_rate", "throughput", "utilization", *SLO_METRICS)
 
 
@@ -32,7 +37,7 @@ def metrics_of(scenario: Scenario) -> tuple[str, ...]:
         "prefix_hit_rate": scenario.engine.prefix_caching,
         "timeouts": scenario.workload.timeout,
         "rejections": limits_of(scenario.engine).longest_request,
-        **dict.fromkeys(SLO_METRICS, scenario.objective.slo),
+        **dict.fromkeys(SLO_METRICS, has_slo(scenario.objective)),
     }
     return METRICS + tuple(name for name in OPTIONAL_METRICS if applies[name])
 
@@ -63,8 +68,44 @@ def check_metric(metric: str, scenario: Scenario) -> None:
 
 def measure(config: Array, replica: Array, requests: Array, scenario: Scenario) -> dict[str, float]:
     """The metrics that are defined for this episode."""
-    warmup = scenario.workload.warmup
-    count = len(requests) - warmup
+    requests = requests[scenario.workload.warmup :]
+    metrics = _of_requests(config, requests)
+    batches = int(replica["batches"] - replica["warmup_batches"])
+    metrics["utilization"] = int(replica["charged_tokens"]) / (max(batches, 1) * scenario.engine.token_budget)
+    metrics["kv_peak"] = round(int(replica["kv_peak"]) / scenario.engine.kv_packing)
+    metrics["kv_overflow_rate"] = int(replica["overflows"]) / max(batches, 1)
+    metrics["preemptions"] = int(replica["preemptions"])
+    metrics["promotions"] = int(replica["promotions"])
+    metrics["batches"] = batches
+    metrics = {name: metrics[name] for name in metrics_of(scenario) if name in metrics}
+    for priority, own in by_tier(config, requests, scenario).items() if has_tiers(scenario) else ():
+        metrics |= {tier_metric(priority, name): own[name] for name in TIER_METRICS if name in own}
+    return metrics
+
+
+def tier_metric(priority: int, name: str) -> str:
+    return f"tier_{priority}_{name}"
+
+
+def split_tier_metric(column: str) -> tuple[int, str] | None:
+    found = re.fullmatch(r"tier_(-?\d+)_(.+)", column)
+    return (int(found[1]), found[2]) if found else None
+
+
+def by_tier(config: Array, requests: Array, scenario: Scenario) -> dict[int, dict[str, float]]:
+    """For each priority, the number of its `requests` and the metrics that follow from those alone."""
+    tiers = {}
+    for priority in np.unique(requests["priority"]).tolist():
+        own = requests[requests["priority"] == priority]
+        metrics = _of_requests(config, own)
+        tiers[priority] = {"requests": len(own)} | {
+            name: metrics[name] for name in metrics_of(scenario) if name in metrics
+        }
+    return tiers
+
+
+def _of_requests(config: Array, requests: Array) -> dict[str, float]:
+    count = len(requests)
     samples = np.empty((5, count))
     totals = _collect.call(config, requests, samples)
     wait, by_class, ttft, tpot, latency = samples
@@ -89,24 +130,13 @@ def measure(config: Array, replica: Array, requests: Array, scenario: Scenario) 
             for name, value in zip(_PERCENTILES, quantiles(sample, _PERCENTILES.values()), strict=True):
                 metrics[f"{name}_{time}"] = value
 
-    batches = int(replica["batches"] - replica["warmup_batches"])
     if totals.span > 0:
-        metrics["throughput"] = totals.tokens / totals.span
-    metrics["utilization"] = int(replica["charged_tokens"]) / (max(batches, 1) * scenario.engine.token_budget)
-    metrics["kv_peak"] = round(int(replica["kv_peak"]) / scenario.engine.kv_packing)
-    metrics["kv_overflow_rate"] = int(replica["overflows"]) / max(batches, 1)
-    metrics["preemptions"] = int(replica["preemptions"])
-    metrics["promotions"] = int(replica["promotions"])
-    metrics["batches"] = batches
-    optional = {
+        metrics |= {"throughput": totals.tokens / totals.span, "goodput": totals.attained / totals.span}
+    return metrics | {
         "prefix_hit_rate": totals.cached_tokens / max(totals.prompt_tokens, 1),
         "timeouts": totals.timeouts,
         "rejections": count - totals.taken,
         "slo_attainment": totals.attained / count,
-        **({"goodput": totals.attained / totals.span} if totals.span > 0 else {}),
-    }
-    return metrics | {
-        name: optional[name] for name in metrics_of(scenario)[len(METRICS) :] if name in optional
     }
 
 
@@ -131,7 +161,7 @@ def _collect(configs: Array, requests: Array, samples: Array) -> _Totals:
     ttfts, tpots, latencies = samples[2], samples[3], samples[4]
     cost = highest_cost = last_finish = 0.0
     tokens = prompt_tokens = cached_tokens = taken = longs = streamed = attained = timeouts = 0
-    for request in requests[config.warmup :]:
+    for request in requests:
         prompt_tokens += request.prompt
         if request.outcome == REJECTED:
             continue
@@ -154,7 +184,7 @@ def _collect(configs: Array, requests: Array, samples: Array) -> _Totals:
         cached_tokens += request.cached_tokens
         last_finish = max(last_finish, request.finish if has_finished else request.arrival + config.timeout)
     cost += (len(waits) - taken) * rejection_cost(config, highest_cost)
-    span = last_finish - requests[config.warmup].arrival
+    span = last_finish - requests[0].arrival
     return _Totals(
         cost, span, tokens, prompt_tokens, cached_tokens, taken, longs, streamed, attained, timeouts
     )

@@ -18,6 +18,7 @@ from qba_gym.engine.state import (
     NEVER,
     NO_REQUEST,
     ORDER,
+    PENDING,
     REPLICA,
     REQUEST,
     TIMING,
@@ -25,7 +26,7 @@ from qba_gym.engine.state import (
     Sim,
 )
 from qba_gym.scenario import Engine, Scenario, limits_of
-from qba_gym.scenario.sections import labelling_of
+from qba_gym.scenario.sections import MAX_TIERS, SLO, Tier, labelling_of
 from qba_gym.scheduling import state as queues
 from qba_gym.scheduling.state import Setting
 from qba_gym.scheduling.status import Status
@@ -47,6 +48,7 @@ class History(NamedTuple):
     evictions: np.ndarray  # those that have ended, up to as many as there are requests
     has_every_eviction: bool
     timeout: float | None
+    config: np.ndarray
 
 
 class Totals(NamedTuple):
@@ -129,6 +131,8 @@ class Simulator:
         assert {len(values) for values in columns} - {0} == {self.length}, "kernels do not check bounds"
         for states, blank in zip(_states_of(self.sims), self._blanks, strict=True):
             states[row : row + 1].view(np.uint8).data[:] = blank
+        if self.scenario.engine.scheduling_policy == "priority":
+            self.sims.queue.tiers[row] = 0
         self.call(
             kernels.begin, row, requests.seed, self.scenario.workload.concurrency or self.length, columns
         )
@@ -177,13 +181,22 @@ class Simulator:
     def history(self, row: int) -> History:
         ended = self.sims.traffic["resumptions"][row]
         evictions = self.sims.evictions[row, :ended]
-        return History(self.requests(row), evictions, len(evictions) == ended, self.scenario.workload.timeout)
+        return History(
+            self.requests(row),
+            evictions,
+            len(evictions) == ended,
+            self.scenario.workload.timeout,
+            self.sims.config,
+        )
 
     def status(self, row: int) -> Status:
         return self.call(kernels.status, row)
 
-    def waiting(self, row: int) -> np.ndarray:
-        """The indices of the requests that have arrived and not started, oldest first."""
+    def waiting(self, row: int, *, in_turn: bool = False) -> np.ndarray:
+        """The indices of the requests that have arrived and not started, oldest first, or only one tier's."""
+        if self.sims.queue.state["waiting_elsewhere"][row] and not in_turn:
+            arrived = self.requests(row)[: self.sims.traffic["arrived"][row]]
+            return np.flatnonzero(np.isnan(arrived["start"]) & (arrived["outcome"] == PENDING))
         indices = np.empty(sum(self.sims.queue.state["waiting"][row].tolist()), np.int64)
         self.call(kernels.list_waiting, row, indices)
         return indices
@@ -216,18 +229,27 @@ def _aging_of(engine: Engine, length: int) -> queues.Aging:
 def _terms_of(scenario: Scenario) -> queues.Terms:
     engine, slo = scenario.engine, scenario.objective.slo
     ttft_limit = (slo and slo.ttft) or np.inf
+    tiers = MAX_TIERS * (engine.scheduling_policy == "priority")
     times = engine.max_wait or np.inf, ttft_limit, limits_of(engine).time_per_prompt_token
-    return queues.Terms(*times, *labelling_of(scenario.predictor))
+    return queues.Terms(*times, *labelling_of(scenario.predictor), tiers, engine.tier_quota or np.inf)
 
 
 def _config_of(scenario: Scenario, prefixes: Prefixes, observed: bool, reveals_lengths: bool) -> np.ndarray:
     engine, objective = scenario.engine, scenario.objective
+    named = objective.tiers or {}
+    tiers = [Tier(), *named.values(), *[Tier()] * (MAX_TIERS - len(named))]
     values = {name: getattr(engine, name) for name in TIMING} | {
         "is_roofline": engine.timing == "roofline",
         "tail_weight": (objective.short_tail_weight, objective.long_tail_weight),
         "tail_power": objective.tail_power,
         "measure": MEASURES[objective.measure],
-        "slo": [getattr(objective.slo, time, None) or np.inf for time in ("ttft", "tpot", "latency")],
+        "tiers": len(named),
+        "priority": [0, *named, *[0] * (MAX_TIERS - len(named))],
+        "weight": [tier.weight for tier in tiers],
+        "slo": [
+            [getattr(tier.slo or objective.slo, time, None) or np.inf for time in SLO.model_fields]
+            for tier in tiers
+        ],
         "warmup": scenario.workload.warmup,
         "timeout": scenario.workload.timeout or np.inf,
         "longest_request": limits_of(engine).longest_request or NEVER,

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from qba_gym._compile import Array, Record, by_reference, inlined, record, row_of, spliced
 from qba_gym.scenario.fit import COEFFICIENTS
+from qba_gym.scenario.sections import MAX_TIERS
 from qba_gym.scheduling.state import Queue, queue_row
 
 NEVER = 2**62
@@ -24,7 +25,11 @@ CONFIG = record(
     tail_weight=("f8", 2),
     tail_power="i8",
     measure="i8",
-    slo=("f8", 3),  # limits on the time to first token, the time per output token and the latency
+    # The objective's tiers, after one for all other priorities.
+    tiers="i8",
+    priority=("i8", MAX_TIERS + 1),
+    weight=("f8", MAX_TIERS + 1),
+    slo=("f8", (MAX_TIERS + 1, 3)),  # limits on the time to first token, per output token and to the end
     warmup="i8",
     timeout="f8",
     longest_request="i8",  # in prompt and response tokens; longer ones are rejected
@@ -52,6 +57,7 @@ TRAFFIC = record(
     cost="f8",
     cost_clock="f8",
     delayed=("i4", 2),
+    delayed_weight=("f8", 2),
     delay_sums=("f8", (3, 2)),
     waiting_work=("f8", 2),  # by predicted class
     resumptions="i8",
@@ -90,6 +96,8 @@ REQUEST = record(
     first_prefix="u4",  # the names of its first `prefix_tokens` begin here in `prefixes`
     prefix_tokens="i4",
     cached_tokens="i4",  # at its first admission
+    priority="i4",
+    tier="u1",  # its place among the objective's
     outcome="u1",
     true_class="u1",
     predicted_class="u1",

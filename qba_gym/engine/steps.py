@@ -10,7 +10,7 @@ from qba_gym.engine import server
 from qba_gym.engine.advance import BATCHES_PER_CALL, OVER, PAUSED, UNFINISHED, advance
 from qba_gym.engine.cost import accrue
 from qba_gym.engine.state import NEVER, NO_REQUEST, PENDING, Sim, Stop, is_over, sim_in, sim_row
-from qba_gym.scheduling import candidates, scale_free, wide
+from qba_gym.scheduling import candidates, scale_free, tiers, wide
 from qba_gym.scheduling.observation import observe
 from qba_gym.scheduling.queue import switch_paper_rule
 from qba_gym.scheduling.state import NOBODY
@@ -79,12 +79,15 @@ def step_all(
     return True, unusual
 
 
-@kernel(numba.int64, array_type("f4", 2))
-def observe_scale_free(envs: Envs, first_row: int, observations: Array) -> None:
+@kernel(numba.int64, array_type("f4", 2), numba.int64)
+def observe_scale_free(envs: Envs, first_row: int, observations: Array, tier_columns: int) -> None:
     """A kernel of its own, so that the engine is not compiled again for each observation."""
     for offset in range(len(observations)):
         row = first_row + offset
-        _observe_scale_free(envs.actions, sim_in(envs.sims, row), row, observations[offset])
+        sim = sim_in(envs.sims, row)
+        if tier_columns:
+            tiers.observe(sim.queue, sim.replica.clock, observations[offset])
+        _observe_scale_free(envs.actions, sim, row, observations[offset][tier_columns:])
 
 
 @inlined

@@ -12,6 +12,7 @@ _KNOWN = {
     "prompt_tokens": ("prompt", "i8"),
     "predicted_long": ("predicted_class", "?"),
     "predicted_tokens": ("predicted_tokens", "f8"),
+    "priority": ("priority", "i8"),
 }
 CACHED = {"cached_tokens": ("cached_tokens", "i8")}
 _STARTED = {"start": ("start", "f8"), "first_token": ("first_token", "f8")}
@@ -23,9 +24,10 @@ _FINISHED = {"finish": ("finish", "f8")}
 class View:
     """The time, and record arrays of requests: read `view.waiting.wait` or `view.waiting["wait"]`.
 
-    All have `id`, `arrival`, `wait`, `prompt_tokens`, `predicted_long` and `predicted_tokens` (NaN without
-    a numeric predictor). Started requests add `start` and `first_token` (NaN until it comes). Only finished
-    ones have `finish`, `response_tokens` and `true_long`. Prefix caching gives waiting ones `cached_tokens`.
+    All have `id`, `arrival`, `wait`, `prompt_tokens`, `priority`, `predicted_long` and `predicted_tokens`
+    (NaN without a numeric predictor). Started requests add `start` and `first_token` (NaN until it comes).
+    Only finished ones have `finish`, `response_tokens` and `true_long`. Prefix caching gives waiting ones
+    `cached_tokens`.
     """
 
     time: float
@@ -54,8 +56,10 @@ def view_of(simulator: Simulator, row: int) -> View:
     )
 
 
-def waiting_table(simulator: Simulator, row: int, *, with_truth: bool = False) -> np.recarray:
-    ids = simulator.waiting(row)
+def waiting_table(
+    simulator: Simulator, row: int, *, with_truth: bool = False, in_turn: bool = False
+) -> np.recarray:
+    ids = simulator.waiting(row, in_turn=in_turn)
     cached = simulator.cached_tokens(row, ids) if simulator.scenario.engine.prefix_caching else None
     return _table(simulator, row, ids, _TRUTH if with_truth else {}, cached)
 

@@ -185,7 +185,7 @@ class Episodes:
         while (result := self.step_one(self.packed, row, command, action, bounded))[0] == UNFINISHED:
             command = steps.CARRY_ON if command == steps.ACT else command
         if self.kind.is_scale_free:
-            self._scale_free(self.packed, row, observation[None])
+            self._scale_free(self.packed, row, observation[None], self.kind.tier_columns)
         return result
 
     def step_row(self, row: int, action: int, observation: np.ndarray) -> tuple[int, float, float]:
@@ -217,7 +217,7 @@ class Episodes:
         if not are_valid:
             raise self.invalid_action(actions)
         if not self.is_plain:
-            self._scale_free(self.packed, 0, observations)
+            self._scale_free(self.packed, 0, observations, self.kind.tier_columns)
         self._steps += 1
         if unusual == 0 and self._steps < self._deadline:
             return observations, rewards, elapsed, ()

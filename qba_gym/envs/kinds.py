@@ -16,7 +16,7 @@ from qba_gym.engine import steps
 from qba_gym.envs.controls import Controls
 from qba_gym.envs.observations import OBSERVATIONS
 from qba_gym.scenario import KEYWORDS, SECTIONS
-from qba_gym.scheduling import candidates
+from qba_gym.scheduling import candidates, tiers
 from qba_gym.scheduling.state import NOBODY, SETTING, SHORTEST_PROMPT, Setting
 
 SERVING, ADMISSION, TUNE_K = "QBAServing-v0", "QBAAdmission-v0", "QBATuneK-v0"
@@ -47,7 +47,8 @@ class Kind(abc.ABC):
         name = self.option("observation", "bounded")
         if not isinstance(name, str) or name not in OBSERVATIONS:
             raise InputError(unknown("observation", name, OBSERVATIONS))
-        self.observation, self.is_scale_free = OBSERVATIONS[name], name == "scale_free"
+        self.observation, self.is_scale_free = OBSERVATIONS[name], name != "bounded"
+        self.tier_columns = len(tiers.NAMES) * (name == "tiers")
         self.reference = _reference_from(self.option("reference", None))
 
     def option(self, name: str, default: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qba_gym.scheduling import candidates, observation, scale_free
+from qba_gym.scheduling import candidates, observation, scale_free, tiers
 
 
 class Observation(NamedTuple):
@@ -32,3 +32,6 @@ OBSERVATIONS = {
         *(scale_free.WAIT_SPREAD, scale_free.LENGTH_SPREAD, scale_free.waits_from, scale_free.prompts_from),
     ),
 }
+OBSERVATIONS["tiers"] = OBSERVATIONS["scale_free"]._replace(
+    queue_names=(*tiers.NAMES, *scale_free.NAMES), context_names=(*tiers.NAMES, *scale_free.CONTEXT)
+)

@@ -31,6 +31,7 @@ class ServingEnv(SchedulingEnv):
     - `step_on`: "batch" (default) makes a step one batch. "choice" holds the action until `hold`
       (default 4) more requests have started, both classes wait and admission is possible.
     - `observation`: "bounded" (default) or "scale_free", whose 28 values are centred and suit any server.
+      "tiers" puts four values about priorities before those.
     - `reference`: a baseline or its name. The reward is then what the step saved against that rule.
     - `render_mode`: "ansi" or "rgb_array".
 

@@ -17,6 +17,7 @@ from qba_gym.evaluation.playing import check_runnable
 from qba_gym.evaluation.simulation import check_seeds
 from qba_gym.policies.agent import Policy, as_policy
 from qba_gym.scenario import Scenario, given_settings, resolve
+from qba_gym.scenario.sections import has_slo
 from qba_gym.supply.source import Source
 from qba_gym.workloads.requests import REPORTING_SEEDS
 
@@ -104,6 +105,7 @@ def capacity(
     """The highest lasting rate at which mean `slo_attainment` under `objective.slo` is at least `target`.
 
     With another policy as `against`, the result has the gain over that one on the same workloads.
+    With `objective.tiers`, every tier whose weight is not 0 must attain the target.
     """
     policies = [as_policy(policy), *([] if against is None else [as_policy(against)])]
     own, *other = searches(policies, target, seeds, scenario)
@@ -132,7 +134,7 @@ def check_target(target: Any) -> float:
 
 
 def with_slo(scenario: Scenario) -> Scenario:
-    if scenario.objective.slo is None:
+    if not has_slo(scenario.objective):
         raise InputError(
             "capacity needs an SLO; set objective.slo, such as {'ttft': 2.0, 'tpot': 0.05}, or --slo ttft=2"
         )

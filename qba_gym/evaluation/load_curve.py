@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from qba_gym.engine.metrics import tier_metric
 from qba_gym.engine.reach import OutsideFitWarning
 from qba_gym.engine.state import REJECTED, TIMED_OUT
 from qba_gym.evaluation.playing import measure, run_episodes
@@ -87,7 +88,16 @@ class LoadCurve:
 
     def _shares(self, source: Source, seeds: Sequence[int]) -> list[float]:
         with warnings.catch_warnings(action="ignore", category=OutsideFitWarning):
-            return [metrics["slo_attainment"] for metrics in measure(self.policy, source, seeds)]
+            episodes = list(measure(self.policy, source, seeds))
+        if not (tiers := self.scenario.objective.tiers):
+            return [metrics["slo_attainment"] for metrics in episodes]
+        table = pd.DataFrame(episodes).filter(regex=r"^tier_.*_slo_attainment$")
+        exempt = [
+            tier_metric(priority, "slo_attainment") for priority, tier in tiers.items() if tier.weight == 0
+        ]
+        counted = table.drop(columns=exempt, errors="ignore") if {*table} - {*exempt} else table
+        worst = counted[counted.mean().idxmin()]  # or a small tier could be starved unseen
+        return list(worst.fillna(worst.mean()))
 
 
 def highest(
@@ -118,7 +128,10 @@ def _tails_of(requests: np.ndarray, scenario: Scenario) -> Tails:
         "tpot": (requests["finish"] - first_token) / np.maximum(requests["response"] - 1, 1),
         "latency": requests["finish"] - arrival,
     }
-    misses = {name: times[name] > limit for name, limit in scenario.objective.slo or () if limit}
+    slos = [scenario.objective.slo]
+    slos += [tier.slo or slos[0] for tier in (scenario.objective.tiers or {}).values()]
+    limits = {name: np.array([getattr(slo, name, None) or np.inf for slo in slos]) for name in times}
+    misses = {name: times[name] > limits[name][requests["tier"]] for name in times}
     misses |= {"timeout": outcome == TIMED_OUT, "max_model_len": outcome == REJECTED}
     missed, served = np.any([*misses.values()], axis=0), ttft[outcome != REJECTED]
     p99, longest = np.quantile(served, [0.99, 1]).tolist() if len(served) else (math.nan, math.nan)

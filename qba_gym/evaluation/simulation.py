@@ -9,12 +9,13 @@ import numpy as np
 
 from qba_gym._checks import InputError
 from qba_gym.baselines.base import Baseline
-from qba_gym.engine.metrics import METRICS, OPTIONAL_METRICS, SLO_METRICS
+from qba_gym.engine.metrics import METRICS, OPTIONAL_METRICS, SLO_METRICS, by_tier, split_tier_metric
 from qba_gym.engine.simulator import Simulator
 from qba_gym.engine.state import FINISHED, OUTCOMES, REJECTED
 from qba_gym.evaluation.playing import check_runnable, measure, run_episodes
 from qba_gym.policies.agent import Policy, as_policy
 from qba_gym.scenario import limits_of, resolve
+from qba_gym.scenario.combined import has_tiers
 from qba_gym.supply.source import Source
 from qba_gym.workloads.requests import REPORTING_SEEDS, check_seed
 
@@ -55,6 +56,8 @@ class Run:
         if not np.isnan(records["predicted_tokens"]).all():
             columns["predicted_tokens"] = records["predicted_tokens"]
         engine, workload = self._scenario.engine, self._scenario.workload
+        if has_tiers(self._scenario) or records["priority"].any():
+            columns["priority"] = records["priority"].astype(np.int64)
         if engine.kv_overflow == "preempt":
             evicted = records["delay"] - (records["start"] - records["arrival"])
             columns["time_evicted"] = np.where(records["outcome"] == FINISHED, evicted, np.nan)
@@ -63,6 +66,15 @@ class Run:
         if limits_of(engine).longest_request or workload.timeout or workload.concurrency:
             columns["outcome"] = pd.Series(records["outcome"]).map(OUTCOMES)
         return pd.DataFrame(columns)
+
+    @functools.cached_property
+    def by_tier(self) -> "pd.DataFrame":
+        """A row for each priority, with the number of its `requests` and their metrics."""
+        import pandas as pd
+
+        records = self._history.requests[self._scenario.workload.warmup :]
+        tiers = by_tier(self._history.config, records, self._scenario)
+        return pd.DataFrame.from_dict(tiers, orient="index").rename_axis("priority")
 
     @functools.cached_property
     def prediction_quality(self) -> dict[str, float]:
@@ -149,6 +161,9 @@ def as_table(rows: list[dict[str, Any]], settings: Sequence[str] = ()) -> "pd.Da
     present = {name for name in OPTIONAL_METRICS if any(name in row for row in rows)}
     present |= {*SLO_METRICS} if SLO_METRICS[0] in present else set()
     metrics = [*METRICS, *(name for name in OPTIONAL_METRICS if name in present)]
+    keys = dict.fromkeys(itertools.chain.from_iterable(rows))
+    tiers = {name: found[0] for name in keys if (found := split_tier_metric(name))}
+    metrics += sorted(tiers, key=tiers.__getitem__)
     table = pd.DataFrame(rows, columns=["policy", "run", "oracle", *settings, "seed", "window", *metrics])
     unused = {
         "run": not table["run"].any(),

@@ -64,7 +64,9 @@ class Setup(NamedTuple):
         scenario = self.scenario(base)
         limits = {flag: getattr(scenario.engine, key) for key, flag in _LIMIT_FLAGS.items()}
         words = [word for flag, value in limits.items() if value for word in (flag, str(value))]
-        if self.policy != FCFS():
+        if scenario.engine.scheduling_policy == "priority":
+            words += ["--scheduling-policy", "priority"]
+        if self.policy != FCFS() or scenario.engine.tier_quota:
             words += ["--scheduler-cls", "qba_gym.vllm.Scheduler"]
             words += ["--additional-config", json.dumps({SECTION: self._options(scenario)})]
         return shlex.join(words)
@@ -75,6 +77,8 @@ class Setup(NamedTuple):
         options: dict[str, Any] = {"policy": self.name}
         if engine.max_wait:
             options["max_wait"] = engine.max_wait
+        if engine.tier_quota:
+            options["tier_quota"] = engine.tier_quota
         if ranks_requests(predictor):
             options |= {"long_by": predictor.long_by, "long_share": labelling_of(predictor).long_share}
         elif predictor.enabled:

@@ -37,6 +37,12 @@ class Scenario(Settings):
         write_file(path, tomli_w.dumps({"format_version": FORMAT_VERSION, **as_plain_data(self)}))
 
 
+def has_tiers(scenario: Scenario) -> bool:
+    """Whether it makes anything of priorities, which a trace may have in any case."""
+    is_by_priority = scenario.engine.scheduling_policy == "priority"
+    return is_by_priority or bool(scenario.workload.priorities or scenario.objective.tiers)
+
+
 def names_files(trace: Any, folder: Path) -> bool:
     """Whether a trace is a file, a folder, a glob or one run of a file, rather than a public trace's name."""
     return isinstance(trace, str) and ((folder / as_path(trace)).exists() or bool(set(trace) & set("*?[#")))
@@ -55,7 +61,7 @@ def as_plain_data(scenario: Scenario) -> dict[str, Any]:
         if isinstance(value, Settings):
             return {key: plain(item) for key, item in value if key != "function"}
         if isinstance(value, dict):
-            return {key: plain(item) for key, item in value.items()}
+            return {str(key): plain(item) for key, item in value.items()}
         return "none" if value is None else [*map(plain, value)] if isinstance(value, tuple) else value
 
     data = plain(scenario)

@@ -45,6 +45,8 @@ class Engine(Settings):
     async_scheduling: OrNone[bool] = None
     watermark: OrNone[Annotated[Share, Field(lt=1)]] = None
     long_prefill_tokens: OrNone[Annotated[Whole, Field(ge=0, le=10**9)]] = None
+    scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
+    tier_quota: OrNone[Count] = None
 
     timing: Timing = "knee"
     base_time: Positive = 0.003
@@ -76,6 +78,12 @@ class Engine(Settings):
         for key, value in others.items():
             if getattr(self, key) != value:
                 raise InputError(f'{key} is a setting of server = "{other}"; remove it, or change the server')
+        if self.scheduling_policy == "priority" and self.server != "vllm":
+            raise InputError(
+                'scheduling_policy is a setting of server = "vllm"; remove it, or change the server'
+            )
+        if self.tier_quota and self.scheduling_policy != "priority":
+            raise InputError('tier_quota needs scheduling_policy = "priority"; set that, or remove it')
         if self.aging_window and self.aging_reference != "history":
             raise InputError(
                 'aging_window applies only to aging_reference = "history"; remove one of the two'
@@ -147,7 +155,7 @@ def inherited(section: Engine, settings: Mapping[str, Any]) -> dict[str, Any]:
     if settings.get("server", section.server) == section.server:
         return kept
     defaults = dict(Engine(server=section.server))
-    own = (*_PAPER_ONLY, *_VLLM_ONLY)
+    own = (*_PAPER_ONLY, *_VLLM_ONLY, "scheduling_policy", "tier_quota")
     return {key: value for key, value in kept.items() if key not in own and value != defaults[key]}
 
 

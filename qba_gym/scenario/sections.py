@@ -33,6 +33,10 @@ def _number_or_range(bounds: Any) -> PlainValidator:
     return PlainValidator(validate)
 
 
+MAX_TIERS, MAX_PRIORITY = 16, 2**31 - 1
+Priority = Annotated[int, Field(ge=-MAX_PRIORITY, le=MAX_PRIORITY)]  # as a key in a file, it is text
+
+
 class Workload(Settings):
     """Which requests arrive, and when. A range (low, high) is drawn anew for each episode."""
 
@@ -61,6 +65,7 @@ class Workload(Settings):
     shared_prefix: Annotated[Whole, Field(ge=0, le=10**9)] = 0
     timeout: OrNone[Positive] = None
     concurrency: OrNone[Count] = None
+    priorities: OrNone[Annotated[dict[Priority, Share], Field(max_length=MAX_TIERS)]] = None
 
     @field_validator("trace")
     @classmethod
@@ -79,6 +84,10 @@ class Workload(Settings):
             raise InputError(
                 "parts are the shares for training, validation and testing, and must add up to 1, "
                 "as in (0.4, 0.2, 0.4)"
+            )
+        if self.priorities is not None and abs(sum(self.priorities.values()) - 1) > 1e-6:
+            raise InputError(
+                "priorities gives each one's share, and these must add up to 1, as in {0: 0.7, 10: 0.3}"
             )
         if self.rate is not None and self.load is not None:
             raise InputError("load and rate both set how fast requests arrive; remove one of the two")
@@ -161,6 +170,13 @@ class SLO(Settings):
         return self
 
 
+class Tier(Settings):
+    """For the requests of one priority: an SLO in place of the objective's, and a factor on their cost."""
+
+    slo: OrNone[SLO] = None
+    weight: NonNegative = 1.0
+
+
 class Objective(Settings):
     """What a request costs: w + α w^tail_power, with α the tail weight of its true class.
 
@@ -172,9 +188,14 @@ class Objective(Settings):
     tail_power: Annotated[Whole, Field(ge=2, le=4)] = 2
     slo: OrNone[SLO] = None
     measure: Literal["wait", "ttft", "latency", "slo"] = "wait"
+    tiers: OrNone[Annotated[dict[Priority, Tier], Field(max_length=MAX_TIERS)]] = None
 
     @model_validator(mode="after")
     def _has_limits(self) -> Self:
-        if self.measure == "slo" and self.slo is None:
+        if self.measure == "slo" and not has_slo(self):
             raise InputError('measure = "slo" needs limits; set objective.slo, such as {"ttft": 2.0}')
         return self
+
+
+def has_slo(objective: Objective) -> bool:
+    return bool(objective.slo) or any(tier.slo for tier in (objective.tiers or {}).values())

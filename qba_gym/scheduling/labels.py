@@ -8,7 +8,7 @@ from qba_gym._compile import inlined, rarely_called
 from qba_gym.scheduling.state import RANKED_AMONG, Queue
 
 _KV_TOKENS_PER_TOKEN = 200  # that take as much of a batch's time as computing one token does
-_UNKNOWN_RESPONSE = 128.0
+UNKNOWN_RESPONSE = 128.0
 
 
 def size_of(prompt: Any, response: Any) -> Any:
@@ -24,7 +24,7 @@ def classify(queue: Queue, prompt: int, predicted_tokens: float) -> bool:
     """Whether an arrival is long. Call it once for each, since that ranks it among the later ones too."""
     state, ring, value = queue.state, queue.recent_sizes, predicted_tokens
     if state.terms.is_long_by_size:
-        value = _compiled_size(prompt, _UNKNOWN_RESPONSE if np.isnan(value) else value)
+        value = _compiled_size(prompt, UNKNOWN_RESPONSE if np.isnan(value) else value)
     elif np.isnan(value):
         return False
     own = ring[state.ranked % RANKED_AMONG] = np.float32(value)

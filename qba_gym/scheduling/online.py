@@ -69,11 +69,14 @@ class OnlineQueue:
         predicted_tokens: float = np.nan,
         cached: int = 0,
         cues: int = 0,
+        priority: int = 0,
     ) -> int:
         self._present += 1
         if 2 * self._present > len(self.arrays.entries):  # spare leaves keep the tournament's redraws rare
             self._grow()
-        return self._kernels[_arrive](self.arrays, arrival, prompt, is_long, predicted_tokens, cached, cues)
+        return self._kernels[_arrive](
+            self.arrays, arrival, prompt, is_long, predicted_tokens, cached, cues, priority
+        )
 
     def begin_batch(self, now: float) -> None:
         self._kernels[_begin_batch](self.arrays, now)
@@ -92,6 +95,15 @@ class OnlineQueue:
 
     def start(self, handle: int) -> bool:
         return self._kernels[_start](self.arrays, handle)
+
+    def set_aside(self, handle: int) -> None:
+        self._kernels[_set_aside](self.arrays, handle)
+
+    def bring_back(self, handle: int) -> None:
+        self._kernels[_bring_back](self.arrays, handle)
+
+    def priority_in_turn(self) -> int:
+        return int(self.arrays.tiers[0, self.state["tier"]]["priority"])
 
     def prompt_done(self, handle: int) -> None:
         self._kernels[_prompt_done](self.arrays, handle)
@@ -134,12 +146,21 @@ def _classify(queues: Queue, prompt: int, predicted: float) -> bool:
     return labels.classify(queue_in(queues, 0), prompt, predicted)
 
 
-@kernel(numba.float64, numba.int64, numba.boolean, numba.float64, numba.int64, numba.uint64)
+@kernel(numba.float64, numba.int64, numba.boolean, numba.float64, numba.int64, numba.uint64, numba.int64)
 def _arrive(
-    queues: Queue, arrival: float, prompt: int, is_long: bool, predicted: float, cached: int, cues: np.uint64
+    queues: Queue,
+    arrival: float,
+    prompt: int,
+    is_long: bool,
+    predicted: float,
+    cached: int,
+    cues: np.uint64,
+    priority: int,
 ) -> int:
     number = queues.state[0].arrived
-    return queue.arrive(queue_in(queues, 0), number, arrival, prompt, is_long, predicted, cached, cues)
+    return queue.arrive(
+        queue_in(queues, 0), number, arrival, prompt, is_long, predicted, cached, cues, priority
+    )
 
 
 @kernel(numba.float64)
@@ -167,6 +188,16 @@ def _overdue(queues: Queue) -> int:
 @kernel(numba.int64)
 def _start(queues: Queue, handle: int) -> bool:
     return queue.start(queue_in(queues, 0), handle)
+
+
+@kernel(numba.int64)
+def _set_aside(queues: Queue, handle: int) -> None:
+    queue.set_aside(queue_in(queues, 0), handle)
+
+
+@kernel(numba.int64)
+def _bring_back(queues: Queue, handle: int) -> None:
+    queue.bring_back(queue_in(queues, 0), handle)
 
 
 @kernel(numba.int64)

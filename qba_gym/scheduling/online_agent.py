@@ -6,23 +6,38 @@ import numba
 import numpy as np
 
 from qba_gym._compile import Array, array_type, kernel
-from qba_gym.scheduling import candidates, observation, queue, scale_free, wide
+from qba_gym.scheduling import candidates, observation, queue, scale_free, tiers, wide
 from qba_gym.scheduling.online import STATUS_TYPE, OnlineQueue
 from qba_gym.scheduling.state import NOBODY, SETTING, Queue, queue_in
 from qba_gym.scheduling.status import Status
 
 
+class Blank:
+    """New observations of this length, in which only the first `tier_columns` are filled in."""
+
+    def __init__(self, online: OnlineQueue, length: int, tier_columns: int) -> None:
+        self._online, self._length, self._tier_columns = online, length, tier_columns
+        self._observe = _observe_tiers.taking(online.arrays_type) if tier_columns else None
+
+    def at(self, now: float) -> tuple[np.ndarray, np.ndarray]:
+        """The whole, and the part that is still to be written."""
+        out = np.zeros(self._length, np.float32)
+        if self._observe:
+            self._observe(self._online.arrays, now, out)
+        return out, out[self._tier_columns :]
+
+
 class RuleSetter:
     """For an agent that sets the rule. `settings` has the setting of each action."""
 
-    def __init__(self, online: OnlineQueue, settings: np.ndarray, is_scale_free: bool, length: int) -> None:
-        self._online, self._settings, self._length = online, settings, length
+    def __init__(self, online: OnlineQueue, settings: np.ndarray, is_scale_free: bool, blank: Blank) -> None:
+        self._online, self._settings, self._blank = online, settings, blank
         self._switch = _switch.taking(online.arrays_type)
         self._observe = (_observe_scale_free if is_scale_free else _observe).taking(online.arrays_type)
 
     def observe(self, status: Status, now: float) -> np.ndarray:
-        out = np.zeros(self._length, np.float32)
-        self._observe(self._online.arrays, status, now, out)
+        out, rest = self._blank.at(now)
+        self._observe(self._online.arrays, status, now, rest)
         return out
 
     def act(self, action: int) -> None:
@@ -32,8 +47,8 @@ class RuleSetter:
 class Picker:
     """For an agent that picks requests, in a queue whose rule is SHORTEST_PROMPT."""
 
-    def __init__(self, online: OnlineQueue, are_wide: bool, is_scale_free: bool, length: int) -> None:
-        self._online, self._are_wide, self._length = online, are_wide, length
+    def __init__(self, online: OnlineQueue, are_wide: bool, is_scale_free: bool, blank: Blank) -> None:
+        self._online, self._are_wide, self._blank = online, are_wide, blank
         self._offered = np.full(candidates.COUNT, NOBODY, np.uint32)
         observe = _observe_offer_scale_free if is_scale_free else _observe_offer
         self._offer, self._observe, self._chosen, self._may_stand = (
@@ -42,12 +57,12 @@ class Picker:
 
     def observe(self, status: Status, now: float, cached_tokens: Callable[[int], int] | None) -> np.ndarray:
         """`cached_tokens` asks the server about a handle."""
-        online, out = self._online, np.zeros(self._length, np.float32)
+        online, (out, rest) = self._online, self._blank.at(now)
         self._offer(online.arrays, now, self._are_wide, self._offered)
         if cached_tokens:
             handles = self._offered[self._offered != NOBODY]
             online.entries["cached_tokens"][handles] = [cached_tokens(each) for each in handles.tolist()]
-        self._observe(online.arrays, status, now, self._offered, out)
+        self._observe(online.arrays, status, now, self._offered, rest)
         return out
 
     def chosen(self, slot: int) -> int:
@@ -55,6 +70,11 @@ class Picker:
 
     def may_stand(self, status: Status) -> bool:
         return self._may_stand(self._online.arrays, status)
+
+
+@kernel(numba.float64, array_type("f4"))
+def _observe_tiers(queues: Queue, now: float, out: Array) -> None:
+    tiers.observe(queue_in(queues, 0), now, out)
 
 
 @kernel(array_type(SETTING), numba.int64)

@@ -9,7 +9,17 @@ does at any stage. Before it arrives, `predictor.py` and `labels.py` can give it
 import numpy as np
 
 from qba_gym._compile import Record, inlined
-from qba_gym.scheduling import adviser, aging, paper_rules, predictor, sample, tournament, traffic, waiting
+from qba_gym.scheduling import (
+    adviser,
+    aging,
+    paper_rules,
+    predictor,
+    sample,
+    tiers,
+    tournament,
+    traffic,
+    waiting,
+)
 from qba_gym.scheduling.state import (
     AA,
     DECODING,
@@ -45,6 +55,8 @@ def change_rule(queue: Queue, setting: Record) -> None:
     state = queue.state
     switch_paper_rule(state, setting)
     state.setting, state.lane_width = setting, 0
+    for tier in queue.tiers:
+        tier.lane_width = 0  # it is drawn when its turn comes
     if setting.rule in RANKED_RULES:
         tournament.redraw(queue)
 
@@ -66,6 +78,7 @@ def arrive(
     predicted_tokens: float,
     cached: int,
     cues: np.uint64,
+    priority: int,
 ) -> int:
     """Returns the request's handle. Ids rise, arrivals never fall, and the queue must have room."""
     state = queue.state
@@ -78,14 +91,19 @@ def arrive(
     entry = queue.entries[handle]
     entry.id, entry.arrival, entry.prompt, entry.predicted_tokens = id, arrival, prompt, predicted_tokens
     entry.predicted_class, entry.cached_tokens, entry.cues = is_long, cached, cues
-    entry.stage, entry.has_output = WAITING, False
+    entry.stage, entry.has_output, entry.priority = WAITING, False, priority
 
     state.now = max(state.now, arrival)
     _count_arrival(queue, entry)
-    waiting.link(queue, handle)
     aging.note_queued(queue, arrival, True)
+    if len(queue.tiers):
+        entry.tier = tiers.place_for(queue, priority)
+        tiers.focus(queue, entry.tier)
+    waiting.link(queue, handle)
     if state.lane_width:
         tournament.enter(queue, handle)
+    if len(queue.tiers):
+        tiers.give_turn(queue)
     return handle
 
 
@@ -96,7 +114,7 @@ def begin_batch(queue: Queue, now: float, may_admit: bool) -> None:
     state.now = max(state.now, now)
     paper_rules.incur_debt(state)
     state.promotes_above = np.inf
-    if may_admit and state.waiting[LONG] and paper_rules.promotes(state):
+    if may_admit and (state.waiting[LONG] or state.waiting_elsewhere) and paper_rules.promotes(state):
         state.promotes_above = aging.aging_threshold(queue, state.now)
     if state.advisers:
         adviser.begin_batch(queue)
@@ -129,7 +147,9 @@ def is_overdue(state: Record, entry: Record) -> bool:
 def start(queue: Queue, handle: int) -> bool:
     """The open batch takes a waiting request's first chunk. Returns whether that is a promotion."""
     state, entry = queue.state, queue.entries[handle]
-    _stop_waiting(queue, handle)
+    if len(queue.tiers):
+        tiers.note_start(queue, entry.tier)
+    set_aside(queue, handle)
     entry.stage = PREFILLING
     aging.note_start(queue, state.now - entry.arrival)
     if state.advisers:
@@ -172,8 +192,31 @@ def finish(queue: Queue, handle: int, response_tokens: int, is_capped: bool) -> 
 def abort(queue: Queue, handle: int, response_tokens: int) -> None:
     """A request has been given up, at any stage, with so much of its response."""
     if queue.entries[handle].stage == WAITING:
-        _stop_waiting(queue, handle)
+        set_aside(queue, handle)
     _release(queue, handle, response_tokens, False)
+
+
+@inlined
+def set_aside(queue: Queue, handle: int) -> None:
+    """Take a request out of those that wait. If it is to come back, that must be before any arrival."""
+    if len(queue.tiers):
+        tiers.focus(queue, queue.entries[handle].tier)
+    waiting.unlink(queue, handle)
+    if queue.state.lane_width:
+        tournament.withdraw(queue, handle)
+    if len(queue.tiers):
+        tiers.give_turn(queue)
+
+
+@inlined
+def bring_back(queue: Queue, handle: int) -> None:
+    if len(queue.tiers):
+        tiers.focus(queue, queue.entries[handle].tier)
+    waiting.relink(queue, handle)
+    if queue.state.lane_width:
+        tournament.reenter(queue, handle)
+    if len(queue.tiers):
+        tiers.give_turn(queue)
 
 
 @inlined
@@ -186,13 +229,6 @@ def _release(queue: Queue, handle: int, tokens: int, is_whole: bool) -> None:
     else:
         aging.note_queued(queue, entry.arrival, False)
     entry.younger, state.free = state.free, handle
-
-
-@inlined
-def _stop_waiting(queue: Queue, handle: int) -> None:
-    waiting.unlink(queue, handle)
-    if queue.state.lane_width:
-        tournament.withdraw(queue, handle)
 
 
 @inlined

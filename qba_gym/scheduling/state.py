@@ -59,6 +59,8 @@ class Terms(NamedTuple):
     long_share: float = np.nan  # of recent requests; NaN if requests bring their classes with them
     is_long_by_size: bool = False  # or else by the predicted response
     learns_lengths: bool = False
+    tiers: int = 0  # how many priorities can wait apart; with none, they are ignored
+    tier_quota: float = np.inf
 
 
 SETTING = record(rule="i8", k="i8", **dict.fromkeys(Setting._fields[2:], "f8"))
@@ -66,6 +68,14 @@ TERMS = record(**{name: np.dtype(kind) for name, kind in Terms.__annotations__.i
 # AA or QBA, kept up beside the rule in force so that it can advise whoever picks.
 ADVISER = record(setting=record(rule="i8", k="i8", gamma="f8"), quota="i8", debt="?", promotes_above="f8")
 MAX_ADVISERS = 100
+
+# A tier's requests that have not started, by predicted class, and its tournament, whose width is 0 unless the
+# rule ranks.
+_LISTS = {
+    **{"waiting": ("i4", 2), "oldest": ("u4", 2), "youngest": ("u4", 2)},
+    **{"arrival_sum": ("f8", 2), "prompt_sum": ("i8", 2), "lane_width": "i4", "lane_used": ("i4", 2)},
+}
+TIER = record(priority="i8", **_LISTS)
 
 STATE = record(
     setting=SETTING,
@@ -75,12 +85,10 @@ STATE = record(
     arrived_long="i8",
     recent_since="f8",  # the arrival RECENT_ARRIVALS before the latest
     slow_since="f8",
-    # Requests that have not started, by predicted class.
-    waiting=("i4", 2),
-    oldest=("u4", 2),
-    youngest=("u4", 2),
-    arrival_sum=("f8", 2),
-    prompt_sum=("i8", 2),
+    **_LISTS,
+    tier="i4",  # the place of the one in turn, whose lists these are
+    waiting_elsewhere="i4",
+    passed_over="i8",  # the starts in a row from better tiers, while a worse one waited
     decoding_long="i8",
     decoding_prompt_sum="i8",
     # QBA.
@@ -97,9 +105,6 @@ STATE = record(
     # Handles: the first of a chain of released ones, and the highest that has been in use.
     free="u4",
     issued="u4",
-    # The tournament. Its width is 0 unless the rule ranks.
-    lane_width="i4",
-    lane_used=("i4", 2),
     # Moving means over recent arrivals, in an observed queue.
     log_prompt="f8",
     class_log_prompt=("f8", 2),
@@ -117,8 +122,10 @@ ENTRY = record(
     predicted_class="u1",
     stage="u1",
     has_output="?",
+    tier="u1",  # its place, while it waits
     leaf="u4",
     cached_tokens="i4",  # as the server last reported: on arrival, or for a candidate
+    priority="i8",
     rank_key="f8",
     predicted_tokens="f8",
     cues="u8",  # for the predictor
@@ -133,13 +140,14 @@ class Queue(NamedTuple):
 
     state: Record
     entries: Array  # by handle
-    matches: Array
+    matches: Array  # by tier and node
     nodes: Array
     recent_arrivals: Array  # a ring; empty unless the queue is observed
     recent_waits: Array  # a ring; empty unless the aging is by RECENT_WAITS
     advisers: Array
     recent_sizes: Array  # a ring; empty unless it labels requests itself
     weights: Array  # empty unless it learns lengths
+    tiers: Array
 
 
 def allocate(
@@ -165,13 +173,14 @@ def allocate(
     return Queue(
         states,
         unset((capacity + 1, rows), ENTRY),
-        np.zeros((rows, 4 << (capacity - 1).bit_length() if ranks else 0), MATCH),
+        np.zeros((rows, max(terms.tiers, 1), 4 << (capacity - 1).bit_length() if ranks else 0), MATCH),
         unset((nodes, rows), sample.NODE),
         np.zeros((rows, SLOW_ARRIVALS if observed else 0)),
         np.zeros((rows, aging.window)),
         np.zeros((MAX_ADVISERS if observed and ranks else 0, rows), ADVISER),
         np.zeros((rows, 0 if np.isnan(terms.long_share) else RANKED_AMONG), np.float32),
         np.zeros((rows, WEIGHTS * terms.learns_lengths), WEIGHT),
+        np.zeros((rows, terms.tiers), TIER),
     )
 
 
@@ -182,9 +191,9 @@ def queue_in(queues: Queue, row: int) -> Queue:
 
 @spliced
 def queue_row(queues: Queue, row: int) -> Queue:
-    states, entries, matches, nodes, arrivals, waits, advisers, sizes, weights = queues
+    states, entries, matches, nodes, arrivals, waits, advisers, sizes, weights, tiers = queues
     own = states[row], entries[:, row], matches[row], nodes[:, row], arrivals[row], waits[row]
-    return Queue(*own, advisers[:, row], sizes[row], weights[row])
+    return Queue(*own, advisers[:, row], sizes[row], weights[row], tiers[row])
 
 
 @inlined

@@ -29,13 +29,21 @@ def enter(queue: Queue, handle: int) -> None:
 @inlined
 def withdraw(queue: Queue, handle: int) -> None:
     leaf = queue.entries[handle].leaf
-    queue.matches[leaf].winner = NOBODY
+    queue.matches[queue.state.tier, leaf].winner = NOBODY
+    _replay_above(queue, leaf)
+
+
+@inlined
+def reenter(queue: Queue, handle: int) -> None:
+    """For one that has been withdrawn since the last arrival."""
+    leaf = queue.entries[handle].leaf
+    queue.matches[queue.state.tier, leaf].winner = handle
     _replay_above(queue, leaf)
 
 
 @rarely_called
 def redraw(queue: Queue) -> None:
-    state, matches = queue.state, queue.matches
+    state, matches = queue.state, queue.matches[queue.state.tier]
     width = _NARROWEST
     while width < 2 * max(state.waiting[SHORT], state.waiting[LONG]):
         width *= 2
@@ -53,7 +61,7 @@ def redraw(queue: Queue) -> None:
 
 @inlined
 def best_ranked(queue: Queue) -> int:
-    matches, now = queue.matches, queue.state.now
+    matches, now = queue.matches[queue.state.tier], queue.state.now
     node = _ROOT
     while matches[_ROOT].expiry < now:
         if matches[2 * node].expiry < now:
@@ -69,7 +77,7 @@ def best_ranked(queue: Queue) -> int:
 @inlined
 def lowest_key(queue: Queue, predicted_class: int) -> float:
     """In a class that has waiting requests, under a rule that serves the lowest key."""
-    return queue.entries[queue.matches[_FIRST_LANE + predicted_class].winner].rank_key
+    return queue.entries[queue.matches[queue.state.tier, _FIRST_LANE + predicted_class].winner].rank_key
 
 
 @inlined
@@ -81,12 +89,12 @@ def next_below(queue: Queue, after: int, key: float) -> int:
     node += 1
     while node < 2 * queue.state.lane_width:
         node = 2 * node if _holds_below(queue, 2 * node, key) else 2 * node + 1
-    return queue.matches[node].winner
+    return queue.matches[queue.state.tier, node].winner
 
 
 @inlined
 def _holds_below(queue: Queue, node: int, key: float) -> bool:
-    winner = queue.matches[node].winner
+    winner = queue.matches[queue.state.tier, node].winner
     return winner != NOBODY and queue.entries[winner].rank_key < key
 
 
@@ -97,14 +105,14 @@ def _take_leaf(queue: Queue, handle: int) -> None:
     entry.rank_key = rank_key(state, entry)
     entry.leaf = (_FIRST_LANE + kind) * state.lane_width + state.lane_used[kind]
     state.lane_used[kind] += 1
-    queue.matches[entry.leaf].winner = handle
+    queue.matches[queue.state.tier, entry.leaf].winner = handle
 
 
 @rarely_called
 def _replay_above(queue: Queue, node: int) -> None:
     while node > _ROOT:
         node >>= 1
-        match = queue.matches[node]
+        match = queue.matches[queue.state.tier, node]
         winner, expiry = match.winner, match.expiry
         _replay(queue, node)
         if match.winner == winner and match.expiry == expiry:
@@ -113,7 +121,8 @@ def _replay_above(queue: Queue, node: int) -> None:
 
 @inlined
 def _replay(queue: Queue, node: int) -> None:
-    left, right, match = queue.matches[2 * node], queue.matches[2 * node + 1], queue.matches[node]
+    matches = queue.matches[queue.state.tier]
+    left, right, match = matches[2 * node], matches[2 * node + 1], matches[node]
     first, second, expiry = left.winner, right.winner, min(left.expiry, right.expiry)
     if first == NOBODY or second == NOBODY:
         match.winner, match.expiry = max(first, second), expiry

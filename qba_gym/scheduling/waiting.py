@@ -1,5 +1,7 @@
 """Requests that have not started: a linked list for each predicted class, oldest first."""
 
+import numpy as np
+
 from qba_gym._compile import Array, Record, inlined
 from qba_gym.scheduling.state import LONG, NOBODY, SHORT, Queue, count_waiting
 
@@ -25,6 +27,21 @@ def unlink(queue: Queue, handle: int) -> None:
     state.oldest[kind] = younger if older == NOBODY else oldest
     state.youngest[kind] = older if younger == NOBODY else youngest
     _tally(state, entry, -1)
+
+
+@inlined
+def relink(queue: Queue, handle: int) -> None:
+    """Put a request back in its place by age, which is quickest for the oldest."""
+    state, entry = queue.state, queue.entries[handle]
+    kind = entry.predicted_class
+    older, younger = np.uint32(NOBODY), state.oldest[kind]
+    while queue.entries[younger].id < entry.id:
+        older, younger = younger, queue.entries[younger].younger
+    entry.older, entry.younger = older, younger
+    queue.entries[older].younger = queue.entries[younger].older = handle
+    state.oldest[kind] = handle if older == NOBODY else state.oldest[kind]
+    state.youngest[kind] = handle if younger == NOBODY else state.youngest[kind]
+    _tally(state, entry, 1)
 
 
 @inlined

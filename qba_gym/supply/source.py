@@ -11,6 +11,7 @@ import numpy as np
 
 from qba_gym._checks import InputError
 from qba_gym.scenario import Engine, Scenario, resolve
+from qba_gym.scenario.combined import has_tiers
 from qba_gym.supply.saturation import saturation_of
 from qba_gym.workloads import synthetic
 from qba_gym.workloads.labels import label, long_cutoff
@@ -48,6 +49,8 @@ class Source:
                 "predictor.long_share ranks predicted lengths, and there are none; set predictor.learned, "
                 'log_error or long_by = "size", or move the true classes with workload.long_quantile'
             )
+        if self.windows and has_tiers(scenario):
+            self.windows.check_priorities()
         has_own = self.windows and self.windows.prefixes
         shares_one = workload.shared_prefix and scenario.engine.prefix_caching
         self.prefixes = has_own or (ONE_SHARED_PREFIX if shares_one else NO_PREFIXES)
@@ -79,7 +82,11 @@ class Source:
         columns, uniforms = self._columns(seed, rate)
         if workload.concurrency:  # the engine sets the later ones as clients become free
             columns["arrival"] = np.zeros(self.episode_length)
-        return self._with_prefixes(label(self.scenario, seed, columns, uniforms))
+        priority = columns.get("priority")
+        if priority is None and (shares := workload.priorities):
+            chances = np.array([*shares.values()]) / sum(shares.values())
+            priority = side_stream(seed, "priorities").choice([*shares], self.episode_length, p=chances)
+        return self._with_prefixes(label(self.scenario, seed, columns, uniforms)._replace(priority=priority))
 
     def saturation(self, seed: int) -> float:
         """The rate that FCFS can sustain on this seed's requests."""
@@ -196,6 +203,7 @@ class Source:
         if (
             self.windows is None
             or any(noise)
+            or (workload.priorities and "priority" not in self.windows.names)
             or self.scenario.engine.jitter
             or isinstance(workload.rate or workload.load, tuple)
         ):

@@ -22,6 +22,7 @@ from qba_gym.policies.actors import StockActor
 from qba_gym.policies.agent import Agent, Policy
 from qba_gym.policies.normalizer import Normalizer
 from qba_gym.scenario import SLO, Engine, Objective, Predictor, Scenario, Workload
+from qba_gym.scenario.combined import has_tiers
 from qba_gym.supply.source import Source
 
 _V1_ARGUMENTS: dict[type, tuple[str, ...]] = {
@@ -139,7 +140,7 @@ def _columns_in_use(source: Source) -> dict[str, np.ndarray] | None:
     return {
         name: column
         for name, column in source.windows.trace.columns.items()
-        if uses_all or name in _V1_COLUMNS
+        if (uses_all and (name != "priority" or has_tiers(source.scenario))) or name in _V1_COLUMNS
     }
 
 

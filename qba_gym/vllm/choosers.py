@@ -1,6 +1,7 @@
 """How each kind of policy names the next request of a live queue."""
 
 import math
+from collections import deque
 from collections.abc import Iterable
 from typing import Protocol
 
@@ -8,14 +9,15 @@ import numpy as np
 
 from qba_gym.baselines import Priority
 from qba_gym.baselines.base import Baseline, setting_of
-from qba_gym.baselines.priority import scores_of
+from qba_gym.baselines.priority import raw_scores_of
 from qba_gym.engine import steps
 from qba_gym.engine.view import CACHED, table_of
 from qba_gym.envs.kinds import Kind, Serving, kind_of
 from qba_gym.policies.agent import Agent
-from qba_gym.scenario.sections import labelling_of
+from qba_gym.scenario.sections import MAX_TIERS, labelling_of
+from qba_gym.scheduling.labels import UNKNOWN_RESPONSE
 from qba_gym.scheduling.online import OnlineQueue
-from qba_gym.scheduling.online_agent import Picker, RuleSetter
+from qba_gym.scheduling.online_agent import Blank, Picker, RuleSetter
 from qba_gym.scheduling.state import RECENT_WAITS, Aging, Setting, Terms
 from qba_gym.scheduling.status import Status
 from qba_gym.vllm.plan import Options, Plan
@@ -27,6 +29,7 @@ class Server(Protocol):
     """The meanings are those of `engine/server.py`."""
 
     caches: bool
+    is_by_priority: bool
 
     def status(self) -> Status: ...
     def admission_possible(self) -> bool: ...
@@ -40,7 +43,12 @@ class Chooser:
 
     def __init__(self, setting: Setting, options: Options, server: Server) -> None:
         times = options.max_wait or math.inf, options.ttft or math.inf, options.time_per_prompt_token
-        terms = Terms(*times, *labelling_of(options.predictor))
+        terms = Terms(
+            *times,
+            *labelling_of(options.predictor),
+            MAX_TIERS * server.is_by_priority,
+            options.tier_quota or math.inf,
+        )
         self.queue, self._server = (
             OnlineQueue(setting, Aging(RECENT_WAITS, options.aging_window), terms),
             server,
@@ -57,7 +65,14 @@ class Chooser:
         return self.queue.best_with_fit(self._server.status(), handle)
 
     def forget(self, handle: int) -> None:
-        """This request waits no longer."""
+        """This request has left those that wait, or is back among them."""
+
+    def pass_over(self, handle: int) -> None:
+        """This request has been set aside for the rest of the step."""
+        self.forget(handle)
+
+    def _blank_for(self, kind: Kind) -> Blank:
+        return Blank(self.queue, len(kind.observation_names), kind.tier_columns)
 
 
 class _SetsRule(Chooser):
@@ -68,9 +83,7 @@ class _SetsRule(Chooser):
         actions = kind.actions(1)
         assert isinstance(actions, steps.Settings)
         self._agent, self._sizes, self._hold, self._due = agent, kind.action_sizes, actions.hold, -1
-        self._setter = RuleSetter(
-            self.queue, actions.by_action, kind.is_scale_free, len(kind.observation_names)
-        )
+        self._setter = RuleSetter(self.queue, actions.by_action, kind.is_scale_free, self._blank_for(kind))
 
     def before_batch(self, now: float, started: int) -> None:
         if self._is_due(started):
@@ -88,8 +101,9 @@ class _Picks(Chooser):
     """A policy that is asked before each admission, unless `max_wait` or a full cache leaves no choice."""
 
     def choose(self, now: float) -> int | None:
-        if self.queue.overdue() is not None or not self._server.has_free_block():
-            return self.queue.peek()
+        first = self.queue.peek()
+        if first is None or self.queue.overdue() is not None or not self._server.has_free_block():
+            return first
         return self._pick(now)
 
     def _pick(self, now: float) -> int:
@@ -102,7 +116,7 @@ class _AgentPicks(_Picks):
         actions = kind.actions(1)
         assert isinstance(actions, steps.Picks)
         self._agent, self._holds, self.reads_cache = agent, actions.hold, kind.is_scale_free
-        self._picker = Picker(self.queue, actions.are_wide, kind.is_scale_free, len(kind.observation_names))
+        self._picker = Picker(self.queue, actions.are_wide, kind.is_scale_free, self._blank_for(kind))
         self._standing: int | None = None
         self._arrived_at_pick = 0
 
@@ -129,16 +143,48 @@ class _PriorityPicks(_Picks):
     def __init__(self, priority: Priority, options: Options, server: Server) -> None:
         super().__init__(setting_of(priority), options, server)
         self._priority, self.reads_cache = priority, True
+        self._ranked: deque[int] = deque()  # which stands while vLLM only passes over requests
+
+    def before_batch(self, now: float, started: int) -> None:
+        self._ranked.clear()
+
+    def forget(self, handle: int) -> None:
+        self._ranked.clear()
+
+    def pass_over(self, handle: int) -> None:
+        if not self._ranked or self._ranked.popleft() != handle:
+            self._ranked.clear()
 
     def _pick(self, now: float) -> int:
+        if not self._ranked:
+            self._ranked = deque(self._rank(now))
+        return self._ranked[0]
+
+    def _rank(self, now: float) -> list[int]:
         server = self._server
         handles = np.fromiter(server.waiting_handles(), np.intp)
+        if server.is_by_priority:
+            handles = handles[self.queue.entries["tier"][handles] == self.queue.state["tier"]]
         entries = self.queue.entries.take(handles)
         if server.caches:
             looked_up = [server.cached_tokens(handle) for handle in handles[:_LOOKED_UP].tolist()]
             entries["cached_tokens"][:_LOOKED_UP] = looked_up
         waiting = table_of(entries, entries["id"], now - entries["arrival"], CACHED if server.caches else {})
-        return int(handles[scores_of(self._priority, waiting, now).argmax()])
+        return handles[np.argsort(-self._scores(waiting, now), kind="stable")].tolist()  # NaN goes last
+
+    def _scores(self, waiting: np.recarray, now: float) -> np.ndarray:
+        try:
+            return raw_scores_of(self._priority, waiting, now).astype(float)
+        except SystemExit as error:
+            raise RuntimeError("the function called sys.exit") from error
+        except (ArithmeticError, ValueError):
+            is_unknown = np.isnan(waiting["predicted_tokens"])
+            if not is_unknown.any():
+                raise
+        # A request that lacks a prediction is no reason to give up on the function.
+        filled = waiting.copy()
+        filled["predicted_tokens"][is_unknown] = UNKNOWN_RESPONSE
+        return self._scores(filled, now)
 
 
 def chooser_for(plan: Plan, server: Server) -> Chooser:

@@ -4,14 +4,22 @@ A `request` is vLLM's. Those that vLLM keeps in its other queues have no handle,
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
+from qba_gym.baselines import FCFS
+from qba_gym.scenario.sections import MAX_PRIORITY
 from qba_gym.scheduling.status import Status
+from qba_gym.vllm.cache import Cache
 from qba_gym.vllm.choosers import chooser_for
 from qba_gym.vllm.clock import SteadyClock
+from qba_gym.vllm.features import is_by_priority
+from qba_gym.vllm.monitor import Monitor
+from qba_gym.vllm.passage import Passage
 from qba_gym.vllm.plan import Plan, log
 from qba_gym.vllm.predictions import Predictions
+from qba_gym.vllm.recording import Recording
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -28,8 +36,7 @@ def _event(method: Method) -> Method:
         try:
             return method(self, *arguments)
         except Exception:
-            self.has_failed = True
-            log.exception("qba-gym: the policy failed, so the server goes on as FCFS until it is restarted")
+            self.fail()
             return None
 
     return cast(Method, guarded)
@@ -37,118 +44,239 @@ def _event(method: Method) -> Method:
 
 class Follower:
     def __init__(self, plan: Plan, scheduler: Any, read_clock: Callable[[], float]) -> None:
-        self._scheduler, self._cache = scheduler, scheduler.kv_cache_manager
-        self._block_size = scheduler.block_size
-        self._usable_blocks = self._cache.block_pool.num_gpu_blocks - 1
-        self._watermark = getattr(self._cache, "watermark_blocks", 0)  # older versions have neither
+        self._scheduler, self.cache, self._options = scheduler, Cache(scheduler), plan.options
         self._running_limit = getattr(scheduler, "max_num_active_reqs", scheduler.max_num_running_reqs)
-        self.caches, self.has_failed = bool(self._cache.enable_caching), False
+        self.caches, self.has_failed = self.cache.shares_prefixes, False
+        self.is_by_priority = is_by_priority(scheduler)
 
-        self._clock, self._chooser = SteadyClock(read_clock), chooser_for(plan, self)
+        self._read_clock, self._clock = read_clock, SteadyClock(read_clock)
+        self._chooser = chooser_for(plan, self)
         self._queue = self._chooser.queue
         self.predictions = Predictions(plan, self._queue)
-        ends = getattr(scheduler.vllm_config.model_config.hf_config, "eos_token_id", None)
+        model = scheduler.vllm_config.model_config
+        ends = getattr(model.hf_config, "eos_token_id", None)
         self._turn_ends = ends if isinstance(ends, list) else [ends]
+        self._servers_limit = model.get_diff_sampling_param().get("max_tokens")
 
-        self._handles: dict[Any, int] = {}
-        self._waiting: dict[int, Any] = {}  # oldest first
+        self._passages: dict[Any, Passage] = {}
+        self._waiting: dict[int, Any] = {}  # by handle, oldest first
+        self._aside: set[int] = set()  # those of them that vLLM has passed over in this step
         self._prefill_left: dict[Any, int] = {}
         self.decoding: set[Any] = set()
         self._evicted: set[Any] = set()
+        self.awaiting_tokens: set[Any] = set()  # their first, if that is recorded
         self._misfit: Any = None  # the last request that did not fit, until room is made or shared
         self._started = 0
 
-        self._now: float | None = None  # while a batch is being formed
-        self._kv_at_opening = self.decodes = self._prefill_tokens = 0
+        # The batch that is being formed, or the last one.
+        self._now: float | None = None
+        self._kv_at_opening = 0
+        self.decodes: list[Any] = []
+        self._chunks: dict[Any, int] = {}
+        self._prompts_done: list[Any] = []  # which the queue hears of once no eviction can undo that
         self.status()  # fails now if vLLM has changed
 
-    def knows(self, request: Any) -> bool:
-        return not self.has_failed and request in self._handles
+        self._monitor = Monitor(plan.options.policy, scheduler.parallel_config.data_parallel_rank)
+        self.recording = self._recording_for(plan)
+
+    def _recording_for(self, plan: Plan) -> Recording | None:
+        scheduler, (policy, options) = self._scheduler, plan
+        server = {
+            "token_budget": scheduler.max_num_scheduled_tokens,
+            "max_running": self._running_limit,
+            "kv_capacity": (self.cache.usable_blocks + 1) * self.cache.block_size,
+            "block_size": self.cache.hash_block_size,
+            "async_scheduling": int(bool(scheduler.scheduler_config.async_scheduling)),
+            "long_prefill_tokens": scheduler.scheduler_config.long_prefill_token_threshold or 0,
+            "is_fcfs": int(policy == FCFS() and not self.is_by_priority),
+        }
+        if options.record is None:
+            return None
+        return Recording(options.record, options.record_megabytes, server, self._monitor.recording)
+
+    def fail(self) -> None:
+        self.has_failed = True
+        log.exception("qba-gym: the policy failed, so the server goes on as FCFS until it is restarted")
+        self._monitor.failed()
+        self._monitor.recording(False)
+        for requests in (self._passages, self._waiting, self.decoding, self.decodes, self.awaiting_tokens):
+            requests.clear()
+
+    def close(self) -> None:
+        if self.recording:
+            self.recording.close()
 
     @_event
     def arrive(self, request: Any) -> None:
         prompt, sampling = max(request.num_prompt_tokens, 1), request.sampling_params
         ids = request.prompt_token_ids  # a prompt of embeddings has none
-        # vLLM fills in a missing max_tokens with all that is left of the context.
-        has_limit = prompt + request.max_tokens < self._scheduler.max_model_len
-        is_long, length, cues = self.predictions.predict(
-            *(prompt, sampling and sampling.extra_args, request.max_tokens if has_limit else None),
-            *(() if ids is None else ids, [getattr(sampling, "eos_token_id", None), *self._turn_ends]),
+        # vLLM fills in a missing max_tokens from the model's defaults, or with all that is left of the
+        # context.
+        has_limit = (
+            prompt + request.max_tokens < self._scheduler.max_model_len
+            and request.max_tokens != self._servers_limit
         )
-        cached = self._look_up(request) if self._chooser.reads_cache and self.caches else 0
-        arrival = self._clock.arrival(request.arrival_time)
-        handle = self._queue.arrive(arrival, prompt, is_long, length, cached, cues)
-        self._handles[request], self._waiting[handle] = handle, request
+        prediction = self.predictions.predict(
+            prompt,
+            sampling and sampling.extra_args,
+            request.max_tokens if has_limit else None,
+            () if ids is None else ids,
+            [getattr(sampling, "eos_token_id", None), *self._turn_ends],
+        )
+        cached = self.cache.cached_tokens(request) if self._chooser.reads_cache and self.caches else 0
+        arrival, priority = self._clock.arrival(request.arrival_time), _priority_of(request)
+        handle = self._queue.arrive(
+            arrival, prompt, prediction.is_long, prediction.tokens, cached, prediction.cues, priority
+        )
+        self._passages[request], self._waiting[handle] = (
+            Passage(handle, prediction, priority, arrival),
+            request,
+        )
+        self._monitor.arrived(self._passages[request])
 
-    @_event
     def open_batch(self) -> None:
         now = self._clock.now()
+        self._monitor.tick(now, self.has_failed)
+        self._open_batch(now)
+
+    @_event
+    def _open_batch(self, now: float) -> None:
         self._chooser.before_batch(now, self._started)
-        self._now, self._kv_at_opening = now, self._kv_used()
-        self.decodes = self._prefill_tokens = 0
+        self._now, self._kv_at_opening = now, self.cache.used_tokens()
+        self.decodes.clear()
+        self._chunks.clear()
         self._queue.begin_batch(now)
 
     def close_batch(self) -> None:
         self._now = None
+        if self._prompts_done:
+            self._tell_prompts_done()
 
     @_event
     def choose(self) -> Any:
-        handle = None if self._now is None else self._chooser.choose(self._now)
+        if self._now is None:
+            return None
+        self._tell_prompts_done()
+        handle = self._chooser.choose(self._now)
         return None if handle is None else self._waiting[handle]
 
     @_event
-    def start(self, request: Any) -> None:
-        """Its turn has come. It keeps that turn if vLLM puts it aside for a while."""
-        if (handle := self._stop_waiting(request)) is not None:
-            self._queue.start(handle)
-            self._started += 1
+    def upcoming(self, count: int) -> list[Any]:
+        """The first so many, as the policy ranks them now."""
+        now, listed = self._now or self._clock.now(), list[Any]()
+        while len(listed) < count and (handle := self._chooser.choose(now)) is not None:
+            listed.append(self._waiting[handle])
+            self.set_aside(listed[-1])
+        for request in reversed(listed):
+            self.bring_back(request)
+        return listed
+
+    @_event
+    def goes_before_the_waiting(self, evicted: Any) -> bool:
+        return _priority_of(evicted) <= self._queue.priority_in_turn()
+
+    @_event
+    def set_aside(self, request: Any) -> None:
+        if (passage := self._passages.get(request)) and passage.start is None:
+            self._aside.add(passage.handle)
+            self._queue.set_aside(passage.handle)
+            self._chooser.pass_over(passage.handle)
+
+    @_event
+    def bring_back(self, request: Any) -> bool:
+        """Returns whether it had been set aside."""
+        passage = self._passages.get(request)
+        if not (passage and passage.handle in self._aside):
+            return False
+        self._aside.remove(passage.handle)
+        self._queue.bring_back(passage.handle)
+        self._chooser.forget(passage.handle)
+        return True
 
     @_event
     def prefills(self, request: Any, tokens: int, hits: int) -> None:
         """The open batch computes `tokens` of a prompt, after `hits` that it has just found cached."""
-        self.start(request)
+        if (passage := self._passages.get(request)) and passage.start is None:
+            self._start(request, passage, hits)
         if tokens == 0:  # it only loads KV from elsewhere
             return
         self._evicted.discard(request)
-        self._prefill_tokens, self._misfit = self._prefill_tokens + tokens, None
+        self._chunks[request], self._misfit = tokens, None
         self._prefill_left[request] = request.num_tokens - request.num_computed_tokens - hits - tokens
         if self._prefill_left[request] <= 0:
             del self._prefill_left[request]
             self.decoding.add(request)
-            if request in self._handles:
-                self._queue.prompt_done(self._handles[request])
+            self._prompts_done += [request] * bool(passage)
 
     @_event
     def refused(self, request: Any) -> None:
         self._misfit = request
 
     @_event
-    def put_back(self, request: Any) -> None:
-        """An eviction, if it was running."""
-        if self._stop_running(request):
-            self._evicted.add(request)
-            if request in self._handles:
-                self._queue.evict(self._handles[request])
+    def evict(self, request: Any) -> None:
+        """Under priorities, the victim may have its place in the open batch already."""
+        if not self._stop_running(request):
+            return
+        self._evicted.add(request)
+        if self._now is not None:
+            self._chunks.pop(request, None)
+            for listed in (self.decodes, self._prompts_done):
+                listed[:] = [each for each in listed if each is not request]
+        if passage := self._passages.get(request):
+            self._queue.evict(passage.handle)
+
+    @_event
+    def note_first_tokens(self) -> None:
+        for request in [each for each in self.awaiting_tokens if each.num_output_tokens]:
+            self.awaiting_tokens.remove(request)
+            self._passages[request].first_token = self._read_clock()
 
     @_event
     def leave(self, request: Any) -> None:
         """It has finished or been aborted, at any stage."""
         self._stop_running(request)
         self._evicted.discard(request)
-        has_started = self._stop_waiting(request) is None
-        if (handle := self._handles.pop(request, None)) is None:
+        self.awaiting_tokens.discard(request)
+        if (passage := self._passages.pop(request, None)) is None:
             return
-        if has_started and request.status.name in (_STOPPED, _CAPPED):
-            self._queue.finish(handle, request.num_output_tokens, request.status.name == _CAPPED)
+        status, tokens = request.status.name, request.num_output_tokens
+        if passage.start is None:
+            self._stop_waiting(passage)
+            self._monitor.gave_up(passage)
+        if passage.start is not None and status in (_STOPPED, _CAPPED):
+            self._queue.finish(passage.handle, tokens, status == _CAPPED)
         else:
-            self._queue.abort(handle, request.num_output_tokens)
+            self._queue.abort(passage.handle, tokens)
+        if status == _STOPPED:
+            self._monitor.answered(passage, tokens)
+        if self.recording:
+            self.recording.add(request, passage, self._read_clock())
 
-    def _stop_waiting(self, request: Any) -> int | None:
-        handle = self._handles.get(request)
-        if handle is None or self._waiting.pop(handle, None) is None:
-            return None
-        self._chooser.forget(handle)
-        return handle
+    def _start(self, request: Any, passage: Passage, hits: int) -> None:
+        """A request has started once it has blocks."""
+        wait = max(self._queue.state["now"] - passage.queued, 0.0)
+        self._monitor.started(
+            passage,
+            wait,
+            reorderings=next(iter(self._waiting)) != passage.handle,
+            promotions=self._queue.start(passage.handle),
+            guard_hits=wait >= (self._options.max_wait or math.inf),
+        )
+        self._stop_waiting(passage)
+        passage.start, passage.cached_tokens = self._read_clock(), hits
+        self._started += 1
+        if self.recording:
+            self.awaiting_tokens.add(request)
+
+    @_event
+    def _tell_prompts_done(self) -> None:
+        for request in self._prompts_done:
+            self._queue.prompt_done(self._passages[request].handle)
+        self._prompts_done.clear()
+
+    def _stop_waiting(self, passage: Passage) -> None:
+        del self._waiting[passage.handle]
+        self._chooser.forget(passage.handle)
 
     def _stop_running(self, request: Any) -> bool:
         if request not in self.decoding and request not in self._prefill_left:
@@ -159,16 +287,16 @@ class Follower:
         return True
 
     def status(self) -> Status:
-        kv_used, size = self._kv_used(), self._block_size
+        cache, kv_used = self.cache, self.cache.used_tokens()
         return Status(
             kv_used=kv_used if self._now is None else self._kv_at_opening,
-            kv_capacity=self._usable_blocks * size,
-            kv_safe=float(max(self._usable_blocks - self._watermark, 1) * size),
+            kv_capacity=cache.usable_blocks * cache.block_size,
+            kv_safe=float(max(cache.usable_blocks - cache.watermark_blocks, 1) * cache.block_size),
             kv_planned=kv_used,
             token_budget=self._scheduler.max_num_scheduled_tokens,
-            decode_tokens=self.decodes,
-            prefill_tokens=self._prefill_tokens,
-            decoding=self.decodes,
+            decode_tokens=len(self.decodes),
+            prefill_tokens=sum(self._chunks.values()),
+            decoding=len(self.decodes),
             running=len(self._scheduler.running),
             running_limit=self._running_limit,
             evicted=len(self._evicted),
@@ -178,21 +306,23 @@ class Follower:
         )
 
     def admission_possible(self) -> bool:
-        is_under_limit = len(self._scheduler.running) < self._running_limit
-        return is_under_limit and self._misfit not in self._evicted and self.has_free_block()
+        may_pass = self.is_by_priority and not self._options.tier_quota
+        is_blocked = self._misfit in self._evicted and not may_pass
+        return len(self._scheduler.running) < self._running_limit and not is_blocked and self.has_free_block()
 
     def has_free_block(self) -> bool:
-        return self._cache.block_pool.get_num_free_blocks() > self._watermark * bool(self._scheduler.running)
+        return self.cache.free_blocks() > self.cache.watermark_blocks * bool(self._scheduler.running)
 
     def cached_tokens(self, handle: int) -> int:
-        return self._look_up(self._waiting[handle])
+        return self.cache.cached_tokens(self._waiting[handle])
 
     def waiting_handles(self) -> Iterable[int]:
-        return self._waiting
+        return (
+            (handle for handle in self._waiting if handle not in self._aside)
+            if self._aside
+            else self._waiting
+        )
 
-    def _look_up(self, request: Any) -> int:
-        """Unlike the manager's own look-up, this leaves no trace in the server's statistics."""
-        return self._cache.coordinator.find_longest_cache_hit(request.block_hashes, request.num_tokens - 1)[1]
 
-    def _kv_used(self) -> int:
-        return (self._usable_blocks - self._cache.block_pool.get_num_free_blocks()) * self._block_size
+def _priority_of(request: Any) -> int:
+    return max(-MAX_PRIORITY, min(int(request.priority), MAX_PRIORITY))

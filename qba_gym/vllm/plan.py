@@ -1,5 +1,7 @@
 """The plug-in's settings, and the policy that they name."""
 
+import contextlib
+import inspect
 import logging
 import pkgutil
 import re
@@ -21,8 +23,6 @@ log = logging.getLogger("vllm.qba_gym")  # under vLLM's own, so that the server'
 SECTION = "qba_gym"
 AGING_WINDOW, MAX_WAIT, LONG_TOKENS = 5000, 60.0, 400.0
 _EXAMPLE = """--additional-config '{"qba_gym": {"policy": "qba", "long_by": "size"}}'"""
-# Under these a request that waits long enough goes first, whatever other clients claim.
-_NEVER_STARVE = (FCFS, QBA, HRRN)
 
 
 class Options(Settings):
@@ -37,6 +37,9 @@ class Options(Settings):
     ttft: OrNone[Positive] = None
     time_per_prompt_token: NonNegative = 0.0
     aging_window: Annotated[Count, Field(le=1_000_000)] = AGING_WINDOW
+    tier_quota: OrNone[Count] = None
+    record: OrNone[str] = None
+    record_megabytes: Positive = 1000.0
 
     @property
     def predictor(self) -> Predictor:
@@ -64,7 +67,9 @@ def plan_from(additional_config: Any) -> Plan:
 
 
 def default_max_wait(policy: Policy) -> float | None:
-    return None if isinstance(policy, _NEVER_STARVE) else MAX_WAIT
+    """None where a request that waits long enough goes first in any case, whatever other clients claim."""
+    is_mild = isinstance(policy, HRRN) and policy.exponent <= 1 <= policy.long_weight
+    return None if is_mild or isinstance(policy, FCFS | QBA) else MAX_WAIT
 
 
 def policy_named(text: str) -> Policy:
@@ -82,11 +87,20 @@ def policy_named(text: str) -> Policy:
 def _imported(text: str) -> Baseline:
     try:
         found = pkgutil.resolve_name(text)
-    except (AttributeError, ImportError, ValueError) as error:
+    except (AttributeError, ImportError, SystemExit, ValueError) as error:
         raise InputError(f"cannot import {text} ({error}); put its folder on PYTHONPATH") from None
     if isinstance(found, type):
         raise InputError(f"{text} is a class; name a function of (waiting, now), or a baseline such as hrrn")
-    return found if isinstance(found, Baseline) else Priority(found)
+    policy = found if isinstance(found, Baseline) else Priority(found)
+    try:
+        if isinstance(policy, Priority):
+            with contextlib.suppress(ValueError):  # a built-in may have no signature
+                inspect.signature(policy.fn).bind("waiting", "now")
+    except TypeError as error:
+        raise InputError(
+            f"{text} cannot be called as fn(waiting, now) ({error}); give it those two arguments"
+        ) from None
+    return policy
 
 
 def _saved_with(name: str) -> dict[str, Any]:

@@ -31,6 +31,7 @@ class Prediction(NamedTuple):
     is_long: bool
     tokens: float  # or NaN
     cues: int
+    source: str
 
 
 class Predictions:
@@ -71,7 +72,7 @@ class Predictions:
             looks_long = queue.classify(prompt, filled if self._options.long_by == "size" else length)
         else:
             looks_long = length > self._options.long_tokens
-        return Prediction(bool(looks_long if is_long is None else is_long), filled, cues)
+        return Prediction(bool(looks_long if is_long is None else is_long), filled, cues, source)
 
     def _read(self, hints: Any) -> tuple[Any, Any]:
         hints = hints if isinstance(hints, Mapping) else {}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from qba_gym._checks import InputError, MissingExtraError
-from qba_gym.vllm.follower import Follower
+from qba_gym.vllm import features
 from qba_gym.vllm.plan import log, plan_from
 
 _REMEDY = "install vLLM 0.35, against which qba-gym is tested, or leave out --scheduler-cls"
@@ -14,7 +14,9 @@ _REMEDY = "install vLLM 0.35, against which qba-gym is tested, or leave out --sc
 try:
     from vllm.v1.core.sched.async_scheduler import AsyncScheduler
     from vllm.v1.core.sched.request_queue import RequestQueue
+    from vllm.v1.core.sched.scheduler import Scheduler as SyncScheduler
 
+    from qba_gym.vllm.follower import Follower
     from qba_gym.vllm.waiting import Waiting
 except ImportError as error:
     raise MissingExtraError(f"qba_gym.vllm.Scheduler cannot import vLLM ({error}); {_REMEDY}") from error
@@ -24,6 +26,8 @@ _RELIED_ON = {
     "schedule": (),
     "_free_request": ("request",),
     "kv_cache_manager.allocate_slots": ("request", "num_new_tokens", "num_new_computed_tokens"),
+    "update_from_output": (),
+    "kv_cache_manager.block_pool.get_cached_block": ("block_hash", "kv_cache_group_ids"),
     "kv_cache_manager.coordinator.find_longest_cache_hit": ("block_hashes", "max_cache_hit_length"),
 }
 
@@ -31,7 +35,7 @@ _RELIED_ON = {
 class Scheduler(AsyncScheduler):
     """Admits waiting requests in the order of the policy in `--additional-config`, and changes nothing else.
 
-    It is right with async scheduling off too. `clock` returns the time on the scale of vLLM's arrival times.
+    `clock` returns the time on the scale of vLLM's arrival times.
     """
 
     clock: Callable[[], float] = staticmethod(time.time)
@@ -39,11 +43,14 @@ class Scheduler(AsyncScheduler):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         plan = plan_from(self.vllm_config.additional_config)
-        _refuse_other_orders(self)
+        features.refuse_conflicts(self, plan)
+        if not self.scheduler_config.async_scheduling:
+            _undo_async(self)
         try:
             _check_interface(self)
             self._follower = Follower(plan, self, self._read_clock)
-            self._policy_queue = Waiting(self._follower)
+            self._policy_queue = Waiting(self._follower, plan, features.is_by_priority(self))
+            features.warn_of_limits(self, plan, self._follower.cache.is_plain)
         except (AttributeError, TypeError) as error:
             raise InputError(f"this vLLM's scheduler has changed ({error}); {_REMEDY}") from error
         self.waiting: Any = _tallied(self._policy_queue, self)
@@ -61,22 +68,37 @@ class Scheduler(AsyncScheduler):
         self._follower.leave(request)
         return super()._free_request(request, *arguments, **keywords)
 
+    def update_from_output(self, *arguments: Any, **keywords: Any) -> Any:
+        outputs = super().update_from_output(*arguments, **keywords)
+        if self._follower.awaiting_tokens:
+            self._follower.note_first_tokens()
+        return outputs
+
+    def _handle_stopped_request(self, request: Any) -> bool:
+        if request.resumable:  # each turn of a streaming session is a request of its own
+            self._follower.leave(request)
+        return bool(super()._handle_stopped_request(request))
+
+    def shutdown(self) -> None:
+        self._follower.close()
+        super().shutdown()
+
     def _read_clock(self) -> float:
         """Read off the class, a plain function that replaced `clock` is not bound to the scheduler."""
         return (vars(self).get("clock") or type(self).clock)()
+
+
+def _undo_async(scheduler: Any) -> None:
+    """vLLM takes one class for both modes, and its async steps break speculative decoding in the other."""
+    for name in vars(AsyncScheduler):
+        if not name.startswith("__") and inspect.isfunction(plain := getattr(SyncScheduler, name, None)):
+            setattr(scheduler, name, plain.__get__(scheduler))
 
 
 def _tallied(queue: Waiting, scheduler: Any) -> Any:
     """Wrapped as vLLM's own queue is, if the server keeps statistics of waiting work."""
     tally = getattr(scheduler, "queued_workload_tally", None)
     return queue if tally is None else type(scheduler.waiting)(queue, tally)
-
-
-def _refuse_other_orders(scheduler: Any) -> None:
-    if scheduler.scheduler_config.policy != "fcfs":
-        raise InputError("--scheduling-policy and --scheduler-cls both set the order; remove one")
-    if getattr(scheduler, "cache_aware_window", 0):
-        raise InputError("--cache-aware-admission-window and --scheduler-cls both set the order; remove one")
 
 
 def _check_interface(scheduler: Any) -> None:
@@ -92,12 +114,13 @@ def _check_interface(scheduler: Any) -> None:
 
 def _report_allocations(manager: Any, follower: Follower) -> None:
     """vLLM keeps the batch that it is forming to itself, but asks for the blocks of each chunk in it."""
-    allocate, decoding = manager.allocate_slots, follower.decoding
+    allocate, decoding, decodes = manager.allocate_slots, follower.decoding, follower.decodes
 
     def allocate_slots(request: Any, num_new_tokens: int, *others: Any, **keywords: Any) -> Any:
         blocks = allocate(request, num_new_tokens, *others, **keywords)
         if request in decoding:  # nearly every call, so it is kept short
-            follower.decodes += blocks is not None
+            if blocks is not None:
+                decodes.append(request)
         elif blocks is None:
             follower.refused(request)
         else:

@@ -1,5 +1,7 @@
 """vLLM's waiting queue, in the policy's order."""
 
+import bisect
+import heapq
 import itertools
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
@@ -7,49 +9,63 @@ from typing import Any
 
 from vllm.v1.core.sched.request_queue import RequestQueue
 
+from qba_gym.baselines import FCFS
 from qba_gym.vllm.follower import Follower
+from qba_gym.vllm.plan import Plan
 
 
 class Waiting(RequestQueue):
     """It holds the requests itself, so without a choice from the policy it is vLLM's own FCFS queue."""
 
-    def __init__(self, follower: Follower) -> None:
-        self._follower = follower
-        self._ahead: deque[Any] = deque()  # evicted, or put aside after their turn came
+    def __init__(self, follower: Follower, plan: Plan, is_by_priority: bool) -> None:
+        self._follower, self._is_by_priority, self._is_fcfs = follower, is_by_priority, plan.policy == FCFS()
+        self._resumes_first = not is_by_priority or bool(plan.options.tier_quota)
+        self._started: deque[Any] = deque()  # and then evicted
         self._new: OrderedDict[Any, None] = OrderedDict()
-        self._chosen: Any = None
+        self._next: Any = None  # what vLLM has been shown, which it then takes
 
     def choose_again(self) -> None:
-        self._chosen = None
+        self._next = None
 
     def add_request(self, request: Any) -> None:
-        if self._follower.knows(request):  # it has had its turn, as a streaming session has
-            self._ahead.append(request)
-        else:
-            self._new[request] = None
-            self._follower.arrive(request)
+        self._new[request], self._next = None, None
+        self._follower.arrive(request)
 
     def peek_request(self) -> Any:
-        if self._ahead:
-            return self._ahead[0]
-        if not self._new:
-            raise IndexError("peek from an empty queue")
-        if self._chosen not in self._new:
-            chosen = self._follower.choose()
-            self._chosen = chosen if chosen in self._new else next(iter(self._new))
-        return self._chosen
+        if self._next is None:
+            self._next = self._choose()
+        return self._next
 
     def pop_request(self) -> Any:
-        if self._ahead:
-            return self._ahead.popleft()
-        request = self.peek_request()
-        del self._new[request]
-        self._follower.start(request)
+        """If it has not been given blocks, vLLM only passes over it, and puts it back after this step."""
+        request, self._next = self.peek_request(), None
+        if request in self._new:
+            del self._new[request]
+            self._follower.set_aside(request)
+        else:
+            self._started.popleft()
         return request
 
     def prepend_request(self, request: Any) -> None:
-        self._ahead.appendleft(request)
-        self._follower.put_back(request)
+        self._next = None
+        if self._follower.bring_back(request):
+            self._new[request] = None
+            self._new.move_to_end(request, last=False)
+            return
+        self._follower.evict(request)
+        self._started.insert(bisect.bisect(self._started, request) if self._is_by_priority else 0, request)
+
+    def _choose(self) -> Any:
+        if not self:
+            raise IndexError("peek from an empty queue")
+        if self._started and (self._resumes_first or not self._new):
+            return self._started[0]
+        if self._started and not self._is_fcfs and self._follower.goes_before_the_waiting(self._started[0]):
+            return self._started[0]
+        chosen = self._follower.choose()
+        if chosen not in self._new:
+            chosen = min(self._new) if self._is_by_priority else next(iter(self._new))
+        return min(self._started[0], chosen) if self._started else chosen
 
     def prepend_requests(self, requests: Iterable[Any]) -> None:
         for request in list(requests):
@@ -60,15 +76,28 @@ class Waiting(RequestQueue):
 
     def remove_requests(self, requests: Iterable[Any]) -> None:
         removed = set(requests)
-        self._ahead = deque(request for request in self._ahead if request not in removed)
+        self._started, self._next = deque(each for each in self._started if each not in removed), None
         for request in removed:
             self._new.pop(request, None)
 
     def __bool__(self) -> bool:
-        return bool(self._ahead or self._new)
+        return bool(self._started or self._new)
 
     def __len__(self) -> int:
-        return len(self._ahead) + len(self._new)
+        return len(self._started) + len(self._new)
 
     def __iter__(self) -> Iterator[Any]:
-        return itertools.chain(self._ahead, self._new)
+        """In the order in which they would start now, worked out only as far as it is read."""
+        if self._resumes_first:
+            return itertools.chain(self._started, self._in_order())
+        return heapq.merge(self._started, self._in_order(), key=lambda request: request.priority)
+
+    def _in_order(self) -> Iterator[Any]:
+        shown: dict[Any, None] = {}
+        while len(shown) < len(self._new):
+            upcoming = self._follower.upcoming(4 * len(shown) + 4) or ()
+            more = [each for each in upcoming if each not in shown] or [
+                each for each in self._new if each not in shown
+            ]
+            shown |= dict.fromkeys(more)
+            yield from more

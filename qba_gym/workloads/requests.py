@@ -30,6 +30,7 @@ class Requests(NamedTuple):
     prefix_tokens: np.ndarray | None = None
     # Errors in a class that the scheduler works out itself: bit 0 flips a short one, and bit 1 a long one.
     flips: np.ndarray | None = None
+    priority: np.ndarray | None = None
     prefixes: Prefixes = NO_PREFIXES
 
 

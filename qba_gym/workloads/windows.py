@@ -11,6 +11,7 @@ import numpy as np
 
 from qba_gym._checks import InputError
 from qba_gym.scenario import MAX_REQUESTS, Engine, Workload
+from qba_gym.scenario.sections import MAX_TIERS
 from qba_gym.workloads.labels import are_labels
 from qba_gym.workloads.prefixes import MAX_HASH_IDS, Prefixes, named_runs
 from qba_gym.workloads.requests import MAX_TOKENS, REPORTING_SEEDS, TRAINING_SEEDS
@@ -136,6 +137,22 @@ class Windows:
             return None
         offsets = self._first_prefix[self.first_row(seed) :][: self.episode_length + 1]
         return offsets[:-1], np.diff(offsets)
+
+    def check_priorities(self) -> None:
+        trace = self.trace
+        if trace.bad_priority:
+            raise InputError(
+                f"{trace.name}: {trace.bad_priority}; write each priority as a number, the lowest for the "
+                "first"
+            )
+        if "priority" in trace.columns and (count := len(np.unique(trace.columns["priority"]))) > MAX_TIERS:
+            raise InputError(
+                f"{trace.name} has {count:,} priorities, and the limit is {MAX_TIERS}; group them into fewer"
+            )
+        if "priority" in trace.columns and self._workload.priorities:
+            warnings.warn(
+                f"{trace.name}: its own priority column is used, not workload.priorities", stacklevel=4
+            )
 
     def check_window(self, engine: Engine, seed: int) -> None:
         self._check_rows(engine, self.first_row(seed), self._window(seed))

@@ -52,7 +52,7 @@ def first_policy(recipe: Recipe, kind: Kind, source: Source, reference: Baseline
         action = kind.controls.action_for({"rule": "QBA", **settings_of(rule)})
         return FirstPolicy(partial(_favour, np.cumsum([0, *kind.action_sizes[:-1]]) + action))
     assert isinstance(rule, Startable)
-    steps = _steps(rule, source) if recipe.env.get("observation") == "scale_free" else []
+    steps = _steps(rule, source) if recipe.env.get("observation", "bounded") != "bounded" else []
     steps = steps[: min(recipe.ppo.actor_layers)]
     # A unit that is never saturated and weighs this much would turn the gradient's noise into large moves.
     fixed_units = [unit for unit, step in enumerate(steps) if step.later_gain == 1]

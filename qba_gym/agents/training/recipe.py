@@ -85,7 +85,7 @@ class Recipe(Settings):
                     f"start_from{'_reference' * self.start_from_reference} needs QBAAdmission-v0 and an hrrn "
                     "reference, or least-work, deadline or best; or an env that sets k, and qba"
                 )
-            if isinstance(rule, Deadline) and self.env.get("observation") != "scale_free":
+            if isinstance(rule, Deadline) and self.env.get("observation", "bounded") == "bounded":
                 raise InputError(f'starting from {self._first_rule} needs env.observation = "scale_free"')
         if self.start_from_reference and self.start_from:
             raise InputError("start_from and start_from_reference both set the first policy; keep one")

@@ -3,6 +3,8 @@
 With async scheduling a batch is chosen while the one before it runs, so a step ends when that one does.
 """
 
+import numpy as np
+
 from qba_gym._compile import Record, inlined, rarely_called
 from qba_gym.engine import lifecycle, server
 from qba_gym.engine.state import NO_REQUEST, Sim
@@ -11,6 +13,7 @@ from qba_gym.engine.vllm_server import pool
 from qba_gym.engine.vllm_server.state import VllmServer
 from qba_gym.scheduling.state import count_waiting
 from qba_gym.scheduling.status import Status
+from qba_gym.scheduling.tiers import priority_in_turn
 
 
 @server.open_batch.register(VllmServer)
@@ -21,18 +24,17 @@ def open_batch(sim: Sim) -> bool:
     state.kv_at_opening = kv_used(sim.server)
     cap, evicted_before, position = _chunk_cap(sim), state.evicted, 0
     while position < state.running and _budget_left(sim.server) > 0:
-        entry = active[position]
-        position += 1
-        if entry.known + entry.in_flight == entry.total:  # its last token is on its way
-            continue
-        chunk = min(entry.known + entry.in_flight - entry.computed, cap, _budget_left(sim.server))
-        if entry.computed + chunk > entry.held * limits.block_size:
-            more = pool.blocks_for(limits, entry.computed + chunk) - entry.held
-            while more > state.free_blocks and position <= state.running:
-                _evict_last(sim)
-            if position > state.running:  # it has evicted itself
-                break
-        _schedule(sim, entry, chunk)
+        entry, keeps_running = active[position], True
+        entry.chunk = 0
+        if entry.known + entry.in_flight < entry.total:  # or its last token is on its way
+            chunk = min(entry.known + entry.in_flight - entry.computed, cap, _budget_left(sim.server))
+            if entry.computed + chunk > entry.held * limits.block_size:
+                more = pool.blocks_for(limits, entry.computed + chunk) - entry.held
+                if more > state.free_blocks:
+                    position, keeps_running = _make_room(sim, position, more)
+            if keeps_running:
+                _schedule(sim, active[position], chunk)
+        position += keeps_running
 
     may_admit = state.evicted == evicted_before
     lifecycle.begin_batch(sim, may_admit)
@@ -49,7 +51,12 @@ def has_room(sim: Sim) -> bool:
 @server.next_interrupted.register(VllmServer)
 def next_interrupted(sim: Sim) -> int:
     state = sim.server.state
-    return sim.server.active[state.running].request if state.evicted else NO_REQUEST
+    if state.evicted == 0:
+        return NO_REQUEST
+    index = sim.server.active[state.running].request
+    if sim.server.limits.resumes_first or count_waiting(sim.queue.state) == 0:
+        return index
+    return index if sim.requests[index].priority <= priority_in_turn(sim.queue) else NO_REQUEST
 
 
 @server.might_admit.register(VllmServer)
@@ -64,7 +71,7 @@ def admit(sim: Sim, index: int) -> bool:
     state, request = sim.server.state, sim.requests[index]
     if is_known_misfit(sim.server, index):
         return False
-    entry, is_new = sim.server.active[state.running], state.evicted == 0
+    entry, is_new = sim.server.active[state.running], np.isnan(request.start)
     known = request.prompt if is_new else entry.known
     hits, hits_in_use = pool.find_hits(sim, index, known)
     needs = pool.blocks_for(sim.server.limits, known) - hits_in_use
@@ -74,6 +81,8 @@ def admit(sim: Sim, index: int) -> bool:
 
     cap = _chunk_cap(sim)
     if is_new:
+        if state.evicted:
+            _move(sim.server, state.running + state.evicted, state.running)
         entry.request, entry.prompt, entry.total = index, request.prompt, request.prompt + request.response
         entry.known, entry.emits, entry.in_flight = known, False, False
         request.cached_tokens = hits * sim.server.limits.block_size
@@ -194,7 +203,10 @@ def _budget_left(vllm: VllmServer) -> int:
 def _chunk_cap(sim: Sim) -> int:
     """The long-prefill cap is waived for a lone request."""
     limits, state = sim.server.limits, sim.server.state
-    is_alone = state.running + state.evicted + count_waiting(sim.queue.state) == 1
+    is_alone = (
+        state.running + state.evicted + count_waiting(sim.queue.state) + sim.queue.state.waiting_elsewhere
+        == 1
+    )
     return limits.token_budget if is_alone else limits.chunk_limit
 
 
@@ -206,7 +218,7 @@ def _schedule(sim: Sim, entry: Record, chunk: int) -> None:
     else:
         state.context += entry.computed
         state.pairs += pairs_in(chunk, entry.computed)
-    entry.computed += chunk
+    entry.computed, entry.chunk = entry.computed + chunk, chunk
     if entry.computed > entry.held * limits.block_size:
         pool.grow(sim.server, entry, pool.blocks_for(limits, entry.computed))
     pool.publish(sim, entry, min(entry.computed, entry.known))
@@ -227,13 +239,65 @@ def _note_if_prompt_done(sim: Sim, entry: Record) -> None:
 
 
 @rarely_called
-def _evict_last(sim: Sim) -> None:
-    state = sim.server.state
-    entry = sim.server.active[state.running - 1]
+def _make_room(sim: Sim, position: int, blocks: int) -> tuple[int, bool]:
+    """Evict until a running request can have these. Returns its new position, and whether it still runs."""
+    state, active = sim.server.state, sim.server.active
+    while blocks > state.free_blocks:
+        victim = state.running - 1
+        for other in range(state.running if sim.server.limits.is_by_priority else 0):
+            victim = other if _ranks_before(sim, active[victim], active[other]) else victim
+        if victim < position:
+            _unschedule(sim, active[victim])
+        _evict(sim, victim)
+        if victim == position:
+            return position, False
+        position -= victim < position
+    return position, True
+
+
+@inlined
+def _ranks_before(sim: Sim, one: Record, other: Record) -> bool:
+    """By priority, and then by arrival."""
+    own, others = sim.requests[one.request].priority, sim.requests[other.request].priority
+    return own < others or (own == others and one.request < other.request)
+
+
+@inlined
+def _unschedule(sim: Sim, entry: Record) -> None:
+    """The batch gets its tokens back. Blocks that it would have filled stay cached, as they do in vLLM."""
+    state, chunk, before = sim.server.state, entry.chunk, entry.computed - entry.chunk
+    if chunk:
+        decodes = chunk == 1 and before >= entry.prompt
+        state.context -= before + decodes
+        state.pairs -= 0 if decodes else pairs_in(chunk, before)
+        state.prefill_tokens -= chunk * entry.is_prefilling
+        state.decoding -= not entry.is_prefilling
+        entry.emits = False
+
+
+@inlined
+def _evict(sim: Sim, position: int) -> None:
+    """It becomes the first of the evicted, or takes its place among them by priority."""
+    state, active = sim.server.state, sim.server.active
+    entry = active[position]
     _stop_running(sim, entry)
     state.evicted += 1
     entry.evicted_at = sim.replica.clock
     lifecycle.evict(sim, entry.request)
+    to = state.running
+    for other in range(state.running + 1, state.running + state.evicted * sim.server.limits.is_by_priority):
+        to += _ranks_before(sim, active[other], entry)
+    _move(sim.server, position, to)
+
+
+@rarely_called
+def _move(vllm: VllmServer, position: int, to: int) -> None:
+    """Those in between make way. The array's last place is spare."""
+    active, step = vllm.active, 1 if to > position else -1
+    active[len(active) - 1] = active[position]
+    for between in range(position, to, step):
+        active[between] = active[between + step]
+    active[to] = active[len(active) - 1]
 
 
 @rarely_called

@@ -19,7 +19,11 @@ from qba_gym.scheduling.state import count_waiting
 @server.admission_possible.register(VllmServer)
 def admission_possible(sim: Sim) -> bool:
     limits, state = sim.server.limits, sim.server.state
-    is_blocked = state.evicted > 0 and is_known_misfit(sim.server, sim.server.active[state.running].request)
+    is_blocked = (
+        limits.resumes_first
+        and state.evicted > 0
+        and is_known_misfit(sim.server, sim.server.active[state.running].request)
+    )
     return state.running < limits.running_limit and room(sim.server) > 0 and not is_blocked
 
 

@@ -21,6 +21,8 @@ LIMITS = record(
     watermark_blocks="i8",
     is_async="?",
     caches="?",
+    is_by_priority="?",
+    resumes_first="?",  # an evicted request goes before new ones of any priority
 )
 
 STATE = record(
@@ -53,6 +55,7 @@ ACTIVE = record(
     hits="i4",
     published="i4",
     last_extent="u4",
+    chunk="i4",  # in the open batch, once the running requests have been passed
     is_prefilling="?",
     emits="?",  # the open batch gives it a token
     in_flight="?",  # the batch that is running will
@@ -81,18 +84,20 @@ def allocate(engine: Engine, rows: int, requests: int) -> VllmServer:
             "memory; use fewer envs"
         )
     limits, running = np.zeros(rows, LIMITS), limits_of(engine).running
+    is_by_priority = engine.scheduling_policy == "priority"
+    resumes_first = not is_by_priority or bool(engine.tier_quota)
     limits[:] = (
         *(engine.token_budget, running, engine.long_prefill_tokens or engine.token_budget),
         *(engine.block_size, count - 1, int((engine.watermark or 0) * count)),
-        *(engine.async_scheduling, engine.prefix_caching),
+        *(engine.async_scheduling, engine.prefix_caching, is_by_priority, resumes_first),
     )
     states = np.zeros(rows, STATE)
     states["free_blocks"], states["misfit"] = count - 1, NO_REQUEST
     return VllmServer(
         limits,
         states,
-        # A new request starts only when none is evicted.
-        np.zeros((rows, min(requests, running) + 1), ACTIVE),
+        # If a new request starts only when none is evicted, there are never more than can run.
+        np.zeros((rows, (min(requests, running) if resumes_first else requests) + 1), ACTIVE),
         np.zeros((rows, listed), EXTENT),
         np.zeros((rows, listed and listed + (1 << (listed // 8).bit_length())), LINK),
         np.zeros((rows, engine.block_size), np.int32),

@@ -12,9 +12,18 @@ LABELS = ("true_long", "predicted_long", "predicted_tokens")
 # What a measured run adds: moments on the arrival's clock, or durations.
 DURATIONS = ("ttft", "latency", "decode_time")
 TIMINGS = ("first_token", "finish", *DURATIONS)
-_OPTIONAL = (*LABELS, *TIMINGS, "error", "hash_ids")
-# These change what a row means, so only a format can name them.
-MEANINGS = ("session", "waits", "client_wait")
+_OPTIONAL = (*LABELS, *TIMINGS, "error", "hash_ids", "priority")
+# These change what a row means, or say how its server was set, so only a format can name them.
+SERVER = (
+    "token_budget",
+    "max_running",
+    "kv_capacity",
+    "block_size",
+    "async_scheduling",
+    "long_prefill_tokens",
+    "is_fcfs",
+)
+MEANINGS = ("session", "waits", "client_wait", *SERVER)
 
 NO_START_TIMES = "SGLang or older vLLM benchmark"
 WAITING_TURNS = "turns that wait for earlier ones are not supported; give each its own row, time and lengths"
@@ -54,7 +63,10 @@ _AIPERF_TIMINGS = {"ttft": "metrics.time_to_first_token.value", "latency": "metr
 # Of durations whose names do not end in their unit.
 _DURATION_UNITS = dict.fromkeys(_AIPERF_TIMINGS.values(), "ms")
 
+RECORDING = Format("qba-gym recording", *CORE, "s", marker="is_fcfs", others={name: name for name in SERVER})
+
 FORMATS = (
+    RECORDING,
     Format("qba-gym", "arrival", "prompt_tokens", "response_tokens", "s"),
     Format("Azure LMM", *_AZURE, None, marker="NumImages"),
     Format("Azure", *_AZURE, None),

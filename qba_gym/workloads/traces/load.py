@@ -26,7 +26,8 @@ def load_trace(
     """Read a request log: a file, a folder, a glob, a DataFrame, or "azure2023-conv" or "azure2023-code".
 
     Returns `arrival` (seconds, from 0, in order), `prompt_tokens` and `response_tokens`, and `true_long`,
-    `predicted_long` and `predicted_tokens` if the log has them. Failed requests are dropped, with a warning.
+    `predicted_long`, `predicted_tokens` and `priority` if the log has them. Failed requests are dropped, with
+    a warning.
 
     `columns` maps those names to the log's own. `time_unit` ("s", "ms", "us" or "ns"), `day_first` and
     `decimal` ("." or ",") settle what the format does not. `rate`, in requests a second, stretches or

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from qba_gym._files import encoding_of
+from qba_gym.scenario.sections import MAX_PRIORITY
 from qba_gym.workloads.traces import numerals, streams
 from qba_gym.workloads.traces.delimited import from_delimited
 from qba_gym.workloads.traces.errors import BadCell, TraceError
@@ -23,6 +24,8 @@ from qba_gym.workloads.traces.formats import (
     LABELS,
     MEANINGS,
     NO_START_TIMES,
+    RECORDING,
+    SERVER,
     TIMINGS,
     WAITING_TURNS,
     check_columns,
@@ -68,6 +71,8 @@ class Trace(NamedTuple):
     hashes: Hashes | None = None  # only if they were asked for, and the log has them
     clients: int | None = None  # if the log says that it is a closed loop
     at_once: bool = False  # the log says that all its requests were due at the start
+    bad_priority: str | None = None  # why its priority column was not read, which matters only to tiers
+    server: dict[str, int] | None = None  # the settings that a recording began under
 
 
 def name_of(source: Any) -> str:
@@ -94,6 +99,7 @@ def read_trace(source: Any, options: Options, *, timings: bool = False, hashes: 
         *LABELS,
         *MEANINGS,
         "error",
+        "priority",
         *(TIMINGS if timings else ()),
         *(["hash_ids"] if hashes else ()),
     )
@@ -159,6 +165,7 @@ class _Collector:
         self._places: list[Any] = []
         self._id_lists: list[Any] = []
         self._rows = self._failed = 0
+        self._bad_priority: str | None = None
 
     def read(self, table: Table, name: str) -> None:
         if self._kind(table) != self._kind(self._table):
@@ -173,7 +180,9 @@ class _Collector:
 
     def _kind(self, table: Table) -> tuple[Any, ...]:
         positions = table.layout.positions
-        roles = [role for role in self._wanted if role in positions and role not in ("error", "waits")]
+        roles = [
+            role for role in self._wanted if role in positions and role not in ("error", "waits", "priority")
+        ]
         units = [duration_unit(table.header[positions[role]]) for role in roles if role in DURATIONS]
         return table.layout.format.name, table.delimiter, roles, units
 
@@ -198,9 +207,10 @@ class _Collector:
                 except BadCell as bad:
                     value = cells[bad.row].as_py()
                     shown = "an empty cell" if value is None or value == "" else f"{value!r:.60}"
-                    raise bad.reported_as(
-                        f"{self._where(chunk.places[bad.row], role)}: {shown} {bad.reason}"
-                    ) from None
+                    message = f"{self._where(chunk.places[bad.row], role)}: {shown} {bad.reason}"
+                    if role != "priority":
+                        raise bad.reported_as(message) from None
+                    self._bad_priority = self._bad_priority or message
             self._places.append(
                 chunk.places if isinstance(chunk.places, range) else np.array(chunk.places, np.int32)
             )
@@ -217,6 +227,10 @@ class _Collector:
         for role in list(self._parts):
             parts = self._parts.pop(role)
             columns[role] = np.concatenate(parts, dtype=np.int64) if role in CORE else np.concatenate(parts)
+        if len(columns.get("priority", ())) not in (0, self._rows):
+            self._bad_priority = self._bad_priority or "only some of its files have a priority column"
+            del columns["priority"]
+        server = _settle_recording(columns) if self._table.layout.format is RECORDING else None
         moments = {
             role: times.collected() for role, times in self._times.items() if times.are_dates is not None
         }
@@ -252,8 +266,12 @@ class _Collector:
             # A later turn's own ids do not begin its prompt; those of its session's first turn do.
             holders = np.arange(self._rows) if openers is None else openers
             is_native = unit in (None, "dates", format.unit)  # vLLM borrows Mooncake's names, not its blocks
-            hashes = gather(self._id_lists, holders[rows], format.hash_tokens if is_native else None)
-        return Trace(name, format.name, unit, columns, notes, hashes, *pacing(self._table, columns, notes))
+            tokens = server.get("block_size") if server else format.hash_tokens if is_native else None
+            hashes = gather(self._id_lists, holders[rows], tokens)
+        clients, at_once = pacing(self._table, columns, notes)
+        return Trace(
+            name, format.name, unit, columns, notes, hashes, clients, at_once, self._bad_priority, server
+        )
 
     def _overlap(self, columns: dict[str, np.ndarray]) -> list[str]:
         starts = sorted({row for row, _ in self._files if row < self._rows})
@@ -274,7 +292,16 @@ class _Collector:
             values = self._numerals.lengths(cells)
         elif role == "session":
             values = numerals.as_numpy(numerals.as_text(cells))
-        elif role in ("true_long", "predicted_long"):
+        elif role == "priority":  # a request that names none has vLLM's default
+            values = self._numerals.reals(_filled(cells, pa.scalar(0)))
+            numerals.require(
+                (values % 1 == 0) & (abs(values) <= MAX_PRIORITY),
+                "should be a whole number of up to 9 digits",
+            )
+            values = values.astype(np.int64)
+        elif role in LABELS and self._table.layout.format is RECORDING:
+            values = numerals.as_numpy(cells.cast(pa.float64()).fill_null(np.nan))
+        elif role in ("true_long", "predicted_long", "async_scheduling", "is_fcfs"):
             values = numerals.flags(cells)
         else:
             values = self._numerals.reals(cells).astype(float)
@@ -316,6 +343,16 @@ class _Collector:
             f"{self._table.place} {place}, column "
             f"{str(self._table.header[self._table.layout.positions[role]]).strip()!r}"
         )
+
+
+def _settle_recording(columns: dict[str, np.ndarray]) -> dict[str, int]:
+    """Takes out the server's settings. Requests that had no prediction get what the server made of that."""
+    for role in {*LABELS} & {*columns}:
+        values = columns.pop(role)
+        if not np.isnan(values).all():
+            typical = np.expm1(np.nanmean(np.log1p(values)))
+            columns[role] = np.nan_to_num(values, nan=typical) if role == "predicted_tokens" else values > 0
+    return {role: int(columns.pop(role)[0]) for role in SERVER if role in columns}
 
 
 def _is_text(cells: Any) -> bool:

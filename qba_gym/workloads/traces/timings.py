@@ -13,7 +13,7 @@ _FASTEST_TTFT, _SLOWEST_TOKEN = 1e-4, 5.0
 
 
 def as_measured(trace: Trace) -> Trace:
-    """The columns CORE, `first_token` and `finish`, with arrivals as the server saw them."""
+    """The columns CORE, `first_token` and `finish`, with arrivals as the server saw them. A `row` is kept."""
     columns, notes = dict(trace.columns), list(trace.notes)
     if trace.format == NO_START_TIMES and {"ttft", "decode_time"} <= set(columns):
         if not trace.at_once:
@@ -59,7 +59,7 @@ def as_measured(trace: Trace) -> Trace:
     if len(rows) < len(sent):
         notes.append(f"dropped {len(sent) - len(rows):,} of {len(sent):,} requests that have no timings")
     rows = rows[sent[rows].argsort(kind="stable")]
-    measured = {name: columns[name][rows] for name in CORE[1:]}
+    measured = {name: columns[name][rows] for name in (*CORE[1:], "row") if name in columns}
     measured |= {name: columns[name][rows] - sent[rows[0]] for name in ("arrival", "first_token", "finish")}
     return trace._replace(columns=measured, notes=notes, hashes=None)
 

@@ -1,0 +1,126 @@
+"""A trace of the requests that leave the server, written by its own thread, without text or tokens."""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import math
+import queue
+import secrets
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from qba_gym._checks import InputError
+from qba_gym._files import as_path
+from qba_gym.vllm.passage import Passage
+from qba_gym.vllm.plan import log
+
+_MOST_UNWRITTEN = 10_000  # requests
+_ID_BYTES = 6  # so that any JSON reader keeps an id whole
+_OUTCOMES = {
+    "FINISHED_STOPPED": "finished",
+    "FINISHED_LENGTH_CAPPED": "capped",
+    "FINISHED_ABORTED": "aborted",
+}
+
+
+class Recording:
+    def __init__(
+        self, path: str, megabytes: float, server: Mapping[str, int], on_change: Callable[[bool], None]
+    ) -> None:
+        """`server` has the settings that each row repeats."""
+        self.path, self._file = _new_file(as_path(path))
+        self._limit, self._server, self._on_change = megabytes * 1e6, server, on_change
+        self._hasher = hashlib.blake2s(digest_size=_ID_BYTES, key=secrets.token_bytes(32))
+        self._rows = queue.SimpleQueue[tuple[dict[str, Any], Sequence[bytes]] | None]()
+        self._is_on = True
+        on_change(True)
+        self._thread = threading.Thread(target=self._write, name="qba-gym recording", daemon=True)
+        self._thread.start()
+        log.info("qba-gym: recording to %s", self.path)
+
+    def add(self, request: Any, passage: Passage, now: float) -> None:
+        if self._rows.qsize() > _MOST_UNWRITTEN:
+            self._stop("the disk does not keep up")  # a trace with gaps would mislead
+        if not self._is_on:
+            return
+        prediction, tokens = passage.prediction, request.num_output_tokens
+        row = {
+            **{
+                "arrival": request.arrival_time,
+                "prompt_tokens": request.num_prompt_tokens,
+                "response_tokens": tokens,
+            },
+            **{
+                "start": passage.start,
+                "first_token": passage.first_token or (now if tokens else None),
+                "finish": now,
+            },
+            "outcome": _OUTCOMES.get(request.status.name, "failed"),
+            "priority": passage.priority,
+            "cached_tokens": passage.cached_tokens,
+            "predicted_tokens": None
+            if prediction.source == "none" or math.isnan(prediction.tokens)
+            else prediction.tokens,
+            "predicted_long": int(prediction.is_long)
+            if prediction.source != "none" or prediction.is_long
+            else None,
+        }
+        self._rows.put((row, request.block_hashes[: request.num_prompt_tokens // self._server["block_size"]]))
+
+    def close(self) -> None:
+        self._rows.put(None)
+        self._thread.join(timeout=10)
+
+    def _write(self) -> None:
+        size = 0
+        with contextlib.suppress(OSError), self._file as file:
+            for row, blocks in iter(self._rows.get, None):
+                line = json.dumps(
+                    {**row, **self._server, "hash_ids": [*map(self._id_of, blocks)]}, separators=(",", ":")
+                )
+                data = line.encode() + b"\n"
+                if size + len(data) > self._limit:
+                    return self._stop("it has reached record_megabytes")
+                try:
+                    if file.write(data) < len(data):
+                        raise OSError("the disk is full")
+                except OSError as error:
+                    self._stop(str(error))
+                    file.truncate(size)  # to whole lines
+                    return None
+                size += len(data)
+        return None
+
+    def _id_of(self, block_hash: bytes) -> int:
+        """The key dies with the process, so nobody can test a guess at a prompt against the file."""
+        hasher = self._hasher.copy()
+        hasher.update(block_hash)
+        return int.from_bytes(hasher.digest())
+
+    def _stop(self, reason: str) -> None:
+        if self._is_on:
+            self._is_on = False
+            self._on_change(False)
+            log.warning(
+                "qba-gym: the recording in %s has stopped, since %s; serving goes on", self.path, reason
+            )
+
+
+def _new_file(wanted: Path) -> tuple[Path, IO[bytes]]:
+    """An earlier run, or another engine process, may have the name already."""
+    if wanted.suffix != ".jsonl":
+        raise InputError(f"record writes JSON Lines, so its path must end in .jsonl, not {wanted.name!r}")
+    for number in itertools.count(1):
+        path = wanted if number == 1 else wanted.with_stem(f"{wanted.stem}-{number}")
+        try:
+            return path, path.open("xb", buffering=0)
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise InputError(
+                f"cannot record to {path} ({error.strerror}); choose a folder that can be written"
+            ) from None
+    raise AssertionError
