@@ -6,7 +6,7 @@ RUN := runs/$(shell date +%Y%m%d-%H%M%S)
 # The tests start many Python processes, which would each parse the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-release test-vllm
+.PHONY: run test test-release test-vllm test-vllm-newest
 
 run: .venv/installed
 	$(BIN)/qba-gym train --minutes $(MINUTES) --out $(RUN)/ppo
@@ -24,6 +24,10 @@ test-release: .venv/installed
 
 test-vllm: .venv-vllm/installed
 	VLLM_CASES=$(VLLM_CASES) .venv-vllm/bin/pytest -q tests_vllm
+
+test-vllm-newest: .venv-vllm/installed
+	.venv-vllm/bin/pip install --quiet --no-deps --upgrade --target .venv-vllm/newest vllm
+	PYTHONPATH=.venv-vllm/newest VLLM_CASES=$(VLLM_CASES) .venv-vllm/bin/pytest -q tests_vllm
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

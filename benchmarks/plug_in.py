@@ -35,22 +35,31 @@ class BusyServer:
         self.scheduler.clock = lambda: self.now
         self.random, self.now, self.sent = np.random.default_rng(0), 0.0, 0
         self.hasher, self.longest = hasher_for(engine), (longest_prompt, longest_response)
+        self.writing = 0.0
         self.present, self.shared = running + waiting, [0] * shared
 
     def step(self):
         """Returns the seconds spent in the scheduler."""
         scheduler, self.now = self.scheduler, self.now + 0.02
         requests = [self.request() for _ in range(self.present - len(scheduler.requests))]
-        began = time.process_time()
+        began = time.thread_time()
         for request in requests:
             scheduler.add_request(request)
         output = scheduler.schedule()
-        paused = time.process_time()
+        paused = time.thread_time()
         names = list(output.num_scheduled_tokens)
         sampled = [[] if scheduler.requests[name].is_prefill_chunk else [1] for name in names]
-        result, resumed = ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled), time.process_time()
+        result, resumed = ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled), time.thread_time()
         scheduler.update_from_output(output, result)
-        return time.process_time() - resumed + paused - began
+        return time.thread_time() - resumed + paused - began
+
+    def round(self):
+        """The processor time for each step: the scheduler's own, and that of the recording's thread."""
+        seconds, follower = sum(self.step() for _ in range(STEPS)), getattr(self.scheduler, "_follower", None)
+        before = self.writing
+        if follower:
+            self.writing = time.clock_gettime(time.pthread_getcpuclockid(follower.recording._thread.ident))
+        return seconds / STEPS, (self.writing - before) / STEPS
 
     def request(self):
         """Its hint says nothing, so that every policy serves responses of the same lengths."""
@@ -79,14 +88,12 @@ def behind_a_prefix():
 def step_time(policies=POLICIES, count=ROUNDS, **settings):
     """The servers take turns, so that each sees the same machine."""
     servers = {policy: BusyServer(policy, 16, 400, 300, **settings) for policy in [None, *policies]}
-    rounds = [
-        [sum(server.step() for _ in range(STEPS)) / STEPS for server in servers.values()]
-        for _ in range(count)
-    ]
-    own, *others = np.transpose(rounds[10:])
+    rounds = [[server.round() for server in servers.values()] for _ in range(count)]
+    (own, *others), (_, *writing) = np.transpose(rounds[10:])
     print(f"{'vLLM alone':12} {1e3 * np.median(own):.3f} ms a step")
-    for policy, times in zip(policies, others, strict=True):
-        print(f"{policy:12} {1e3 * np.median(times - own):+.3f} ms, {np.median(times / own) - 1:+.1%}")
+    for policy, times, apart in zip(policies, others, writing, strict=True):
+        added = np.median(times / own) - 1
+        print(f"{policy:12} {added:+.1%}, and {apart.sum() / own.sum():+.1%} in the recording's thread")
 
 
 def predictor():
@@ -108,7 +115,7 @@ def predictor():
             request.append_output_token_ids([5] * 50)
             began = time.perf_counter()
             follower.arrive(request)
-            follower.prefills(request, 0, 0)
+            follower._prefills(request, 0, 0)
             follower.leave(request)
             seconds.append(time.perf_counter() - began)
         print(

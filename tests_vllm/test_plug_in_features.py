@@ -279,7 +279,7 @@ def test_a_policy_is_asked_where_the_model_keeps_no_kv(monkeypatch):
 
 
 def test_a_later_turn_of_a_session_is_prefill():
-    scheduler = scheduler_for(Engine(**ENGINE, async_scheduling=False), {"policy": "hrrn"})
+    scheduler = scheduler_for(Engine(**ENGINE, async_scheduling=False), {"policy": "ppo-vllm"})
     for _ in range(2):
         requests_of(scheduler, [500], resumable=True)
         output, status = scheduler.schedule(), scheduler._follower.status()

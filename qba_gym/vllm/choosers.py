@@ -54,6 +54,7 @@ class Chooser:
             server,
         )
         self.reads_cache, self._favours_fit = setting.cache_weight > 0, setting.fit_weight != 1
+        self.reads_status = self._favours_fit
 
     def before_batch(self, now: float, started: int) -> None:
         """`started` counts the requests that have ever started."""
@@ -83,6 +84,7 @@ class _SetsRule(Chooser):
         actions = kind.actions(1)
         assert isinstance(actions, steps.Settings)
         self._agent, self._sizes, self._hold, self._due = agent, kind.action_sizes, actions.hold, -1
+        self.reads_status = True
         self._setter = RuleSetter(self.queue, actions.by_action, kind.is_scale_free, self._blank_for(kind))
 
     def before_batch(self, now: float, started: int) -> None:
@@ -116,6 +118,7 @@ class _AgentPicks(_Picks):
         actions = kind.actions(1)
         assert isinstance(actions, steps.Picks)
         self._agent, self._holds, self.reads_cache = agent, actions.hold, kind.is_scale_free
+        self.reads_status = True
         self._picker = Picker(self.queue, actions.are_wide, kind.is_scale_free, self._blank_for(kind))
         self._standing: int | None = None
         self._arrived_at_pick = 0

@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 from qba_gym.baselines import FCFS
 from qba_gym.scenario.sections import MAX_PRIORITY
 from qba_gym.scheduling.status import Status
+from qba_gym.vllm.allocations import Allocations
 from qba_gym.vllm.cache import Cache
 from qba_gym.vllm.choosers import chooser_for
 from qba_gym.vllm.clock import SteadyClock
@@ -20,6 +21,7 @@ from qba_gym.vllm.passage import Passage
 from qba_gym.vllm.plan import Plan, log
 from qba_gym.vllm.predictions import Predictions
 from qba_gym.vllm.recording import Recording
+from qba_gym.workloads.traces.formats import RECORDING_VERSION
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -62,16 +64,19 @@ class Follower:
         self._waiting: dict[int, Any] = {}  # by handle, oldest first
         self._aside: set[int] = set()  # those of them that vLLM has passed over in this step
         self._prefill_left: dict[Any, int] = {}
-        self.decoding: set[Any] = set()
+        self._decoding: set[Any] = set()
         self._evicted: set[Any] = set()
-        self.awaiting_tokens: set[Any] = set()  # their first, if that is recorded
+        self._awaiting_tokens: set[Any] = set()  # their first, if that is recorded
         self._misfit: Any = None  # the last request that did not fit, until room is made or shared
         self._started = 0
 
         # The batch that is being formed, or the last one.
         self._now: float | None = None
         self._kv_at_opening = 0
-        self.decodes: list[Any] = []
+        self._is_stepping = False
+        self._allocations = Allocations(
+            scheduler.kv_cache_manager, self._decoding, self._prefills, self._refused
+        )
         self._chunks: dict[Any, int] = {}
         self._prompts_done: list[Any] = []  # which the queue hears of once no eviction can undo that
         self.status()  # fails now if vLLM has changed
@@ -82,6 +87,7 @@ class Follower:
     def _recording_for(self, plan: Plan) -> Recording | None:
         scheduler, (policy, options) = self._scheduler, plan
         server = {
+            "format_version": RECORDING_VERSION,
             "token_budget": scheduler.max_num_scheduled_tokens,
             "max_running": self._running_limit,
             "kv_capacity": (self.cache.usable_blocks + 1) * self.cache.block_size,
@@ -99,7 +105,13 @@ class Follower:
         log.exception("qba-gym: the policy failed, so the server goes on as FCFS until it is restarted")
         self._monitor.failed()
         self._monitor.recording(False)
-        for requests in (self._passages, self._waiting, self.decoding, self.decodes, self.awaiting_tokens):
+        for requests in (
+            self._passages,
+            self._waiting,
+            self._prefill_left,
+            self._decoding,
+            self._awaiting_tokens,
+        ):
             requests.clear()
 
     def close(self) -> None:
@@ -134,23 +146,34 @@ class Follower:
         )
         self._monitor.arrived(self._passages[request])
 
-    def open_batch(self) -> None:
-        now = self._clock.now()
-        self._monitor.tick(now, self.has_failed)
-        self._open_batch(now)
+    def before_step(self) -> None:
+        """In most steps requests only decode, which a policy that reads no status need not hear of."""
+        self._monitor.tick(self._read_clock(), self.has_failed)
+        if self._awaiting_tokens:
+            self._note_first_tokens()
+        self._is_stepping = True
+        if self._prefill_left or self._chooser.reads_status:
+            self.open_batch()
+
+    def after_step(self) -> None:
+        self._is_stepping = False
+        if self._now is not None:
+            self._now = None
+            self._allocations.watch(False)
+            self._tell_prompts_done()
 
     @_event
-    def _open_batch(self, now: float) -> None:
+    def open_batch(self) -> None:
+        """Call this before vLLM can start or resume a request."""
+        if self._now is not None or not self._is_stepping:
+            return
+        now = self._clock.now()
         self._chooser.before_batch(now, self._started)
         self._now, self._kv_at_opening = now, self.cache.used_tokens()
-        self.decodes.clear()
+        self._allocations.decodes.clear()
+        self._allocations.watch(True)
         self._chunks.clear()
         self._queue.begin_batch(now)
-
-    def close_batch(self) -> None:
-        self._now = None
-        if self._prompts_done:
-            self._tell_prompts_done()
 
     @_event
     def choose(self) -> Any:
@@ -194,22 +217,20 @@ class Follower:
         return True
 
     @_event
-    def prefills(self, request: Any, tokens: int, hits: int) -> None:
+    def _prefills(self, request: Any, tokens: int, hits: int) -> None:
         """The open batch computes `tokens` of a prompt, after `hits` that it has just found cached."""
         if (passage := self._passages.get(request)) and passage.start is None:
             self._start(request, passage, hits)
-        if tokens == 0:  # it only loads KV from elsewhere
-            return
         self._evicted.discard(request)
         self._chunks[request], self._misfit = tokens, None
         self._prefill_left[request] = request.num_tokens - request.num_computed_tokens - hits - tokens
-        if self._prefill_left[request] <= 0:
+        if self._prefill_left[request] <= 0 < tokens:  # with none, it only loads KV from elsewhere
             del self._prefill_left[request]
-            self.decoding.add(request)
+            self._decoding.add(request)
             self._prompts_done += [request] * bool(passage)
 
     @_event
-    def refused(self, request: Any) -> None:
+    def _refused(self, request: Any) -> None:
         self._misfit = request
 
     @_event
@@ -220,15 +241,15 @@ class Follower:
         self._evicted.add(request)
         if self._now is not None:
             self._chunks.pop(request, None)
-            for listed in (self.decodes, self._prompts_done):
+            for listed in (self._allocations.decodes, self._prompts_done):
                 listed[:] = [each for each in listed if each is not request]
         if passage := self._passages.get(request):
             self._queue.evict(passage.handle)
 
     @_event
-    def note_first_tokens(self) -> None:
-        for request in [each for each in self.awaiting_tokens if each.num_output_tokens]:
-            self.awaiting_tokens.remove(request)
+    def _note_first_tokens(self) -> None:
+        for request in [each for each in self._awaiting_tokens if each.num_output_tokens]:
+            self._awaiting_tokens.remove(request)
             self._passages[request].first_token = self._read_clock()
 
     @_event
@@ -236,7 +257,7 @@ class Follower:
         """It has finished or been aborted, at any stage."""
         self._stop_running(request)
         self._evicted.discard(request)
-        self.awaiting_tokens.discard(request)
+        self._awaiting_tokens.discard(request)
         if (passage := self._passages.pop(request, None)) is None:
             return
         status, tokens = request.status.name, request.num_output_tokens
@@ -266,7 +287,7 @@ class Follower:
         passage.start, passage.cached_tokens = self._read_clock(), hits
         self._started += 1
         if self.recording:
-            self.awaiting_tokens.add(request)
+            self._awaiting_tokens.add(request)
 
     @_event
     def _tell_prompts_done(self) -> None:
@@ -279,9 +300,9 @@ class Follower:
         self._chooser.forget(passage.handle)
 
     def _stop_running(self, request: Any) -> bool:
-        if request not in self.decoding and request not in self._prefill_left:
+        if request not in self._decoding and request not in self._prefill_left:
             return False
-        self.decoding.discard(request)
+        self._decoding.discard(request)
         self._prefill_left.pop(request, None)
         self._misfit = None
         return True
@@ -294,9 +315,9 @@ class Follower:
             kv_safe=float(max(cache.usable_blocks - cache.watermark_blocks, 1) * cache.block_size),
             kv_planned=kv_used,
             token_budget=self._scheduler.max_num_scheduled_tokens,
-            decode_tokens=len(self.decodes),
+            decode_tokens=len(self._allocations.decodes),
             prefill_tokens=sum(self._chunks.values()),
-            decoding=len(self.decodes),
+            decoding=len(self._allocations.decodes),
             running=len(self._scheduler.running),
             running_limit=self._running_limit,
             evicted=len(self._evicted),

@@ -1,5 +1,6 @@
 """What an operator sees: Prometheus metrics, and a line in the log each minute."""
 
+import functools
 import math
 import os
 from collections import Counter
@@ -51,8 +52,11 @@ class Monitor:
         self._tiers: dict[int, str] = {}
         self._waiting, self._lately = Counter[tuple[bool, str]](), Counter[str]()
         self._longest_wait = self._error = 0.0
-        self._next_line: float | None = None
+        self._last_line: float | None = None
         self._events = {name: counter.labels(engine) for name, counter in _EVENTS.items()}
+        self._predictions, self._errors = (
+            functools.cache(functools.partial(each.labels, engine)) for each in (_PREDICTIONS, _ERROR)
+        )
         _POLICY.labels(engine, policy).set(1)
         _FALLEN_BACK.labels(engine).set(0)
         self.recording(False)
@@ -67,7 +71,7 @@ class Monitor:
     def arrived(self, passage: Passage) -> None:
         self._count_waiting(passage, 1)
         self._lately[passage.prediction.source] += 1
-        _PREDICTIONS.labels(self._engine, passage.prediction.source).inc()
+        self._predictions(passage.prediction.source).inc()
 
     def gave_up(self, passage: Passage) -> None:
         """While it waited."""
@@ -84,7 +88,7 @@ class Monitor:
     def answered(self, passage: Passage, tokens: int) -> None:
         if tokens and passage.prediction.source != "none" and not math.isnan(passage.prediction.tokens):
             error = abs(math.log(max(passage.prediction.tokens, 1) / tokens))
-            _ERROR.labels(self._engine, passage.prediction.source).observe(error)
+            self._errors(passage.prediction.source).observe(error)
             self._error, self._lately["scored"] = self._error + error, self._lately["scored"] + 1
 
     def failed(self) -> None:
@@ -95,15 +99,15 @@ class Monitor:
             waiting.set(math.nan)  # they are no longer counted
 
     def tick(self, now: float, has_failed: bool) -> None:
-        if self._next_line is not None and now < self._next_line:
+        if self._last_line is not None and abs(now - self._last_line) < _LOG_EVERY:  # the clock may step back
             return
         if has_failed:
             log.warning(
                 "qba-gym: still FCFS, since %s failed; see the error above, and restart", self._policy
             )
-        elif self._next_line is not None and self._lately:
+        elif self._last_line is not None and self._lately:
             log.info("qba-gym: %s", self._summary())
-        self._next_line, self._longest_wait, self._error = now + _LOG_EVERY, 0.0, 0.0
+        self._last_line, self._longest_wait, self._error = now, 0.0, 0.0
         self._lately.clear()
 
     def _summary(self) -> str:

@@ -66,8 +66,8 @@ class Predictions:
         self._count(source, tokens)
 
         length = math.nan if tokens is None else float(tokens)
-        typical = math.expm1(queue.state["log_prediction"]) if queue.state["predictions"] else math.nan
-        filled = typical if math.isnan(length) else length  # or it would count as the shortest
+        has_typical = tokens is None and queue.state["predictions"]  # or it would count as the shortest
+        filled = math.expm1(queue.state["log_prediction"]) if has_typical else length
         if self._ranks:
             looks_long = queue.classify(prompt, filled if self._options.long_by == "size" else length)
         else:

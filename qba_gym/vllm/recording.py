@@ -5,10 +5,10 @@ import hashlib
 import itertools
 import json
 import math
-import queue
 import secrets
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,7 +17,7 @@ from qba_gym._files import as_path
 from qba_gym.vllm.passage import Passage
 from qba_gym.vllm.plan import log
 
-_MOST_UNWRITTEN = 10_000  # requests
+_MOST_UNWRITTEN, _PAUSE = 10_000, 0.25  # requests, and seconds
 _ID_BYTES = 6  # so that any JSON reader keeps an id whole
 _OUTCOMES = {
     "FINISHED_STOPPED": "finished",
@@ -34,15 +34,15 @@ class Recording:
         self.path, self._file = _new_file(as_path(path))
         self._limit, self._server, self._on_change = megabytes * 1e6, server, on_change
         self._hasher = hashlib.blake2s(digest_size=_ID_BYTES, key=secrets.token_bytes(32))
-        self._rows = queue.SimpleQueue[tuple[dict[str, Any], Sequence[bytes]] | None]()
-        self._is_on = True
+        self._rows = deque[tuple[dict[str, Any], Sequence[bytes]]]()
+        self._is_on, self._closing = True, threading.Event()
         on_change(True)
         self._thread = threading.Thread(target=self._write, name="qba-gym recording", daemon=True)
         self._thread.start()
         log.info("qba-gym: recording to %s", self.path)
 
     def add(self, request: Any, passage: Passage, now: float) -> None:
-        if self._rows.qsize() > _MOST_UNWRITTEN:
+        if len(self._rows) > _MOST_UNWRITTEN:
             self._stop("the disk does not keep up")  # a trace with gaps would mislead
         if not self._is_on:
             return
@@ -68,16 +68,18 @@ class Recording:
             if prediction.source != "none" or prediction.is_long
             else None,
         }
-        self._rows.put((row, request.block_hashes[: request.num_prompt_tokens // self._server["block_size"]]))
+        self._rows.append(
+            (row, request.block_hashes[: request.num_prompt_tokens // self._server["block_size"]])
+        )
 
     def close(self) -> None:
-        self._rows.put(None)
+        self._closing.set()
         self._thread.join(timeout=10)
 
     def _write(self) -> None:
         size = 0
         with contextlib.suppress(OSError), self._file as file:
-            for row, blocks in iter(self._rows.get, None):
+            for row, blocks in self._unwritten():
                 line = json.dumps(
                     {**row, **self._server, "hash_ids": [*map(self._id_of, blocks)]}, separators=(",", ":")
                 )
@@ -93,6 +95,14 @@ class Recording:
                     return None
                 size += len(data)
         return None
+
+    def _unwritten(self) -> Iterator[tuple[dict[str, Any], Sequence[bytes]]]:
+        """In bursts, since waking for each row would cost more than writing it."""
+        is_last = False
+        while not is_last:
+            is_last = self._closing.wait(_PAUSE)
+            while self._rows:
+                yield self._rows.popleft()
 
     def _id_of(self, block_hash: bytes) -> int:
         """The key dies with the process, so nobody can test a guess at a prompt against the file."""

@@ -26,7 +26,6 @@ _RELIED_ON = {
     "schedule": (),
     "_free_request": ("request",),
     "kv_cache_manager.allocate_slots": ("request", "num_new_tokens", "num_new_computed_tokens"),
-    "update_from_output": (),
     "kv_cache_manager.block_pool.get_cached_block": ("block_hash", "kv_cache_group_ids"),
     "kv_cache_manager.coordinator.find_longest_cache_hit": ("block_hashes", "max_cache_hit_length"),
 }
@@ -54,25 +53,18 @@ class Scheduler(AsyncScheduler):
         except (AttributeError, TypeError) as error:
             raise InputError(f"this vLLM's scheduler has changed ({error}); {_REMEDY}") from error
         self.waiting: Any = _tallied(self._policy_queue, self)
-        _report_allocations(self.kv_cache_manager, self._follower)
         log.info("qba-gym: admitting with %s", plan.options.model_dump_json())
 
     def schedule(self, *arguments: Any, **keywords: Any) -> Any:
         self._policy_queue.choose_again()
-        self._follower.open_batch()
+        self._follower.before_step()
         output = super().schedule(*arguments, **keywords)
-        self._follower.close_batch()
+        self._follower.after_step()
         return output
 
     def _free_request(self, request: Any, *arguments: Any, **keywords: Any) -> Any:
         self._follower.leave(request)
         return super()._free_request(request, *arguments, **keywords)
-
-    def update_from_output(self, *arguments: Any, **keywords: Any) -> Any:
-        outputs = super().update_from_output(*arguments, **keywords)
-        if self._follower.awaiting_tokens:
-            self._follower.note_first_tokens()
-        return outputs
 
     def _handle_stopped_request(self, request: Any) -> bool:
         if request.resumable:  # each turn of a streaming session is a request of its own
@@ -110,22 +102,3 @@ def _check_interface(scheduler: Any) -> None:
             found = getattr(found, name)
         if tuple(inspect.signature(found).parameters)[: len(expected)] != expected:
             raise TypeError(f"{path} takes other arguments")
-
-
-def _report_allocations(manager: Any, follower: Follower) -> None:
-    """vLLM keeps the batch that it is forming to itself, but asks for the blocks of each chunk in it."""
-    allocate, decoding, decodes = manager.allocate_slots, follower.decoding, follower.decodes
-
-    def allocate_slots(request: Any, num_new_tokens: int, *others: Any, **keywords: Any) -> Any:
-        blocks = allocate(request, num_new_tokens, *others, **keywords)
-        if request in decoding:  # nearly every call, so it is kept short
-            if blocks is not None:
-                decodes.append(request)
-        elif blocks is None:
-            follower.refused(request)
-        else:
-            hits = others[0] if others else keywords.get("num_new_computed_tokens", 0)
-            follower.prefills(request, num_new_tokens, hits + keywords.get("num_external_computed_tokens", 0))
-        return blocks
-
-    manager.allocate_slots = allocate_slots

@@ -33,6 +33,7 @@ class Waiting(RequestQueue):
 
     def peek_request(self) -> Any:
         if self._next is None:
+            self._follower.open_batch()
             self._next = self._choose()
         return self._next
 

@@ -22,9 +22,11 @@ SERVER = (
     "async_scheduling",
     "long_prefill_tokens",
     "is_fcfs",
+    "format_version",
 )
 MEANINGS = ("session", "waits", "client_wait", *SERVER)
 
+RECORDING_VERSION = 1
 NO_START_TIMES = "SGLang or older vLLM benchmark"
 WAITING_TURNS = "turns that wait for earlier ones are not supported; give each its own row, time and lengths"
 

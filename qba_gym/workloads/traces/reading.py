@@ -25,6 +25,7 @@ from qba_gym.workloads.traces.formats import (
     MEANINGS,
     NO_START_TIMES,
     RECORDING,
+    RECORDING_VERSION,
     SERVER,
     TIMINGS,
     WAITING_TURNS,
@@ -347,6 +348,8 @@ class _Collector:
 
 def _settle_recording(columns: dict[str, np.ndarray]) -> dict[str, int]:
     """Takes out the server's settings. Requests that had no prediction get what the server made of that."""
+    if columns.pop("format_version", np.ones(1)).max() > RECORDING_VERSION:
+        raise TraceError("a newer qba-gym recorded it; upgrade this one")
     for role in {*LABELS} & {*columns}:
         values = columns.pop(role)
         if not np.isnan(values).all():
