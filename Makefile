@@ -23,11 +23,11 @@ test-release: .venv/installed
 	$(BIN)/pytest -q -n 2 -m release
 
 test-vllm: .venv-vllm/installed
-	VLLM_CASES=$(VLLM_CASES) .venv-vllm/bin/pytest -q tests_vllm
+	VLLM_CASES=$(VLLM_CASES) .venv-vllm/bin/pytest -q -n 2 tests_vllm
 
 test-vllm-newest: .venv-vllm/installed
 	.venv-vllm/bin/pip install --quiet --no-deps --upgrade --target .venv-vllm/newest vllm
-	PYTHONPATH=.venv-vllm/newest VLLM_CASES=$(VLLM_CASES) .venv-vllm/bin/pytest -q tests_vllm
+	PYTHONPATH=.venv-vllm/newest VLLM_CASES=$(VLLM_CASES) .venv-vllm/bin/pytest -q -n 2 tests_vllm
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

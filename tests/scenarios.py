@@ -4,6 +4,14 @@ import numpy as np
 import pandas as pd
 from hypothesis import strategies as st
 
+# A request of ten tokens has the server to itself for a second.
+ONE_AT_A_TIME = {
+    "server": "vllm",
+    "max_running": 1,
+    "base_time": 0.1,
+    "time_per_token": 0,
+    "async_scheduling": False,
+}
 LLAMA_8B = {
     **{"model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14_336},
     **{"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128_256},

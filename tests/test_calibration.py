@@ -48,6 +48,7 @@ def assert_within(errors, ttft, tpot, latency):
     assert {name: errors[name] for name, limit in limits.items() if abs(errors[name]) > limit} == {}
 
 
+@pytest.mark.release
 def test_three_closed_loops_predict_two_others(shared):
     logs = {clients: shared / f"vllm-runs/rtx5070ti/c{clients}.json" for clients in (1, 2, 4, 8, 16)}
     fit = qba_gym.calibrate([logs[1], logs[4], logs[16]], **LIMITS)
@@ -57,6 +58,7 @@ def test_three_closed_loops_predict_two_others(shared):
         assert_within(errors, ttft=0.2, tpot=0.05, latency=0.05)
 
 
+@pytest.mark.release
 def test_closed_loops_that_do_not_say_so_predict_two_others(shared):
     folder = shared / "vllm-runs/gb10"
     fit = qba_gym.calibrate([*sorted(folder.glob("*_c1.csv")), *sorted(folder.glob("*_c16.csv"))], **LIMITS)

@@ -57,6 +57,7 @@ def test_appended_runs_are_read_as_their_own_files_and_a_wrong_concurrency_warns
     assert appended.engine == qba_gym.calibrate(logs, token_budget=2048, concurrency=[4, 1]).engine
 
 
+@pytest.mark.release
 def test_no_fit_is_faster_than_its_gpu(faults, shared):
     log, limits = shared / "vllm-runs/rtx4090_llama31_8b.jsonl", {"token_budget": 2048, "kv_capacity": 41_408}
     engine = qba_gym.calibrate(log, gpu="rtx4090", model=LLAMA_8B, **limits).engine

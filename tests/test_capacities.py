@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from scenarios import trace_of
+from scenarios import ONE_AT_A_TIME, trace_of
 
 import qba_gym
 from qba_gym.baselines import FCFS, HRRN, Deadline
@@ -11,15 +11,6 @@ from qba_gym.scenario import resolve
 from qba_gym.supply.source import Source
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-# A request of ten tokens has the server to itself for a second.
-ONE_AT_A_TIME = {
-    "server": "vllm",
-    "max_running": 1,
-    "base_time": 0.1,
-    "time_per_token": 0,
-    "async_scheduling": False,
-}
 
 
 def test_saturation_leaves_out_the_time_in_which_the_last_response_drains():

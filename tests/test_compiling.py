@@ -45,7 +45,9 @@ def package(tmp_path):
 def test_the_cache_key_covers_every_module_with_compiled_code():
     compiled = set()
     for found in pkgutil.walk_packages(qba_gym.__path__, "qba_gym."):
-        if not found.name.endswith(("__main__", "vllm.scheduler", "vllm.waiting")):  # those need vLLM
+        if not found.name.endswith(
+            ("__main__", "vllm.scheduler", "vllm.waiting", "vllm.follower", "vllm.monitor")
+        ):  # those need vLLM
             module = importlib.import_module(found.name)
             own = [x for x in vars(module).values() if is_jitted(x) and x.__module__ == found.name]
             if own or any(isinstance(x, Kernel) for x in vars(module).values()):

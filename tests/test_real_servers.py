@@ -67,6 +67,7 @@ def test_packing_changes_what_fits_but_not_the_caches_size():
     ],
 )
 @pytest.mark.filterwarnings("ignore:this server's KV cache was not recorded")
+@pytest.mark.release
 def test_calibration_predicts_the_left_out_half_of_real_runs(shared, name, limits):
     path = shared / f"vllm-runs/{name}.jsonl"
     fit = qba_gym.calibrate(path, token_budget=2048, **limits)

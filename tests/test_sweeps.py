@@ -60,6 +60,7 @@ def test_scenarios_and_slo_limits_are_axes_too():
     assert table["cost"][0] == table["cost"][1] != table["cost"][2]
 
 
+@pytest.mark.release
 def test_serial_joblib_and_dask_agree_even_if_a_worker_dies(tmp_path):
     from distributed import LocalCluster
 

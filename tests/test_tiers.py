@@ -4,19 +4,12 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
-from scenarios import play, random_vllm_scenario, trace_of, with_priorities
+from scenarios import ONE_AT_A_TIME, play, random_vllm_scenario, trace_of, with_priorities
 
 import qba_gym
 from qba_gym.baselines import FCFS, HRRN, QBA, Priority
 from qba_gym.scenario import resolve
 
-ONE_AT_A_TIME = {
-    "server": "vllm",
-    "max_running": 1,
-    "base_time": 0.1,
-    "time_per_token": 0,
-    "async_scheduling": False,
-}
 BY_PRIORITY = ONE_AT_A_TIME | {"scheduling_policy": "priority"}
 TWO_TIERS = {"requests": 300, "rate": 30, "priorities": {0: 0.7, 10: 0.3}}
 SERVER = {"server": "vllm", "kv_capacity": 20_000, "scheduling_policy": "priority"}
@@ -77,6 +70,7 @@ def test_each_tier_has_its_own_slo_and_weight():
     assert (run.metrics["cost"], run.metrics["tier_10_mean_ttft"]) == pytest.approx((0.3, 0.35))
 
 
+@pytest.mark.filterwarnings("ignore:objective.tiers has priority", "ignore:engine.tier_quota has no effect")
 @pytest.mark.parametrize("measure", ["wait", "ttft", "latency", "slo"])
 def test_rewards_add_up_to_the_weighted_cost_and_a_fork_keeps_every_tier(measure):
     tiers = {0: {"weight": 3}, 1: {"weight": 0, "slo": {"latency": 1}}, -3: {"weight": 0.3}}
@@ -147,6 +141,42 @@ def test_tiers_survive_a_file_and_the_command_prints_each(cli, tmp_path):
     )
     assert "Each tier's own means" in done.stdout
     assert [*pd.read_csv("out.csv")["tier_10_cost"]] == pytest.approx([*table["tier_10_cost"]])
+
+
+def test_a_tiers_settings_are_laid_over_those_below():
+    below = resolve(objective={"tiers": {10: {"slo": {"ttft": 60}, "weight": 0.2}, 5: {"weight": 3}}})
+    above = resolve(below, objective={"tiers": {"10": {"slo": {"tpot": 1}}, 0: {"weight": 2}}})
+    tiers = {10: {"slo": {"ttft": 60, "tpot": 1}, "weight": 0.2}, 5: {"weight": 3}, 0: {"weight": 2}}
+    assert above == resolve(objective={"tiers": tiers})
+
+
+def test_a_tier_or_a_quota_that_no_request_can_meet_brings_a_warning():
+    with pytest.warns(UserWarning, match=r"priority 1, but requests have only \[0, 10\]"):
+        qba_gym.simulate(FCFS(), engine=SERVER, workload=TWO_TIERS, objective={"tiers": {1: {"weight": 2}}})
+    with pytest.warns(UserWarning, match="tier_quota has no effect"):
+        qba_gym.simulate(FCFS(), engine=SERVER | {"tier_quota": 2}, workload={"requests": 9})
+
+
+def test_a_tiers_metric_can_be_tuned_and_plotted(cli, tmp_path):
+    scenario = resolve(engine=SERVER, workload=TWO_TIERS, objective={"measure": "slo", "slo": {"ttft": 0.05}})
+    tuned = qba_gym.tune(
+        HRRN, {"exponent": [0, 1]}, metric="tier_0_slo_attainment", seeds=[1000], jobs=1, scenario=scenario
+    )
+    assert (
+        tuned.score == tuned.table["tier_0_slo_attainment"].max() > tuned.table["tier_0_slo_attainment"].min()
+    )
+    scenario.save(tmp_path / "tiers.toml")
+    flags = [
+        "--scenario",
+        "tiers.toml",
+        "--seeds",
+        "42-43",
+        "--plot",
+        "p.png",
+        "--plot-metrics",
+        "tier_0_cost,tier_10_cost",
+    ]
+    assert cli("evaluate", "fcfs", "hrrn", *flags).returncode == 0
 
 
 def test_a_priority_column_of_words_stops_only_those_who_need_it(tmp_path):

@@ -152,6 +152,7 @@ def test_the_trainers_return_is_the_saving_over_the_reference():
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.release
 def test_stopped_training_resumes_from_its_checkpoint(cli, recipe, tmp_path, stop):
     recipe.write_text(
         TINY.replace("steps = 2048", "steps = 40960").replace("validations = 4", "validations = 40")

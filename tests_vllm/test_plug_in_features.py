@@ -121,7 +121,7 @@ class Mixed:
             name, tokens, keywords = self.sessions.pop(), tokens[:9], {}
         elif is_session:
             self.sessions.append(name)
-        priority = int(random.integers(3)) * ("priority" in self.features)
+        priority = int(random.integers(3 if self.now < 60 else 10**13)) * ("priority" in self.features)
         for sample in range(1 + 2 * (not is_session and self.uses("samples"))):
             sampling = SamplingParams(max_tokens=int(random.integers(1, 25)), structured_outputs=grammar)
             request = Request(
@@ -129,7 +129,7 @@ class Mixed:
                 list(tokens),
                 sampling,
                 None,
-                arrival_time=self.now,
+                arrival_time=self.now - 3 * random.random(),
                 priority=priority,
                 block_hasher=hasher_for(self.engine),
                 resumable=is_session,
@@ -189,8 +189,7 @@ def test_under_fcfs_every_step_is_vllms_own(tmp_path):
         for step in range(120):
             (told, waiting), (expected, order) = ours.step(), stock.step()
             assert told == expected, f"case {seed}, step {step}"
-            assert sorted(waiting) == sorted(order)
-            assert waiting == order or "priority" in stock.features
+            assert waiting == order or ("priority" in stock.features and sorted(waiting) == sorted(order))
             seen.update(
                 name for name, part in zip(("drafts", "evictions", "images"), told[1:4], strict=True) if part
             )
@@ -238,6 +237,48 @@ def test_requests_that_are_passed_over_stay_in_the_policys_order(feature):
         resolve(engine=ENGINE | {"scheduling_policy": "priority"}, workload=workload), change=change
     )
     np.testing.assert_allclose(ours.run(), ranked.run())
+
+
+def test_an_agent_is_not_asked_again_for_each_of_many_that_are_passed_over(monkeypatch):
+    scheduler = scheduler_for(Engine(**ENGINE), {"policy": "ppo-vllm"})
+    scheduler._handle_blocked_waiting_request = lambda _: False
+    requests_of(scheduler, range(1, 200))
+    monkeypatch.setattr(
+        scheduler._follower._chooser, "_pick", picks := MagicMock(wraps=scheduler._follower._chooser._pick)
+    )
+    for steps in (1, 2):
+        assert not scheduler.schedule().num_scheduled_tokens
+        assert (picks.call_count, len(scheduler.waiting)) == (17 * steps, 199)
+
+
+def test_a_request_that_loads_its_kv_starts_once_and_is_then_served():
+    scheduler = scheduler_for(Engine(**ENGINE, async_scheduling=False), {"policy": "qba"})
+    with_slow_look_ups(scheduler)
+    scheduler.connector.get_num_new_matched_tokens = lambda *_: (64, True)
+    scheduler.connector.get_loaded_kv_cache_group_ids = lambda _: ()
+    requests_of(scheduler, [100])
+    assert not scheduler.schedule().num_scheduled_tokens
+    scheduler.finished_recving_kv_req_ids.add("0")
+    assert scheduler.schedule().num_scheduled_tokens == {"0": 36}
+    follower = scheduler._follower
+    assert (follower.has_failed, follower._started, follower._queue.state["quota"]) == (False, 1, 1)
+
+
+def test_a_response_that_ends_at_a_stop_string_is_learned_as_whole():
+    scheduler = scheduler_for(
+        Engine(**ENGINE, async_scheduling=False), {"policy": "qba", "fallback": "learned"}
+    )
+    for name in map(str, range(30)):
+        scheduler.add_request(
+            request := Request(name, [5] * 9, SamplingParams(max_tokens=9999, stop="\n"), None)
+        )
+        predicted = scheduler._follower._passages[request].prediction.tokens
+        for _ in range(4):
+            scheduler.update_from_output(
+                scheduler.schedule(), ModelRunnerOutput(req_ids=[name], sampled_token_ids=[[9]])
+            )
+        scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)  # as vLLM's front end does
+    assert predicted == pytest.approx(4, rel=0.2)
 
 
 def requests_of(scheduler, lengths, **keywords):

@@ -141,7 +141,7 @@ def test_each_server_has_its_own_file_and_salt_and_says_how_requests_ended(tmp_p
     assert (len(one), {*one["outcome"]}) == (100, {"capped", "aborted"})
     assert {*one["hash_ids"].sum()}.isdisjoint(other["hash_ids"].sum())
     pd.testing.assert_frame_equal(one.drop(columns="hash_ids"), other.drop(columns="hash_ids"))
-    with pytest.warns(UserWarning, match="dropped"):
+    with pytest.warns(UserWarning, match="dropped.*the load was higher"):
         assert len(qba_gym.load_trace(paths[0])) == (one["response_tokens"] > 0).sum()
 
 

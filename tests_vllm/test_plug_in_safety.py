@@ -52,6 +52,10 @@ def rounded_answer(waiting, now):
     return [-round(tokens) for tokens in waiting.predicted_tokens.tolist()]
 
 
+def looked_up_answer(waiting, now):
+    return -np.arange(200)[[int(tokens) if tokens == tokens else 999 for tokens in waiting.predicted_tokens]]
+
+
 def order_of(real):
     return np.argsort(real.run()[:, 0], kind="stable").tolist()
 
@@ -153,7 +157,7 @@ def test_a_function_that_exits_leaves_fcfs_and_the_log_goes_on_saying_so(logged)
     assert (logged("goes on as FCFS"), logged("still FCFS")) == (1, 2)
 
 
-@pytest.mark.parametrize("function", ["shortest_answer", "rounded_answer"])
+@pytest.mark.parametrize("function", ["shortest_answer", "rounded_answer", "looked_up_answer"])
 def test_a_first_request_without_a_prediction_does_not_turn_a_function_off(function):
     hints = [None, *({"predicted_tokens": 100 - n} for n in range(7))]
     assert (

@@ -41,7 +41,7 @@ def evaluate(
     from qba_gym._files import write_each
     from qba_gym._progress import progress_bar
     from qba_gym.cli.policy_names import TypedPolicies
-    from qba_gym.engine.metrics import metrics_of
+    from qba_gym.engine.metrics import TIER_METRICS, metrics_of, tier_metric
     from qba_gym.evaluation import plots, simulation, tables
     from qba_gym.evaluation.comparison import compare
     from qba_gym.evaluation.comparison_plot import check_metrics, plot_comparison
@@ -54,7 +54,11 @@ def evaluate(
     axes = [] if plot_metrics is None else [name.strip() for name in plot_metrics.split(",")]
     if axes and (len(axes) != 2 or not plot):
         raise InputError("give two metrics and a file, as in --plot-metrics cost,max_wait --plot plot.png")
-    check_metrics(axes, metrics_of(source.scenario))
+    known = metrics_of(source.scenario)
+    by_tier = (
+        tier_metric(each, name) for each in source.priorities for name in TIER_METRICS if name in known
+    )
+    check_metrics(axes, [*known, *by_tier])
     typed = TypedPolicies(policies, keywords, [source], checked_seeds)
     named, against = simulation.name_policies(typed.by_label), typed.reference(against)
     with progress_bar("evaluating", sum(map(len, named.values())) * len(checked_seeds)) as bar:

@@ -53,7 +53,7 @@ def missing_metric(metric: str) -> InputError:
 
 def check_metric(metric: str, scenario: Scenario) -> None:
     """For a metric that is about to be optimised."""
-    objective = scenario.objective
+    objective, metric = scenario.objective, untiered(metric) if has_tiers(scenario) else metric
     if metric not in ALL_METRICS:
         raise InputError(unknown("metric", metric, ALL_METRICS))
     if metric not in metrics_of(scenario):
@@ -90,6 +90,12 @@ def tier_metric(priority: int, name: str) -> str:
 def split_tier_metric(column: str) -> tuple[int, str] | None:
     found = re.fullmatch(r"tier_(-?\d+)_(.+)", column)
     return (int(found[1]), found[2]) if found else None
+
+
+def untiered(column: str) -> str:
+    """The metric of which this is a tier's, or else itself."""
+    found = split_tier_metric(str(column))
+    return found[1] if found and found[1] in TIER_METRICS else column
 
 
 def by_tier(config: Array, requests: Array, scenario: Scenario) -> dict[int, dict[str, float]]:

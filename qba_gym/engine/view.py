@@ -12,7 +12,6 @@ _KNOWN = {
     "prompt_tokens": ("prompt", "i8"),
     "predicted_long": ("predicted_class", "?"),
     "predicted_tokens": ("predicted_tokens", "f8"),
-    "priority": ("priority", "i8"),
 }
 CACHED = {"cached_tokens": ("cached_tokens", "i8")}
 _STARTED = {"start": ("start", "f8"), "first_token": ("first_token", "f8")}
@@ -75,18 +74,28 @@ def _table(
     if cached is not None:
         requests["cached_tokens"], extra = cached, extra | CACHED
     waits = np.fmin(requests["start"], simulator.clock(row)) - requests["arrival"]
-    return table_of(requests, ids, waits, extra)
+    return table_of(requests, ids, waits, requests["priority"], extra)
 
 
 def table_of(
-    requests: np.ndarray, ids: np.ndarray, waits: np.ndarray, extra: dict[str, tuple[str, str]]
+    requests: np.ndarray,
+    ids: np.ndarray,
+    waits: np.ndarray,
+    priorities: np.ndarray,
+    extra: dict[str, tuple[str, str]],
 ) -> np.recarray:
     """`requests` are the engine's records, or without its truth a queue's entries."""
     columns = _KNOWN | extra
     table = np.empty(
-        len(ids), [("id", "i8"), ("wait", "f8"), *((name, kind) for name, (_, kind) in columns.items())]
+        len(ids),
+        [
+            ("id", "i8"),
+            ("wait", "f8"),
+            *((name, kind) for name, (_, kind) in columns.items()),
+            ("priority", "i8"),
+        ],
     )
-    table["id"], table["wait"] = ids, waits
+    table["id"], table["wait"], table["priority"] = ids, waits, priorities
     for name, (field, _) in columns.items():
         table[name] = requests[field]
     table.flags.writeable = False

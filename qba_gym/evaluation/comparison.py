@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.special import stdtrit
 
 from qba_gym._checks import InputError, real_number, unknown
-from qba_gym.engine.metrics import ALL_METRICS
+from qba_gym.engine.metrics import ALL_METRICS, untiered
 from qba_gym.evaluation.summary import Summary
 from qba_gym.scenario import SECTIONS
 
@@ -59,7 +59,7 @@ def check_table(table: Any, caller: str) -> None:
 
 def metrics_in(table: pd.DataFrame) -> list[str]:
     """Our metrics, and then any numeric column that the user added."""
-    ours = [name for name in table.columns if name in ALL_METRICS]
+    ours = [name for name in table.columns if untiered(name) in ALL_METRICS]
     taken = (*_IDENTITY, *_settings_in(table), *ours)
     return ours + [name for name in table.select_dtypes("number") if name not in taken]
 
@@ -131,7 +131,7 @@ def _summarise(
             row |= dict(zip(("difference", "difference_low", "difference_high"), paired, strict=True))
             base_mean = interval(np.where(np.isnan(values), np.nan, base))[0]
             changes = np.divide(paired, base_mean or np.nan)
-            floor = -1 if metric in ALL_METRICS else -np.inf  # none of ours can fall below zero
+            floor = -1 if untiered(metric) in ALL_METRICS else -np.inf  # none of ours can fall below zero
             row |= dict(zip(("change", "change_low", "change_high"), changes.clip(floor), strict=True))
         rows.append(row | {"samples": int((~np.isnan(values)).sum()), "runs": len(runs)})
     return rows

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from qba_gym._checks import InputError, unknown
+from qba_gym._checks import InputError, Settings, unknown
 from qba_gym._files import PathLike, as_path, check_version, read_toml
 from qba_gym.scenario.combined import FORMAT_VERSION, KEYWORDS, SECTIONS, Scenario, names_files
 from qba_gym.scenario.engine import inherited
@@ -28,11 +28,21 @@ def resolve(scenario: PathLike | Scenario = "paper", **sections: Any) -> Scenari
         if settings := given_settings(name, given):
             if isinstance(settings.get("slo"), Mapping):  # its limits layer like any other settings
                 settings = {**settings, "slo": {**dict(base.objective.slo or {}), **settings["slo"]}}
+            if name == "objective" and isinstance(settings.get("tiers"), Mapping):
+                settings = {**settings, "tiers": _layered(base.objective.tiers or {}, settings["tiers"])}
             below = inherited(base.engine, settings) if name == "engine" else dict(getattr(base, name))
             if name == "workload" and any(_is_set(settings.get(key)) for key in _PACES):
                 below |= dict.fromkeys(_PACES)  # either takes the other's place
             changed[name] = SECTIONS[name](**{**below, **settings})
     return base.model_copy(update=changed) if changed else base
+
+
+def _layered(below: Any, above: Any) -> Any:
+    """Tiers, a tier or its SLO, with only what is given replaced. In a file, a priority is text."""
+    if not isinstance(above, Mapping) or not isinstance(below, Mapping | Settings):
+        return above
+    merged = {str(key): value for key, value in dict(below).items()}
+    return merged | {str(key): _layered(merged.get(str(key)), value) for key, value in above.items()}
 
 
 def _is_set(value: Any) -> bool:

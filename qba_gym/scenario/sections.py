@@ -92,7 +92,8 @@ class Workload(Settings):
         if self.rate is not None and self.load is not None:
             raise InputError("load and rate both set how fast requests arrive; remove one of the two")
         if self.concurrency and (self.rate or self.load):
-            raise InputError("a closed loop of concurrency clients sets its own rate; remove one of the two")
+            pace = "rate" if self.rate else "load"
+            raise InputError(f'a closed loop of concurrency clients sets its own rate; set {pace} to "none"')
         unused, needs = (
             (_TRACE_KEYS, "a trace") if self.trace is None else (_GENERATOR_KEYS, "the generated workload")
         )

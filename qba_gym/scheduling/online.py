@@ -38,7 +38,7 @@ class OnlineQueue:
         self.arrays_type = numba.typeof(self.arrays)
         events = (each for each in globals().values() if isinstance(each, Kernel))
         self._kernels = {event: event.taking(self.arrays_type) for event in events}
-        self._present = 0
+        self._present, self.priorities = 0, np.zeros(len(self.entries), np.int64)  # by handle
         self._kernels[_open](self.arrays)
 
     @property
@@ -74,9 +74,11 @@ class OnlineQueue:
         self._present += 1
         if 2 * self._present > len(self.arrays.entries):  # spare leaves keep the tournament's redraws rare
             self._grow()
-        return self._kernels[_arrive](
+        handle: int = self._kernels[_arrive](
             self.arrays, arrival, prompt, is_long, predicted_tokens, cached, cues, priority
         )
+        self.priorities[handle] = priority
+        return handle
 
     def begin_batch(self, now: float) -> None:
         self._kernels[_begin_batch](self.arrays, now)
@@ -123,7 +125,7 @@ class OnlineQueue:
         larger = self._allocate(capacity=2 * (len(self.arrays.entries) - 1))
         for old, new in zip(self.arrays, larger, strict=True):
             new[tuple(map(slice, old.shape))] = old
-        self.arrays = larger
+        self.arrays, self.priorities = larger, np.resize(self.priorities, len(larger.entries))
 
 
 @kernel()

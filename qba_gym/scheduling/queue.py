@@ -91,7 +91,7 @@ def arrive(
     entry = queue.entries[handle]
     entry.id, entry.arrival, entry.prompt, entry.predicted_tokens = id, arrival, prompt, predicted_tokens
     entry.predicted_class, entry.cached_tokens, entry.cues = is_long, cached, cues
-    entry.stage, entry.has_output, entry.priority = WAITING, False, priority
+    entry.stage, entry.has_output = WAITING, False
 
     state.now = max(state.now, arrival)
     _count_arrival(queue, entry)

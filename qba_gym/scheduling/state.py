@@ -125,7 +125,6 @@ ENTRY = record(
     tier="u1",  # its place, while it waits
     leaf="u4",
     cached_tokens="i4",  # as the server last reported: on arrival, or for a candidate
-    priority="i8",
     rank_key="f8",
     predicted_tokens="f8",
     cues="u8",  # for the predictor

@@ -49,8 +49,10 @@ class Source:
                 "predictor.long_share ranks predicted lengths, and there are none; set predictor.learned, "
                 'log_error or long_by = "size", or move the true classes with workload.long_quantile'
             )
-        if self.windows and has_tiers(scenario):
-            self.windows.check_priorities()
+        self.priorities: set[int] = set()  # of its requests, if the scenario makes anything of them
+        if has_tiers(scenario):
+            self.priorities = (self.windows and self.windows.priorities()) or {*(workload.priorities or [0])}
+            _warn_of_absent_tiers(scenario, self.priorities)
         has_own = self.windows and self.windows.prefixes
         shares_one = workload.shared_prefix and scenario.engine.prefix_caching
         self.prefixes = has_own or (ONE_SHARED_PREFIX if shares_one else NO_PREFIXES)
@@ -209,6 +211,20 @@ class Source:
         ):
             return seed
         return self.windows.first_row(seed)
+
+
+def _warn_of_absent_tiers(scenario: Scenario, present: set[int]) -> None:
+    remedy = "set workload.priorities, or give the trace a priority column"
+    if absent := {*(scenario.objective.tiers or ())} - present:
+        warnings.warn(
+            f"objective.tiers has priority {min(absent)}, but requests have only {sorted(present)}; correct "
+            f"it, or {remedy}",
+            stacklevel=3,
+        )
+    if scenario.engine.tier_quota and len(present) == 1:
+        warnings.warn(
+            f"engine.tier_quota has no effect, since all requests have one priority; {remedy}", stacklevel=3
+        )
 
 
 def _warn_of_fit(engine: Engine) -> None:

@@ -116,6 +116,10 @@ def check_grid(grid: Mapping[str, Iterable[Any]] | None, episodes_each: int) -> 
     if not isinstance(grid, Mapping | None):
         raise InputError(f"grid must be a dict such as {{'workload.rate': [28, 32]}}, not {grid!r:.80}")
     for key in grid or {}:
+        if str(key).startswith(("objective.tiers.", "workload.priorities.")):
+            raise InputError(
+                f"{key} cannot be a grid key; save a scenario for each value, and use the key scenario"
+            )
         if key not in _GRID_KEYS:
             meant = [known for known in _GRID_KEYS if known.endswith(f".{key}")]
             raise InputError(

@@ -14,7 +14,7 @@ from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import settings_of, with_settings
 from qba_gym.baselines.paper_rules import QBA
 from qba_gym.baselines.running import needs_classes
-from qba_gym.engine.metrics import ALL_METRICS, HIGHER_IS_BETTER, check_metric
+from qba_gym.engine.metrics import ALL_METRICS, HIGHER_IS_BETTER, check_metric, untiered
 from qba_gym.envs.controls import GAMMA_VALUES, K_VALUES
 from qba_gym.evaluation.simulation import check_seeds
 from qba_gym.scenario import Predictor, Scenario, resolve
@@ -112,10 +112,12 @@ def tune(
     place, listed = episodes["policy"].astype(int), shares.get(_SHARE, [None])
     if shares:
         place = place * len(listed) + episodes[f"predictor.{_SHARE}"].map(listed.index)
-    metrics = [name for name in ALL_METRICS if name in episodes]
+    metrics = [name for name in episodes if untiered(name) in ALL_METRICS]
     by_sample = episodes.groupby([place, "window" if "window" in episodes else "seed"])[metrics].mean()
     table = pd.DataFrame(points).join(by_sample.groupby(level=0).mean())
-    table = table.sort_values(metric, ascending=metric not in HIGHER_IS_BETTER, kind="stable")
+    if metric not in table:
+        raise InputError(unknown("metric", metric, metrics))
+    table = table.sort_values(metric, ascending=untiered(metric) not in HIGHER_IS_BETTER, kind="stable")
     if table[metric].isna().all():
         raise InputError(f"{metric} is undefined in this scenario; choose another metric")
     best, score = table.index[0], float(table[metric].iloc[0])

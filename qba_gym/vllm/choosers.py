@@ -22,6 +22,7 @@ from qba_gym.scheduling.state import RECENT_WAITS, Aging, Setting, Terms
 from qba_gym.scheduling.status import Status
 from qba_gym.vllm.plan import Options, Plan
 
+_MOST_PASSED_OVER = 16  # in a step, after which the shortest prompt goes first
 _LOOKED_UP = 64  # the oldest requests, whose cached tokens a Priority sees as they are now
 
 
@@ -66,7 +67,11 @@ class Chooser:
         return self.queue.best_with_fit(self._server.status(), handle)
 
     def forget(self, handle: int) -> None:
-        """This request has left those that wait, or is back among them."""
+        """This request waits no longer."""
+
+    def bring_back(self, handle: int) -> None:
+        """This request is back from being passed over."""
+        self.forget(handle)
 
     def pass_over(self, handle: int) -> None:
         """This request has been set aside for the rest of the step."""
@@ -121,7 +126,15 @@ class _AgentPicks(_Picks):
         self.reads_status = True
         self._picker = Picker(self.queue, actions.are_wide, kind.is_scale_free, self._blank_for(kind))
         self._standing: int | None = None
-        self._arrived_at_pick = 0
+        self._arrived_at_pick = self._passed_over = 0
+
+    def pass_over(self, handle: int) -> None:
+        self._passed_over += 1
+        self.forget(handle)
+
+    def choose(self, now: float) -> int | None:
+        """Asking again for each of a long queue that vLLM passes over would stall the step."""
+        return self.queue.peek() if self._passed_over > _MOST_PASSED_OVER else super().choose(now)
 
     def _pick(self, now: float) -> int:
         server, arrived = self._server, self.queue.state["arrived"]
@@ -136,6 +149,9 @@ class _AgentPicks(_Picks):
         self._standing = handle if self._holds and self._picker.may_stand(status) else None
         self._arrived_at_pick = arrived
         return handle
+
+    def bring_back(self, handle: int) -> None:
+        self._passed_over = 0
 
     def forget(self, handle: int) -> None:
         if handle == self._standing:
@@ -172,7 +188,13 @@ class _PriorityPicks(_Picks):
         if server.caches:
             looked_up = [server.cached_tokens(handle) for handle in handles[:_LOOKED_UP].tolist()]
             entries["cached_tokens"][:_LOOKED_UP] = looked_up
-        waiting = table_of(entries, entries["id"], now - entries["arrival"], CACHED if server.caches else {})
+        waiting = table_of(
+            entries,
+            entries["id"],
+            now - entries["arrival"],
+            self.queue.priorities[handles],
+            CACHED if server.caches else {},
+        )
         return handles[np.argsort(-self._scores(waiting, now), kind="stable")].tolist()  # NaN goes last
 
     def _scores(self, waiting: np.recarray, now: float) -> np.ndarray:
@@ -180,13 +202,12 @@ class _PriorityPicks(_Picks):
             return raw_scores_of(self._priority, waiting, now).astype(float)
         except SystemExit as error:
             raise RuntimeError("the function called sys.exit") from error
-        except (ArithmeticError, ValueError):
-            is_unknown = np.isnan(waiting["predicted_tokens"])
-            if not is_unknown.any():
+        except Exception:
+            if (waiting["predicted_tokens"] >= 1).all():
                 raise
-        # A request that lacks a prediction is no reason to give up on the function.
+        # A request without a prediction, or with a hint of 0, is no reason to give up on the function.
         filled = waiting.copy()
-        filled["predicted_tokens"][is_unknown] = UNKNOWN_RESPONSE
+        filled["predicted_tokens"] = np.nan_to_num(waiting["predicted_tokens"], nan=UNKNOWN_RESPONSE).clip(1)
         return self._scores(filled, now)
 
 

@@ -4,12 +4,12 @@ A `request` is vLLM's. Those that vLLM keeps in its other queues have no handle,
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 from qba_gym.baselines import FCFS
-from qba_gym.scenario.sections import MAX_PRIORITY
 from qba_gym.scheduling.status import Status
 from qba_gym.vllm.allocations import Allocations
 from qba_gym.vllm.cache import Cache
@@ -25,7 +25,12 @@ from qba_gym.workloads.traces.formats import RECORDING_VERSION
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
-_STOPPED, _CAPPED = "FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED"  # of vLLM's statuses
+_OUTCOMES = {
+    "FINISHED_STOPPED": "finished",
+    "FINISHED_LENGTH_CAPPED": "capped",
+    "FINISHED_ABORTED": "aborted",
+}
+_LARGEST_PRIORITY = 2**61  # so that the difference of two fits in 64 bits
 
 
 def _event(method: Method) -> Method:
@@ -122,8 +127,7 @@ class Follower:
     def arrive(self, request: Any) -> None:
         prompt, sampling = max(request.num_prompt_tokens, 1), request.sampling_params
         ids = request.prompt_token_ids  # a prompt of embeddings has none
-        # vLLM fills in a missing max_tokens from the model's defaults, or with all that is left of the
-        # context.
+        # vLLM fills in a missing max_tokens from the model's defaults, or with the rest of the context.
         has_limit = (
             prompt + request.max_tokens < self._scheduler.max_model_len
             and request.max_tokens != self._servers_limit
@@ -140,15 +144,13 @@ class Follower:
         handle = self._queue.arrive(
             arrival, prompt, prediction.is_long, prediction.tokens, cached, prediction.cues, priority
         )
-        self._passages[request], self._waiting[handle] = (
-            Passage(handle, prediction, priority, arrival),
-            request,
-        )
-        self._monitor.arrived(self._passages[request])
+        passage = self._passages[request] = Passage(handle, prediction, priority, arrival)
+        self._waiting[handle] = request
+        self._monitor.arrived(passage)
 
     def before_step(self) -> None:
         """In most steps requests only decode, which a policy that reads no status need not hear of."""
-        self._monitor.tick(self._read_clock(), self.has_failed)
+        self._monitor.tick(self._clock.now(), self.has_failed)
         if self._awaiting_tokens:
             self._note_first_tokens()
         self._is_stepping = True
@@ -213,7 +215,7 @@ class Follower:
             return False
         self._aside.remove(passage.handle)
         self._queue.bring_back(passage.handle)
-        self._chooser.forget(passage.handle)
+        self._chooser.bring_back(passage.handle)
         return True
 
     @_event
@@ -260,18 +262,18 @@ class Follower:
         self._awaiting_tokens.discard(request)
         if (passage := self._passages.pop(request, None)) is None:
             return
-        status, tokens = request.status.name, request.num_output_tokens
+        outcome, tokens = _outcome_of(request), request.num_output_tokens
         if passage.start is None:
             self._stop_waiting(passage)
             self._monitor.gave_up(passage)
-        if passage.start is not None and status in (_STOPPED, _CAPPED):
-            self._queue.finish(passage.handle, tokens, status == _CAPPED)
+        if passage.start is not None and outcome in ("finished", "capped"):
+            self._queue.finish(passage.handle, tokens, outcome == "capped")
         else:
             self._queue.abort(passage.handle, tokens)
-        if status == _STOPPED:
+        if outcome == "finished":
             self._monitor.answered(passage, tokens)
         if self.recording:
-            self.recording.add(request, passage, self._read_clock())
+            self.recording.add(request, passage, outcome, self._read_clock())
 
     def _start(self, request: Any, passage: Passage, hits: int) -> None:
         """A request has started once it has blocks."""
@@ -338,12 +340,15 @@ class Follower:
         return self.cache.cached_tokens(self._waiting[handle])
 
     def waiting_handles(self) -> Iterable[int]:
-        return (
-            (handle for handle in self._waiting if handle not in self._aside)
-            if self._aside
-            else self._waiting
-        )
+        return itertools.filterfalse(self._aside.__contains__, self._waiting)
 
 
 def _priority_of(request: Any) -> int:
-    return max(-MAX_PRIORITY, min(int(request.priority), MAX_PRIORITY))
+    return max(-_LARGEST_PRIORITY, min(int(request.priority), _LARGEST_PRIORITY))
+
+
+def _outcome_of(request: Any) -> str:
+    """Stop strings are found in another process, which then aborts the request."""
+    outcome = _OUTCOMES.get(request.status.name, "failed")
+    may_have_stopped = request.num_output_tokens and getattr(request.sampling_params, "stop", None)
+    return "finished" if outcome == "aborted" and may_have_stopped else outcome

@@ -99,7 +99,7 @@ class Monitor:
             waiting.set(math.nan)  # they are no longer counted
 
     def tick(self, now: float, has_failed: bool) -> None:
-        if self._last_line is not None and abs(now - self._last_line) < _LOG_EVERY:  # the clock may step back
+        if self._last_line is not None and now - self._last_line < _LOG_EVERY:
             return
         if has_failed:
             log.warning(

@@ -19,11 +19,6 @@ from qba_gym.vllm.plan import log
 
 _MOST_UNWRITTEN, _PAUSE = 10_000, 0.25  # requests, and seconds
 _ID_BYTES = 6  # so that any JSON reader keeps an id whole
-_OUTCOMES = {
-    "FINISHED_STOPPED": "finished",
-    "FINISHED_LENGTH_CAPPED": "capped",
-    "FINISHED_ABORTED": "aborted",
-}
 
 
 class Recording:
@@ -41,7 +36,7 @@ class Recording:
         self._thread.start()
         log.info("qba-gym: recording to %s", self.path)
 
-    def add(self, request: Any, passage: Passage, now: float) -> None:
+    def add(self, request: Any, passage: Passage, outcome: str, now: float) -> None:
         if len(self._rows) > _MOST_UNWRITTEN:
             self._stop("the disk does not keep up")  # a trace with gaps would mislead
         if not self._is_on:
@@ -58,7 +53,7 @@ class Recording:
                 "first_token": passage.first_token or (now if tokens else None),
                 "finish": now,
             },
-            "outcome": _OUTCOMES.get(request.status.name, "failed"),
+            "outcome": outcome,
             "priority": passage.priority,
             "cached_tokens": passage.cached_tokens,
             "predicted_tokens": None

@@ -22,6 +22,11 @@ class Waiting(RequestQueue):
         self._resumes_first = not is_by_priority or bool(plan.options.tier_quota)
         self._started: deque[Any] = deque()  # and then evicted
         self._new: OrderedDict[Any, None] = OrderedDict()
+        # vLLM's own order by priority goes by each request's stamp, and has no limit on tiers.
+        self._is_vllms_order = (
+            is_by_priority and self._is_fcfs and not (plan.options.tier_quota or plan.options.max_wait)
+        )
+        self._heap: list[Any] = []  # of the new in that order, and of some that have left
         self._next: Any = None  # what vLLM has been shown, which it then takes
 
     def choose_again(self) -> None:
@@ -29,6 +34,7 @@ class Waiting(RequestQueue):
 
     def add_request(self, request: Any) -> None:
         self._new[request], self._next = None, None
+        self._push(request)
         self._follower.arrive(request)
 
     def peek_request(self) -> Any:
@@ -52,6 +58,7 @@ class Waiting(RequestQueue):
         if self._follower.bring_back(request):
             self._new[request] = None
             self._new.move_to_end(request, last=False)
+            self._push(request)
             return
         self._follower.evict(request)
         self._started.insert(bisect.bisect(self._started, request) if self._is_by_priority else 0, request)
@@ -63,10 +70,21 @@ class Waiting(RequestQueue):
             return self._started[0]
         if self._started and not self._is_fcfs and self._follower.goes_before_the_waiting(self._started[0]):
             return self._started[0]
-        chosen = self._follower.choose()
+        chosen = self._first_in_heap() if self._is_vllms_order else self._follower.choose()
         if chosen not in self._new:
             chosen = min(self._new) if self._is_by_priority else next(iter(self._new))
         return min(self._started[0], chosen) if self._started else chosen
+
+    def _push(self, request: Any) -> None:
+        if len(self._heap) > 2 * len(self._new):
+            self._heap = sorted(self._new)
+        elif self._is_vllms_order:
+            heapq.heappush(self._heap, request)
+
+    def _first_in_heap(self) -> Any:
+        while self._heap and self._heap[0] not in self._new:
+            heapq.heappop(self._heap)
+        return self._heap[0] if self._heap else None
 
     def prepend_requests(self, requests: Iterable[Any]) -> None:
         for request in list(requests):
@@ -94,11 +112,13 @@ class Waiting(RequestQueue):
         return heapq.merge(self._started, self._in_order(), key=lambda request: request.priority)
 
     def _in_order(self) -> Iterator[Any]:
+        if self._is_vllms_order:
+            yield from sorted(self._new)
+            return
         shown: dict[Any, None] = {}
         while len(shown) < len(self._new):
             upcoming = self._follower.upcoming(4 * len(shown) + 4) or ()
-            more = [each for each in upcoming if each not in shown] or [
-                each for each in self._new if each not in shown
-            ]
+            more = [each for each in upcoming if each not in shown]
+            more = more or [each for each in self._new if each not in shown]  # the policy has failed
             shown |= dict.fromkeys(more)
             yield from more

@@ -138,21 +138,21 @@ class Windows:
         offsets = self._first_prefix[self.first_row(seed) :][: self.episode_length + 1]
         return offsets[:-1], np.diff(offsets)
 
-    def check_priorities(self) -> None:
-        trace = self.trace
-        if trace.bad_priority:
+    def priorities(self) -> set[int]:
+        """The trace's own, for a scenario that needs them, so this refuses those that it cannot use."""
+        name, column = self.trace.name, self.trace.columns.get("priority", ())
+        if self.trace.bad_priority:
             raise InputError(
-                f"{trace.name}: {trace.bad_priority}; write each priority as a number, the lowest for the "
+                f"{name}: {self.trace.bad_priority}; write each priority as a number, the lowest for the "
                 "first"
             )
-        if "priority" in trace.columns and (count := len(np.unique(trace.columns["priority"]))) > MAX_TIERS:
+        if len(found := np.unique(column)) > MAX_TIERS:
             raise InputError(
-                f"{trace.name} has {count:,} priorities, and the limit is {MAX_TIERS}; group them into fewer"
+                f"{name} has {len(found):,} priorities, and the limit is {MAX_TIERS}; group them into fewer"
             )
-        if "priority" in trace.columns and self._workload.priorities:
-            warnings.warn(
-                f"{trace.name}: its own priority column is used, not workload.priorities", stacklevel=4
-            )
+        if len(found) and self._workload.priorities:
+            warnings.warn(f"{name}: its own priority column is used, not workload.priorities", stacklevel=4)
+        return set(found.tolist())
 
     def check_window(self, engine: Engine, seed: int) -> None:
         self._check_rows(engine, self.first_row(seed), self._window(seed))

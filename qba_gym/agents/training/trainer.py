@@ -29,7 +29,7 @@ from qba_gym.agents.training.validation import Validator
 from qba_gym.agents.training.variants import at_loads, variants_of
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import parse_baseline
-from qba_gym.engine.metrics import HIGHER_IS_BETTER, check_metric
+from qba_gym.engine.metrics import HIGHER_IS_BETTER, check_metric, untiered
 from qba_gym.envs.kinds import Serving, kind_of
 from qba_gym.envs.sb3_vector import SchedulingVecEnv
 from qba_gym.policies.agent import Agent
@@ -265,7 +265,7 @@ class _Trainer(BaseCallback):
         return self.progress.validations <= self.recipe.validations
 
     def _as_cost(self, score: float) -> float:
-        return -score if self.recipe.metric in HIGHER_IS_BETTER else score
+        return -score if untiered(self.recipe.metric) in HIGHER_IS_BETTER else score
 
     def _validate(self) -> None:
         actor, progress, metric = self.networks.export(), self.progress, self.recipe.metric

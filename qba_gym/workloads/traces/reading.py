@@ -256,6 +256,10 @@ class _Collector:
         dropped = total - len(columns["prompt_tokens"])
         if dropped:
             notes.insert(0, f"dropped {dropped:,} of {total:,} requests that failed or have 0 tokens")
+        if dropped and server:
+            notes.append(
+                "those were given up before their first token, so the load was higher than this trace's"
+            )
         unit = self._to_seconds(columns, rows, notes) if "arrival" in columns else None
         format, hashes = self._table.layout.format, None
         unread = [name for name in self._table.header if _TIME_LIKE.search(str(name))]
