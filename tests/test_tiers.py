@@ -179,11 +179,13 @@ def test_a_tiers_metric_can_be_tuned_and_plotted(cli, tmp_path):
     assert cli("evaluate", "fcfs", "hrrn", *flags).returncode == 0
 
 
+@pytest.mark.filterwarnings("ignore:.*priorities are not used")
 def test_a_priority_column_of_words_stops_only_those_who_need_it(tmp_path):
     (path := tmp_path / "log.csv").write_text(
         "arrival,prompt_tokens,response_tokens,Priority\n0,5,5,\n1,5,5,high\n"
     )
-    assert "priority" not in qba_gym.simulate(FCFS(), workload={"trace": path}).requests
+    with pytest.warns(UserWarning, match="its priorities are not used"):
+        assert "priority" not in qba_gym.simulate(FCFS(), workload={"trace": path}).requests
     with pytest.raises(
         ValueError, match=r"line 3, column 'Priority': 'high'.*write each priority as a number"
     ):

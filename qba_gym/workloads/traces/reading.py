@@ -256,6 +256,8 @@ class _Collector:
         dropped = total - len(columns["prompt_tokens"])
         if dropped:
             notes.insert(0, f"dropped {dropped:,} of {total:,} requests that failed or have 0 tokens")
+        if self._bad_priority:
+            notes.append(f"its priorities are not used ({self._bad_priority})")
         if dropped and server:
             notes.append(
                 "those were given up before their first token, so the load was higher than this trace's"
