@@ -29,8 +29,8 @@ def fork(sims: Sim, row: int, copies: Sim, to: int, setting: Record, length: int
             copy.requests[index] = sim.requests[index]
     for position in range(sim.replica.unfinished):
         _copy_request(sim, copy, server.started_request(sim, position)[0])
-    for place in range(len(sim.queue.tiers)):
-        copy.queue.tiers[place] = sim.queue.tiers[place]
+    if len(sim.queue.extras):
+        copy.queue.extras[0] = sim.queue.extras[0]
     for place in range(len(sim.queue.matches)):  # one for each tier, or just one
         for kind in (SHORT, LONG):
             handle = tiers.oldest_in(sim.queue, place, kind)
@@ -42,10 +42,6 @@ def fork(sims: Sim, row: int, copies: Sim, to: int, setting: Record, length: int
     expect_next_arrival(copy)
 
     copy.queue.entries[NOBODY] = sim.queue.entries[NOBODY]
-    for position in range(len(sim.queue.recent_sizes)):
-        copy.queue.recent_sizes[position] = sim.queue.recent_sizes[position]
-    for position in range(len(sim.queue.weights)):
-        copy.queue.weights[position] = sim.queue.weights[position]
     state.free = NOBODY  # the chain runs through entries that were not copied
     state.advisers = 0  # the sample is copied only around the rule's own quantile
     queue.change_rule(copy.queue, setting)

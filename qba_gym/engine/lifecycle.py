@@ -32,7 +32,7 @@ from qba_gym.scheduling import labels, predictor, queue
 @inlined
 def arrive(sim: Sim, index: int) -> None:
     request = sim.requests[index]
-    cues = _predict(sim, request) if len(sim.queue.recent_sizes) else predictor.NO_CUES
+    cues = _predict(sim, request) if sim.queue.state.terms.long_share >= 0 else predictor.NO_CUES
     predicted = request.response if sim.config.reveals_lengths else request.predicted_tokens
     is_long = request.predicted_class != 0
     cached = server.cached_tokens(sim, index) if len(sim.prefixes) else 0

@@ -131,8 +131,8 @@ class Simulator:
         assert {len(values) for values in columns} - {0} == {self.length}, "kernels do not check bounds"
         for states, blank in zip(_states_of(self.sims), self._blanks, strict=True):
             states[row : row + 1].view(np.uint8).data[:] = blank
-        if self.scenario.engine.scheduling_policy == "priority":
-            self.sims.queue.tiers[row] = 0
+        if self.sims.queue.extras.size:
+            self.sims.queue.extras[row].view(np.uint8).fill(0)
         self.call(
             kernels.begin, row, requests.seed, self.scenario.workload.concurrency or self.length, columns
         )
@@ -229,13 +229,14 @@ def _aging_of(engine: Engine, length: int) -> queues.Aging:
 def _terms_of(scenario: Scenario) -> queues.Terms:
     engine, slo = scenario.engine, scenario.objective.slo
     ttft_limit = (slo and slo.ttft) or np.inf
-    tiers = MAX_TIERS * (engine.scheduling_policy == "priority")
+    has_tiers = engine.scheduling_policy == "priority"
     times = engine.max_wait or np.inf, ttft_limit, limits_of(engine).time_per_prompt_token
-    return queues.Terms(*times, *labelling_of(scenario.predictor), tiers, engine.tier_quota or np.inf)
+    return queues.Terms(*times, *labelling_of(scenario.predictor), has_tiers, engine.tier_quota or np.inf)
 
 
 def _config_of(scenario: Scenario, prefixes: Prefixes, observed: bool, reveals_lengths: bool) -> np.ndarray:
     engine, objective = scenario.engine, scenario.objective
+    assert MAX_TIERS == queues.MAX_TIERS, "the queue cannot import the scenario's limit"
     named = objective.tiers or {}
     tiers = [Tier(), *named.values(), *[Tier()] * (MAX_TIERS - len(named))]
     values = {name: getattr(engine, name) for name in TIMING} | {

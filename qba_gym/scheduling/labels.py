@@ -22,7 +22,7 @@ _compiled_size = inlined(size_of)
 @rarely_called
 def classify(queue: Queue, prompt: int, predicted_tokens: float) -> bool:
     """Whether an arrival is long. Call it once for each, since that ranks it among the later ones too."""
-    state, ring, value = queue.state, queue.recent_sizes, predicted_tokens
+    state, ring, value = queue.state, queue.extras[0].recent_sizes, predicted_tokens
     if state.terms.is_long_by_size:
         value = _compiled_size(prompt, UNKNOWN_RESPONSE if np.isnan(value) else value)
     elif np.isnan(value):

@@ -54,11 +54,11 @@ class OnlineQueue:
         return self._kernels[_cues_of](self.arrays, opening, start, question, answer)
 
     def predict(self, prompt: int, cues: int) -> float:
-        assert len(self.arrays.weights[0]), "kernels do not check bounds"
+        assert self.arrays.extras.size, "kernels do not check bounds"
         return self._kernels[_predict](self.arrays, prompt, cues)
 
     def classify(self, prompt: int, predicted_tokens: float) -> bool:
-        assert len(self.arrays.recent_sizes[0]), "kernels do not check bounds"
+        assert self.arrays.extras.size, "kernels do not check bounds"
         return self._kernels[_classify](self.arrays, prompt, predicted_tokens)
 
     def arrive(
@@ -105,7 +105,7 @@ class OnlineQueue:
         self._kernels[_bring_back](self.arrays, handle)
 
     def priority_in_turn(self) -> int:
-        return int(self.arrays.tiers[0, self.state["tier"]]["priority"])
+        return int(self.arrays.extras["tiers"]["priority"][0, 0, self.state["tier"]])
 
     def prompt_done(self, handle: int) -> None:
         self._kernels[_prompt_done](self.arrays, handle)

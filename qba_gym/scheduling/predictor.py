@@ -39,7 +39,7 @@ def cues_of(opening: np.uint64, start: np.uint64, question: int, answer: int) ->
 @rarely_called
 def predict(queue: Queue, prompt: int, cues: np.uint64) -> float:
     """The median length."""
-    mean = _belief(queue.weights, math.log2(prompt), cues)[0]
+    mean = _belief(queue.extras[0].weights, math.log2(prompt), cues)[0]
     return math.exp(0.0 if mean < 0 else _LONGEST if mean > _LONGEST else mean)
 
 
@@ -47,7 +47,7 @@ def predict(queue: Queue, prompt: int, cues: np.uint64) -> float:
 def learn(queue: Queue, prompt: int, cues: np.uint64, tokens: int, is_whole: bool) -> None:
     """A response that was cut short shows only that its length was at least `tokens`."""
     octave = math.log2(prompt)
-    mean, variance = _belief(queue.weights, octave, cues)
+    mean, variance = _belief(queue.extras[0].weights, octave, cues)
     error, information = math.log(tokens) - mean, 1.0
     if not is_whole:  # the mean of the belief's tail stands in for the length
         z = error / math.sqrt(variance)
@@ -55,7 +55,7 @@ def learn(queue: Queue, prompt: int, cues: np.uint64, tokens: int, is_whole: boo
         error, information = hazard * math.sqrt(variance), hazard * (hazard - z)
     for index in range(len(_FEATURES)):
         key, first_variance = _key(index, octave, cues), _FEATURES[index].variance
-        weight = queue.weights[key % np.uint64(WEIGHTS)]
+        weight = queue.extras[0].weights[key % np.uint64(WEIGHTS)]
         if key == 0:
             continue
         if weight.key != key:

@@ -25,6 +25,7 @@ from qba_gym.scheduling.state import (
     DECODING,
     FCFS,
     LONG,
+    MAX_TIERS,
     NOBODY,
     PREFILLING,
     PSF,
@@ -39,13 +40,11 @@ _LAST_ID = 2**63 - 1
 
 @inlined
 def open_queue(queue: Queue) -> None:
-    """Make an empty queue of a state that holds only its setting."""
+    """Make an empty queue of a state that holds only its setting, and extras that are all 0."""
     state = queue.state
     state.promotes_above, queue.entries[NOBODY].id = np.inf, _LAST_ID
     if len(queue.nodes):
         sample.clear(state.sample, queue.nodes)
-    for weight in queue.weights:
-        weight.key = weight.uses = 0
     change_rule(queue, state.setting)
 
 
@@ -55,8 +54,8 @@ def change_rule(queue: Queue, setting: Record) -> None:
     state = queue.state
     switch_paper_rule(state, setting)
     state.setting, state.lane_width = setting, 0
-    for tier in queue.tiers:
-        tier.lane_width = 0  # it is drawn when its turn comes
+    for place in range(MAX_TIERS * state.terms.has_tiers):
+        queue.extras[0].tiers[place].lane_width = 0  # it is drawn when its turn comes
     if setting.rule in RANKED_RULES:
         tournament.redraw(queue)
 
@@ -96,13 +95,13 @@ def arrive(
     state.now = max(state.now, arrival)
     _count_arrival(queue, entry)
     aging.note_queued(queue, arrival, True)
-    if len(queue.tiers):
+    if queue.state.terms.has_tiers:
         entry.tier = tiers.place_for(queue, priority)
         tiers.focus(queue, entry.tier)
     waiting.link(queue, handle)
     if state.lane_width:
         tournament.enter(queue, handle)
-    if len(queue.tiers):
+    if queue.state.terms.has_tiers:
         tiers.give_turn(queue)
     return handle
 
@@ -147,7 +146,7 @@ def is_overdue(state: Record, entry: Record) -> bool:
 def start(queue: Queue, handle: int) -> bool:
     """The open batch takes a waiting request's first chunk. Returns whether that is a promotion."""
     state, entry = queue.state, queue.entries[handle]
-    if len(queue.tiers):
+    if queue.state.terms.has_tiers:
         tiers.note_start(queue, entry.tier)
     set_aside(queue, handle)
     entry.stage = PREFILLING
@@ -199,23 +198,23 @@ def abort(queue: Queue, handle: int, response_tokens: int) -> None:
 @inlined
 def set_aside(queue: Queue, handle: int) -> None:
     """Take a request out of those that wait. If it is to come back, that must be before any arrival."""
-    if len(queue.tiers):
+    if queue.state.terms.has_tiers:
         tiers.focus(queue, queue.entries[handle].tier)
     waiting.unlink(queue, handle)
     if queue.state.lane_width:
         tournament.withdraw(queue, handle)
-    if len(queue.tiers):
+    if queue.state.terms.has_tiers:
         tiers.give_turn(queue)
 
 
 @inlined
 def bring_back(queue: Queue, handle: int) -> None:
-    if len(queue.tiers):
+    if queue.state.terms.has_tiers:
         tiers.focus(queue, queue.entries[handle].tier)
     waiting.relink(queue, handle)
     if queue.state.lane_width:
         tournament.reenter(queue, handle)
-    if len(queue.tiers):
+    if queue.state.terms.has_tiers:
         tiers.give_turn(queue)
 
 

@@ -22,7 +22,7 @@ DEFAULT_K, DEFAULT_GAMMA = 5, 0.8
 WAITING, PREFILLING, DECODING = range(3)
 
 RECENT_ARRIVALS, SLOW_ARRIVALS = 32, 512
-RANKED_AMONG, WEIGHTS = 1000, 4096
+RANKED_AMONG, WEIGHTS, MAX_TIERS = 1000, 4096, 16
 
 # Aging goes by the waits of all the requests that have started, by those of the last few, or by the time
 # since arrival of everything queued.
@@ -59,7 +59,7 @@ class Terms(NamedTuple):
     long_share: float = np.nan  # of recent requests; NaN if requests bring their classes with them
     is_long_by_size: bool = False  # or else by the predicted response
     learns_lengths: bool = False
-    tiers: int = 0  # how many priorities can wait apart; with none, they are ignored
+    has_tiers: bool = False  # or else priorities are ignored
     tier_quota: float = np.inf
 
 
@@ -132,6 +132,8 @@ ENTRY = record(
 
 MATCH = record(expiry="f8", winner="u4")
 WEIGHT = record(key="u4", mean="f4", variance="f4", uses="i4")
+# What only some queues need. It is one record, since each array makes every call from Python slower.
+EXTRAS = record(recent_sizes=("f4", RANKED_AMONG), weights=(WEIGHT, WEIGHTS), tiers=(TIER, MAX_TIERS))
 
 
 class Queue(NamedTuple):
@@ -144,9 +146,7 @@ class Queue(NamedTuple):
     recent_arrivals: Array  # a ring; empty unless the queue is observed
     recent_waits: Array  # a ring; empty unless the aging is by RECENT_WAITS
     advisers: Array
-    recent_sizes: Array  # a ring; empty unless it labels requests itself
-    weights: Array  # empty unless it learns lengths
-    tiers: Array
+    extras: Array  # one, if its terms call for any
 
 
 def allocate(
@@ -172,14 +172,15 @@ def allocate(
     return Queue(
         states,
         unset((capacity + 1, rows), ENTRY),
-        np.zeros((rows, max(terms.tiers, 1), 4 << (capacity - 1).bit_length() if ranks else 0), MATCH),
+        np.zeros(
+            (rows, MAX_TIERS if terms.has_tiers else 1, 4 << (capacity - 1).bit_length() if ranks else 0),
+            MATCH,
+        ),
         unset((nodes, rows), sample.NODE),
         np.zeros((rows, SLOW_ARRIVALS if observed else 0)),
         np.zeros((rows, aging.window)),
         np.zeros((MAX_ADVISERS if observed and ranks else 0, rows), ADVISER),
-        np.zeros((rows, 0 if np.isnan(terms.long_share) else RANKED_AMONG), np.float32),
-        np.zeros((rows, WEIGHTS * terms.learns_lengths), WEIGHT),
-        np.zeros((rows, terms.tiers), TIER),
+        np.zeros((rows, int(terms.has_tiers or not np.isnan(terms.long_share))), EXTRAS),
     )
 
 
@@ -190,9 +191,9 @@ def queue_in(queues: Queue, row: int) -> Queue:
 
 @spliced
 def queue_row(queues: Queue, row: int) -> Queue:
-    states, entries, matches, nodes, arrivals, waits, advisers, sizes, weights, tiers = queues
+    states, entries, matches, nodes, arrivals, waits, advisers, extras = queues
     own = states[row], entries[:, row], matches[row], nodes[:, row], arrivals[row], waits[row]
-    return Queue(*own, advisers[:, row], sizes[row], weights[row], tiers[row])
+    return Queue(*own, advisers[:, row], extras[row])
 
 
 @inlined

@@ -1,14 +1,14 @@
 """Tiers of priority, of which one at a time has the turn.
 
 A queue's state holds the lists of the tier in turn, so rules, the guard and observations need know of no
-other. Those of the rest lie in `queue.tiers`, where a place serves one priority for as long as any waits.
+other. Those of the rest lie among its extras, where a place serves one priority for as long as any waits.
 """
 
 import numpy as np
 
 from qba_gym._compile import Array, Record, inlined, rarely_called
 from qba_gym.scheduling import tournament
-from qba_gym.scheduling.state import LONG, NOBODY, RANKED_RULES, SHORT, Queue, count_waiting
+from qba_gym.scheduling.state import LONG, MAX_TIERS, NOBODY, RANKED_RULES, SHORT, Queue, count_waiting
 from qba_gym.scheduling.waiting import older_of
 
 NAMES = ("priority", "waiting_in_better_tiers", "waiting_in_worse_tiers", "longest_wait_in_other_tiers")
@@ -18,8 +18,8 @@ _LIMIT = 5.0
 @rarely_called
 def place_for(queue: Queue, priority: int) -> int:
     """If every place is taken, the request shares that of the nearest priority."""
-    tiers, free, nearest = queue.tiers, -1, 0
-    for place in range(len(tiers)):
+    tiers, free, nearest = queue.extras[0].tiers, -1, 0
+    for place in range(MAX_TIERS):
         if _count_in(queue, place) == 0:
             free = place
         elif tiers[place].priority == priority:
@@ -38,8 +38,8 @@ def focus(queue: Queue, place: int) -> None:
     state = queue.state
     if place != state.tier:
         state.waiting_elsewhere += count_waiting(state) - _count_in(queue, place)
-        _copy_lists(state, queue.tiers[state.tier])
-        _copy_lists(queue.tiers[place], state)
+        _copy_lists(state, queue.extras[0].tiers[state.tier])
+        _copy_lists(queue.extras[0].tiers[place], state)
         state.tier = place
         if state.lane_width == 0 and state.setting.rule in RANKED_RULES:
             tournament.redraw(queue)
@@ -48,8 +48,8 @@ def focus(queue: Queue, place: int) -> None:
 @rarely_called
 def give_turn(queue: Queue) -> None:
     """To the best tier that waits or, once its quota is full, to the worse one that has waited longest."""
-    tiers, best = queue.tiers, -1
-    for place in range(len(tiers)):
+    tiers, best = queue.extras[0].tiers, -1
+    for place in range(MAX_TIERS):
         if _count_in(queue, place) and (best < 0 or tiers[place].priority < tiers[best].priority):
             best = place
     if best >= 0:
@@ -67,19 +67,21 @@ def note_start(queue: Queue, place: int) -> None:
 
 @inlined
 def priority_in_turn(queue: Queue) -> int:
-    return queue.tiers[queue.state.tier].priority
+    return queue.extras[0].tiers[queue.state.tier].priority
 
 
 @inlined
 def oldest_in(queue: Queue, place: int, kind: int) -> int:
-    return queue.state.oldest[kind] if place == queue.state.tier else queue.tiers[place].oldest[kind]
+    return (
+        queue.state.oldest[kind] if place == queue.state.tier else queue.extras[0].tiers[place].oldest[kind]
+    )
 
 
 @rarely_called
 def observe(queue: Queue, now: float, out: Array) -> None:
     """The values of NAMES, on logarithmic scales. All are 0 on a server that ignores priorities."""
     priority = better = worse = wait = 0.0
-    if len(queue.tiers) and count_waiting(queue.state):
+    if queue.state.terms.has_tiers and count_waiting(queue.state):
         priority, other = priority_in_turn(queue), _longest_waiting(queue, queue.state.tier)
         better, worse = _count_around(queue, queue.state.tier)
         wait = now - queue.entries[_oldest(queue, other)].arrival if other >= 0 else 0.0
@@ -89,14 +91,18 @@ def observe(queue: Queue, now: float, out: Array) -> None:
 
 @rarely_called
 def _count_in(queue: Queue, place: int) -> int:
-    return count_waiting(queue.state) if place == queue.state.tier else count_waiting(queue.tiers[place])
+    return (
+        count_waiting(queue.state)
+        if place == queue.state.tier
+        else count_waiting(queue.extras[0].tiers[place])
+    )
 
 
 @inlined
 def _count_around(queue: Queue, own: int) -> tuple[int, int]:
     """The requests that wait in better tiers, and in worse ones."""
-    tiers, better, worse = queue.tiers, 0, 0
-    for place in range(len(tiers)):
+    tiers, better, worse = queue.extras[0].tiers, 0, 0
+    for place in range(MAX_TIERS):
         better += _count_in(queue, place) * (tiers[place].priority < tiers[own].priority)
         worse += _count_in(queue, place) * (tiers[place].priority > tiers[own].priority)
     return better, worse
@@ -111,7 +117,7 @@ def _oldest(queue: Queue, place: int) -> int:
 def _longest_waiting(queue: Queue, apart_from: int) -> int:
     """A tier's place, or −1 if none waits."""
     found, first = -1, queue.entries[NOBODY].id
-    for place in range(len(queue.tiers)):
+    for place in range(MAX_TIERS):
         id = queue.entries[_oldest(queue, place)].id
         if place != apart_from and id < first:
             found, first = place, id

@@ -14,7 +14,7 @@ from qba_gym.engine import steps
 from qba_gym.engine.view import CACHED, table_of
 from qba_gym.envs.kinds import Kind, Serving, kind_of
 from qba_gym.policies.agent import Agent
-from qba_gym.scenario.sections import MAX_TIERS, labelling_of
+from qba_gym.scenario.sections import labelling_of
 from qba_gym.scheduling.labels import UNKNOWN_RESPONSE
 from qba_gym.scheduling.online import OnlineQueue
 from qba_gym.scheduling.online_agent import Blank, Picker, RuleSetter
@@ -47,7 +47,7 @@ class Chooser:
         terms = Terms(
             *times,
             *labelling_of(options.predictor),
-            MAX_TIERS * server.is_by_priority,
+            server.is_by_priority,
             options.tier_quota or math.inf,
         )
         self.queue, self._server = (
