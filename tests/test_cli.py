@@ -236,6 +236,7 @@ def test_trace_suggests_a_load_that_suits_the_engine(cli, shared, name, tmp_path
     )
 
 
+@pytest.mark.release
 def test_bench_reports_every_figure(cli):
     figures = json.loads(cli("bench", "--seconds", "0.01", "--json").stdout)
     assert figures["serving_steps_ratio"] == figures["serving_steps"] / figures["cartpole_steps"]

@@ -71,6 +71,7 @@ def test_an_edit_to_compiled_code_in_any_folder_compiles_again(package, own_cach
     assert "compiling" in draw(**options).stderr
 
 
+@pytest.mark.release
 def test_processes_that_compile_at_once_share_one_cache_which_heals(tmp_path, own_cache):
     racers = [
         subprocess.Popen([sys.executable, "-c", DRAW], env=own_cache, stdout=subprocess.PIPE, text=True)
@@ -119,6 +120,7 @@ def test_a_numba_without_our_options_or_its_compiler_says_what_to_do(own_cache):
     assert "unset NUMBA_DISABLE_JIT" in draw(env=own_cache | {"NUMBA_DISABLE_JIT": "1"}).stderr
 
 
+@pytest.mark.release
 def test_an_edit_elsewhere_compiles_nothing_and_outdated_entries_go(package, own_cache, tmp_path):
     options = {"cwd": package.parent, "env": own_cache}
     other_numba = "import numba; numba.__version__ += '.1'"

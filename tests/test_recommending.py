@@ -95,6 +95,7 @@ def test_a_rate_that_cannot_last_is_never_recommended():
         assert option.capacity.binding == "throughput"
 
 
+@pytest.mark.release
 def test_without_a_clear_gain_it_says_keep_fcfs():
     advice = qba_gym.recommend(**keywords(traffic(prompts=(1000, 1000)), {"slo": {"latency": 4}}))
     assert (advice.best.policy, "--scheduler-cls" in advice.flags) == ("fcfs", False)
@@ -247,6 +248,7 @@ def test_a_class_is_no_priority_function():
         plan_from({"qba_gym": {"policy": "qba_gym.baselines:HRRN"}})
 
 
+@pytest.mark.release
 def test_the_4090_is_promised_only_what_its_card_can_do(shared):
     """Its measured step times give 1.63 requests a second."""
     settings = {"trace": shared / "traces/azure2023_code.csv"}, {"slo": {"ttft": 5, "tpot": 0.1}}

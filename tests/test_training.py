@@ -98,6 +98,7 @@ def test_checkpoints_are_chosen_by_any_metric_and_an_unused_slo_is_pointed_out(r
         qba_gym.agents.train(recipe, out=tmp_path / "other", metric="goodput")
 
 
+@pytest.mark.release
 def test_a_seed_repeats_a_run_and_training_beats_the_reference(recipe, tmp_path):
     recipe.write_text(
         TINY.replace("envs = 8", "envs = 64")
@@ -356,6 +357,7 @@ def test_the_trainer_warns_when_the_queue_is_nearly_empty(recipe, tmp_path):
         qba_gym.agents.train(recipe, out=tmp_path / "busy", steps=128)
 
 
+@pytest.mark.release
 def test_without_a_recipe_the_function_keeps_the_released_env_and_the_command_takes_tune_k(cli, tmp_path):
     agent = qba_gym.agents.train(out=tmp_path / "plain", steps=1, **SMALL)
     env = gym.make("QBAServing-v0", controls=["k"], step_on="choice")
