@@ -9,7 +9,9 @@ Both read the same file, and neither's imports or compiling count. Their batch-t
 """
 
 import json
+import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -18,7 +20,9 @@ from pathlib import Path
 
 import qba_gym
 from qba_gym.baselines import FCFS
+from qba_gym.routers import KvCost, RoundRobin
 
+OFFLINE = {"DYN_LOG": "error", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
 REPLAY = """
 import json, sys, time
 from dynamo.mocker.config import normalize_mocker_config
@@ -27,8 +31,11 @@ from dynamo.replay import run_trace_replay
 path, blocks, caching = sys.argv[1], int(sys.argv[2]), sys.argv[3] == "True"
 limits = {"block_size": 16, "num_gpu_blocks": blocks, "max_num_seqs": 256, "max_num_batched_tokens": 2048}
 engine = normalize_mocker_config({"engine": {"backend": "vllm", "enable_prefix_caching": caching, **limits}})
+fleet = {"num_workers": int(sys.argv[4]), "router_mode": sys.argv[5]}
 began = time.process_time()
-result = run_trace_replay(path, extra_engine_args=engine, replay_mode="offline", trace_block_size=512)
+result = run_trace_replay(
+    path, extra_engine_args=engine, replay_mode="offline", trace_block_size=512, **fleet
+)
 print(json.dumps({"seconds": time.process_time() - began, **result.summary}))
 """
 
@@ -46,33 +53,37 @@ def as_mooncake(trace, path):
     return path
 
 
-def ours(path, kv_capacity, caching, folder):
+def ours(policy, path, kv_capacity, caching, replicas, folder):
     """CPU-seconds with the file read anew, and with it already open; and the metrics."""
     engine = {"server": "vllm", "kv_capacity": kv_capacity, "prefix_caching": caching}
+    scenario = {"scenario": "rtx4090-llama31-8b", "engine": engine, "fleet": {"replicas": replicas}}
 
     def timed(trace):
         began = time.process_time()
-        run = qba_gym.simulate(
-            FCFS(), scenario="rtx4090-llama31-8b", engine=engine, workload={"trace": trace}
-        )
+        run = qba_gym.simulate(policy, **scenario, workload={"trace": trace})
         return time.process_time() - began, run.metrics
 
     _, metrics = timed(path)
-    fresh = min(timed(shutil.copy(path, folder / f"copy-{copy}.jsonl"))[0] for copy in range(3))
-    return fresh, min(timed(path)[0] for _ in range(4)), metrics
+    copies = (shutil.copy(path, tempfile.mkdtemp(dir=folder)) for _ in range(5))
+    fresh = statistics.median(timed(copy)[0] for copy in copies)
+    return fresh, statistics.median(timed(path)[0] for _ in range(5)), metrics
 
 
 def main(python, azure, mooncake):
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+        folder, mooncake = Path(name), Path(mooncake).absolute()
         conversations = as_mooncake(qba_gym.load_trace(azure, rate=2), folder / "azure.jsonl")
-        for label, path, kv_capacity, caching in (
-            ("Azure, no caching", conversations, 41_408, False),
-            ("Mooncake, caching", Path(mooncake).absolute(), 409_600, True),
+        for label, policy, path, kv_capacity, replicas in (
+            ("Azure, no caching", FCFS(), conversations, 41_408, 1),
+            ("Mooncake, one server", FCFS(), mooncake, 409_600, 1),
+            ("Mooncake, 8 behind round robin", RoundRobin(), mooncake, 409_600, 8),
+            ("Mooncake, 8 behind the KV router", KvCost(), mooncake, 409_600, 8),
         ):
-            command = [python, "-c", REPLAY, path, str(kv_capacity // 16), str(caching)]
-            theirs = json.loads(subprocess.check_output(command, cwd=folder, text=True).splitlines()[-1])
-            fresh, reopened, metrics = ours(path, kv_capacity, caching, folder)
+            caching, mode = path == mooncake, "kv_router" if policy == KvCost() else "round_robin"
+            command = [python, "-c", REPLAY, path, str(kv_capacity // 16), str(caching), str(replicas), mode]
+            output = subprocess.check_output(command, cwd=folder, env=os.environ | OFFLINE, text=True)
+            theirs = json.loads(output.splitlines()[-1])
+            fresh, reopened, metrics = ours(policy, path, kv_capacity, caching, replicas, folder)
             count = theirs["completed_requests"]
             print(f"{label}: {count:,} requests. Dynamo: {count / theirs['seconds']:,.0f} a CPU-second")
             for how, seconds in (("with reading", fresh), ("already read", reopened)):

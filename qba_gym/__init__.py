@@ -9,7 +9,8 @@ __version__ = "0.2.0"
 # for pandas and SciPy.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
-for _name, _module in (("Serving", "envs"), ("Admission", "envs"), ("TuneK", "envs.tune_k")):
+_MODULES = {"Serving": "envs", "Admission": "envs", "TuneK": "envs.tune_k", "Routing": "envs"}
+for _name, _module in _MODULES.items():
     gymnasium.register(
         f"QBA{_name}-v0",
         entry_point=f"qba_gym.{_module}:{_name}Env",

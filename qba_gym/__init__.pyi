@@ -2,6 +2,7 @@
 from . import agents as agents
 from . import baselines as baselines
 from . import envs as envs
+from . import routers as routers
 from . import scenario as scenario
 from . import surrogate as surrogate
 from .calibration.estimating import estimate as estimate

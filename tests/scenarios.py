@@ -4,6 +4,8 @@ import numpy as np
 import pandas as pd
 from hypothesis import strategies as st
 
+from qba_gym.baselines.names import ROUTERS
+
 # A request of ten tokens has the server to itself for a second.
 ONE_AT_A_TIME = {
     "server": "vllm",
@@ -110,6 +112,32 @@ def with_priorities(scenario, seed):
     return scenario | {
         "workload": scenario["workload"] | {"trace": trace},
         "engine": scenario["engine"] | {"scheduling_policy": "priority"},
+    }
+
+
+def random_fleet(seed):
+    """Any router and scheduler, mostly on vLLM's server, with any of the features that a lone one has."""
+    rng = np.random.default_rng([seed, 3])
+    scenario = random_vllm_scenario(seed, 90) if rng.random() < 0.85 else random_scenario(seed)
+    if "server" in scenario["engine"] and rng.random() < 0.3:
+        scenario = with_priorities(scenario, seed)
+    routers = [*ROUTERS, "cache-aware:balance_abs_threshold=1", "weighted:interval=0.004"]
+    schedulers = ["fcfs", "qba:k=2", "hrrn", "least-work:cache_weight=1,fit_weight=3", "shortest-prompt"]
+    workload = {"concurrency": int(rng.integers(1, 20)) if rng.random() < 0.3 else None}
+    workload["warmup"] = int(rng.integers(len(scenario["workload"]["trace"]))) * (rng.random() < 0.3)
+    engine = {"jitter": float(rng.choice([0, 0, 0.3]))}
+    if "server" in scenario["engine"] and rng.random() < 0.2:
+        engine["max_model_len"] = scenario["engine"]["kv_capacity"] // 2
+    return {
+        "workload": scenario["workload"] | workload,
+        "engine": scenario["engine"] | engine,
+        "predictor": [{}, {"learned": True}, {"long_by": "size"}][rng.integers(3)],
+        "objective": {"measure": str(rng.choice(["wait", "ttft", "latency", "slo"])), "slo": {"ttft": 0.1}},
+        "fleet": {
+            "replicas": int(rng.choice([2, 3, 9])),
+            "router": str(rng.choice(routers)),
+            "scheduler": str(rng.choice(schedulers)),
+        },
     }
 
 

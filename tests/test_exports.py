@@ -5,8 +5,8 @@ import sys
 
 PUBLIC = [
     *("Agent", "TraceError", "agents", "bar", "baselines", "calibrate", "capacity", "compare", "envs"),
-    *("estimate", "evaluate", "load_trace", "plot_comparison", "recommend", "scenario", "score", "simulate"),
-    *("surrogate", "sweep", "tune"),
+    *("estimate", "evaluate", "load_trace", "plot_comparison", "recommend", "routers", "scenario", "score"),
+    *("simulate", "surrogate", "sweep", "tune"),
 ]
 
 
@@ -21,7 +21,8 @@ from qba_gym import *
 print(qba_gym.__all__, dir(qba_gym), [name for name in qba_gym.__all__ if not callable(globals()[name])])
 """
     assert (
-        printed_by(code) == f"{PUBLIC} {PUBLIC} {['agents', 'baselines', 'envs', 'scenario', 'surrogate']}\n"
+        printed_by(code)
+        == f"{PUBLIC} {PUBLIC} {['agents', 'baselines', 'envs', 'routers', 'scenario', 'surrogate']}\n"
     )
 
 

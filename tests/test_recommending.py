@@ -13,7 +13,8 @@ import qba_gym
 from qba_gym.agents.store import SHIPPED
 from qba_gym.baselines import FCFS, HRRN, QBA, Deadline, Priority, ShortestPrompt, names
 from qba_gym.evaluation.capacity import searches
-from qba_gym.recommendation.traffic import parts_of
+from qba_gym.recommendation.deploying import commands_for
+from qba_gym.recommendation.traffic import at_own_pace, parts_of
 from qba_gym.scenario import resolve
 from qba_gym.supply.source import Source
 from qba_gym.vllm.plan import plan_from
@@ -289,3 +290,66 @@ def test_qba_is_tried_by_size_at_several_shares_and_needs_no_hints():
     )
     options = options_in(learned.options[-1].flags)["qba_gym"]
     assert (options["long_share"], options["fallback"], learned.needs_hints) == (0.2, "learned", False)
+
+
+def conversations(count=1500):
+    """Sixty long documents, each asked about again and again, at a pace that one server cannot keep."""
+    rng = np.random.default_rng(0)
+    trace = pd.DataFrame(
+        {"arrival": rng.exponential(0.07, count).cumsum(), "prompt_tokens": 8100, "response_tokens": 9}
+    )
+    return trace.assign(hash_ids=[[each, 100 + at] for at, each in enumerate(rng.integers(60, size=count))])
+
+
+def test_it_finds_the_fewest_replicas_as_things_are_and_behind_the_best_router():
+    scenario = keywords(conversations(), hash_tokens=8000) | {
+        "engine": ENGINE | {"token_budget": 2048, "long_prefill_tokens": 0}
+    }
+    advice = qba_gym.recommend([], progress=False, **scenario)
+
+    def attains(router, replicas):
+        run = qba_gym.simulate(names.parse_baseline(router), **scenario, fleet={"replicas": replicas})
+        return run.metrics["slo_attainment"] >= 0.9
+
+    assert attains("round-robin", advice.current_replicas)
+    assert not attains("round-robin", advice.current_replicas - 1)
+    assert attains(advice.router, advice.replicas)
+    assert not attains(advice.router, advice.replicas - 1)
+    assert advice.replicas < 0.7 * advice.current_replicas
+    assert advice.commands[0].startswith(f"vllm serve MODEL {advice.flags}")
+    assert advice.commands[1].endswith(f"http://HOST{advice.replicas}:8000")
+    assert advice.commands[1] in str(advice)
+    assert f"need {advice.current_replicas} replicas as things are" in " ".join(str(advice).split())
+
+
+def test_without_a_traces_times_there_is_no_count_of_replicas():
+    untimed = keywords(traffic(1200).drop(columns="arrival")) | {"engine": ENGINE | {"token_budget": 2048}}
+    advice = qba_gym.recommend([], progress=False, **untimed)
+    assert (advice.replicas, advice.current_replicas, advice.router, advice.commands) == (
+        None,
+        None,
+        None,
+        (),
+    )
+
+
+def test_a_very_long_trace_is_sized_by_its_busiest_stretch(monkeypatch):
+    monkeypatch.setattr("qba_gym.recommendation.traffic._LONGEST_SIZED", 300)
+    gaps = np.where((np.arange(2400) > 1000) & (np.arange(2400) <= 1300), 0.1, 1)
+    given = resolve(**keywords(traffic().assign(arrival=gaps.cumsum())))
+    assert Source(at_own_pace(given, parts_of(given)[1])).draw(42).arrival[-1] == pytest.approx(29.9)
+
+
+@pytest.mark.parametrize(
+    ("router", "words"),
+    [
+        ("vllm-balancer", "vllm serve MODEL -x --data-parallel-size 2 --api-server-count 1"),
+        ("cache-aware:balance_abs_threshold=4", "--balance-abs-threshold 4 --balance-rel-threshold 1.5"),
+        ("lmetric", "--kv-event-source=http://HOST2:8000=tcp://HOST2:5557"),
+        ("kv-cost", "python -m dynamo.frontend --router-mode kv"),
+    ],
+)
+def test_each_router_has_its_real_command(router, words):
+    commands = commands_for(names.parse_baseline(router), 2, "-x", resolve(engine=ENGINE).engine)
+    assert words in commands[-1]
+    assert ("enable_kv_cache_events" in commands[0]) == (router in ("lmetric", "kv-cost"))

@@ -245,7 +245,7 @@ def edit_description(folder, **changes):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: edit_description(folder, format_version=3), "upgrade qba-gym"),
+        (lambda folder: edit_description(folder, format_version=4), "upgrade qba-gym"),
         (lambda folder: edit_description(folder, env_kwargs={}), "do not fit"),
         (lambda folder: edit_description(folder, weights_sha256="../x"), "damaged"),
         (lambda folder: (folder / "agent.json").write_text('{"format_ver'), "damaged"),
@@ -393,5 +393,5 @@ def test_variants_of_the_largest_cache_stay_within_the_limit(caching):
 @pytest.mark.parametrize("name", ["specialist", "slo-specialist"])
 def test_a_built_in_recipe_goes_by_its_name(name):
     assert read_recipe(name, {}, {})[0].reference == "best"
-    with pytest.raises(ValueError, match="or one of slo-specialist, specialist, tune-k"):
+    with pytest.raises(ValueError, match="or one of router, slo-specialist, specialist, tune-k"):
         read_recipe(f"agents/{name}.toml", {}, {})

@@ -10,7 +10,7 @@ from scenarios import trace_of
 import qba_gym
 from qba_gym.baselines import HRRN, PSF, QBA
 from qba_gym.engine.simulator import Simulator
-from qba_gym.envs.episodes import Episodes
+from qba_gym.envs.server_episodes import ServerEpisodes
 from qba_gym.supply.source import Source
 
 IDS = SERVING, ADMISSION, TUNE_K = "QBAServing-v0", "QBAAdmission-v0", "QBATuneK-v0"
@@ -188,7 +188,7 @@ def assert_needs_reset_and_recovers(env, action, fresh):
     np.testing.assert_equal(env.step(action)[:3], fresh.step(action)[:3])
 
 
-@pytest.mark.parametrize("place", [(Source, "draw"), (Simulator, "load"), (Episodes, "run")])
+@pytest.mark.parametrize("place", [(Source, "draw"), (Simulator, "load"), (ServerEpisodes, "run")])
 @pytest.mark.parametrize("shell", SHELLS)
 @pytest.mark.parametrize("env_id", IDS)
 def test_an_interrupted_reset_needs_another(env_id, shell, place, monkeypatch):

@@ -14,6 +14,10 @@ from qba_gym.supply.source import Source
 
 scenario = {"engine": {"server": sys.argv[1]}, "workload": {"requests": 20}}
 qba_gym.simulate(QBA(), **scenario)
+fleets = gym.make_vec("QBARouting-v0", 1, **scenario, fleet={"replicas": 2})
+fleets.reset(seed=0)
+for replica in (0, 0):
+    fleets.step([replica])
 for env_id in ("QBAServing-v0", "QBAAdmission-v0"):
     for options in ({}, {"observation": "scale_free", "reference": "qba"}):
         envs = gym.make_vec(env_id, 1, **scenario, **options)

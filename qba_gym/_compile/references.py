@@ -35,6 +35,17 @@ def by_reference(typing: Any, fields: Any) -> Any:
     return _Reference(fields)(fields), emit
 
 
+@intrinsic
+def by_value(typing: Any, reference: Any) -> Any:
+    """The named tuple itself, of which only the parts that are used get loaded."""
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        pointer = context.get_value_type(reference.target).as_pointer()
+        return builder.load(builder.bitcast(arguments[0], pointer))
+
+    return reference.target(reference), emit
+
+
 @infer_getattr
 class _Fields(AttributeTemplate):
     key = _Reference

@@ -38,8 +38,8 @@ def train(
 ) -> Agent:
     """Train PPO into the new folder `out`, and return the checkpoint with the best validation `metric`.
 
-    `recipe` is a TOML file, or one of "tune-k", "specialist" and "slo-specialist". Without one, the
-    agent sets QBA's k from the bounded observation. The other arguments override the recipe.
+    `recipe` is a TOML file, or one of "tune-k", "specialist", "slo-specialist" and "router". Without one,
+    the agent sets QBA's k from the bounded observation. The other arguments override the recipe.
     `resume=True` continues the run in `out` with the settings that it was started with.
     """
     require_train_extra()
@@ -61,8 +61,9 @@ def validation_callback(
     """An SB3 callback that logs the model's cost on the validation seeds, and that of the baselines.
 
     It runs at the start, after every `every` steps and at the end. `baselines` are as in `evaluate`, and
-    default to the paper's rules. The scenario is the training env's, with any keywords over it. `as_agent`
-    makes an `Agent` of a model whose env cannot be read off, such as one with your own wrappers.
+    default to the paper's rules, or to two routers. The scenario is the training env's, with any keywords
+    over it. `as_agent` makes an `Agent` of a model whose env cannot be read off,
+    such as one with your own wrappers.
     """
     require_train_extra()
     from qba_gym.agents.training.callback import ValidationCallback

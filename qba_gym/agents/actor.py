@@ -7,7 +7,6 @@ import numpy as np
 
 from qba_gym.envs.kinds import Kind
 from qba_gym.policies.actors import GreedyActor, Weights, later_layers, layer_shapes
-from qba_gym.scheduling import candidates
 
 INPUT_LIMIT = 5.0
 _EMPTY_SLOT_LOGIT = -1e9
@@ -21,7 +20,7 @@ def weight_shapes(kind: Kind, hidden: Sequence[int]) -> dict[str, tuple[int, ...
     shared, picks = kind.context_length, kind.has_candidates
     shapes: dict[str, tuple[int, ...]] = {"input_mean": (shared,), "input_gain": (shared,)}
     if picks:
-        features = len(kind.observation.feature_names)
+        features = len(kind.feature_names)
         shapes |= {"candidate_mean": (features,), "candidate_gain": (features,)}
         shapes |= {"candidate_weight": (features, hidden[0]), "direct_weight": (features, 1)}
     return shapes | layer_shapes([shared, *hidden, 1 if picks else sum(kind.action_sizes)])
@@ -33,7 +32,7 @@ def logits(weights: Weights, observations: Any, library: Any) -> Any:
     first = _standardise(observations[:, :shared], weights, "input") @ weights["weight0"] + weights["bias0"]
     if "candidate_weight" not in weights:
         return later_layers(weights, first, library.tanh)
-    slots = observations[:, shared:].reshape(len(observations), candidates.COUNT, -1)
+    slots = observations[:, shared:].reshape(len(observations), -1, len(weights["candidate_mean"]))
     rows, columns = library.where(slots[:, :, 0] > 0)  # most slots are empty, and are not scored
     features = _standardise(slots[rows, columns], weights, "candidate")
     scores = later_layers(weights, first[rows] + features @ weights["candidate_weight"], library.tanh)

@@ -16,7 +16,7 @@ from qba_gym._checks import InputError
 from qba_gym._files import PathLike, as_path, check_new, writing
 from qba_gym._layers import layers_of
 from qba_gym.agents import store
-from qba_gym.envs.kinds import SERVING, Kind, check_env_id, kind_of
+from qba_gym.envs.kinds import SERVING, Admission, Kind, check_env_id, kind_of
 from qba_gym.envs.shell import plain
 from qba_gym.policies import sb3_models
 from qba_gym.policies.actors import ACTIVATIONS, StockActor
@@ -47,6 +47,7 @@ def save(
     venv = sb3_models.venv_of(model, normalizer)
     _refuse_wrappers(venv)
     kind, scenario = _env_of(venv, env_id, env_kwargs)
+    kind = kind.on(int(getattr(model.action_space, "n", 1)))
     _check_spaces(model, kind)
 
     weights, scaling = _scaling_of(sb3_models.normalizer_of(model, normalizer), kind)
@@ -56,7 +57,11 @@ def save(
     if not all(np.isfinite(weight).all() for weight in weights.values()):
         raise InputError("some of this model's weights or statistics are not finite; train it again")
     actor = StockActor(
-        weights, kind, activation=activation, masked=is_maskable and kind.has_candidates, normalizer=scaling
+        weights,
+        kind,
+        activation=activation,
+        masked=is_maskable and isinstance(kind, Admission),
+        normalizer=scaling,
     )
     description = {
         "env_id": kind.env_id,

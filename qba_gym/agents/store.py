@@ -15,14 +15,14 @@ from qba_gym._checks import InputError, real_number, unknown
 from qba_gym._files import PathLike, as_path, check_version, read_json, write_file
 from qba_gym.agents.actor import Actor, weight_shapes
 from qba_gym.baselines import names
-from qba_gym.envs.kinds import SERVING, TUNE_K, kind_of
+from qba_gym.envs.kinds import ROUTING, SERVING, TUNE_K, kind_of
 from qba_gym.policies.actors import GreedyActor, StockActor
 from qba_gym.policies.agent import Agent, Policy
 from qba_gym.scenario import Scenario, limits_of, resolve
 from qba_gym.scenario.sections import labelling_of, ranks_requests
 from qba_gym.supply.source import Source
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SHIPPED = Path(__file__).with_name("shipped")
 DESCRIPTION = "agent.json"
 
@@ -62,16 +62,14 @@ def load(name: PathLike) -> Agent:
         ) from None
 
 
-def policy_named(text: str, otherwise: str, *, oracles: bool = True) -> Policy:
+def policy_named(text: str, otherwise: str, *, is_for_vllm: bool = False) -> Policy:
     """A baseline, a shipped agent or an agent's folder. `otherwise` is what else the caller would take."""
     if names.names_a_baseline(text):
         return names.parse_baseline(text)
     if is_agent(text):
         return load(text)
-    known = [
-        *(name for name, rule in names.BASELINES.items() if oracles or not rule.oracle),
-        *shipped_names(),
-    ]
+    servable = [name for name, rule in names.BASELINES.items() if not rule.oracle]
+    known = [*(servable if is_for_vllm else names.NAMED), *shipped_names()]
     raise InputError(f"{unknown('policy', text, known)}, or give {otherwise}")
 
 
@@ -139,7 +137,7 @@ def save(folder: Path, actor: GreedyActor, description: Mapping[str, Any]) -> No
     versions = {library: importlib.metadata.version(library) for library in _LIBRARIES}
     stock = {"stock_network": actor.settings} if isinstance(actor, StockActor) else {}
     described = {
-        "format_version": 2 if stock or _is_later_env(description) else 1,  # the oldest that can hold it
+        "format_version": max(_oldest_version_for(description), 2 if stock else 1),
         **description,
         **stock,
         "weights_sha256": checksum,
@@ -151,10 +149,13 @@ def save(folder: Path, actor: GreedyActor, description: Mapping[str, Any]) -> No
         outdated.unlink()
 
 
-def _is_later_env(description: Mapping[str, Any]) -> bool:
+def _oldest_version_for(description: Mapping[str, Any]) -> int:
+    """An agent is written in the oldest version that can hold it."""
     env_id = description["env_id"]
+    if env_id == ROUTING:
+        return 3
     later_options = {"observation", "reference", "candidates"} | (set() if env_id == SERVING else {"step_on"})
-    return env_id == TUNE_K or bool(later_options & set(description["env_kwargs"]))
+    return 2 if env_id == TUNE_K or later_options & set(description["env_kwargs"]) else 1
 
 
 def _weights_name(checksum: str) -> str:

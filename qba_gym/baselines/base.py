@@ -9,7 +9,7 @@ from qba_gym.scheduling.state import Setting
 
 
 class Baseline:
-    """A scheduler that `simulate` and `evaluate` run directly on the engine."""
+    """A scheduler or a router that `simulate` and `evaluate` run directly on the engine."""
 
     oracle = False
     _rule: ClassVar[int]

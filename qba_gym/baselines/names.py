@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from qba_gym._checks import InputError, assignments, unknown
+from qba_gym.baselines import routers
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.paper_rules import AA, FCFS, PSF, QBA
 from qba_gym.baselines.ranked import HRRN, Deadline, LeastWork, OracleSJF, ShortestPredicted, ShortestPrompt
+from qba_gym.scenario.sections import policy_text
 
 PAPER_RULES: dict[str, FCFS | PSF | AA | QBA] = {"FCFS": FCFS(), "PSF": PSF(), "AA": AA(), "QBA": QBA()}
 BASELINES: dict[str, Baseline] = {
@@ -19,16 +21,28 @@ BASELINES: dict[str, Baseline] = {
     "shortest-predicted": ShortestPredicted(),
     "oracle-sjf": OracleSJF(),
 }
+ROUTERS: dict[str, routers.Router] = {
+    "round-robin": routers.RoundRobin(),
+    "least-loaded": routers.LeastLoaded(),
+    "power-of-two": routers.PowerOfTwo(),
+    "vllm-balancer": routers.VllmBalancer(),
+    "cache-aware": routers.CacheAware(),
+    "kv-cost": routers.KvCost(),
+    "weighted": routers.Weighted(),
+    "lmetric": routers.LMetric(),
+    "least-delay": routers.LeastDelay(),
+}
+NAMED: dict[str, Baseline] = {**BASELINES, **ROUTERS}
 
 
 def names_a_baseline(text: str) -> bool:
-    return text.partition(":")[0].strip().lower() in BASELINES
+    return text.partition(":")[0].strip().lower() in NAMED
 
 
 def parse_baseline(text: str) -> Baseline:
     name, _, listed = text.partition(":")
     if not names_a_baseline(text):
-        raise InputError(unknown("baseline", name, BASELINES))
+        raise InputError(unknown("baseline", name, NAMED))
     settings: dict[str, float] = {}
     for assignment in filter(None, listed.split(",")):
         try:
@@ -38,14 +52,16 @@ def parse_baseline(text: str) -> Baseline:
             raise InputError(
                 f"cannot read {assignment!r} in {text!r}; write it like qba:k=3,gamma=0.9"
             ) from None
-    return with_settings(BASELINES[name.strip().lower()], settings)
+    return with_settings(NAMED[name.strip().lower()], settings)
+
+
+def has_name(policy: Any) -> bool:
+    return type(policy) in map(type, NAMED.values())
 
 
 def settings_of(policy: Any) -> dict[str, Any]:
     """A baseline's numeric settings. Other policies have none."""
-    if type(policy) not in map(type, BASELINES.values()):
-        return {}
-    return dataclasses.asdict(policy)
+    return dataclasses.asdict(policy) if has_name(policy) else {}
 
 
 def with_settings(baseline: Any, settings: Mapping[str, Any]) -> Baseline:
@@ -66,9 +82,12 @@ def label_of(baseline: Baseline) -> str:
 
 def text_of(baseline: Baseline) -> str:
     """What `parse_baseline` reads back."""
-    [name] = (name for name, known in BASELINES.items() if type(known) is type(baseline))
+    [name] = (name for name, known in NAMED.items() if type(known) is type(baseline))
     changed = [f"{key}={value}".removesuffix(".0") for key, value in _changed_settings(baseline).items()]
     return name + (f":{','.join(changed)}" if changed else "")
+
+
+policy_text.register(Baseline, lambda baseline: text_of(baseline) if has_name(baseline) else baseline)
 
 
 def _changed_settings(baseline: Baseline) -> dict[str, Any]:

@@ -4,9 +4,12 @@ import warnings
 
 from qba_gym._checks import InputError
 from qba_gym.baselines.base import Baseline, setting_of
+from qba_gym.baselines.fleets import advice_of, fleet_for, pair_of
 from qba_gym.baselines.paper_rules import AA, PSF, QBA
 from qba_gym.baselines.priority import Priority, scores_of
 from qba_gym.baselines.ranked import Deadline, ShortestPredicted
+from qba_gym.baselines.routers import Router, Score
+from qba_gym.engine.fleet.simulator import FleetSimulator
 from qba_gym.engine.simulator import Simulator
 from qba_gym.engine.view import waiting_table
 from qba_gym.scenario import Scenario
@@ -14,11 +17,25 @@ from qba_gym.scenario.sections import has_classes
 from qba_gym.workloads.prefixes import Prefixes
 from qba_gym.workloads.requests import Requests
 
+AnySimulator = Simulator | FleetSimulator
 
-def run_baseline(baseline: Baseline, scenario: Scenario, requests: Requests) -> Simulator:
+
+def run_baseline(baseline: Baseline, scenario: Scenario, requests: Requests) -> AnySimulator:
+    if isinstance(baseline, Router) or scenario.fleet.replicas > 1:
+        return _run_fleet(baseline, scenario, requests)
     simulator = loaded(baseline, scenario, requests)
     simulator.run(0, (lambda: _pick(baseline, simulator)) if isinstance(baseline, Priority) else None)
     return simulator
+
+
+def _run_fleet(baseline: Baseline, scenario: Scenario, requests: Requests) -> FleetSimulator:
+    router, scheduler = pair_of(baseline, scenario)
+    check_scenario(scheduler, scenario)
+    check_requests(scheduler, scenario, requests)
+    fleet = fleet_for(router, scheduler, scenario, len(requests.arrival), requests.prefixes)
+    fleet.load(0, requests)
+    fleet.run(0, (lambda: advice_of(router, fleet, 0)) if isinstance(router, Score) else None)
+    return fleet
 
 
 def loaded(
@@ -43,6 +60,16 @@ def simulator_for(
 def check_scenario(baseline: Baseline, scenario: Scenario) -> None:
     if isinstance(baseline, Deadline) and not (scenario.objective.slo and scenario.objective.slo.ttft):
         raise InputError("Deadline needs a limit on the time to first token; set objective.slo.ttft")
+    if isinstance(baseline, Priority):
+        check_lone("Priority", scenario)
+
+
+def check_lone(subject: str, scenario: Scenario) -> None:
+    if scenario.fleet.replicas > 1:
+        raise InputError(
+            f"{subject} schedules one server, and a fleet's replicas run only built-in rules; set "
+            "fleet.replicas to 1, or choose a rule such as hrrn. To route, use Score(fn) or QBARouting-v0"
+        )
 
 
 def check_requests(baseline: Baseline, scenario: Scenario, requests: Requests) -> None:

@@ -79,7 +79,7 @@ def recommend(
     *,
     keywords: dict[str, Any],
 ) -> None:
-    """Find the order and batch limits that carry most load, and their vLLM flags."""
+    """Find the best order, batch limits and number of replicas, and their flags."""
     from qba_gym.recommendation import search
 
     with output.noting_warnings() as warned:
@@ -98,6 +98,10 @@ def recommend(
             {
                 "flags": advice.flags,
                 "benchmark": advice.benchmark,
+                **{
+                    name: getattr(advice, name)
+                    for name in ("replicas", "current_replicas", "router", "commands")
+                },
                 "advice": str(advice),
                 "options": listed,
                 "warnings": warned,

@@ -16,6 +16,7 @@ HEADINGS = {
     "kv_overflow_rate": "KV over-\nflow",
     "preemptions": "pre-\nemptions",
     "prefix_hit_rate": "prefix\nhits",
+    "imbalance": "im-\nbalance",
     "timeouts": "time-\nouts",
     "rejections": "rejected",
     "goodput": "goodput\n(req/s)",

@@ -17,7 +17,8 @@ POLICIES_HELP = (
     "Baselines (fcfs, psf, aa, qba, hrrn, least-work, deadline, shortest-prompt, shortest-predicted, "
     "oracle-sjf), with "
     "settings as in qba:k=3,gamma=0.9, or qba:tuned for the best on the validation seeds; "
-    "bar, the best of all rules; "
+    "routers (round-robin, least-loaded, power-of-two, vllm-balancer, cache-aware, kv-cost, weighted, "
+    "lmetric, least-delay); bar, the best of all rules; "
     "shipped agents such as ppo-k; a training run's folder; or a folder of runs of one recipe.  "
     "[default: fcfs psf aa qba]"
 )
@@ -66,6 +67,7 @@ _SCENARIO_OPTIONS = {
     "predictor": _section("predictor", "long_to_short=0.2"),
     "engine": _section("engine", "kv_overflow=preempt"),
     "objective": _section("objective", "measure=slo,slo.ttft=2"),
+    "fleet": _section("fleet", "replicas=8,router=lmetric,scheduler=hrrn"),
 }
 
 
@@ -77,7 +79,10 @@ def with_scenario(command: Callable[..., None]) -> Callable[..., None]:
         given = {name: value for name in _SCENARIO_OPTIONS if (value := arguments.pop(name)) is not None}
         shortcuts = {name: given.pop(name) for name in ("trace", "rate", "requests") if name in given}
         keywords = {
-            name: value if name == "scenario" else parse_settings(value) for name, value in given.items()
+            name: value
+            if name == "scenario"
+            else (_parse_fleet if name == "fleet" else parse_settings)(value)
+            for name, value in given.items()
         }
         if twice := set(shortcuts) & set(keywords.get("workload", ())):
             raise InputError(f"--{min(twice)} is also set through --workload; keep one")
@@ -105,6 +110,18 @@ def parse_settings(texts: Iterable[str]) -> dict[str, Any]:
         for part in reversed((inner.split(".") if outer == "tiers" else [inner]) if dot else []):
             value = {part: value}
         settings = merged(settings, {outer: value})
+    return settings
+
+
+def _parse_fleet(texts: Iterable[str]) -> dict[str, Any]:
+    """A router or a scheduler may have settings of its own, which are separated by commas too."""
+    settings: dict[str, Any] = {}
+    for part in (
+        part for text in texts for part in re.split(r",\s*(?=(?:replicas|router|scheduler)=)", text)
+    ):
+        key, _, named = part.partition("=")
+        has_own = key.strip() in ("router", "scheduler") and ":" in named
+        settings = merged(settings, {key.strip(): named.strip()} if has_own else parse_settings([part]))
     return settings
 
 

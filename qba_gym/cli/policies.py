@@ -89,7 +89,7 @@ def tune(
     baseline: Annotated[
         str,
         typer.Argument(
-            help="qba, aa, hrrn, least-work or deadline, with any settings to hold, as in qba:gamma=0.9."
+            help="A rule or router, such as hrrn or kv-cost, with any settings to hold, as in qba:gamma=0.9."
         ),
     ] = "qba",
     grid: Annotated[
@@ -152,7 +152,7 @@ def train(
     recipe: Annotated[
         Path | None,
         typer.Argument(
-            help="A TOML recipe, or one of tune-k, specialist and slo-specialist.  "
+            help="A TOML recipe, or one of tune-k, specialist, slo-specialist and router.  "
             "[default: tune-k, which learns QBA's k]"
         ),
     ] = None,
@@ -205,7 +205,7 @@ def train(
         print(f"The agent in {out} has validation cost {description['validation_cost']:.4g}.")
         if description["steps"] == 0:
             print("No checkpoint did better than the first, so this is the policy that training began with.")
-        picks = description["env_id"] == "QBAAdmission-v0"
+        picks = description["env_id"] in ("QBAAdmission-v0", "QBARouting-v0")
         command = ["qba-gym", "evaluate", *(["bar"] if picks else ["qba", "qba:tuned"]), str(out)]
         print(f"Compare it (add the same scenario options): {shlex.join(command)}")
         print(f"See its training: tensorboard --logdir {shlex.quote(str(out))}")

@@ -57,6 +57,7 @@ def describe(scenarios: Sequence[Scenario], varied: Iterable[str] = ()) -> str:
         "traffic": traffic,
         "predictor": changes("predictor") or [labels],
         "objective": changes("objective"),
+        "fleet": changes("fleet"),
     }
     return "\n".join(f"{name}: {', '.join(words)}" for name, words in parts.items() if words)
 
@@ -78,7 +79,7 @@ def warn_if_other(
 ) -> None:
     known, differences = _settings_of(trained), []
     only_reported = () if trained.objective.measure == "slo" else ("objective.slo",)
-    ignored = (*_SAMPLING, *only_reported, *varied)
+    ignored = (*_SAMPLING, "fleet.router", *only_reported, *varied)
     for key, values in _values_of(scenarios).items():
         others = [value for value in values if not _is_within(value, known.get(key))]
         if others and not key.startswith(ignored):

@@ -20,6 +20,9 @@ def timeline(
     out: Annotated[Path, typer.Option(help="The picture to save (.png, .pdf or .svg).")] = Path(
         "timeline.png"
     ),
+    by_replica: Annotated[
+        bool, typer.Option("--by-replica", help="Draw each replica's load instead.")
+    ] = False,
     overwrite: Overwrite = False,
     *,
     keywords: dict[str, Any],
@@ -43,5 +46,6 @@ def timeline(
     names = [
         name if len(runs) == 1 else f"{name} (first of {len(runs)} runs)" for name, runs in named.items()
     ]
-    plots.save_figure(first.plot_timeline(*others, span=seconds, names=names), out)
+    draw = first.plot_replicas if by_replica else first.plot_timeline
+    plots.save_figure(draw(*others, span=seconds, names=names), out)
     output.say_saved(out)

@@ -2,7 +2,7 @@
 
 from qba_gym._compile import inlined
 from qba_gym.engine import lifecycle, server
-from qba_gym.engine.clients import deliver_events, next_interruption
+from qba_gym.engine.clients import deliver_event, next_interruption
 from qba_gym.engine.state import NO_REQUEST, Sim, Stop, is_over
 from qba_gym.scheduling import queue
 from qba_gym.scheduling.fitting import best_with_fit, favours_fit
@@ -18,23 +18,32 @@ BATCHES_PER_CALL = 1_000_000
 def advance(sim: Sim, stop: Stop) -> int:
     traffic, replica = sim.traffic, sim.replica
     while True:
-        if traffic.arrived == 0:
-            pass  # an episode begins with its first arrival
-        elif not replica.forming and server.coast(sim, stop, next_interruption(sim)):
-            lifecycle.begin_batch(sim, False)
-        else:
-            may_admit, replica.forming = replica.forming or server.open_batch(sim), True
-            if may_admit and _fill_batch(sim, stop.for_picks):
-                return PAUSED
-            server.run_batch(sim)
-            replica.forming = False
-        deliver_events(sim)
+        # An episode begins with its first arrival.
+        if traffic.arrived > 0 and not run_batches(sim, stop, next_interruption(sim)):
+            return PAUSED
+        while deliver_event(sim):
+            pass
         if is_over(traffic):
             return OVER
         if traffic.started >= stop.started and (not stop.at_choice or _at_choice(sim)):
             return PAUSED
         if replica.batches >= stop.batches:
             return UNFINISHED
+
+
+@inlined
+def run_batches(sim: Sim, stop: Stop, until: float) -> bool:
+    """One, or several in which nothing is decided. Returns False if it stopped inside one, for a pick."""
+    replica = sim.replica
+    if not replica.forming and server.coast(sim, stop, until):
+        lifecycle.begin_batch(sim, False)
+        return True
+    may_admit, replica.forming = replica.forming or server.open_batch(sim), True
+    if may_admit and _fill_batch(sim, stop.for_picks):
+        return False
+    server.run_batch(sim)
+    replica.forming = False
+    return True
 
 
 @inlined

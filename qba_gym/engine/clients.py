@@ -8,31 +8,35 @@ from qba_gym.engine.state import PENDING, Sim
 
 
 @inlined
-def deliver_events(sim: Sim) -> None:
-    """Bring the queue and the server up to the clock. An idle server first waits for the next request."""
+def deliver_event(sim: Sim) -> bool:
+    """Returns whether the clock had reached one. An idle server first waits for the next request."""
     traffic, replica = sim.traffic, sim.replica
-    while True:
-        if traffic.arrived == traffic.finished and replica.clock < traffic.next_arrival < np.inf:
-            replica.clock = max(traffic.next_arrival, replica.busy_until)
-        if traffic.next_arrival <= replica.clock:
-            _send_next(sim)
-        elif traffic.next_timeout <= replica.clock:
-            _expire_oldest(sim)
-        else:
-            return
+    if traffic.arrived == traffic.finished and replica.clock < traffic.next_arrival < np.inf:
+        replica.clock = max(traffic.next_arrival, replica.busy_until)
+    elif traffic.next_arrival <= replica.clock:
+        _send_next(sim)
+    elif traffic.next_timeout <= replica.clock:
+        _expire_oldest(sim)
+    else:
+        return False
+    return True
 
 
 @inlined
 def next_interruption(sim: Sim) -> float:
-    """When even a full server must stop: at a time-out, or at the arrival that ends the warm-up."""
+    """When even a full server must stop: at a time-out, or at an arrival whose moment matters.
+
+    One ends the warm-up, and a rule may ask what the cache holds as each arrives.
+    """
     traffic = sim.traffic
-    return min(traffic.next_timeout, traffic.next_arrival if traffic.arrived <= sim.config.warmup else np.inf)
+    matters = traffic.arrived <= traffic.warmup or sim.queue.state.setting.cache_weight > 0
+    return min(traffic.next_timeout, traffic.next_arrival if matters else np.inf)
 
 
 @inlined
 def _send_next(sim: Sim) -> None:
     traffic, index = sim.traffic, int(sim.traffic.arrived)
-    if index == sim.config.warmup:
+    if index == traffic.warmup:
         _restart_totals(sim.replica)
     traffic.arrived += 1
     lifecycle.expect_next_arrival(sim)

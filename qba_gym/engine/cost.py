@@ -7,7 +7,7 @@ each true class's sums of 1, w, w² and w³.
 import numpy as np
 
 from qba_gym._compile import Array, Record, inlined
-from qba_gym.engine.state import LATENCY, REJECTED, SLO, TIMED_OUT, TTFT, Sim
+from qba_gym.engine.state import LATENCY, REJECTED, SLO, TIMED_OUT, TTFT, WAIT, Sim
 from qba_gym.scheduling.state import LONG, SHORT
 
 _DELAYS, _SQUARES, _CUBES = range(3)
@@ -37,6 +37,15 @@ def final_cost(config: Record, request: Record) -> float:
     if config.measure == LATENCY:
         return cost_of(config, request, request.finish - request.arrival)
     return cost_of(config, request, request.delay)
+
+
+@inlined
+def cost_at_first_token(config: Record, request: Record) -> float:
+    """What is sure by then."""
+    if config.measure == SLO:
+        return 0.0 if meets_ttft(config, request) else weight_of(config, request)
+    delay = request.delay if config.measure == WAIT else request.first_token - request.arrival
+    return cost_of(config, request, delay)
 
 
 @inlined

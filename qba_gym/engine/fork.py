@@ -11,11 +11,11 @@ from qba_gym.scheduling.state import LONG, NOBODY, SHORT
 
 
 @inlined
-def fork(sims: Sim, row: int, copies: Sim, to: int, setting: Record, length: int) -> None:
+def fork(sims: Sim, row: int, copies: Sim, to: int, setting: Record, length: int, more: int) -> None:
     """Make row `to` of `copies` carry on from here under `setting`, with only the first `length` requests.
 
     Requests keep their indices and handles, and those that have finished are left out. So the copy gives
-    costs and times, but neither metrics nor observations.
+    costs and times, but neither metrics nor observations. A router may yet send it `more` requests.
     """
     sim, copy = sim_in(sims, row), sim_in(copies, to)
     copies.traffic[to], copies.replica[to] = sims.traffic[row], sims.replica[row]
@@ -45,7 +45,7 @@ def fork(sims: Sim, row: int, copies: Sim, to: int, setting: Record, length: int
     state.free = NOBODY  # the chain runs through entries that were not copied
     state.advisers = 0  # the sample is copied only around the rule's own quantile
     queue.change_rule(copy.queue, setting)
-    aging.copy_sample(sim.queue, copy.queue, traffic.length - traffic.started)
+    aging.copy_sample(sim.queue, copy.queue, traffic.length + more - traffic.started)
 
 
 @inlined

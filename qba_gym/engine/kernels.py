@@ -1,57 +1,20 @@
 """The kernels behind `Simulator`."""
 
 import numba
-import numpy as np
 
 from qba_gym._compile import Array, array_type, kernel
-from qba_gym.engine import server
+from qba_gym.engine import loading, server
 from qba_gym.engine.advance import BATCHES_PER_CALL, advance
-from qba_gym.engine.lifecycle import expect_next_arrival
-from qba_gym.engine.state import NEVER, NO_REQUEST, PENDING, Sim, Stop, sim_in
+from qba_gym.engine.state import NEVER, Sim, Stop, sim_in
 from qba_gym.scheduling import adviser, waiting
-from qba_gym.scheduling.queue import open_queue
 from qba_gym.scheduling.status import Status
 
-COLUMN_TYPES = ("f8", "i8", "i8", "?", "?", "f8", "i8", "i8", "u1", "i8")
 
-
-@kernel(
-    numba.int64, numba.uint64, numba.int64, numba.types.Tuple([array_type(kind) for kind in COLUMN_TYPES])
-)
+@kernel(numba.int64, *loading.EPISODE)
 def begin(sims: Sim, row: int, seed: int, clients: int, columns: tuple[Array, ...]) -> None:
     sim = sim_in(sims, row)
-    (
-        arrival,
-        prompt,
-        response,
-        true_long,
-        predicted_long,
-        predicted_tokens,
-        first_prefix,
-        prefix_tokens,
-        flips,
-        priority,
-    ) = columns
-    for index in range(len(sim.requests)):
-        request = sim.requests[index]
-        request.arrival, request.prompt, request.response = arrival[index], prompt[index], response[index]
-        request.true_class, request.predicted_class = true_long[index], predicted_long[index]
-        request.predicted_tokens = predicted_tokens[index] if len(predicted_tokens) else np.nan
-        request.start = request.first_token = request.finish = np.nan
-        request.outcome, request.cached_tokens, request.delay, request.promoted = PENDING, 0, 0.0, False
-        request.first_prefix = first_prefix[index] if len(first_prefix) else 0
-        request.prefix_tokens = prefix_tokens[index] if len(prefix_tokens) else 0
-        request.flips = flips[index] if len(flips) else 0
-        request.priority, request.tier = priority[index] if len(priority) else 0, 0
-        for tier in range(1, sim.config.tiers + 1):
-            request.tier = tier if sim.config.priority[tier] == request.priority else request.tier
-        if index >= clients:
-            request.arrival = np.inf
-    sim.traffic.sent, sim.traffic.next_timeout = min(clients, len(sim.requests)), np.inf
-    sim.traffic.length, sim.replica.jitter_seed, sim.replica.pick = len(sim.requests), seed, NO_REQUEST
-    open_queue(sim.queue)
-    server.open_server(sim)
-    expect_next_arrival(sim)
+    loading.fill_requests(sim.config, sim.requests, clients, columns)
+    loading.open_simulation(sim, seed, len(sim.requests), clients, sim.config.warmup)
 
 
 @kernel(numba.int64, numba.boolean, numba.int64)
@@ -81,7 +44,7 @@ def list_unfinished(sims: Sim, row: int, indices: Array) -> None:
 @kernel(numba.int64, array_type("i8"), array_type("i8"))
 def list_cached(sims: Sim, row: int, indices: Array, tokens: Array) -> None:
     for position, index in enumerate(indices):
-        tokens[position] = server.cached_tokens(sim_in(sims, row), index)
+        tokens[position] = server.find_cached(sim_in(sims, row), index)[0]
 
 
 @kernel(numba.int64, numba.int64, numba.int64, numba.float64)

@@ -35,7 +35,7 @@ def arrive(sim: Sim, index: int) -> None:
     cues = _predict(sim, request) if sim.queue.state.terms.long_share >= 0 else predictor.NO_CUES
     predicted = request.response if sim.config.reveals_lengths else request.predicted_tokens
     is_long = request.predicted_class != 0
-    cached = server.cached_tokens(sim, index) if len(sim.prefixes) else 0
+    cached = server.find_cached(sim, index)[0] if len(sim.prefixes) else 0
     request.handle = queue.arrive(
         sim.queue, index, request.arrival, request.prompt, is_long, predicted, cached, cues, request.priority
     )
@@ -74,6 +74,7 @@ def first_token(sim: Sim, index: int) -> None:
     request = sim.requests[index]
     if np.isnan(request.first_token):  # a resumed request has had it
         request.first_token = sim.replica.clock
+        sim.traffic.first_tokens += 1
         if _accrues(sim, TTFT):
             end_delay(sim, request, request.first_token - request.arrival)
         elif _accrues(sim, SLO):  # a miss is charged as soon as it shows

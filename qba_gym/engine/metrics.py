@@ -25,7 +25,7 @@ METRICS = (
     *("throughput", "utilization", "kv_peak", "kv_overflow_rate", "preemptions", "promotions", "batches"),
 )
 # Those that only some scenarios have.
-OPTIONAL_METRICS = ("prefix_hit_rate", "timeouts", "rejections", *SLO_METRICS)
+OPTIONAL_METRICS = ("prefix_hit_rate", "timeouts", "rejections", *SLO_METRICS, "imbalance")
 ALL_METRICS = METRICS + OPTIONAL_METRICS
 # A table has these for each tier, as in tier_10_mean_ttft.
 TIER_METRICS = ("cost", "mean_ttft", "p99_ttft", "max_wait", "slo_attainment")
@@ -36,6 +36,7 @@ def metrics_of(scenario: Scenario) -> tuple[str, ...]:
     applies = {
         "prefix_hit_rate": scenario.engine.prefix_caching,
         "timeouts": scenario.workload.timeout,
+        "imbalance": scenario.fleet.replicas > 1,
         "rejections": limits_of(scenario.engine).longest_request,
         **dict.fromkeys(SLO_METRICS, has_slo(scenario.objective)),
     }
@@ -45,6 +46,7 @@ def metrics_of(scenario: Scenario) -> tuple[str, ...]:
 def missing_metric(metric: str) -> InputError:
     needs = {
         "prefix_hit_rate": 'prefix caching; set engine.server to "vllm", and leave prefix_caching on',
+        "imbalance": "several replicas; set fleet.replicas",
         "timeouts": "clients that give up; set workload.timeout",
         "rejections": "a limit on a request's length; set engine.max_model_len",
     }.get(metric, "an SLO; set objective.slo, such as {'ttft': 2.0}, or --objective slo.ttft=2")
@@ -77,6 +79,9 @@ def measure(config: Array, replica: Array, requests: Array, scenario: Scenario) 
     metrics["preemptions"] = int(replica["preemptions"])
     metrics["promotions"] = int(replica["promotions"])
     metrics["batches"] = batches
+    if scenario.fleet.replicas > 1:
+        tokens = np.bincount(requests["replica"], requests["prompt"] + requests["response"].astype(float))
+        metrics["imbalance"] = float(tokens.max() / tokens.sum()) * scenario.fleet.replicas - 1
     metrics = {name: metrics[name] for name in metrics_of(scenario) if name in metrics}
     for priority, own in by_tier(config, requests, scenario).items() if has_tiers(scenario) else ():
         metrics |= {tier_metric(priority, name): own[name] for name in TIER_METRICS if name in own}

@@ -82,7 +82,7 @@ def saving(reference: Arrays, row: int) -> float:
 
 @rarely_called
 def _fork(reference: Arrays, row: int) -> None:
-    fork(reference.sims, row, reference.forks, 0, reference.setting[0], reference.forecasts[row].length)
+    fork(reference.sims, row, reference.forks, 0, reference.setting[0], reference.forecasts[row].length, 0)
     if reference.picks:  # nothing has paid QBA's debt, and the open batch has no threshold yet
         copy = sim_in(reference.forks, 0)
         copy.queue.state.quota, copy.queue.state.debt = 0, False

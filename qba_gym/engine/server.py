@@ -63,8 +63,13 @@ def abort(sim: Sim, index: int) -> int:
 
 
 @_of_each_server
-def cached_tokens(sim: Sim, index: int) -> int:
-    """How much of a waiting request's prompt is in the prefix cache."""
+def find_cached(sim: Sim, index: int) -> tuple[int, int]:
+    """The tokens of a waiting request's prompt in the prefix cache, and how many of those are in use."""
+
+
+@_of_each_server
+def quiet_until(sim: Sim) -> float:
+    """Without an arrival or a time-out, running requests will only decode until at least this time."""
 
 
 @_of_each_server

@@ -8,36 +8,21 @@ import numpy as np
 
 from qba_gym._checks import InputError
 from qba_gym._compile import Kernel, map_arrays
-from qba_gym.engine import kernels, metrics, paper_server, vllm_server
+from qba_gym.engine import kernels, metrics
 from qba_gym.engine.advance import OVER, UNFINISHED
+from qba_gym.engine.allocating import MAX_TOTAL_REQUESTS, allocate, blanks_of, make_blank
+from qba_gym.engine.loading import episode_of
 from qba_gym.engine.reach import warn_if_outside
 from qba_gym.engine.state import (
-    CONFIG,
-    EVICTION,
-    MEASURES,
-    NEVER,
     NO_REQUEST,
-    ORDER,
     PENDING,
-    REPLICA,
-    REQUEST,
-    TIMING,
-    TRAFFIC,
-    Sim,
 )
-from qba_gym.scenario import Engine, Scenario, limits_of
-from qba_gym.scenario.sections import MAX_TIERS, SLO, Tier, labelling_of
-from qba_gym.scheduling import state as queues
+from qba_gym.scenario import Scenario
 from qba_gym.scheduling.state import Setting
 from qba_gym.scheduling.status import Status
 from qba_gym.workloads.prefixes import NO_PREFIXES, Prefixes
 from qba_gym.workloads.requests import Requests
-from qba_gym.workloads.servable import check_servable
 
-MAX_SIMULATIONS = 16_384
-MAX_TOTAL_REQUESTS = 50_000_000
-
-_SERVERS = {"paper": paper_server.allocate, "vllm": vllm_server.allocate}
 _SIMS_TYPES: dict[type, Any] = {}
 
 
@@ -81,22 +66,10 @@ class Simulator:
                 "in memory; use fewer envs or lower workload.requests"
             )
         self.scenario, self.length, self.count, self.prefixes = scenario, length, count, prefixes
-        engine = scenario.engine
-        allocate = np.zeros if observed else np.empty  # envs get pickled, so they hold no stray memory
-        self.sims = sims = Sim(
-            _config_of(scenario, prefixes, observed, reveals_lengths),
-            prefixes.names,
-            np.zeros(count, TRAFFIC),
-            allocate((count, length), REQUEST),
-            allocate((count, length), ORDER),
-            np.zeros((count, length if engine.kv_overflow == "preempt" else 0), EVICTION),
-            np.zeros(count, REPLICA),
-            queues.allocate(
-                count, setting, _aging_of(engine, length), length, _terms_of(scenario), observed=observed
-            ),
-            _SERVERS[engine.server](engine, count, length),
+        self.sims = allocate(
+            scenario, count, length, setting, prefixes, observed=observed, reveals_lengths=reveals_lengths
         )
-        self._blanks = [states[:1].tobytes() for states in _states_of(sims)]
+        self._blanks = blanks_of(self.sims)
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         # Kernels write in place, and an unpickled array may be a read-only or shared buffer.
@@ -123,19 +96,9 @@ class Simulator:
 
     def load(self, row: int, requests: Requests) -> None:
         """Begin an episode."""
-        check_servable(self.scenario.engine, requests)
-        columns = tuple(
-            np.ascontiguousarray(() if values is None else values, kind)
-            for values, kind in zip(requests[1:-1], kernels.COLUMN_TYPES, strict=True)
-        )
-        assert {len(values) for values in columns} - {0} == {self.length}, "kernels do not check bounds"
-        for states, blank in zip(_states_of(self.sims), self._blanks, strict=True):
-            states[row : row + 1].view(np.uint8).data[:] = blank
-        if self.sims.queue.extras.size:
-            self.sims.queue.extras[row].view(np.uint8).fill(0)
-        self.call(
-            kernels.begin, row, requests.seed, self.scenario.workload.concurrency or self.length, columns
-        )
+        episode = episode_of(requests, self.scenario, self.length)
+        make_blank(self.sims, self._blanks, row, 1)
+        self.call(kernels.begin, row, *episode)
 
     def run(self, row: int, choose: Callable[[], int] | None = None) -> None:
         """Run to the end. `choose`, if given, names each waiting request to try next, in the rule's place."""
@@ -213,52 +176,3 @@ class Simulator:
         indices = np.empty(self.sims.replica["unfinished"][row], np.int64)
         self.call(kernels.list_unfinished, row, indices)
         return indices
-
-
-def _states_of(sims: Sim) -> tuple[np.ndarray, ...]:
-    """The records that each episode begins afresh."""
-    return sims.traffic, sims.replica, sims.queue.state, sims.server.state
-
-
-def _aging_of(engine: Engine, length: int) -> queues.Aging:
-    if engine.aging_window:
-        return queues.Aging(queues.RECENT_WAITS, min(engine.aging_window, length))
-    return queues.Aging(queues.CURRENT_WAITS if engine.aging_reference == "queue" else queues.PAST_WAITS)
-
-
-def _terms_of(scenario: Scenario) -> queues.Terms:
-    engine, slo = scenario.engine, scenario.objective.slo
-    ttft_limit = (slo and slo.ttft) or np.inf
-    has_tiers = engine.scheduling_policy == "priority"
-    times = engine.max_wait or np.inf, ttft_limit, limits_of(engine).time_per_prompt_token
-    return queues.Terms(*times, *labelling_of(scenario.predictor), has_tiers, engine.tier_quota or np.inf)
-
-
-def _config_of(scenario: Scenario, prefixes: Prefixes, observed: bool, reveals_lengths: bool) -> np.ndarray:
-    engine, objective = scenario.engine, scenario.objective
-    assert MAX_TIERS == queues.MAX_TIERS, "the queue cannot import the scenario's limit"
-    named = objective.tiers or {}
-    tiers = [Tier(), *named.values(), *[Tier()] * (MAX_TIERS - len(named))]
-    values = {name: getattr(engine, name) for name in TIMING} | {
-        "is_roofline": engine.timing == "roofline",
-        "tail_weight": (objective.short_tail_weight, objective.long_tail_weight),
-        "tail_power": objective.tail_power,
-        "measure": MEASURES[objective.measure],
-        "tiers": len(named),
-        "priority": [0, *named, *[0] * (MAX_TIERS - len(named))],
-        "weight": [tier.weight for tier in tiers],
-        "slo": [
-            [getattr(tier.slo or objective.slo, time, None) or np.inf for time in SLO.model_fields]
-            for tier in tiers
-        ],
-        "warmup": scenario.workload.warmup,
-        "timeout": scenario.workload.timeout or np.inf,
-        "longest_request": limits_of(engine).longest_request or NEVER,
-        "max_tokens": scenario.workload.max_tokens or NEVER,
-        "tokens_per_prefix": prefixes.tokens_per_name,
-        "is_observed": observed,
-        "reveals_lengths": reveals_lengths,
-    }
-    config = np.zeros(1, CONFIG)
-    config[0] = tuple(values[name] for name in CONFIG.names or ())
-    return config

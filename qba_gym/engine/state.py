@@ -39,14 +39,16 @@ CONFIG = record(
     reveals_lengths="?",  # to the queue, as predictions: for oracles alone
 )
 
-# What an env has one of, however many servers share it: the requests' progress, and their cost.
+# The progress of the requests that come to one server, and their cost.
 TRAFFIC = record(
     next_arrival="f8",  # at the scheduler, which is `request_overhead` after it was sent
     next_timeout="f8",
     length="i4",
     arrived="i4",
     started="i4",
+    first_tokens="i4",
     finished="i4",  # by any outcome
+    warmup="i4",  # the first request that is measured
     sent="i4",  # in a closed loop, the rest have no arrival time yet
     expiring="i4",  # the request to which `next_timeout` belongs
     # Where the current env step began.
@@ -65,7 +67,7 @@ TRAFFIC = record(
     highest_cost="f8",
 )
 
-# What each server has one of, whatever its kind: its clock and its batches.
+# The server itself, whatever its kind: its clock and its batches.
 REPLICA = record(
     clock="f8",
     busy_until="f8",  # the end of the last batch that was chosen, if that can be ahead of the clock
@@ -74,6 +76,7 @@ REPLICA = record(
     pick="i4",  # the request to try next after a pause for one, and otherwise NO_REQUEST
     forming="?",  # a batch is open
     jitter_seed="u8",
+    batch_kv="i8",  # in use during the last batch, before any of its requests left
     # Totals since the warm-up ended.
     charged_tokens="i8",
     kv_peak="i8",
@@ -97,6 +100,8 @@ REQUEST = record(
     prefix_tokens="i4",
     cached_tokens="i4",  # at its first admission
     priority="i4",
+    id="u4",  # its index among all of a fleet's requests
+    replica="u1",
     tier="u1",  # its place among the objective's
     outcome="u1",
     true_class="u1",

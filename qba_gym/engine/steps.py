@@ -208,5 +208,6 @@ def _observe_candidates_scale_free(actions: Picks, sim: Sim, row: int, out: Arra
         wide.widen(sim.queue, sim.replica.clock, offered)
     for handle in offered:
         if handle != NOBODY and len(sim.prefixes):
-            sim.queue.entries[handle].cached_tokens = server.cached_tokens(sim, sim.queue.entries[handle].id)
+            entry = sim.queue.entries[handle]
+            entry.cached_tokens = server.find_cached(sim, entry.id)[0]
     scale_free.observe_candidates(sim.queue, server.status(sim), sim.replica.clock, offered, out)

@@ -32,6 +32,13 @@ def batch_time(sim: Sim, for_tokens: float, decoding: int, kv: int, pairs: float
 
 
 @inlined
+def least_batch_time(config: Record, decoding: int, kv: int) -> float:
+    """Of one in which so many requests decode, and attend to at least `kv` tokens."""
+    time = time_for_tokens(config, decoding) + config.time_per_kv_token * kv
+    return time * _MIN_JITTER_FACTOR if config.jitter > 0 else time
+
+
+@inlined
 def pairs_in(chunk: int, context: int) -> float:
     """Of a chunk of a prompt, which follows this many of its tokens."""
     return chunk * (context + chunk / 2)

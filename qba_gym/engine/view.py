@@ -16,7 +16,7 @@ _KNOWN = {
 CACHED = {"cached_tokens": ("cached_tokens", "i8")}
 _STARTED = {"start": ("start", "f8"), "first_token": ("first_token", "f8")}
 _TRUTH = {"response_tokens": ("response", "i8"), "true_long": ("true_class", "?")}
-_FINISHED = {"finish": ("finish", "f8")}
+FINISHED_COLUMNS = _STARTED | {"finish": ("finish", "f8")} | _TRUTH
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def view_of(simulator: Simulator, row: int) -> View:
         waiting=waiting_table(simulator, row),
         running=_table(simulator, row, simulator.unfinished(row), _STARTED),
         started=_table(simulator, row, started, _STARTED),
-        finished=_table(simulator, row, finished, _STARTED | _FINISHED | _TRUTH),
+        finished=_table(simulator, row, finished, FINISHED_COLUMNS),
     )
 
 

@@ -9,10 +9,8 @@ from gymnasium.error import ResetNeeded
 
 from qba_gym.engine.advance import OVER, PAUSED, UNFINISHED
 from qba_gym.engine.steps import ACT, CARRY_ON
-from qba_gym.engine.view import View, view_of
-from qba_gym.envs.episodes import Episodes
 from qba_gym.envs.render import RENDER_MODES, check_render_mode, render
-from qba_gym.envs.shell import PlainSpec, Shell
+from qba_gym.envs.shell import PlainSpec, Shell, open_episodes
 from qba_gym.scenario import Scenario
 
 
@@ -22,7 +20,7 @@ class SchedulingEnv(Shell, PlainSpec, gym.Env[np.ndarray, Any]):
 
     def __init__(self, render_mode: str | None = None, **keywords: Any) -> None:
         self.render_mode = check_render_mode(render_mode)
-        self._episodes = episodes = Episodes(self._env_id, 1, keywords)
+        self._episodes = episodes = open_episodes(self._env_id, 1, keywords)
         episodes.kind.warn_of_unused_options()
         self.observation_space = episodes.kind.observation_space()
         self.action_space = episodes.kind.action_space()
@@ -38,10 +36,10 @@ class SchedulingEnv(Shell, PlainSpec, gym.Env[np.ndarray, Any]):
                 self._all_actions[flat] = flat
 
     @property
-    def view(self) -> View:
+    def view(self) -> Any:
         """A read-only picture of this moment, for your own rewards and features."""
         self._episodes.require_loaded(0)
-        return view_of(self._episodes.simulator, 0)
+        return self._episodes.view(0)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -62,7 +60,7 @@ class SchedulingEnv(Shell, PlainSpec, gym.Env[np.ndarray, Any]):
         except (KeyError, TypeError):
             raise self._refusal(action) from None
         observation = np.empty(self._observation_size, np.float32)
-        episodes = self._episodes
+        episodes: Any = self._episodes  # only those on lone servers can be plain or unfinished
         try:
             if episodes.is_plain:
                 status, reward, elapsed = episodes.step_one(episodes.packed, 0, ACT, flat, observation)

@@ -10,8 +10,11 @@ import numpy as np
 from qba_gym._checks import InputError
 from qba_gym.baselines import AA, FCFS, HRRN, PSF, QBA, ShortestPrompt
 from qba_gym.baselines.base import Baseline, setting_of
+from qba_gym.baselines.routers import Router
 from qba_gym.envs.episodes import Episodes
+from qba_gym.envs.fleet_episodes import FleetEpisodes, Shadow
 from qba_gym.envs.kinds import Serving
+from qba_gym.envs.server_episodes import ServerEpisodes
 from qba_gym.envs.wrappers import GridAction
 from qba_gym.scheduling import candidates
 from qba_gym.scheduling import state as rules
@@ -19,7 +22,16 @@ from qba_gym.scheduling import state as rules
 
 def bind(episodes: Episodes, baseline: Baseline, layers: list[Any]) -> "BoundBaseline":
     """`layers` are the env that the user gave, and all inside it."""
-    name, kind = type(baseline).__name__, episodes.kind
+    name = type(baseline).__name__
+    if isinstance(episodes, FleetEpisodes) and isinstance(baseline, Router):
+        return _BoundRouter(episodes, layers, baseline)
+    if not isinstance(episodes, ServerEpisodes):
+        raise InputError(
+            f"{name} is a scheduler, and this env routes; set fleet.scheduler to it, and bind a router"
+        )
+    if isinstance(baseline, Router):
+        raise InputError(f"{name} is a router; bind it to QBARouting-v0, or pass it to qba_gym.simulate")
+    kind = episodes.kind
     # These prefer older requests or shorter prompts, so their pick is among the candidates.
     if not isinstance(baseline, FCFS | PSF | AA | QBA | HRRN | ShortestPrompt):
         raise InputError(
@@ -34,9 +46,14 @@ def bind(episodes: Episodes, baseline: Baseline, layers: list[Any]) -> "BoundBas
         rule = rules.PAPER_RULE_NAMES[setting_of(baseline).rule]
         indices = kind.controls.action_for({"rule": rule, **dataclasses.asdict(baseline)})
         return _BoundSetting(episodes, layers, indices[0] if len(indices) == 1 else indices)
+    _refuse_changed_observations(name, episodes, layers)
+    return (_BoundAging if isinstance(baseline, AA | QBA) else _BoundRanking)(episodes, layers, baseline)
+
+
+def _refuse_changed_observations(name: str, episodes: Episodes, layers: list[Any]) -> None:
     if any(map(_changes_observations, layers)):
-        raise InputError(f"{name} reads {kind.env_id}'s own observation; remove the wrapper that changes it")
-    return (BoundAging if isinstance(baseline, AA | QBA) else _BoundRanking)(episodes, layers, baseline)
+        env_id = episodes.kind.env_id
+        raise InputError(f"{name} reads {env_id}'s own observation; remove the wrapper that changes it")
 
 
 def _changes_observations(layer: Any) -> bool:
@@ -91,7 +108,7 @@ class _BoundSetting(BoundBaseline):
 class _BoundRanking(BoundBaseline):
     """A rule whose pick follows from the observation alone."""
 
-    def __init__(self, episodes: Episodes, layers: list[Any], baseline: Baseline) -> None:
+    def __init__(self, episodes: ServerEpisodes, layers: list[Any], baseline: Baseline) -> None:
         super().__init__(episodes, layers)
         self._setting, self._observation = setting_of(baseline), episodes.kind.observation
 
@@ -111,12 +128,13 @@ class _BoundRanking(BoundBaseline):
         return np.array([self._wrap(slot) for slot in order[:, 0]])
 
 
-class BoundAging(BoundBaseline):
-    """AA or QBA. The observation lacks their memory, so the env's queue keeps it for them."""
+class Follower(BoundBaseline):
+    """A rule that remembers more than the observation holds, and so asks the env itself."""
 
     def __init__(self, episodes: Episodes, layers: list[Any], baseline: Baseline) -> None:
         super().__init__(episodes, layers)
-        self._name, self._setting, self._episodes = type(baseline).__name__, setting_of(baseline), episodes
+        self._name, self._baseline = type(baseline).__name__, baseline
+        self._episodes: Any = episodes
         if any("remotes" in vars(layer) or len(vars(layer).get("envs", ())) > 1 for layer in layers):
             raise InputError(
                 f"{self._name} follows the env's requests; bind it to one env or to a native vector env"
@@ -136,7 +154,33 @@ class BoundAging(BoundBaseline):
             raise InputError(
                 f"{self._name} acts only on the latest observation of the env that it was bound to"
             )
-        classes = [episodes.simulator.advised_class(row, self._setting) for row in range(episodes.count)]
+        return np.array([self._wrap(slot) for slot in self._slots(episodes)])
+
+    def _slots(self, episodes: Any) -> list[int]:
+        raise NotImplementedError
+
+
+class _BoundAging(Follower):
+    """AA or QBA, whose memory the env's queue keeps."""
+
+    def _slots(self, episodes: ServerEpisodes) -> list[int]:
+        setting = setting_of(self._baseline)
+        classes = [episodes.simulator.advised_class(row, setting) for row in range(episodes.count)]
         if -1 in classes:
             raise InputError(f"an episode can follow {rules.MAX_ADVISERS} bound AA and QBA rules; ask fewer")
-        return np.array([self._wrap(candidates.PER_CLASS * each) for each in classes])
+        return [candidates.PER_CLASS * each for each in classes]
+
+
+class _BoundRouter(Follower):
+    def __init__(self, episodes: FleetEpisodes, layers: list[Any], router: Router) -> None:
+        super().__init__(episodes, layers, router)
+        _refuse_changed_observations(self._name, episodes, layers)
+        self._router = router
+        self._shadow: Shadow | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_shadow": None}  # `following` copies through this too
+
+    def _slots(self, episodes: FleetEpisodes) -> list[int]:
+        self._shadow = self._shadow or Shadow(self._router, episodes)
+        return [self._shadow.advice(episodes.simulator, row) for row in range(episodes.count)]

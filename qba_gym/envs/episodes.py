@@ -1,30 +1,23 @@
 """Episodes of one env id, side by side. The single env and both vector envs are thin shells around this."""
 
-import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import abc
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 from gymnasium.error import ResetNeeded
 from gymnasium.utils import seeding
 
 from qba_gym._checks import InputError, unknown, whole_number
-from qba_gym._compile import map_arrays
-from qba_gym.baselines.running import warn_if_no_classes
-from qba_gym.engine import steps
-from qba_gym.engine.advance import OVER, UNFINISHED
-from qba_gym.engine.events import Events, events_of
-from qba_gym.engine.simulator import MAX_SIMULATIONS, Simulator
-from qba_gym.envs.kinds import kind_of
-from qba_gym.envs.reference import Reference
-from qba_gym.scenario import resolve
-from qba_gym.scheduling.state import NOBODY
+from qba_gym.baselines.running import AnySimulator
+from qba_gym.engine.advance import OVER
+from qba_gym.engine.allocating import MAX_SIMULATIONS
+from qba_gym.engine.events import Events
+from qba_gym.envs.kinds import Kind
 from qba_gym.supply.source import Source
 from qba_gym.workloads.requests import TRAINING_SEEDS, Requests, check_seed
 
 _INDEX = np.dtype(np.int64)
-_UNOBSERVED = np.empty(0, np.float32)
 _RESET_OPTIONS = ("workload_seed", "rate")
 _NO_LIMIT = 2**62
 
@@ -40,29 +33,20 @@ class Start(NamedTuple):
     source: Source | None = None
 
 
-class Episodes:
-    def __init__(
-        self, env_id: str, count: int, keywords: Mapping[str, Any], step_limit: int | None = None
-    ) -> None:
-        """Among the keywords, `scenario` may be a `Source` that is already open: a worker has no file."""
-        self.kind = kind = kind_of(env_id, keywords)
+class Episodes(abc.ABC):
+    """Seeds, resets, limits and checks. A subclass steps the engine, on lone servers or on fleets."""
+
+    simulator: AnySimulator
+    reference: object
+    is_plain = False
+    """Whether `step_one` alone makes a whole step."""
+
+    def __init__(self, kind: Kind, source: Source, count: int, step_limit: int | None) -> None:
+        self.kind, self.source = kind, source
         self.count = whole_number("the number of envs", count, 1, MAX_SIMULATIONS)
         self.step_limit = None
         if step_limit is not None and step_limit != -1:  # which is Gymnasium's way to ask for none
             self.step_limit = whole_number("max_episode_steps", step_limit, 1, _NO_LIMIT)
-        scenario = {key: value for key, value in keywords.items() if key not in kind.options}
-        given = scenario.get("scenario")
-        self.source = source = given if isinstance(given, Source) else Source(resolve(**scenario))
-        if not kind.has_candidates:
-            warn_if_no_classes(f"every action of {env_id}", source.scenario)
-        self.simulator = Simulator(
-            source.scenario,
-            source.episode_length,
-            kind.initial,
-            count,
-            prefixes=source.prefixes,
-            observed=True,
-        )
         self.streams: list[Any] = [None] * count
         self.stream_seeds: list[int | None] = [None] * count
         self.resets = [0] * count
@@ -73,32 +57,40 @@ class Episodes:
         self._deadline = self.step_limit or _NO_LIMIT
         self._sources = [source] * count  # each at the rate that `reset` last gave it
         self._ended: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # the last events of replaced episodes
-        self.packed = steps.Envs(self.simulator.sims, kind.actions(count))
-        self.reference = kind.reference and Reference(kind.reference, self.simulator, kind.has_candidates)
-        self.is_plain = not (kind.is_scale_free or kind.reference)
-        """Whether `step_one` alone makes a whole step."""
         self._choices = np.array(kind.action_sizes, np.int64)
         self._action_shape = (count, len(kind.action_sizes))
 
-    def __getstate__(self) -> dict[str, Any]:
-        kernels = ("step_one", "_step_all", "_scale_free")
-        return {name: value for name, value in vars(self).items() if name not in kernels}
+    @abc.abstractmethod
+    def begin(self, row: int, requests: Requests, observation: np.ndarray) -> None:
+        """Load a row, run it to its first step and observe."""
 
-    def __setstate__(self, stored: dict[str, Any]) -> None:
-        vars(self).update(stored)
-        self.packed = steps.Envs(self.simulator.sims, map_arrays(np.array, self.packed.actions))
+    @abc.abstractmethod
+    def observe(self, row: int, observation: np.ndarray) -> None: ...
 
-    @functools.cached_property
-    def step_one(self) -> Callable[..., tuple[int, float, float]]:
-        return steps.step_one.taking(numba.typeof(self.packed))
+    @abc.abstractmethod
+    def step_row(self, row: int, action: int, observation: np.ndarray) -> tuple[int, float, float]:
+        """Step one env with a valid, flattened action. Returns the status, the reward and the time taken."""
 
-    @functools.cached_property
-    def _step_all(self) -> Callable[..., tuple[bool, int]]:
-        return steps.step_all.taking(numba.typeof(self.packed))
+    @abc.abstractmethod
+    def step_together(
+        self,
+        indices: np.ndarray,
+        observations: np.ndarray,
+        rewards: np.ndarray,
+        elapsed: np.ndarray,
+        statuses: np.ndarray,
+    ) -> tuple[bool, int]:
+        """With no reference. Returns whether the actions are valid, and how many envs did not just pause."""
 
-    @functools.cached_property
-    def _scale_free(self) -> Callable[..., None]:
-        return steps.observe_scale_free.taking(numba.typeof(self.packed))
+    @abc.abstractmethod
+    def action_masks(self) -> np.ndarray: ...
+
+    @abc.abstractmethod
+    def view(self, row: int) -> Any: ...
+
+    @abc.abstractmethod
+    def events_in(self, rows: range) -> tuple[np.ndarray, np.ndarray]:
+        """What started and what finished in their last step."""
 
     def empty_observations(self) -> np.ndarray:
         return np.empty((self.count, len(self.kind.observation_names)), np.float32)
@@ -123,20 +115,17 @@ class Episodes:
         if seed is None:
             seed = int(self.stream(row).integers(TRAINING_SEEDS.start, TRAINING_SEEDS.stop))
         requests = source.draw(seed)
-        if self.reference:
-            self.reference.begin(row, requests)
-        self.simulator.load(row, requests)
+        self.begin(row, requests, observation)
         self._sources[row] = source
         self.resets[row] += 1
         self._first_steps[row] = self._steps
         self._ended.pop(row, None)
-        self.run(row, steps.RUN_IN, 0, observation)
         self.unready.remove(row)
         return requests
 
     def reset_within_step(self, row: int, observation: np.ndarray) -> Requests:
         """As `reset`, but `events` still has what the step did to the episode that has ended."""
-        ended = events_of(self.simulator, range(row, row + 1))
+        ended = self.events_in(range(row, row + 1))
         requests = self.reset(row, observation)
         self._ended[row] = ended
         return requests
@@ -163,7 +152,7 @@ class Episodes:
 
     def events(self) -> Events:
         self.require_loaded()
-        tables = list(events_of(self.simulator, range(self.count)))
+        tables = list(self.events_in(range(self.count)))
         if self._ended:
             joined = (np.concatenate(parts) for parts in zip(tables, *self._ended.values(), strict=True))
             tables = [table[table["env"].argsort(kind="stable")] for table in joined]
@@ -176,54 +165,29 @@ class Episodes:
             self.observe(row, observation)
         return observations
 
-    def observe(self, row: int, observation: np.ndarray) -> None:
-        self.run(row, steps.LOOK, 0, observation)
-
-    def run(self, row: int, command: int, action: int, observation: np.ndarray) -> tuple[int, float, float]:
-        """Carry out a command to its end, and observe. Returns the status, the plain reward and the time."""
-        bounded = _UNOBSERVED if self.kind.is_scale_free else observation
-        while (result := self.step_one(self.packed, row, command, action, bounded))[0] == UNFINISHED:
-            command = steps.CARRY_ON if command == steps.ACT else command
-        if self.kind.is_scale_free:
-            self._scale_free(self.packed, row, observation[None], self.kind.tier_columns)
-        return result
-
-    def step_row(self, row: int, action: int, observation: np.ndarray) -> tuple[int, float, float]:
-        """Step one env with a valid, flattened action."""
-        if not self.reference:
-            return self.run(row, steps.ACT, action, observation)
-        self.reference.fork_before(row)
-        status, _, elapsed = self.run(row, steps.ACT, action, observation)
-        return status, self.reference.saving(row), elapsed
-
     def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, Sequence[int]]:
         """Step all. Returns observations, rewards, times taken, and the rows that are over or truncated."""
         count, indices = self.count, self._as_indices(actions)
         observations, rewards, elapsed = self.empty_observations(), np.empty(count), np.empty(count)
         statuses, self._ended = np.empty(count, np.int8), {}
         if self.reference:  # one at a time, since they share a fork, which takes far longer than the loop
-            if not ((indices >= 0) & (indices < self._choices)).all():
+            if not self.are_valid(indices):
                 raise self.invalid_action(actions)
             flat = np.ravel_multi_index(tuple(indices.T), self.kind.action_sizes).tolist()
             results = map(self.step_row, range(count), flat, observations)
             statuses[:], rewards[:], elapsed[:] = zip(*results, strict=True)
-            self._steps += 1
-            return observations, rewards, elapsed, self._stopped(statuses)
-
-        bounded = observations if self.is_plain else np.empty((count, 0), np.float32)
-        are_valid, unusual = self._step_all(
-            self.packed, indices, self._choices, bounded, rewards, elapsed, statuses
-        )
-        if not are_valid:
-            raise self.invalid_action(actions)
-        if not self.is_plain:
-            self._scale_free(self.packed, 0, observations, self.kind.tier_columns)
+            unusual = count
+        else:
+            are_valid, unusual = self.step_together(indices, observations, rewards, elapsed, statuses)
+            if not are_valid:
+                raise self.invalid_action(actions)
         self._steps += 1
         if unusual == 0 and self._steps < self._deadline:
             return observations, rewards, elapsed, ()
-        for row in np.flatnonzero(statuses == UNFINISHED).tolist():
-            statuses[row], rewards[row], elapsed[row] = self.run(row, steps.CARRY_ON, 0, observations[row])
         return observations, rewards, elapsed, self._stopped(statuses)
+
+    def are_valid(self, indices: np.ndarray) -> bool:
+        return bool(((indices >= 0) & (indices < self._choices)).all())
 
     def _stopped(self, statuses: np.ndarray) -> Sequence[int]:
         stopped = statuses == OVER
@@ -232,15 +196,6 @@ class Episodes:
             self._deadline = min(self._first_steps) + self.step_limit
         rows: list[int] = np.flatnonzero(stopped).tolist()
         return rows
-
-    def action_masks(self) -> np.ndarray:
-        if not isinstance(self.packed.actions, steps.Picks):
-            raise AttributeError(f"every action of {self.kind.env_id} is valid, so it has no action masks")
-        if self.unready and any(self.resets):  # the candidates may be stale
-            self.require_loaded()
-        masks = self.packed.actions.candidates != NOBODY
-        masks[:, 0] |= ~masks.any(axis=1)  # a masked softmax needs an action, even once the episode is over
-        return masks
 
     def require_loaded(self, row: int | None = None) -> None:
         if self.unready if row is None else row in self.unready:

@@ -3,7 +3,7 @@
 import abc
 import warnings
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from gymnasium import spaces
@@ -12,18 +12,21 @@ from qba_gym._checks import InputError, unknown, whole_number
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import parse_baseline
 from qba_gym.baselines.priority import Priority
+from qba_gym.baselines.routers import Router, Score
 from qba_gym.engine import steps
 from qba_gym.envs.controls import Controls
 from qba_gym.envs.observations import OBSERVATIONS
+from qba_gym.routing import observation as routing
 from qba_gym.scenario import KEYWORDS, SECTIONS
 from qba_gym.scheduling import candidates, tiers
 from qba_gym.scheduling.state import NOBODY, SETTING, SHORTEST_PROMPT, Setting
 
 SERVING, ADMISSION, TUNE_K = "QBAServing-v0", "QBAAdmission-v0", "QBATuneK-v0"
+ROUTING = "QBARouting-v0"
 _GRID_OPTIONS = ("controls", "fixed", "k_values", "gamma_values")
 
 
-class Kind(abc.ABC):
+class Kind:
     """An env id with its options, whatever the scenario."""
 
     option_names: ClassVar[tuple[str, ...]] = ("observation", "reference")
@@ -33,30 +36,29 @@ class Kind(abc.ABC):
 
     observation_names: tuple[str, ...]
     context_length: int
-    """The entries that describe the queue and the server, before any candidates."""
+    """The entries before any candidates."""
+    feature_names: tuple[str, ...] = ()
+    """Those of each candidate, of which the first says whether there is one."""
+    bounds: tuple[float, float]
     action_names: tuple[str, ...]
     action_sizes: tuple[int, ...]
-    initial: Setting
-    starts_per_step = 1
-    """Roughly, in a busy server."""
 
     def __init__(self, env_id: str, options: Mapping[str, Any]) -> None:
         self.env_id, self.options = env_id, dict(options)
         self.unused: dict[str, str] = {}
         """Options that were given and have no effect, each with the remedy."""
-        name = self.option("observation", "bounded")
-        if not isinstance(name, str) or name not in OBSERVATIONS:
-            raise InputError(unknown("observation", name, OBSERVATIONS))
-        self.observation, self.is_scale_free = OBSERVATIONS[name], name != "bounded"
-        self.tier_columns = len(tiers.NAMES) * (name == "tiers")
-        self.reference = _reference_from(self.option("reference", None))
+        self.reference = _reference_from(self.option("reference", None), env_id)
+
+    def on(self, replicas: int) -> Self:
+        """The kind with the spaces that it has for so many."""
+        return self
 
     def option(self, name: str, default: Any) -> Any:
         return self.options.get(name, self.defaults.get(name, default))
 
     def one_of(self, name: str, *values: str) -> str:
         """The first value is the default."""
-        if (value := self.option(name, values[0])) not in values:
+        if not isinstance(value := self.option(name, values[0]), str) or value not in values:
             raise InputError(unknown(name, value, values))
         return value
 
@@ -66,20 +68,33 @@ class Kind(abc.ABC):
             warnings.warn(f"{self.env_id}: {'; '.join(notes)}", stacklevel=3)
 
     def observation_space(self) -> spaces.Box:
-        return spaces.Box(
-            self.observation.low, self.observation.high, (len(self.observation_names),), np.float32
-        )
+        return spaces.Box(*self.bounds, (len(self.observation_names),), np.float32)
 
     def action_space(self) -> spaces.Space[Any]:
         sizes = self.action_sizes
         return spaces.Discrete(sizes[0]) if len(sizes) == 1 else spaces.MultiDiscrete(list(sizes))
+
+
+class Scheduling(Kind, abc.ABC):
+    """The agent orders one server's queue."""
+
+    initial: Setting
+    starts_per_step = 1
+    """Roughly, in a busy server."""
+
+    def __init__(self, env_id: str, options: Mapping[str, Any]) -> None:
+        super().__init__(env_id, options)
+        name = self.one_of("observation", *OBSERVATIONS)
+        self.observation, self.is_scale_free = OBSERVATIONS[name], name != "bounded"
+        self.tier_columns = len(tiers.NAMES) * (name == "tiers")
+        self.bounds = self.observation.low, self.observation.high
 
     @abc.abstractmethod
     def actions(self, count: int) -> steps.Settings | steps.Picks:
         """What the kernels need to carry out the actions of `count` envs."""
 
 
-class Serving(Kind):
+class Serving(Scheduling):
     option_names = (*_GRID_OPTIONS, "step_on", "hold", *Kind.option_names)
 
     def __init__(self, env_id: str, options: Mapping[str, Any]) -> None:
@@ -116,7 +131,7 @@ class TuneK(Serving):
     }
 
 
-class Admission(Kind):
+class Admission(Scheduling):
     option_names = ("candidates", "step_on", *Kind.option_names)
     has_candidates = True
     action_names, action_sizes = ("candidate",), (candidates.COUNT,)
@@ -131,18 +146,41 @@ class Admission(Kind):
         context, features = self.observation.context_names, self.observation.feature_names
         slots = (f"slot{slot}_{feature}" for slot in range(candidates.COUNT) for feature in features)
         self.observation_names, self.context_length = (*context, *slots), len(context)
+        self.feature_names = features
 
     def actions(self, count: int) -> steps.Picks:
         return steps.Picks(np.full((count, candidates.COUNT), NOBODY, np.uint32), self._are_wide, self._hold)
 
 
-_KINDS: dict[str, type[Kind]] = {SERVING: Serving, ADMISSION: Admission, TUNE_K: TuneK}
+class Routing(Kind):
+    """The agent picks each request's replica, so the spaces follow the fleet's size."""
+
+    defaults: ClassVar = {"reference": "least-delay"}
+    has_candidates = True
+    action_names, feature_names = ("replica",), routing.FEATURES
+    context_length, bounds = len(routing.CONTEXT), (-routing.LIMIT, routing.LIMIT)
+
+    def __init__(self, env_id: str, options: Mapping[str, Any], replicas: int = 1) -> None:
+        super().__init__(env_id, options)
+        self.one_of("observation", "scale_free")
+        slots = (f"replica{index}_{feature}" for index in range(replicas) for feature in routing.FEATURES)
+        self.observation_names, self.action_sizes = (*routing.CONTEXT, *slots), (replicas,)
+
+    def on(self, replicas: int) -> Self:
+        return type(self)(self.env_id, self.options, replicas)
 
 
-def _reference_from(given: Any) -> Baseline | None:
+_KINDS: dict[str, type[Kind]] = {SERVING: Serving, ADMISSION: Admission, TUNE_K: TuneK, ROUTING: Routing}
+
+
+def _reference_from(given: Any, env_id: str) -> Baseline | None:
     reference = parse_baseline(given) if isinstance(given, str) else given
-    if isinstance(reference, Priority):
-        raise InputError("a reference runs twice a step, so it must be a compiled baseline, not a Priority")
+    if isinstance(reference, Priority | Score):
+        name = type(reference).__name__
+        raise InputError(f"a reference runs twice a step, so it must be a compiled baseline, not a {name}")
+    if isinstance(reference, Baseline) and isinstance(reference, Router) != (env_id == ROUTING):
+        wanted = "a router, such as 'lmetric'" if env_id == ROUTING else "a scheduler, such as 'qba'"
+        raise InputError(f"the reference of {env_id} must be {wanted}, not {reference!r}")
     if not isinstance(reference, Baseline | None):
         raise InputError(
             f"reference must be a baseline such as QBA() or 'qba:k=3', or None, not {given!r:.80}"

@@ -9,11 +9,10 @@ import gymnasium as gym
 import numpy as np
 
 from qba_gym.engine.events import Events
-from qba_gym.engine.view import View, view_of
-from qba_gym.envs.episodes import Episodes, Start, check_stream_seed
+from qba_gym.envs.episodes import Start, check_stream_seed
 from qba_gym.envs.kinds import is_keyword
 from qba_gym.envs.render import RENDER_MODES, check_render_mode, render
-from qba_gym.envs.shell import Shell, plain_spec
+from qba_gym.envs.shell import Shell, open_episodes, plain_spec
 from qba_gym.workloads.requests import Requests
 
 
@@ -24,7 +23,7 @@ class NativeVector(Shell):
         limit = given.pop("max_episode_steps", None)
         self._render_mode = check_render_mode(given.get("render_mode"))
         options = {key: value for key, value in given.items() if key != "render_mode"}
-        self._episodes = episodes = Episodes(env_id, count, options, limit)
+        self._episodes = episodes = open_episodes(env_id, count, options, limit)
         kind = episodes.kind
         kind.warn_of_unused_options()
         self.scenario, self.observation_names = episodes.source.scenario, kind.observation_names
@@ -76,9 +75,9 @@ class NativeVector(Shell):
         [info] = self._reset_rows({row: (seed, start)}, observations)
         return observations[row].copy(), info
 
-    def _view(self, row: int) -> View:
+    def _view(self, row: int) -> Any:
         self._episodes.require_loaded(row)
-        return view_of(self._episodes.simulator, row)
+        return self._episodes.view(row)
 
     def _frame(self, row: int) -> Any:
         return render(self._episodes, row, self._render_mode)

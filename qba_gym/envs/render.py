@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qba_gym._checks import InputError, unknown
+from qba_gym.engine.fleet.view import FleetView
 from qba_gym.engine.view import waiting_table
 from qba_gym.envs.episodes import Episodes
+from qba_gym.envs.server_episodes import ServerEpisodes
 from qba_gym.scheduling.state import PAPER_RULE_NAMES
 
 RENDER_MODES = ("ansi", "rgb_array")
 
-_FULL_QUEUE = 200
+_FULL_QUEUE, _FULL_REPLICA, _MOST_GAUGES = 200, 32, 16
 _TEXT_BAR = 30
 _WIDTH, _MARGIN, _ROW, _BAR_LEFT, _BAR_WIDTH = 720, 16, 32, 140, 280
 
@@ -33,10 +35,35 @@ def render(episodes: Episodes, row: int, mode: str | None) -> Any:
     if mode is None:
         return None
     episodes.require_loaded(row)
-    return (_as_text if mode == "ansi" else _as_image)(*_describe(episodes, row))
+    if isinstance(episodes, ServerEpisodes):
+        title, gauges = _describe(episodes, row)
+    else:
+        title, gauges = _describe_fleet(episodes.view(row))
+    return (_as_text if mode == "ansi" else _as_image)(title, gauges)
 
 
-def _describe(episodes: Episodes, row: int) -> tuple[str, list[_Gauge]]:
+def _describe_fleet(view: FleetView) -> tuple[str, list[_Gauge]]:
+    """A gauge of the requests in flight for each replica, or in a large fleet for each group of them."""
+    replicas, gauges = view.replicas, []
+    groups = np.array_split(np.arange(len(replicas)), min(len(replicas), _MOST_GAUGES))
+    fullest = max(replicas.in_flight.max(), _FULL_REPLICA)
+    for group in groups:
+        label = f"replica {group[0]}" if len(group) == 1 else f"{group[0]} to {group[-1]}"
+        in_flight, waiting, kv = (
+            replicas[name][group].mean() for name in ("in_flight", "waiting", "kv_share")
+        )
+        detail = f"{in_flight:,.0f} in flight, {waiting:,.0f} waiting, KV {kv:.0%}"
+        gauges.append(_Gauge(label, in_flight / fullest, detail, "#0072B2"))
+    request = view.request
+    routed = (
+        "all have left"
+        if request is None
+        else f"request {request['id']:,}, of {request['prompt_tokens']:,} tokens"
+    )
+    return f"t = {view.time:.3f} s   {routed}", gauges
+
+
+def _describe(episodes: ServerEpisodes, row: int) -> tuple[str, list[_Gauge]]:
     simulator = episodes.simulator
     status, waiting, setting = simulator.status(row), waiting_table(simulator, row), simulator.setting(row)
     if episodes.kind.has_candidates:

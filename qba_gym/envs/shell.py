@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,10 +11,36 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from qba_gym.baselines.base import bound_in
-from qba_gym.baselines.names import BASELINES, text_of
+from qba_gym.baselines.names import has_name, text_of
 from qba_gym.envs.binding import bind
 from qba_gym.envs.episodes import Episodes
+from qba_gym.envs.fleet_episodes import FleetEpisodes
+from qba_gym.envs.kinds import Routing, Scheduling, kind_of
+from qba_gym.envs.server_episodes import ServerEpisodes
+from qba_gym.scenario import resolve
 from qba_gym.supply.source import Source
+
+_DEFAULT_FLEET = "paper-fleet"
+
+
+def open_episodes(
+    env_id: str, count: int, keywords: Mapping[str, Any], step_limit: int | None = None
+) -> Episodes:
+    """Among the keywords, `scenario` may be a `Source` that is already open: a worker has no file."""
+    kind = kind_of(env_id, keywords)
+    scenario = {key: value for key, value in keywords.items() if key not in kind.options}
+    if isinstance(kind, Routing) and not scenario.get("fleet"):
+        scenario.setdefault("scenario", _DEFAULT_FLEET)
+    given = scenario.get("scenario")
+    source = given if isinstance(given, Source) else Source(resolve(**scenario))
+    if isinstance(kind, Routing):
+        if source.scenario.fleet.replicas == 1 and not isinstance(given, Source):
+            warnings.warn(
+                f"{env_id} has nothing to choose with one replica; set fleet.replicas", stacklevel=3
+            )
+        return FleetEpisodes(kind.on(source.scenario.fleet.replicas), source, count, step_limit)
+    assert isinstance(kind, Scheduling)
+    return ServerEpisodes(kind, source, count, step_limit)
 
 
 class Shell:
@@ -61,6 +88,6 @@ def plain(value: Any, key: str = "") -> Any:
         return value.item()
     if isinstance(value, enum.Enum):
         return value.value
-    if type(value) in map(type, BASELINES.values()):  # JSON would keep its settings and lose its class
+    if has_name(value):  # JSON would keep its settings and lose its class
         return text_of(value)
     return value

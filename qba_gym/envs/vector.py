@@ -10,9 +10,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from qba_gym._checks import InputError, unknown
-from qba_gym.engine.view import View
 from qba_gym.envs.episodes import InvalidActionError
-from qba_gym.envs.kinds import ADMISSION, SERVING, TUNE_K
+from qba_gym.envs.kinds import ADMISSION, ROUTING, SERVING, TUNE_K
 from qba_gym.envs.native import NativeVector
 from qba_gym.envs.shell import PlainSpec
 from qba_gym.workloads.requests import Requests
@@ -91,7 +90,7 @@ class SchedulingVectorEnv(NativeVector, PlainSpec, VectorEnv[np.ndarray, np.ndar
         return result
 
     @property
-    def views(self) -> tuple[View, ...]:
+    def views(self) -> tuple[Any, ...]:
         """Each env's `view`."""
         return tuple(map(self._view, range(self.num_envs)))
 
@@ -141,4 +140,5 @@ class SchedulingVectorEnv(NativeVector, PlainSpec, VectorEnv[np.ndarray, np.ndar
 
 make_serving = functools.partial(SchedulingVectorEnv, SERVING)
 make_admission = functools.partial(SchedulingVectorEnv, ADMISSION)
+make_routing = functools.partial(SchedulingVectorEnv, ROUTING)
 make_tunek = functools.partial(SchedulingVectorEnv, TUNE_K)

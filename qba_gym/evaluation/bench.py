@@ -12,8 +12,9 @@ import numpy as np
 
 from qba_gym._progress import progress_bar
 from qba_gym.baselines import QBA
-from qba_gym.envs.episodes import Episodes
 from qba_gym.envs.kinds import ADMISSION, SERVING, TUNE_K
+from qba_gym.envs.server_episodes import ServerEpisodes
+from qba_gym.envs.shell import open_episodes
 from qba_gym.evaluation.simulation import simulate
 
 _CARTPOLE = "CartPole-v1"
@@ -98,5 +99,6 @@ def _warm_start() -> float:
 
 
 def _bytes_per_request() -> float:
-    episodes = Episodes(SERVING, 1, {})
+    episodes = open_episodes(SERVING, 1, {})
+    assert isinstance(episodes, ServerEpisodes)
     return episodes.simulator.nbytes / episodes.source.episode_length

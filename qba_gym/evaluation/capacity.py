@@ -22,7 +22,7 @@ from qba_gym.supply.source import Source
 from qba_gym.workloads.requests import REPORTING_SEEDS
 
 _PRECISION, _ROUGH = 1.002, 1.02
-_LASTING = 0.95  # of the saturation rate, at which a queue still empties
+LASTING = 0.95  # of the saturation rate, at which a queue still empties
 LIMITS = {
     "ttft": "the time to first token",
     "tpot": "the time per token",
@@ -233,11 +233,11 @@ class Search:
     @functools.cached_property
     def _in_episodes(self) -> float:
         """The highest rate at which episodes that begin on an idle server attain the target."""
-        return self._highest(self.curve, self._precision, _LASTING * self.curve.saturation)
+        return self._highest(self.curve, self._precision, LASTING * self.curve.saturation)
 
     def _highest(self, curve: LoadCurve, precision: float, guess: float) -> float:
         ends = curve.saturation * LOWEST, self._ceiling(curve)
         return highest(lambda rate: curve.attainment(rate) >= self.target, *ends, precision, guess)
 
     def _ceiling(self, curve: LoadCurve) -> float:
-        return curve.saturation * (HIGHEST if self._need_not_last else _LASTING)
+        return curve.saturation * (HIGHEST if self._need_not_last else LASTING)

@@ -18,9 +18,11 @@ from qba_gym.policies.agent import Policy
 from qba_gym.scenario import Scenario, resolve
 from qba_gym.scenario.fit import alternatives_of
 from qba_gym.supply.chains import LONG_EPISODE, Chains
+from qba_gym.supply.saturation import saturation_as_routed
 from qba_gym.supply.source import Source
 
 LOWEST, HIGHEST = 2.0**-12, 2.0**4  # the rates that are searched, as multiples of the saturation rate
+_BUSY = 0.8  # of a fleet's saturation rate
 _FIT_REQUESTS, _FIT_SAMPLES = 4000, 2  # enough for a ratio of two capacities on the same workloads
 
 
@@ -46,7 +48,7 @@ class LoadCurve:
 
     def _attainments(self, rate: float) -> np.ndarray:
         """One for each independent sample, in the order of `distinct_seeds`."""
-        shares = pd.Series(self._shares(self._at(rate), self.seeds))
+        shares = pd.Series(attainments_of(self.policy, self._at(rate), self.seeds))
         return shares.groupby(self._source.samples_of(self.seeds), sort=False).mean().to_numpy()
 
     def attainment(self, rate: float) -> float:
@@ -57,12 +59,12 @@ class LoadCurve:
         if self._source.episode_length >= LONG_EPISODE:
             return self.attainment(rate)
         chains = Chains(self._at(rate), self.distinct_seeds)
-        return float(np.mean(self._shares(chains, chains.seeds)))
+        return float(np.mean(attainments_of(self.policy, chains, chains.seeds)))
 
     @functools.cached_property
     def saturations(self) -> np.ndarray:
         """In the order of `distinct_seeds`."""
-        return np.array([self._source.saturation(seed) for seed in self.distinct_seeds])
+        return saturations_of(self.policy, self._source, self.distinct_seeds)
 
     @property
     def saturation(self) -> float:
@@ -86,18 +88,30 @@ class LoadCurve:
     def _at(self, rate: float) -> Source:
         return self._source.at_rate(min(max(rate, 1e-6), 1e9))
 
-    def _shares(self, source: Source, seeds: Sequence[int]) -> list[float]:
-        with warnings.catch_warnings(action="ignore", category=OutsideFitWarning):
-            episodes = list(measure(self.policy, source, seeds))
-        if not (tiers := self.scenario.objective.tiers):
-            return [metrics["slo_attainment"] for metrics in episodes]
-        table = pd.DataFrame(episodes).filter(regex=r"^tier_.*_slo_attainment$")
-        exempt = [
-            tier_metric(priority, "slo_attainment") for priority, tier in tiers.items() if tier.weight == 0
-        ]
-        counted = table.drop(columns=exempt, errors="ignore") if {*table} - {*exempt} else table
-        worst = counted[counted.mean().idxmin()]  # or a small tier could be starved unseen
-        return list(worst.fillna(worst.mean()))
+
+def saturations_of(policy: Policy, source: Source, seeds: Sequence[int]) -> np.ndarray:
+    """What a fleet's replicas find in their caches, and so how much they can do, depends on the router."""
+    engine, replicas = source.scenario.engine, source.scenario.fleet.replicas
+    if replicas == 1 or len(source.prefixes.names) <= 1:
+        return np.array([source.saturation(seed) for seed in seeds])
+    busy = source.at_rate(_BUSY * source.mean_saturation(seeds))
+    routes = (simulator.requests(row)["replica"] for simulator, row in run_episodes(policy, busy, seeds))
+    return replicas * np.array(
+        [saturation_as_routed(engine, busy.draw(seed), own) for seed, own in zip(seeds, routes, strict=True)]
+    )
+
+
+def attainments_of(policy: Policy, source: Source, seeds: Sequence[int]) -> list[float]:
+    """For each seed, the share of requests that meet the SLO, in the worst tier that counts."""
+    with warnings.catch_warnings(action="ignore", category=OutsideFitWarning):
+        episodes = list(measure(policy, source, seeds))
+    if not (tiers := source.scenario.objective.tiers):
+        return [metrics["slo_attainment"] for metrics in episodes]
+    table = pd.DataFrame(episodes).filter(regex=r"^tier_.*_slo_attainment$")
+    exempt = [tier_metric(priority, "slo_attainment") for priority, tier in tiers.items() if tier.weight == 0]
+    counted = table.drop(columns=exempt, errors="ignore") if {*table} - {*exempt} else table
+    worst = counted[counted.mean().idxmin()]  # or a small tier could be starved unseen
+    return list(worst.fillna(worst.mean()))
 
 
 def highest(

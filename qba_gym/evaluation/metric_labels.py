@@ -27,6 +27,7 @@ AXIS_LABELS = {
     "promotions": "Promotions (per episode)",
     "batches": "Batches (per episode)",
     "prefix_hit_rate": "Prompt tokens found in the cache (share)",
+    "imbalance": "Busiest replica's tokens above the mean (share)",
     "timeouts": "Time-outs (per episode)",
     "rejections": "Rejected requests (per episode)",
     "slo_attainment": "Requests that meet the SLO (share)",

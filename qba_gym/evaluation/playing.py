@@ -7,16 +7,20 @@ import numpy as np
 
 from qba_gym.baselines import ShortestPredicted
 from qba_gym.baselines.base import Baseline
+from qba_gym.baselines.fleets import pair_of
 from qba_gym.baselines.running import (
+    AnySimulator,
+    check_lone,
     check_requests,
     check_scenario,
     needs_classes,
     run_baseline,
     warn_if_no_classes,
 )
-from qba_gym.engine.simulator import Simulator
+from qba_gym.engine.fleet.simulator import check_size
 from qba_gym.policies.acting import play_agent
-from qba_gym.policies.agent import Agent, Policy
+from qba_gym.policies.agent import Agent, Policy, routes
+from qba_gym.scenario import Scenario
 from qba_gym.supply.source import Source
 
 Metrics = dict[str, float]
@@ -26,7 +30,9 @@ Result = TypeVar("Result")
 def check_runnable(policies: Iterable[Policy], source: Source, seeds: Sequence[int]) -> None:
     """Refuse, before the first episode, whatever would stop a run part of the way through."""
     source.check(source.one_per_episode(seeds))
-    baselines = [policy for policy in policies if isinstance(policy, Baseline)]
+    baselines = [each for policy in policies if (each := _scheduler_under(policy, source.scenario))]
+    if source.scenario.fleet.replicas > 1:
+        check_size(source.scenario, source.episode_length)
     for baseline in baselines:
         check_scenario(baseline, source.scenario)
     for name in dict.fromkeys(type(each).__name__ for each in baselines if needs_classes(each)):
@@ -35,6 +41,15 @@ def check_runnable(policies: Iterable[Policy], source: Source, seeds: Sequence[i
     # A predictor function always gives lengths, and one more call could change what it gives later.
     if needy and source.scenario.predictor.function is None:
         check_requests(needy[0], source.scenario, source.draw(seeds[0]))
+
+
+def _scheduler_under(policy: Policy, scenario: Scenario) -> Baseline | None:
+    """None if an agent orders the queue."""
+    scheduler = pair_of(policy if isinstance(policy, Baseline) else None, scenario)[1]
+    if isinstance(policy, Agent) and not routes(policy):
+        check_lone(f"an agent in {policy.env_id}", scenario)
+        return None
+    return scheduler
 
 
 def measure(policy: Policy, source: Source, seeds: Sequence[int]) -> Iterator[Metrics]:
@@ -46,7 +61,7 @@ def measure(policy: Policy, source: Source, seeds: Sequence[int]) -> Iterator[Me
     return _skipping_repeats(run, source, seeds)
 
 
-def run_episodes(policy: Policy, source: Source, seeds: Sequence[int]) -> Iterator[tuple[Simulator, int]]:
+def run_episodes(policy: Policy, source: Source, seeds: Sequence[int]) -> Iterator[tuple[AnySimulator, int]]:
     """Play one episode per seed. Yields each finished simulation and its row, valid until the next."""
     if isinstance(policy, Agent):
         return play_agent(policy, source, seeds)

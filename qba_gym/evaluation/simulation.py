@@ -9,8 +9,9 @@ import numpy as np
 
 from qba_gym._checks import InputError
 from qba_gym.baselines.base import Baseline
+from qba_gym.baselines.running import AnySimulator
+from qba_gym.engine.fleet.simulator import FleetSimulator
 from qba_gym.engine.metrics import METRICS, OPTIONAL_METRICS, SLO_METRICS, by_tier, split_tier_metric
-from qba_gym.engine.simulator import Simulator
 from qba_gym.engine.state import FINISHED, OUTCOMES, REJECTED
 from qba_gym.evaluation.playing import check_runnable, measure, run_episodes
 from qba_gym.policies.agent import Policy, as_policy
@@ -29,12 +30,13 @@ MAX_SEEDS = 1_000_000
 class Run:
     """One finished episode. `metrics` leaves out any metric that is undefined for it."""
 
-    def __init__(self, simulator: Simulator, row: int, policy: Policy) -> None:
+    def __init__(self, simulator: AnySimulator, row: int, policy: Policy) -> None:
         self.metrics: dict[str, float] = simulator.metrics(row)
         self._history = simulator.history(row)
         self._name = _name_of(policy)
         self._is_oracle = getattr(policy, "oracle", False)
         self._scenario = simulator.scenario
+        self._is_routed = isinstance(simulator, FleetSimulator)
 
     def __repr__(self) -> str:
         return f"Run(requests={len(self._history.requests)}, cost={self.metrics['cost']:.4g})"
@@ -65,6 +67,8 @@ class Run:
             columns["cached_tokens"] = records["cached_tokens"].astype(np.int64)
         if limits_of(engine).longest_request or workload.timeout or workload.concurrency:
             columns["outcome"] = pd.Series(records["outcome"]).map(OUTCOMES)
+        if self._is_routed:
+            columns["replica"] = records["replica"].astype(np.int64)
         return pd.DataFrame(columns)
 
     @functools.cached_property
@@ -92,8 +96,26 @@ class Run:
         `others` are runs of the same workload to draw beside this one, and `names` has a title for each run.
         `span` is the first and last second to show; by default it surrounds the longest wait.
         """
-        from qba_gym.evaluation.tables import marked
         from qba_gym.evaluation.timeline import draw_timeline
+
+        titles = self._titles(others, names)
+        return draw_timeline([run._history for run in (self, *others)], titles, span)
+
+    def plot_replicas(
+        self, *others: "Run", span: tuple[float, float] | None = None, names: Sequence[str] | None = None
+    ) -> "Figure":
+        """Draw each replica's requests in flight, and those that have yet to get a token, over time.
+
+        The arguments are those of `plot_timeline`, but by default it shows the whole episode.
+        """
+        from qba_gym.evaluation.replica_plot import draw_replicas
+
+        titles, runs = self._titles(others, names), (self, *others)
+        sizes = [run._scenario.fleet.replicas for run in runs]
+        return draw_replicas([run._history for run in runs], sizes, titles, span)
+
+    def _titles(self, others: Sequence["Run"], names: Sequence[str] | None) -> list[str]:
+        from qba_gym.evaluation.tables import marked
 
         runs = (self, *others)
         if not all(isinstance(run, Run) for run in others):
@@ -101,8 +123,7 @@ class Run:
         names = [run._name for run in runs] if names is None else names
         if isinstance(names, str) or not isinstance(names, Collection) or len(names) != len(runs):
             raise InputError(f"names must be a list with a name for each run ({len(runs)}), not {names!r}")
-        titles = [marked(str(name), run._is_oracle) for name, run in zip(names, runs, strict=True)]
-        return draw_timeline([run._history for run in runs], titles, span)
+        return [marked(str(name), run._is_oracle) for name, run in zip(names, runs, strict=True)]
 
 
 def simulate(policy: Any, seed: int = 42, **scenario: Any) -> Run:

@@ -32,7 +32,7 @@ _EVICTED = "#F0E442"
 
 def draw_timeline(histories: Sequence[History], names: Sequence[str], span: Span | None) -> Figure:
     """A column for each run, and a row of panels for each true class that has requests in the span."""
-    histories = [_with_every_time(history) for history in histories]
+    histories = [with_every_time(history) for history in histories]
     workload = histories[0].requests
     for history in histories[1:]:
         if not all(
@@ -86,7 +86,7 @@ def draw_timeline(histories: Sequence[History], names: Sequence[str], span: Span
     return figure
 
 
-def _with_every_time(history: History) -> History:
+def with_every_time(history: History) -> History:
     """A dropped request's last phase ends where its client gave up."""
     requests = history.requests.copy()
     gone = requests["arrival"] + np.where(requests["outcome"] == TIMED_OUT, history.timeout or 0, 0)

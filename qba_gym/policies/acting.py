@@ -8,20 +8,20 @@ import gymnasium as gym
 import numpy as np
 
 from qba_gym._checks import InputError
-from qba_gym.engine.simulator import Simulator
-from qba_gym.envs.binding import BoundAging
-from qba_gym.envs.episodes import Episodes, Start
-from qba_gym.envs.kinds import kind_of
-from qba_gym.envs.shell import episodes_of
+from qba_gym.baselines.running import AnySimulator
+from qba_gym.envs.binding import Follower
+from qba_gym.envs.episodes import Start
+from qba_gym.envs.kinds import ROUTING, kind_of
+from qba_gym.envs.shell import episodes_of, open_episodes
 from qba_gym.policies.agent import Agent, acts_on_batches, caller_of
 from qba_gym.supply.source import Source
 
 _BATCH_EPISODES, _BATCH_REQUESTS = 128, 2_000_000
 
 
-def play_agent(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterator[tuple[Simulator, int]]:
-    batched = acts_on_batches(agent)
-    together = max(1, min(_BATCH_EPISODES, _BATCH_REQUESTS // source.episode_length)) if batched else 1
+def play_agent(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterator[tuple[AnySimulator, int]]:
+    batched, room = acts_on_batches(agent), source.episode_length * source.scenario.fleet.replicas
+    together = max(1, min(_BATCH_EPISODES, _BATCH_REQUESTS // room)) if batched else 1
     for first in range(0, len(seeds), together):
         group = seeds[first : first + together]
         if batched and not agent.wrappers:
@@ -30,8 +30,8 @@ def play_agent(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterator[t
             yield from _play_wrapped(agent, source, group, batched)
 
 
-def _play_natively(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterator[tuple[Simulator, int]]:
-    episodes = Episodes(agent.env_id, len(seeds), _env_keywords(agent, source))
+def _play_natively(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterator[tuple[AnySimulator, int]]:
+    episodes = open_episodes(agent.env_id, len(seeds), _env_keywords(agent, source))
     _check_spaces(agent, episodes.kind.observation_space(), episodes.kind.action_space())
     observations = episodes.empty_observations()
     for row, seed in enumerate(seeds):
@@ -51,7 +51,7 @@ def _play_natively(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterat
 
 def _play_wrapped(
     agent: Agent, source: Source, seeds: Sequence[int], batched: bool
-) -> Iterator[tuple[Simulator, int]]:
+) -> Iterator[tuple[AnySimulator, int]]:
     envs = [_env_for(agent, source) for _ in seeds]
     cores = [core for env in envs if (core := episodes_of(env.unwrapped))]
     _check_spaces(agent, envs[0].observation_space, envs[0].action_space)
@@ -59,7 +59,7 @@ def _play_wrapped(
         env.reset(seed=seed, options={"workload_seed": seed})[0]
         for env, seed in zip(envs, seeds, strict=True)
     ]
-    if isinstance(agent.policy, BoundAging):
+    if isinstance(agent.policy, Follower):
         agent = copy.copy(agent)
         agent.policy = agent.policy.following(cores[0])
     act = caller_of(agent)
@@ -122,4 +122,6 @@ def _check_spaces(agent: Agent, observation_space: gym.Space[Any], action_space:
             raise InputError(
                 f"the policy's {name} is {trained_on}, but its env's is {space}; give Agent the env_id, "
                 "env_kwargs and wrappers that it was trained with"
+                + ", and as many replicas, or export it with agents.save"
+                * (agent.env_id == ROUTING)
             )

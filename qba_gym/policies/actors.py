@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from qba_gym._checks import InputError, unknown
-from qba_gym.envs.kinds import Kind
+from qba_gym.envs.kinds import Admission, Kind, Routing
 from qba_gym.policies.normalizer import Moments, Normalizer
+from qba_gym.routing.observation import CONTEXT, FEATURES
 
 Weights = Mapping[str, Any]
 
@@ -27,6 +28,7 @@ class GreedyActor(abc.ABC):
     def __init__(self, weights: Weights, kind: Kind) -> None:
         self.weights, self._inputs = dict(weights), len(kind.observation_names)
         self._bounds = np.cumsum([0, *kind.action_sizes])
+        self._routes = isinstance(kind, Routing)
 
     @abc.abstractmethod
     def scores(self, observations: np.ndarray) -> np.ndarray:
@@ -36,13 +38,16 @@ class GreedyActor(abc.ABC):
         self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
     ) -> tuple[np.ndarray, None]:
         observations = np.asarray(observation, np.float32)
-        if observations.ndim not in (1, 2) or observations.shape[-1] != self._inputs:
+        width = observations.shape[-1] if observations.ndim in (1, 2) else 0
+        if not (_replicas_in(width) if self._routes else width == self._inputs):
+            inputs = f"{len(CONTEXT)} + {len(FEATURES)} × replicas" if self._routes else self._inputs
             raise InputError(
-                f"this agent reads {self._inputs} values, not an observation of shape {observations.shape}; "
+                f"this agent reads {inputs} values, not an observation of shape {observations.shape}; "
                 "make its env with agent.make_env()"
             )
         scores = self.scores(np.atleast_2d(observations))
-        parts = [scores[:, low:high].argmax(axis=1) for low, high in itertools.pairwise(self._bounds)]
+        bounds = (0, None) if self._routes else self._bounds
+        parts = [scores[:, low:high].argmax(axis=1) for low, high in itertools.pairwise(bounds)]
         actions = parts[0] if len(parts) == 1 else np.stack(parts, axis=1)
         return (actions if observations.ndim == 2 else actions[0]), None
 
@@ -59,10 +64,10 @@ class StockActor(GreedyActor):
         masked: bool,
         normalizer: Mapping[str, float] | None,
     ) -> None:
-        super().__init__(weights, kind)
+        super().__init__(weights, kind.on(_replicas_in(len(weights["weight0"]))))
         if activation not in ACTIVATIONS:
             raise InputError(unknown("activation", activation, ACTIVATIONS))
-        if type(masked) is not bool or (masked and not kind.has_candidates):
+        if type(masked) is not bool or (masked and not isinstance(kind, Admission)):
             raise InputError("masked must be false, or true in an env that picks requests")
         self.settings = {"activation": activation, "masked": masked, "normalizer": normalizer}
         self._activation, self._normalizer = activation, None
@@ -83,10 +88,29 @@ class StockActor(GreedyActor):
         return shapes
 
     def scores(self, observations: np.ndarray) -> np.ndarray:
+        if observations.shape[1] != self._inputs:
+            return np.array([*map(self._one_by_one, observations)])
         inputs = self._normalizer(observations) if self._normalizer else observations
         first = inputs @ self.weights["weight0"] + self.weights["bias0"]
         scores = later_layers(self.weights, first, ACTIVATIONS[self._activation])
         return np.where(observations[:, self._presence] > 0, scores, -np.inf) if self._presence else scores
+
+    def _one_by_one(self, observation: np.ndarray) -> np.ndarray:
+        """For a fleet of another size: how each replica does in each place, among others that are average."""
+        replicas, size = observation[len(CONTEXT) :].reshape(-1, len(FEATURES)), _replicas_in(self._inputs)
+        is_own = np.eye(size, dtype=bool)[None, :, :, None]
+        fleets = np.where(is_own, replicas[:, None, None, :], replicas.mean(0)).reshape(
+            len(replicas) * size, -1
+        )
+        context = observation[None, : len(CONTEXT)].repeat(len(fleets), 0)
+        logits = self.scores(np.hstack([context, fleets])).reshape(len(replicas), size, size)
+        return (logits.diagonal(axis1=1, axis2=2) - logits.mean(2)).mean(1)
+
+
+def _replicas_in(width: int) -> int:
+    """Of a routing observation, or 0 if none is that wide."""
+    replicas, rest = divmod(width - len(CONTEXT), len(FEATURES))
+    return 0 if rest else max(replicas, 0)
 
 
 def layer_shapes(widths: Sequence[int]) -> dict[str, tuple[int, ...]]:

@@ -9,8 +9,9 @@ import numpy as np
 
 from qba_gym._checks import InputError
 from qba_gym.baselines.base import Baseline
+from qba_gym.baselines.routers import Router
 from qba_gym.envs.binding import BoundBaseline
-from qba_gym.envs.kinds import SERVING, check_env_id
+from qba_gym.envs.kinds import ROUTING, SERVING, check_env_id
 from qba_gym.policies import sb3_models
 from qba_gym.policies.normalizer import as_normalizer
 from qba_gym.scenario import KEYWORDS
@@ -93,6 +94,11 @@ class Agent:
 
 
 Policy = Baseline | Agent
+
+
+def routes(policy: Policy) -> bool:
+    """Whether it picks replicas, or else orders a queue."""
+    return policy.env_id == ROUTING if isinstance(policy, Agent) else isinstance(policy, Router)
 
 
 def as_policy(policy: Any) -> Policy:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from qba_gym.evaluation.capacity import LIMITS, Capacity, Gain
 from qba_gym.evaluation.wording import figure
+from qba_gym.recommendation.setups import Setup, chunk_of
+from qba_gym.recommendation.sizing import Sizing
 from qba_gym.recommendation.traffic import Load
 
 _WIDTH = 80
@@ -42,6 +44,26 @@ class Recommendation:
     to_measure: Option | None = None
     """The most promising option, if the server has not been measured at its limits."""
     _learns: bool = field(default=False, repr=False)
+    _sizing: Sizing | None = field(default=None, repr=False)
+
+    @property
+    def replicas(self) -> int | None:
+        """How many the trace needs at its own pace, run as `commands` say. None without a trace's times."""
+        return self._sizing.replicas if self._sizing else None
+
+    @property
+    def current_replicas(self) -> int | None:
+        """How many it needs as things are."""
+        return self._sizing.current if self._sizing else None
+
+    @property
+    def router(self) -> str | None:
+        return self._sizing.router if self._sizing and self.replicas else None
+
+    @property
+    def commands(self) -> tuple[str, ...]:
+        """The one that starts each of the replicas, and then any that starts their router."""
+        return self._sizing.commands if self._sizing else ()
 
     @property
     def benchmark(self) -> str | None:
@@ -53,7 +75,7 @@ class Recommendation:
             "vllm bench serve --model MODEL --dataset-name random --random-range-ratio 0.5 --ignore-eos "
             f"--max-concurrency 16 --num-prompts 200 --random-input-len {max(prompt, 2)} --random-output-len "
             f"{max(response, 4)} --save-result --save-detailed --result-filename "
-            f"budget{_smallest_batch(self.to_measure)}.json"
+            f"budget{chunk_of(self.to_measure)}.json"
         )
 
     @property
@@ -74,6 +96,9 @@ class Recommendation:
             parts += [f"To try {rival.policy} all the same:", f"vllm serve MODEL {rival.flags}"]
         if rival.policy != "fcfs" and not self._learns:
             parts.append(_paragraph(_WITH_HINTS if self.needs_hints else _WITHOUT_HINTS))
+        if self._sizing:
+            parts.append(_paragraph(_on_replicas(self._sizing)))
+            parts += self.commands if self.replicas != 1 or best.flags not in self.commands[0] else ()
         return "\n\n".join(parts)
 
     def _verdict(self) -> str:
@@ -101,16 +126,12 @@ class Recommendation:
             "sure."
         )
         return (
-            f"{doubt} To settle it, start the server with --max-num-batched-tokens {_smallest_batch(option)} "
+            f"{doubt} To settle it, start the server with --max-num-batched-tokens {chunk_of(option)} "
             "and no plug-in, run this, and give its log to calibrate beside any others:"
         )
 
 
-def _smallest_batch(option: Option) -> int:
-    return min(option.long_prefill_tokens or option.token_budget, option.token_budget)
-
-
-def _limits(option: Option) -> str:
+def _limits(option: Option | Setup) -> str:
     threshold = f" with a long-prefill threshold of {option.long_prefill_tokens}"
     return f"a token budget of {option.token_budget}" + threshold * bool(option.long_prefill_tokens)
 
@@ -139,11 +160,29 @@ def _spread(low: float, high: float) -> str:
 def _against_traffic(rate: float, load: Load) -> str:
     if load.is_generated:
         return "These rates are for the paper's generated requests. Give a log of your own with --trace."
-    words = f"Each rate is a mean over {load.window:,} requests in a row."
+    words = f"Each rate is one server's, and a mean over {load.window:,} requests in a row."
     if load.peak is None:
         return words
     verdict = "it is within this capacity" if rate >= load.peak else "one server is not enough for it"
     return f"{words} The trace's busiest such stretch has {figure(load.peak)} a second, so {verdict}."
+
+
+def _on_replicas(sizing: Sizing) -> str:
+    def count(replicas: int | None) -> str:
+        return f"{replicas} replica{'s' * (replicas > 1)}" if replicas else f"over {sizing.most} replicas"
+
+    words = f"At their own pace, {sizing.requests:,} requests of the trace need {count(sizing.current)}"
+    words += f" as things are, with {sizing.current_rules}."
+    behind = f" behind the router {sizing.router}" * (sizing.replicas != 1)
+    words += (
+        f" With {sizing.setup.name} and {_limits(sizing.setup)}{behind}, they need {count(sizing.replicas)}"
+    )
+    if sizing.spread and sizing.spread[0] < sizing.spread[1]:
+        high = sizing.spread[1] if sizing.spread[1] <= sizing.most else f"over {sizing.most}"
+        words += f", or {sizing.spread[0]} to {high} under the other timings that the server's fit allows"
+    words += "."
+    starts = {1: " This starts them all:", 2: " The first command starts each, and the second the router:"}
+    return words + (starts[len(sizing.commands)] if sizing.replicas not in (None, 1) else "")
 
 
 def _who_pays(found: Capacity) -> str:

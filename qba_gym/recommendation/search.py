@@ -15,9 +15,17 @@ from qba_gym.evaluation.capacity import Search, check_target, warn_if_rate_given
 from qba_gym.evaluation.load_curve import LOWEST, LoadCurve
 from qba_gym.evaluation.playing import check_runnable
 from qba_gym.recommendation.advice import Option, Recommendation
-from qba_gym.recommendation.setups import BUDGETS, Setup, default_policies, labels_to_try, policies_to_try
-from qba_gym.recommendation.traffic import Part, load_of, parts_of
-from qba_gym.scenario import Engine, resolve
+from qba_gym.recommendation.setups import (
+    BUDGETS,
+    Setup,
+    chunk_of,
+    default_policies,
+    labels_to_try,
+    policies_to_try,
+)
+from qba_gym.recommendation.sizing import size_fleet
+from qba_gym.recommendation.traffic import Part, at_own_pace, load_of, parts_of
+from qba_gym.scenario import Engine, Scenario, resolve
 from qba_gym.scenario.fit import has_measured
 from qba_gym.supply.source import Source
 
@@ -33,7 +41,8 @@ def recommend(
 
     It searches on one part of the traffic, and reports on another. `policies` are those to try beside FCFS,
     named as the plug-in names them. By default they are the main rules that suit the scenario. A
-    `token_budget` or `long_prefill_tokens` that is given in the dict `engine` is left as it is.
+    `token_budget` or `long_prefill_tokens` that is given in the dict `engine` is left as it is. For a trace
+    with times, it also finds how many `replicas` that needs at its own pace, and behind which router.
     """
     target, given = check_target(target), with_slo(resolve(**scenario))
     warn_if_rate_given(scenario, "recommend")
@@ -86,7 +95,7 @@ def recommend(
             ):
                 finalists.append(contest.best(known))
             finalists.append(best)
-    return _report(list(dict.fromkeys([current, *finalists])), reported, target)
+    return _report(list(dict.fromkeys([current, *finalists])), given, reported, target)
 
 
 def _with_thresholds(plain: Sequence[Setup]) -> list[Setup]:
@@ -98,7 +107,9 @@ def _with_thresholds(plain: Sequence[Setup]) -> list[Setup]:
 
 def _is_unmeasured(setup: Setup, engine: Engine) -> bool:
     fit = engine.fit
-    return fit is not None and not (has_measured(fit, setup.token_budget) and has_measured(fit, setup.chunk))
+    return fit is not None and not (
+        has_measured(fit, setup.token_budget) and has_measured(fit, chunk_of(setup))
+    )
 
 
 def _search(setup: Setup, part: Part, target: float, precision: float) -> Search:
@@ -123,7 +134,7 @@ class _Contest:
         )
 
 
-def _report(setups: Sequence[Setup], part: Part, target: float) -> Recommendation:
+def _report(setups: Sequence[Setup], given: Scenario, part: Part, target: float) -> Recommendation:
     """Each setup must be clearly better than the simpler one that has been chosen so far."""
     searches = {setup: _search(setup, part, target, _FINE) for setup in setups}
     current = best = setups[0]
@@ -142,14 +153,20 @@ def _report(setups: Sequence[Setup], part: Part, target: float) -> Recommendatio
     top, engine = max(setups, key=lambda setup: searches[setup].rate), part.scenario.engine
     top = top if searches[top].rate > _WORTHWHILE * searches[best].rate else best
     needs_measuring = _is_unmeasured(top, engine) or bool(engine.fit and engine.fit.is_estimate)
+    load, sure = (
+        load_of(part),
+        [best, *(each for each in setups if not _is_unmeasured(each, engine)), current],
+    )
+    can_size = load.peak and searches[best].rate
     return Recommendation(
         *(
             options[best],
             options[current],
             tuple(options.values()),
             part.scenario.predictor.enabled and not part.scenario.predictor.learned,
-            load_of(part),
+            load,
         ),
+        _sizing=size_fleet(at_own_pace(given, part), sure, target) if can_size else None,
         _learns=part.scenario.predictor.learned,
         to_measure=options[top] if needs_measuring else None,
     )

@@ -45,11 +45,6 @@ class Setup(NamedTuple):
     long_prefill_tokens: int
     labels: tuple[tuple[str, Any], ...] = ()  # settings of the predictor
 
-    @property
-    def chunk(self) -> int:
-        """The most of one prompt that a batch takes."""
-        return min(self.long_prefill_tokens or self.token_budget, self.token_budget)
-
     def scenario(self, base: Scenario) -> Scenario:
         engine = {
             "token_budget": self.token_budget,
@@ -91,6 +86,11 @@ class Setup(NamedTuple):
         if engine.aging_window or isinstance(self.policy, Agent):
             options["aging_window"] = engine.aging_window or AGING_WINDOW
         return options
+
+
+def chunk_of(limits: Any) -> int:
+    """The most of one prompt that a batch takes, under a setup or an option."""
+    return min(limits.long_prefill_tokens or limits.token_budget, limits.token_budget)
 
 
 def default_policies(scenario: Scenario) -> list[str]:

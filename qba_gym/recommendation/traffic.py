@@ -10,9 +10,10 @@ from qba_gym.supply.source import Source
 from qba_gym.vllm.plan import AGING_WINDOW
 from qba_gym.workloads.requests import REPORTING_SEEDS, VALIDATION_SEEDS
 
-_SEARCHED_SHARE = 0.4  # of a trace that has no `parts`
+SEARCHED_SHARE = 0.4  # of a trace that has no `parts`
 _WINDOWS, _SHORTEST_WINDOW, _LONGEST_WINDOW = 8, 100, 2000  # in the rest of it
 _SEARCH_REQUESTS, _REPORT_REQUESTS, _FEWEST_SAMPLES = 8000, 24_000, 4
+_LONGEST_SIZED = 50_000  # requests
 
 
 class Part(NamedTuple):
@@ -45,8 +46,27 @@ def load_of(part: Part) -> Load:
     return load._replace(peak=window / shortest if shortest else None)
 
 
+def at_own_pace(given: Scenario, part: Part) -> Scenario:
+    """The part's scenario, with the given trace as one episode, or its busiest stretch if it is very long."""
+    whole = {"rate": None, "requests": None, "parts": None, "split": given.workload.split}
+    scenario = resolve(part.scenario, workload=whole)
+    with warnings.catch_warnings(action="ignore"):
+        windows = Source(resolve(scenario, workload={"requests": 1, "warmup": 0})).windows
+    assert windows is not None
+    arrival = windows.trace.columns["arrival"]
+    first, end = (round(share * len(arrival)) for share in scenario.workload.split)
+    if end - first <= _LONGEST_SIZED:
+        return scenario
+    first += int((arrival[first + _LONGEST_SIZED : end] - arrival[first : end - _LONGEST_SIZED]).argmin())
+    return resolve(
+        scenario, workload={"split": (first / len(arrival), (first + _LONGEST_SIZED) / len(arrival))}
+    )
+
+
 def parts_of(given: Scenario) -> tuple[Part, Part]:
-    scenario = resolve(_on_vllm(given), workload={"rate": 1})  # the search sets it
+    scenario = resolve(
+        _on_vllm(given), workload={"rate": 1}, fleet={"replicas": 1}
+    )  # the search sets the rate
     source = Source(scenario)
     if not _has_predictor(source):
         scenario = resolve(scenario, predictor={"enabled": False})
@@ -83,7 +103,7 @@ def _cut(scenario: Scenario, source: Source) -> tuple[Scenario, Scenario]:
     workload = scenario.workload
     if source.windows is None:
         return scenario, scenario
-    (start, end), shares = workload.split, workload.parts or (1, _SEARCHED_SHARE, 1 - _SEARCHED_SHARE)
+    (start, end), shares = workload.split, workload.parts or (1, SEARCHED_SHARE, 1 - SEARCHED_SHARE)
     rows = int(len(source.windows.trace.columns["arrival"]) * (end - start))
     fitting = min(int(rows * shares[2]) // _WINDOWS, int(rows * min(shares)) - 1)
     length = workload.requests or min(max(fitting, _SHORTEST_WINDOW), _LONGEST_WINDOW)
@@ -96,7 +116,7 @@ def _cut(scenario: Scenario, source: Source) -> tuple[Scenario, Scenario]:
     scenario = resolve(scenario, workload={"requests": length})
     if workload.parts:
         return scenario, scenario
-    middle = start + _SEARCHED_SHARE * (end - start)
+    middle = start + SEARCHED_SHARE * (end - start)
     searched, reported = (
         resolve(scenario, workload={"split": ends}) for ends in ((start, middle), (middle, end))
     )

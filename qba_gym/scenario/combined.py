@@ -1,4 +1,4 @@
-"""The four sections as one scenario, and as plain data."""
+"""The five sections as one scenario, and as plain data."""
 
 import os
 from pathlib import Path
@@ -10,7 +10,7 @@ from pydantic import Field
 from qba_gym._checks import InputError, Settings
 from qba_gym._files import PathLike, as_path, check_new, write_file
 from qba_gym.scenario.engine import Engine
-from qba_gym.scenario.sections import Objective, Predictor, Workload
+from qba_gym.scenario.sections import Fleet, Objective, Predictor, Workload
 
 FORMAT_VERSION = 1
 
@@ -19,17 +19,19 @@ SECTIONS: dict[str, type[Settings]] = {
     "predictor": Predictor,
     "engine": Engine,
     "objective": Objective,
+    "fleet": Fleet,
 }
 KEYWORDS = ("scenario", *SECTIONS)
 
 
 class Scenario(Settings):
-    """All four sections, resolved. Accepted wherever `scenario=` is."""
+    """All five sections, resolved. Accepted wherever `scenario=` is."""
 
     workload: Workload = Field(default_factory=Workload)
     predictor: Predictor = Field(default_factory=Predictor)
     engine: Engine = Field(default_factory=Engine)
     objective: Objective = Field(default_factory=Objective)
+    fleet: Fleet = Field(default_factory=Fleet)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write a TOML file that `scenario=` reads back."""
@@ -65,6 +67,8 @@ def as_plain_data(scenario: Scenario) -> dict[str, Any]:
         return "none" if value is None else [*map(plain, value)] if isinstance(value, tuple) else value
 
     data = plain(scenario)
+    if scenario.fleet == Fleet():
+        del data["fleet"]
     if trace is not None and names_files(trace, Path()):
         data["workload"]["trace"] = os.fspath(as_path(trace).absolute())
     return data

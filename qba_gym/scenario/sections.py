@@ -1,5 +1,6 @@
-"""The settings of the workload, the predictor and the objective."""
+"""The settings of the workload, the predictor, the objective and the fleet."""
 
+import functools
 import math
 import os
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, field_
 
 from qba_gym._checks import Count, InputError, NonNegative, Positive, Real, Settings, Share, Whole
 
-MAX_REQUESTS = 30_000_000
+MAX_REQUESTS, MAX_REPLICAS = 30_000_000, 256
 
 _TRACE_KEYS = "split", "parts", "token_scale", "columns", "time_unit", "day_first", "decimal", "hash_tokens"
 _GENERATOR_KEYS = ["arrival_cv2", "drift"]
@@ -200,3 +201,29 @@ class Objective(Settings):
 
 def has_slo(objective: Objective) -> bool:
     return bool(objective.slo) or any(tier.slo for tier in (objective.tiers or {}).values())
+
+
+@functools.singledispatch
+def policy_text(policy: Any) -> Any:
+    """Baselines register how they are written, since a scenario holds only plain data."""
+    return policy
+
+
+class Fleet(Settings):
+    """Like servers behind a router. The policy under test takes the place of the router or the scheduler.
+
+    Both are named as on the command line, such as "cache-aware:cache_threshold=0.5" and "hrrn".
+    """
+
+    replicas: Annotated[Count, Field(le=MAX_REPLICAS)] = 1
+    router: str = "round-robin"
+    scheduler: str = "fcfs"
+
+    @field_validator("router", "scheduler", mode="before")
+    @classmethod
+    def _named(cls, policy: Any) -> str:
+        if not isinstance(text := policy_text(policy), str):
+            raise InputError(
+                "should name a built-in rule; an agent or a function must be the policy under test"
+            )
+        return text

@@ -157,6 +157,7 @@ def allocate(
     terms: Terms,
     *,
     observed: bool,
+    zeroed: bool = False,
 ) -> Queue:
     """Queues for `capacity` requests at a time, which under PAST_WAITS is also the limit on all starts."""
     states = np.zeros(rows, STATE)
@@ -167,7 +168,7 @@ def allocate(
     )
     if aging.kind == PAST_WAITS and not observed and setting.rule not in AGING_RULES:
         nodes = 0  # nothing would read them
-    unset = np.zeros if observed else np.empty  # envs get pickled, so they hold no stray memory
+    unset = np.zeros if observed or zeroed else np.empty
     # Few entries and nodes are in use. With the queues as the last axis, the rest are never paged in.
     return Queue(
         states,

@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from qba_gym.supply.source import Source
-from qba_gym.workloads.requests import Requests, end_to_end
+from qba_gym.workloads.requests import Requests, end_to_end, rows_of
 
 LONG_EPISODE = 5000  # requests
 _LINKS, _MOST_REQUESTS = 10, 200_000
@@ -27,9 +26,5 @@ class Chains(Source):
         self.prefixes = self._whole.prefixes
 
     def draw(self, seed: int) -> Requests:
-        rows = slice(seed * self.episode_length, (seed + 1) * self.episode_length)
-        columns: dict[str, Any] = {
-            name: column[rows] for name, column in self._whole._asdict().items() if hasattr(column, "shape")
-        }
-        columns["arrival"] = columns["arrival"] - columns["arrival"][0]
-        return self._whole._replace(**columns, seed=seed)
+        chain = rows_of(self._whole, slice(seed * self.episode_length, (seed + 1) * self.episode_length))
+        return chain._replace(arrival=chain.arrival - chain.arrival[0], seed=seed)

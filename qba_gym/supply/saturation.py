@@ -7,7 +7,7 @@ import numpy as np
 from qba_gym.engine.simulator import Simulator
 from qba_gym.scenario import Engine, Scenario, limits_of
 from qba_gym.scheduling.state import FCFS, Setting
-from qba_gym.workloads.requests import Requests, end_to_end
+from qba_gym.workloads.requests import Requests, end_to_end, rows_of
 
 # A server that begins empty settles down once this many times as many requests have started as it can hold.
 _SETTLING, _MEASURED = 3, 4
@@ -16,7 +16,7 @@ _LONGEST = 20_000  # requests, of which a longer episode gives its first
 
 def saturation_of(engine: Engine, requests: Requests) -> float:
     """Requests a second under FCFS, over whole repetitions of these, after the start and before the drain."""
-    requests = end_to_end([requests], _LONGEST)
+    engine, requests = engine.model_copy(update={"jitter": 0}), end_to_end([requests], _LONGEST)
     count, limits = len(requests.arrival), limits_of(engine)
     # Long responses stay longest, so they are most of what runs.
     held = np.average(requests.prompt_tokens + requests.response_tokens / 2, weights=requests.response_tokens)
@@ -36,3 +36,9 @@ def saturation_of(engine: Engine, requests: Requests) -> float:
     starts = np.fmax.accumulate(np.nan_to_num(simulator.requests(0)["start"]))
     seconds = (starts[first + measured :] - starts[first : first + at_once + 1]).mean()  # they start in waves
     return measured / max(float(seconds), 1e-9)
+
+
+def saturation_as_routed(engine: Engine, requests: Requests, replicas: np.ndarray) -> float:
+    """For each replica, if all were kept busy with requests like those that they were sent."""
+    parts = (rows_of(requests, replicas == replica) for replica in np.unique(replicas))
+    return len(replicas) / sum(len(part.arrival) / saturation_of(engine, part) for part in parts)

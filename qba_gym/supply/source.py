@@ -91,7 +91,7 @@ class Source:
         return self._with_prefixes(label(self.scenario, seed, columns, uniforms)._replace(priority=priority))
 
     def saturation(self, seed: int) -> float:
-        """The rate that FCFS can sustain on this seed's requests."""
+        """The rate that FCFS can sustain on this seed's requests: in a fleet, a lone server's for each."""
         key = self.windows.first_row(seed) if self.windows else seed
         if key not in self._saturations:
             columns, nobody = self._columns(seed, None)[0], np.zeros(self.episode_length, bool)
@@ -99,10 +99,8 @@ class Source:
             requests = self._with_prefixes(Requests(seed, columns["arrival"], *lengths, nobody, nobody, None))
             if len(self._saturations) >= _REMEMBERED:
                 self._saturations.clear()
-            self._saturations[key] = saturation_of(
-                self.scenario.engine.model_copy(update={"jitter": 0}), requests
-            )
-        return self._saturations[key]
+            self._saturations[key] = saturation_of(self.scenario.engine, requests)
+        return self._saturations[key] * self.scenario.fleet.replicas
 
     def mean_saturation(self, seeds: Sequence[int]) -> float:
         return statistics.harmonic_mean([self.saturation(seed) for seed in self.one_per_sample(seeds)])
@@ -171,8 +169,14 @@ class Source:
 
     def at_rate(self, rate: Any) -> "Source":
         """The same supply, with another `workload.rate`."""
+        return self._with(workload={"rate": rate})
+
+    def in_fleet(self, **fleet: Any) -> "Source":
+        return self._with(fleet=fleet)
+
+    def _with(self, **sections: Any) -> "Source":
         changed = copy.copy(self)
-        changed.scenario = resolve(self.scenario, workload={"rate": rate})
+        changed.scenario = resolve(self.scenario, **sections)
         return changed
 
     def samples_of(self, seeds: Sequence[int]) -> list[int]:

@@ -12,7 +12,7 @@ import pandas as pd
 from qba_gym._checks import InputError, unknown
 from qba_gym._files import PathLike
 from qba_gym._progress import progress_bar
-from qba_gym.baselines.names import BASELINES, settings_of, with_settings
+from qba_gym.baselines.names import NAMED, settings_of, with_settings
 from qba_gym.evaluation.playing import check_runnable, measure_all
 from qba_gym.evaluation.simulation import (
     as_table,
@@ -36,7 +36,7 @@ _GRID_KEYS = (
     "scenario",
     *(f"{section}.{key}" for section, model in SECTIONS.items() for key in model.model_fields),
     *(_SLO + key for key in SLO.model_fields),
-    *dict.fromkeys(_POLICY + key for baseline in BASELINES.values() for key in settings_of(baseline)),
+    *dict.fromkeys(_POLICY + key for baseline in NAMED.values() for key in settings_of(baseline)),
 )
 
 

@@ -29,6 +29,18 @@ _GRIDS = {
     "long_weight": (0.1, 0.25, 0.5, 0.7, 1.0, 1.4, 2.0, 4.0),
     "share": (0.25, 0.5, 0.7, 0.85, 1.0, 1.25),
     "urgency": (1.0, 2.0, 4.0),
+    "cache_threshold": (0.05, 0.15, 0.3, 0.5, 0.8),
+    "balance_abs_threshold": (1, 2, 4, 8, 16, 64),
+    "balance_rel_threshold": (1.1, 1.5, 2.5),
+    "overlap_score_credit": (1.0, 2.0, 4.0),
+    "prefill_load_scale": (0.25, 1.0, 4.0, 16.0, 64.0),
+    "decode_active_request_weight": (0.0, 16.0, 256.0),
+    "queue_weight": (0.5, 2.0, 8.0),
+    "kv_weight": (0.5, 2.0, 8.0, 32.0),
+    "prefix_weight": (1.0, 3.0, 10.0),
+    "decode_weight": (0.0, 0.1, 0.3, 1.0),
+    "others_weight": (0.0, 0.03, 0.1, 0.3, 1.0),
+    "overfill_weight": (0.0, 1.0, 4.0),
 }
 _SHARE, _SHARES = "long_share", (0.05, 0.15, 0.3, 0.45, 0.6, 0.75)  # the predictor's, and no baseline's
 # With so many settings, it can afford only a few values of the main four.
@@ -83,7 +95,7 @@ def tune(
     baseline = baseline() if isinstance(baseline, type) and issubclass(baseline, Baseline) else baseline
     is_factory = callable(baseline) and not isinstance(baseline, Baseline)
     resolved = resolve(**scenario)
-    if not (is_factory or settings_of(baseline) or default_grid(baseline, resolved.predictor)):
+    if not (is_factory or (grid and settings_of(baseline)) or default_grid(baseline, resolved.predictor)):
         raise InputError(
             f"{baseline!r:.80} has no settings to tune; give QBA(), AA(), HRRN(), or a function such as "
             "lambda a: Priority(...) with a grid"

@@ -9,12 +9,13 @@ import numpy as np
 from qba_gym._files import PathLike
 from qba_gym.baselines import AA, FCFS, HRRN, PSF, QBA, Deadline, LeastWork, ShortestPredicted, ShortestPrompt
 from qba_gym.baselines.base import Baseline
-from qba_gym.baselines.names import settings_of, with_settings
+from qba_gym.baselines.names import ROUTERS, settings_of, with_settings
+from qba_gym.baselines.routers import LeastDelay
 from qba_gym.evaluation.playing import mean_metrics
-from qba_gym.scenario import Scenario, resolve
+from qba_gym.scenario import Predictor, Scenario, resolve
 from qba_gym.scenario.sections import has_classes
 from qba_gym.supply.source import Source
-from qba_gym.sweeps.tuning import tune
+from qba_gym.sweeps.tuning import default_grid, tune
 from qba_gym.workloads.requests import VALIDATION_SEEDS
 
 # From `python benchmarks/bars.py rules TASK`.
@@ -29,6 +30,7 @@ BARS: dict[str, Baseline] = {
     ),
 }
 
+_WEIGHTS = [0, 0.01, 0.03, 0.06, 0.1, 0.2, 0.3, 0.5, 1, 2, 3, 4, 8, 16, 32, 64]
 _FINE_VALUES: dict[str, list[float]] = {
     "k": [*range(1, 15), 20, 30, 100, 1000],
     "gamma": [0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 1],
@@ -40,6 +42,13 @@ _FINE_VALUES: dict[str, list[float]] = {
     "fit_weight": [1, 1.5, 2, 3, 4, 6, 10, 30],
     "share": np.arange(0.5, 1.11, 0.05).round(2).tolist(),
     "urgency": [1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 10],
+    "cache_threshold": [0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8, 1],
+    "balance_abs_threshold": [0, 1, 2, 3, 4, 6, 8, 12, 16, 32, 64],
+    "balance_rel_threshold": [1, 1.1, 1.25, 1.5, 2, 2.5, 4],
+    "overlap_score_credit": [0.5, 1, 1.5, 2, 3, 4, 8],
+    "decode_active_request_weight": [0, 4, 16, 64, 256, 1024],
+    **dict.fromkeys(("prefill_load_scale", "queue_weight", "kv_weight", "prefix_weight"), _WEIGHTS),
+    **dict.fromkeys(("decode_weight", "others_weight", "overfill_weight"), _WEIGHTS),
 }
 _GRID_SEEDS, _QUICK_SEEDS = VALIDATION_SEEDS[:28], VALIDATION_SEEDS[:14]
 _QUICK_REACH = 2
@@ -56,7 +65,7 @@ def bar_of(source: Source) -> Baseline:
 
 def quick_bar_of(source: Source) -> Baseline:
     """For a learner to start from. It tries only the rules that are some task's bar, near their defaults."""
-    rules = (rule for rule in _rules_for(source) if isinstance(rule, LeastWork | Deadline))
+    rules = (rule for rule in _rules_for(source) if isinstance(rule, LeastWork | Deadline | LeastDelay))
     refined = (_refined(rule, source, _QUICK_SEEDS, _QUICK_REACH) for rule in rules)
     return _frozen_bar(source) or min(refined, key=lambda tuned: tuned[1])[0]
 
@@ -65,7 +74,7 @@ def tuned_rules(source: Source) -> Iterator[tuple[Baseline, float]]:
     """Each rule with its cost, tuned on its default grid and then on a finer one."""
     for rule in _rules_for(source):
         start = rule
-        if settings_of(rule):
+        if default_grid(rule, Predictor()):
             start = tune(rule, seeds=_GRID_SEEDS, jobs=1, progress=False, scenario=source.scenario).best
         yield _refined(start, source, VALIDATION_SEEDS, max(map(len, _FINE_VALUES.values())))
 
@@ -78,7 +87,9 @@ def _frozen_bar(source: Source) -> Baseline | None:
 
 
 def _rules_for(source: Source) -> list[Baseline]:
-    """All that the scenario can run, but for oracles and copies of FCFS."""
+    """All that the scenario can run, but for oracles and copies of FCFS. For a fleet, the routers."""
+    if source.scenario.fleet.replicas > 1:
+        return list(ROUTERS.values())
     slo = source.scenario.objective.slo
     return [
         *(FCFS(), ShortestPrompt(), HRRN(), LeastWork()),
@@ -99,7 +110,7 @@ def _refined(rule: Baseline, source: Source, seeds: Sequence[int], reach: int) -
     while best != before:
         before = best
         for key, value in settings_of(best).items():
-            below = [other for other in _FINE_VALUES[key] if other < value][-reach:]
-            above = [other for other in _FINE_VALUES[key] if other > value][:reach]
+            below = [other for other in _FINE_VALUES.get(key, ()) if other < value][-reach:]
+            above = [other for other in _FINE_VALUES.get(key, ()) if other > value][:reach]
             best = min([best, *(with_settings(best, {key: other}) for other in below + above)], key=cost)
     return best, cost(best)

@@ -12,7 +12,7 @@ from qba_gym.baselines.base import Baseline, setting_of
 from qba_gym.baselines.priority import raw_scores_of
 from qba_gym.engine import steps
 from qba_gym.engine.view import CACHED, table_of
-from qba_gym.envs.kinds import Kind, Serving, kind_of
+from qba_gym.envs.kinds import Scheduling, Serving, kind_of
 from qba_gym.policies.agent import Agent
 from qba_gym.scenario.sections import labelling_of
 from qba_gym.scheduling.labels import UNKNOWN_RESPONSE
@@ -77,14 +77,14 @@ class Chooser:
         """This request has been set aside for the rest of the step."""
         self.forget(handle)
 
-    def _blank_for(self, kind: Kind) -> Blank:
+    def _blank_for(self, kind: Scheduling) -> Blank:
         return Blank(self.queue, len(kind.observation_names), kind.tier_columns)
 
 
 class _SetsRule(Chooser):
     """An agent of QBAServing, which acts where that env's steps end."""
 
-    def __init__(self, agent: Agent, kind: Kind, options: Options, server: Server) -> None:
+    def __init__(self, agent: Agent, kind: Scheduling, options: Options, server: Server) -> None:
         super().__init__(kind.initial, options, server)
         actions = kind.actions(1)
         assert isinstance(actions, steps.Settings)
@@ -118,7 +118,7 @@ class _Picks(Chooser):
 
 
 class _AgentPicks(_Picks):
-    def __init__(self, agent: Agent, kind: Kind, options: Options, server: Server) -> None:
+    def __init__(self, agent: Agent, kind: Scheduling, options: Options, server: Server) -> None:
         super().__init__(kind.initial, options, server)
         actions = kind.actions(1)
         assert isinstance(actions, steps.Picks)
@@ -218,4 +218,5 @@ def chooser_for(plan: Plan, server: Server) -> Chooser:
     if isinstance(policy, Baseline):
         return Chooser(setting_of(policy), options, server)
     kind = kind_of(policy.env_id, policy.env_options())
+    assert isinstance(kind, Scheduling)
     return (_SetsRule if isinstance(kind, Serving) else _AgentPicks)(policy, kind, options, server)

@@ -14,7 +14,7 @@ from qba_gym._checks import Count, InputError, NonNegative, Positive, Settings, 
 from qba_gym.agents import store
 from qba_gym.baselines import FCFS, HRRN, QBA, Deadline, Priority, names
 from qba_gym.baselines.base import Baseline
-from qba_gym.policies.agent import Agent, Policy
+from qba_gym.policies.agent import Agent, Policy, routes
 from qba_gym.scenario import OrNone, Predictor
 from qba_gym.scenario.sections import ranks_requests
 
@@ -78,9 +78,11 @@ def policy_named(text: str) -> Policy:
         names.names_a_baseline(text) or store.is_agent(text)
     )
     otherwise = "an agent's folder or module:function"
-    policy = _imported(text) if is_import else store.policy_named(text, otherwise, oracles=False)
+    policy = _imported(text) if is_import else store.policy_named(text, otherwise, is_for_vllm=True)
     if isinstance(policy, Baseline) and policy.oracle:
         raise InputError(f"{text} is an oracle, which needs lengths that no server knows; choose another")
+    if routes(policy):
+        raise InputError(f"{text} is a router, and a server needs a scheduler; choose one such as hrrn")
     return policy
 
 

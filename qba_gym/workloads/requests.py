@@ -61,6 +61,11 @@ def end_to_end(parts: Sequence[Requests], most: int, laps: int = 1) -> Requests:
     return Requests(parts[0].seed, *columns)._replace(prefixes=prefixes)
 
 
+def rows_of(requests: Requests, rows: slice | np.ndarray) -> Requests:
+    columns: list[Any] = [None if column is None else column[rows] for column in requests[1:-1]]
+    return Requests(requests.seed, *columns)._replace(prefixes=requests.prefixes)
+
+
 def check_seed(seed: Any) -> int:
     return whole_number("a workload seed", seed, 0, 2**32 - 1)
 

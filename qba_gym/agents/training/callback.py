@@ -6,10 +6,10 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback
 
 from qba_gym._checks import InputError, whole_number
-from qba_gym.baselines.names import PAPER_RULES
+from qba_gym.agents.training.validation import usual_rivals
 from qba_gym.evaluation.playing import mean_metrics
 from qba_gym.evaluation.simulation import name_policies
-from qba_gym.policies.agent import Agent, as_policy
+from qba_gym.policies.agent import Agent, as_policy, routes
 from qba_gym.policies.sb3_models import env_of
 from qba_gym.scenario import resolve
 from qba_gym.supply.source import Source
@@ -30,7 +30,7 @@ class ValidationCallback(BaseCallback):
         super().__init__()
         self._every = whole_number("every", every, 1, 10**15)
         self._seeds = VALIDATION_SEEDS[: whole_number("episodes", episodes, 1, len(VALIDATION_SEEDS))]
-        self._baselines = name_policies(PAPER_RULES if baselines is None else baselines)
+        self._baselines = None if baselines is None else name_policies(baselines)
         if not (as_agent is None or callable(as_agent)):
             raise InputError(f"as_agent must be a function from the model to an Agent, not {as_agent!r:.80}")
         self._as_agent, self._scenario = as_agent, scenario
@@ -43,13 +43,14 @@ class ValidationCallback(BaseCallback):
             self._agent = as_policy(Agent(self.model, *env_of(self.training_env, remedy)))
         else:
             self._agent = as_policy(self._as_agent(self.model))
+        rivals = self._baselines or name_policies(usual_rivals(routes(self._agent)))
         keywords = dict(self._scenario)
         if "scenario" not in keywords:
             keywords["scenario"] = self.training_env.get_attr("scenario", 0)[0]
         self._source = Source(resolve(**keywords))
         self._costs = {
             name: sum(mean_metrics(run, self._source, self._seeds)["cost"] for run in runs) / len(runs)
-            for name, runs in self._baselines.items()
+            for name, runs in rivals.items()
         }
         self._validate()
 

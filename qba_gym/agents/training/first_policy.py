@@ -17,7 +17,7 @@ from qba_gym.agents.training.variants import mean_rate
 from qba_gym.baselines import QBA, Deadline, LeastWork
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import parse_baseline, settings_of
-from qba_gym.envs.kinds import Kind, Serving
+from qba_gym.envs.kinds import Admission, Kind, Serving
 from qba_gym.envs.observations import Observation
 from qba_gym.policies.actors import Weights
 from qba_gym.scheduling import scale_free
@@ -52,6 +52,7 @@ def first_policy(recipe: Recipe, kind: Kind, source: Source, reference: Baseline
         action = kind.controls.action_for({"rule": "QBA", **settings_of(rule)})
         return FirstPolicy(partial(_favour, np.cumsum([0, *kind.action_sizes[:-1]]) + action))
     assert isinstance(rule, Startable)
+    assert isinstance(kind, Admission)
     steps = _steps(rule, source) if recipe.env.get("observation", "bounded") != "bounded" else []
     steps = steps[: min(recipe.ppo.actor_layers)]
     # A unit that is never saturated and weighs this much would turn the gradient's noise into large moves.

@@ -21,6 +21,7 @@ from qba_gym.engine import hindsight
 from qba_gym.engine.hindsight import COST, FACTS, FAR_COST, FIRST_FACT, NEAR_COST, WORK_FACTS
 from qba_gym.engine.state import work_of
 from qba_gym.envs.sb3_vector import SchedulingVecEnv
+from qba_gym.envs.server_episodes import ServerEpisodes
 from qba_gym.envs.shell import episodes_of
 from qba_gym.workloads.requests import Requests
 
@@ -43,7 +44,7 @@ class HindsightVecEnv(SchedulingVecEnv):
     ) -> None:
         super().__init__(env_id, count, keywords)
         episodes = episodes_of(self)
-        assert episodes
+        assert isinstance(episodes, ServerEpisodes)
         self._simulator = episodes.simulator
         self.visible = len(self.observation_names)
         self.observation_space = spaces.Box(-np.inf, np.inf, (self.visible + _HIDDEN,), np.float32)

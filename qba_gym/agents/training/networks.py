@@ -79,7 +79,7 @@ class Networks(nn.Module):
             (sample[:, self.critic_columns], self.critic_mean, self.critic_gain),
         ]
         if self.kind.has_candidates:
-            slots = sample[:, shared : self.visible].reshape(-1, len(self.kind.observation.feature_names))
+            slots = sample[:, shared : self.visible].reshape(-1, len(self.kind.feature_names))
             targets.append(
                 (slots[slots[:, 0] > 0], self.actor["candidate_mean"], self.actor["candidate_gain"])
             )

@@ -10,13 +10,14 @@ from qba_gym._checks import Count, InputError, NonNegative, Positive, Settings, 
 from qba_gym._files import PathLike, as_path, check_version, read_toml
 from qba_gym.baselines import HRRN, QBA, Deadline, LeastWork
 from qba_gym.baselines.names import names_a_baseline, parse_baseline
-from qba_gym.envs.kinds import ADMISSION, SERVING, check_env_id
+from qba_gym.envs.kinds import ADMISSION, ROUTING, SERVING, check_env_id, kind_of
 from qba_gym.scenario import KEYWORDS, Scenario, as_plain_data, from_file_data, resolve
 
 FORMAT_VERSION = 1
 BEST = "best"  # as a reference: the fixed rule that does best in each scenario
 Startable = HRRN | LeastWork | Deadline
 _MAX_SCENARIOS = 256
+_ROUTING_DEFAULTS = {"reference": "least-delay", "reward": "fork"}
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
 TUNE_K_RECIPE = BUILT_IN["tune-k"]
 
@@ -72,12 +73,17 @@ class Recipe(Settings):
         options = values.get("env", {"controls": ["k"]} if is_serving else {})
         if is_serving and isinstance(options, dict) and "step_on" not in options:
             options = {**options, "step_on": "choice"}
-        return {**values, "env": options}
+        routing = _ROUTING_DEFAULTS if check_env_id(values.get("env_id", SERVING)) == ROUTING else {}
+        return {**routing, **values, "env": options}
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
         if self.reference != BEST:
-            parse_baseline(self.reference)
+            kind_of(self.env_id, {"reference": self.reference})
+        if self.env_id == ROUTING and (self.reward == "twin" or self._first_rule):
+            raise InputError(
+                f'{ROUTING} has only reward = "fork", and can start from an agent but not from a rule'
+            )
         if self._first_rule is not None:
             rule = Deadline() if self._first_rule == BEST else parse_baseline(self._first_rule)
             if not isinstance(rule, Startable if self.env_id == ADMISSION else QBA):

@@ -29,8 +29,9 @@ from qba_gym.agents.training.validation import Validator
 from qba_gym.agents.training.variants import at_loads, variants_of
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import parse_baseline
+from qba_gym.baselines.running import check_lone
 from qba_gym.engine.metrics import HIGHER_IS_BETTER, check_metric, untiered
-from qba_gym.envs.kinds import Serving, kind_of
+from qba_gym.envs.kinds import ROUTING, Serving, kind_of
 from qba_gym.envs.sb3_vector import SchedulingVecEnv
 from qba_gym.policies.agent import Agent
 from qba_gym.scenario import Scenario, as_plain_data, resolve
@@ -135,11 +136,22 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
+def _replicas_in(sources: Sequence[Source], recipe: Recipe) -> int:
+    [replicas, *others] = {source.scenario.fleet.replicas for source in sources}
+    if others:
+        raise InputError("the scenarios of a mix must have the same fleet.replicas; the agent suits any size")
+    if recipe.env_id != ROUTING:
+        check_lone(f"an agent in {recipe.env_id}", sources[0].scenario)
+    elif replicas == 1:
+        raise InputError("a router has nothing to learn with one replica; set fleet.replicas")
+    return replicas
+
+
 class _Trainer(BaseCallback):
     def __init__(self, recipe: Recipe, given: Sequence[Source], folder: Path) -> None:
         super().__init__()
         self.recipe, self.folder, self.progress = recipe, folder, Progress()
-        ppo, kind = recipe.ppo, kind_of(recipe.env_id, recipe.env)
+        ppo, kind = recipe.ppo, kind_of(recipe.env_id, recipe.env).on(_replicas_in(given, recipe))
         sources, rules = list[Source](), list[Baseline]()
         for index, source in enumerate(given):
             check_metric(recipe.metric, source.scenario)

@@ -16,7 +16,8 @@ from qba_gym.agents.training.run_folder import Progress
 from qba_gym.baselines import FCFS
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import PAPER_RULES, label_of
-from qba_gym.envs.kinds import Kind, Serving
+from qba_gym.baselines.routers import LMetric, RoundRobin
+from qba_gym.envs.kinds import ROUTING, Kind, Serving
 from qba_gym.evaluation.playing import Metrics, mean_metrics, run_episodes
 from qba_gym.policies.agent import Agent, Policy
 from qba_gym.supply.source import Source
@@ -46,7 +47,7 @@ class Validator:
         self._seeds = VALIDATION_SEEDS[: recipe.validation_episodes]
         self._reference = label_of(rules[0]) if len(set(rules)) == 1 else "the references"
         references = [mean_metrics(*pair, self._seeds) for pair in zip(rules, sources, strict=True)]
-        others = PAPER_RULES if len(sources) == 1 else {}
+        others = usual_rivals(kind.env_id == ROUTING) if len(sources) == 1 else {}
         results = {name: self._measure(rule) for name, rule in others.items()} | {self._reference: references}
         if any(recipe.metric not in metrics for metrics in references):
             raise InputError(f"{recipe.metric} is undefined in this scenario; choose another metric")
@@ -55,7 +56,8 @@ class Validator:
         }
         self.cost_units = [metrics["cost"] or 1.0 for metrics in references] if len(sources) > 1 else [1.0]
         self._baselines = {name: self._combined(each) for name, each in results.items()}
-        _warn_if_idle(sources[0], self._seeds[:_QUEUE_SAMPLES])
+        if kind.env_id != ROUTING:
+            _warn_if_idle(sources[0], self._seeds[:_QUEUE_SAMPLES])
 
     @contextlib.contextmanager
     def logging_to(self, folder: Path, steps: int) -> Iterator[None]:
@@ -116,6 +118,10 @@ class Validator:
             name: column if name == "rule" else np.take(self._kind.controls.values[name], column)
             for name, column in columns
         }
+
+
+def usual_rivals(routes: bool) -> Mapping[str, Baseline]:
+    return {"RoundRobin": RoundRobin(), "LMetric": LMetric()} if routes else PAPER_RULES
 
 
 def _equalising(references: Sequence[float]) -> np.ndarray:

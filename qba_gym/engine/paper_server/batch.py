@@ -88,7 +88,7 @@ def run_batch(sim: Sim) -> None:
     for_tokens = time_for_tokens(sim.config, tokens)
     replica.clock += batch_time(sim, for_tokens, state.decoding, state.kv, state.pairs, replica.batches)
     state.kv += state.kv_growth
-    replica.kv_peak = max(replica.kv_peak, state.kv)
+    replica.batch_kv, replica.kv_peak = state.kv, max(replica.kv_peak, state.kv)
     replica.overflows += state.kv >= limits.kv_capacity
     replica.charged_tokens += tokens
     for position in range(state.decoding, state.running):

@@ -55,7 +55,7 @@ def _run_stretch(sim: Sim, last: int, until: float, chunk: int) -> None:
         batch += 1
 
     replica.clock, state.kv, replica.batches = clock, kv, batch
-    replica.kv_peak = max(replica.kv_peak, kv)
+    replica.batch_kv, replica.kv_peak = kv, max(replica.kv_peak, kv)
     replica.overflows += overflows
     replica.charged_tokens += (charged + chunk) * (batch - first)
     state.prefilled += chunk * (batch - first)

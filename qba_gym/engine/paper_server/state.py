@@ -64,9 +64,14 @@ def _open(sim: Sim) -> None:
     pass
 
 
-@server.cached_tokens.register(PaperServer)
-def _no_prefix_cache(sim: Sim, index: int) -> int:
-    return 0
+@server.find_cached.register(PaperServer)
+def _no_prefix_cache(sim: Sim, index: int) -> tuple[int, int]:
+    return 0, 0
+
+
+@server.quiet_until.register(PaperServer)
+def _never_quiet(sim: Sim) -> float:
+    return sim.replica.clock
 
 
 @server.copy_server.register(PaperServer)

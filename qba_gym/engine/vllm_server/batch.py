@@ -109,7 +109,8 @@ def run_batch(sim: Sim) -> None:
         replica.busy_until += batch_time(
             sim, for_tokens, state.decoding, state.context, state.pairs, replica.batches
         )
-        replica.kv_peak = max(replica.kv_peak, kv_used(sim.server))
+        replica.batch_kv = kv_used(sim.server)
+        replica.kv_peak = max(replica.kv_peak, replica.batch_kv)
         replica.charged_tokens += tokens
         replica.batches += 1
     replica.clock = begins if is_async else replica.busy_until
@@ -152,9 +153,10 @@ def started_request(sim: Sim, position: int) -> tuple[int, int]:
     return entry.request, entry.total - entry.known
 
 
-@server.cached_tokens.register(VllmServer)
-def cached_tokens(sim: Sim, index: int) -> int:
-    return pool.find_hits(sim, index, sim.requests[index].prompt)[0] * sim.server.limits.block_size
+@server.find_cached.register(VllmServer)
+def find_cached(sim: Sim, index: int) -> tuple[int, int]:
+    hits, in_use = pool.find_hits(sim, index, sim.requests[index].prompt)
+    return hits * sim.server.limits.block_size, in_use * sim.server.limits.block_size
 
 
 @server.status.register(VllmServer)

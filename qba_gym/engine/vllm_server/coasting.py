@@ -7,7 +7,7 @@ gives the same pool, because decoding takes from the head of the free list whoev
 from qba_gym._compile import inlined
 from qba_gym.engine import lifecycle, server
 from qba_gym.engine.state import Sim, Stop
-from qba_gym.engine.timing import batch_time, time_for_tokens
+from qba_gym.engine.timing import batch_time, least_batch_time, time_for_tokens
 from qba_gym.engine.vllm_server import pool
 from qba_gym.engine.vllm_server.batch import is_known_misfit, kv_used, room
 from qba_gym.engine.vllm_server.state import VllmServer
@@ -43,6 +43,19 @@ def coast(sim: Sim, stop: Stop, until: float) -> bool:
     if steps > 0:
         steps = _run_stretch(sim, steps, until, watches_queue)
     return steps > 0
+
+
+@server.quiet_until.register(VllmServer)
+def quiet_until(sim: Sim) -> float:
+    state, context = sim.server.state, 0
+    may_admit = state.evicted or (count_waiting(sim.queue.state) and admission_possible(sim))
+    if state.running == 0 or state.prefill_left > 0 or may_admit:
+        return sim.replica.clock
+    # A full cache would evict, after which batches are shorter.
+    steps = min(_steady_steps(sim), state.free_blocks // state.running * sim.server.limits.block_size)
+    for position in range(state.running):
+        context += sim.server.active[position].computed
+    return sim.replica.clock + max(steps - 1, 0) * least_batch_time(sim.config, state.running, context)
 
 
 @inlined
@@ -99,6 +112,7 @@ def _run_stretch(sim: Sim, most: int, until: float, watches_queue: bool) -> int:
     replica.clock, replica.busy_until = clock, busy_until
     replica.batches += steps
     replica.charged_tokens += running * steps
-    replica.kv_peak = max(replica.kv_peak, kv_used(sim.server))
+    replica.batch_kv = kv_used(sim.server)
+    replica.kv_peak = max(replica.kv_peak, replica.batch_kv)
     state.decoding, state.prefill_tokens = running, 0
     return steps

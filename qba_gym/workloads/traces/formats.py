@@ -1,5 +1,6 @@
 """The known trace formats, recognised by their column names."""
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -148,6 +149,7 @@ class Layout(NamedTuple):
     positions: dict[str, int]  # of each role that the file has, in its header
 
 
+@functools.lru_cache(1024, typed=True)
 def plain(name: object) -> str:
     """A column name without its case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", str(name).casefold())

@@ -1,6 +1,5 @@
 """JSON Lines and JSON documents: a list of requests, an object of parallel arrays, or a benchmark's runs."""
 
-import functools
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -27,7 +26,6 @@ from qba_gym.workloads.traces.tables import (
 COMMENTS = ("#", "//", "```")
 _KEYS_WITHIN = 1000  # records
 _BY_STATUS = ("requestssuccessful", "requestserrored", "requestsincomplete")
-_plain = functools.lru_cache(1024)(plain)
 
 
 def from_json(path: Path, columns: Mapping[str, str], run: int | None) -> Table:
@@ -78,7 +76,7 @@ def _from_number_lines(path: Path, columns: Mapping[str, str]) -> Table | None:
         header = table.column_names
     except (pa.ArrowException, UnicodeError):
         return None
-    if len(table) != rows or len(set(map(_plain, header))) < len(header) or not all(map(_is_exact, table)):
+    if len(table) != rows or len(set(map(plain, header))) < len(header) or not all(map(_is_exact, table)):
         return None
     return from_columns(header, lambda at: table[at].combine_chunks(), rows, columns)._replace(place="line")
 
@@ -134,7 +132,7 @@ def _paths(record: dict[str, Any], prefix: str = "", depth: int = 4) -> Iterator
 
 
 def _flat(record: dict[str, Any], depth: int = 4) -> dict[str, Any]:
-    return {_plain(key): value for key, value in (_paths(record, "", depth) if depth else record.items())}
+    return {plain(key): value for key, value in (_paths(record, "", depth) if depth else record.items())}
 
 
 def _content_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -182,7 +180,7 @@ def _from_records(numbered: Any, place: str, columns: Mapping[str, str]) -> Tabl
             yield number, record
 
     spellings = {
-        _plain(key): key
+        plain(key): key
         for _, record in itertools.islice(records(), _KEYS_WITHIN)
         for key, _ in _paths(record)
     }
@@ -200,7 +198,7 @@ def _from_records(numbered: Any, place: str, columns: Mapping[str, str]) -> Tabl
             header.append(name)
 
     def chunks(roles: Iterable[str]) -> Iterator[Chunk]:
-        keys = {role: _plain(header[layout.positions[role]]) for role in roles}
+        keys = {role: plain(header[layout.positions[role]]) for role in roles}
         by_key = ((number, _flat(record, depth)) for number, record in records())
         rows = ((number, *map(record.get, keys.values())) for number, record in by_key)
         while batch := list(itertools.islice(rows, CHUNK_ROWS)):

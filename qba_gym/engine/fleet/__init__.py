@@ -1,0 +1,1 @@
+"""Several replicas behind a router. Each replica is a simulation that learns of its requests as they come."""

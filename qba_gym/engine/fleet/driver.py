@@ -1,0 +1,184 @@
+"""The order of events in a fleet.
+
+A replica may choose a batch only when every request that arrived before it has been routed, and the router
+hears of an event only when the arrivals have reached its time. Between those bounds a replica lags for as
+long as it has nothing to tell, so a request costs little more in a large fleet than on a lone server.
+"""
+
+import numpy as np
+
+from qba_gym._compile import by_value, inlined, rarely_called, repoint, row_of
+from qba_gym.engine import server
+from qba_gym.engine.advance import BATCHES_PER_CALL, OVER, PAUSED, UNFINISHED, run_batches
+from qba_gym.engine.clients import deliver_event, next_interruption
+from qba_gym.engine.fleet import sieve
+from qba_gym.engine.fleet.hearing import has_news, hear_news, hear_report
+from qba_gym.engine.fleet.state import Fleet, prompt_of, turn_to
+from qba_gym.engine.lifecycle import expect_next_arrival
+from qba_gym.engine.state import NEVER, Stop, is_over
+from qba_gym.routing import ledger, runs
+from qba_gym.routing.rules import choose
+from qba_gym.routing.state import Prompt
+
+
+@inlined
+def to_next_arrival(fleet: Fleet, most_work: int) -> int:
+    """PAUSED once the router has considered it."""
+    state = fleet.state
+    while not state.is_choosing:
+        if state.work >= most_work:
+            return UNFINISHED
+        report = _next_report(fleet)
+        report_time = report * fleet.router.state.routing.interval
+        until = min(state.next_arrival, report_time if state.routed < state.length else np.inf)
+        if (state.sent < state.length and _run_earliest(fleet, until)) or not _run_due(fleet, until):
+            continue
+        if state.routed == state.length:
+            return OVER
+        if report_time <= state.next_arrival:
+            _take_reports(fleet, report, report_time)
+        else:
+            _consider(fleet)
+    return PAUSED
+
+
+@inlined
+def dispatch(fleet: Fleet, replica: int) -> None:
+    turn_to(fleet, replica)
+    state, sim, traffic = fleet.state, fleet.sim, fleet.sim.traffic
+    request, ticket = fleet.requests[state.routed], fleet.tickets[state.routed]
+    prompt = prompt_of(fleet, request)
+    ticket.uncached = ledger.dispatch(fleet.router, replica, prompt)
+    if len(fleet.sieve):
+        sieve.note(fleet.sieve, replica, prompt)
+    ticket.charged, ticket.is_prefilling, ticket.has_left, request.replica = 0.0, True, False, replica
+    if state.routed >= sim.config.warmup:
+        traffic.warmup = min(traffic.warmup, traffic.length)
+    sim.requests[traffic.length] = request
+    traffic.sent = traffic.length = traffic.length + 1
+    expect_next_arrival(sim)
+    fleet.due[replica] = min(fleet.due[replica], max(traffic.next_arrival, sim.replica.clock))
+    state.routed, state.is_choosing = state.routed + 1, False
+    state.next_arrival = fleet.requests[state.routed].arrival if state.routed < state.length else np.inf
+
+
+@inlined
+def _run_due(fleet: Fleet, until: float) -> bool:
+    """Returns whether the router has now heard all that happened by then."""
+    is_done = True
+    for replica in range(len(fleet.due)):
+        if fleet.due[replica] <= until and fleet.due[replica] < np.inf:
+            is_done &= _catch_up(fleet, replica, until)
+    return is_done
+
+
+@inlined
+def _run_earliest(fleet: Fleet, until: float) -> bool:
+    """In a closed loop any end brings an arrival, so a replica may run only until another could have one."""
+    earliest, second = 0, np.inf
+    for replica in range(1, len(fleet.due)):
+        second = min(second, max(fleet.due[replica], fleet.due[earliest]))
+        earliest = replica if fleet.due[replica] < fleet.due[earliest] else earliest
+    if fleet.due[earliest] >= until:
+        return False
+    _catch_up(fleet, earliest, min(until, second))
+    return True
+
+
+@rarely_called
+def _catch_up(fleet: Fleet, replica: int, until: float) -> bool:
+    """Run the batches that begin before this time. Returns False if they are too many for one call."""
+    turn_to(fleet, replica)
+    sim, batches = fleet.sim, fleet.sim.replica.batches
+    stop = Stop(batches + BATCHES_PER_CALL, NEVER, False, False)
+    while sim.replica.clock <= until:
+        if has_news(fleet, replica):
+            hear_news(fleet, replica)
+            until = min(until, fleet.state.next_arrival)
+        if (sim.replica.clock >= until and not _may_deliver(fleet)) or sim.replica.batches >= stop.batches:
+            break
+        if not deliver_event(sim):
+            if is_over(sim.traffic):
+                break
+            run_batches(sim, stop, min(until, next_interruption(sim)))
+    fleet.state.work += sim.replica.batches - batches
+    fleet.due[replica] = _due(fleet, replica)
+    return sim.replica.batches < stop.batches
+
+
+@inlined
+def _due(fleet: Fleet, replica: int) -> float:
+    sim, traffic = fleet.sim, fleet.sim.traffic
+    if has_news(fleet, replica) or min(traffic.next_arrival, traffic.next_timeout) <= sim.replica.clock:
+        return sim.replica.clock
+    due = traffic.next_arrival
+    if traffic.finished < traffic.arrived:
+        due = min(due, traffic.next_timeout, server.quiet_until(sim))
+    return max(due, _just_after(sim.replica.clock))
+
+
+@inlined
+def _may_deliver(fleet: Fleet) -> bool:
+    """A rejection or a time-out is news of this moment too. As on a lone server, arrivals come first."""
+    traffic, clock = fleet.sim.traffic, fleet.sim.replica.clock
+    return traffic.next_arrival <= clock or traffic.next_timeout <= clock < fleet.state.next_arrival
+
+
+@inlined
+def _just_after(time: float) -> float:
+    """So that news of this very moment is heard before any replica runs on from it."""
+    return np.nextafter(time, np.inf)
+
+
+@inlined
+def _bring_up(fleet: Fleet, replica: int, now: float) -> None:
+    """Turn to a replica whose state the router is to read."""
+    while not _catch_up(fleet, replica, now):
+        pass
+
+
+@inlined
+def _next_report(fleet: Fleet) -> int:
+    """Its number. Only the last one before an arrival matters, if the arrival's time is known."""
+    state, interval = fleet.state, fleet.router.state.routing.interval
+    last = int(state.next_arrival / interval) if state.next_arrival < np.inf else 0
+    return max(last - (last * interval > state.next_arrival), state.reports + 1)
+
+
+@inlined
+def _take_reports(fleet: Fleet, number: int, now: float) -> None:
+    for replica in range(len(fleet.due)):
+        _bring_up(fleet, replica, now)
+        hear_report(fleet, replica)
+    fleet.state.reports = number
+    fleet.state.work += len(fleet.due)
+
+
+@inlined
+def _consider(fleet: Fleet) -> None:
+    state, router = fleet.state, fleet.router
+    state.now, state.is_choosing = state.next_arrival, True
+    prompt = prompt_of(fleet, fleet.requests[state.routed])
+    ledger.consider(router, prompt)
+    if router.state.hears_caches and len(fleet.sim.prefixes):
+        _look_in_caches(fleet, prompt)
+    state.advice = choose(router, prompt)
+    state.work += 1
+
+
+@inlined
+def _look_in_caches(fleet: Fleet, prompt: Prompt) -> None:
+    """Turning to each replica would take longer than the search, so only the server is swapped."""
+    sim, state, spare = fleet.sim, fleet.state, len(fleet.requests) - 1  # no replica has that many yet
+    sim.requests[spare] = fleet.requests[state.routed]
+    for replica in range(len(fleet.due)):
+        if len(fleet.sieve):  # the search ends with the prompt, so that is cut short
+            tokens = runs.tokens_in(fleet.router, prompt, sieve.most_runs(fleet.sieve, replica, prompt))
+            sim.requests[spare].prompt = min(tokens + 1, prompt.tokens)
+        repoint(sim.server, row_of(by_value(fleet.sims.server), fleet.first_row + replica))
+        cached, in_use = server.find_cached(sim, spare)
+        if cached > in_use and fleet.due[replica] < np.inf:
+            _bring_up(fleet, replica, state.now)  # while it lagged, its decoding may have erased some
+            sim.requests[spare] = fleet.requests[state.routed]
+            cached = server.find_cached(sim, spare)[0]
+        fleet.router.loads[replica].cached = cached

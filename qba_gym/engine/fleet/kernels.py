@@ -1,0 +1,89 @@
+"""The kernels behind `FleetSimulator`. Only `run` holds the engine, so that a fleet compiles it once."""
+
+import numba
+import numpy as np
+
+from qba_gym._compile import Array, array_type, kernel
+from qba_gym.engine import loading
+from qba_gym.engine.advance import BATCHES_PER_CALL, PAUSED
+from qba_gym.engine.fleet.driver import dispatch, to_next_arrival
+from qba_gym.engine.fleet.state import Fleets, fleet_in, prompt_of, replicas_of, turn_to
+from qba_gym.engine.fork import fork
+from qba_gym.routing import ledger, observation
+
+NO_CHOICE = -1
+_UNKNOWN = 2**31 - 1
+
+
+@kernel(numba.int64, *loading.EPISODE)
+def begin(fleets: Fleets, row: int, seed: int, clients: int, columns: tuple[Array, ...]) -> None:
+    fleet = fleet_in(fleets, row)
+    state, config = fleet.state, fleet.sim.config
+    loading.fill_requests(config, fleet.requests, clients, columns)
+    state.length, state.sent, state.next_arrival = len(fleet.requests), clients, fleet.requests[0].arrival
+    ledger.open_router(fleet.router, seed)
+    for replica in range(len(fleet.due)):
+        turn_to(fleet, replica)
+        loading.open_simulation(fleet.sim, seed, 0, 0, _UNKNOWN if config.warmup else 0)
+        fleet.due[replica] = np.inf
+
+
+@kernel(numba.int64, array_type("i8"), numba.boolean, array_type("i1"))
+def run(fleets: Fleets, first_row: int, choices: Array, plays_on: bool, statuses: Array) -> int:
+    """Send each fleet's request where `choices` says, and go on to its next, or by its rule to the end.
+
+    Returns how many of the fleets did not just pause.
+    """
+    unusual = 0
+    for offset in range(len(choices)):
+        fleet, choice = fleet_in(fleets, first_row + offset), choices[offset]
+        most_work = fleet.state.work + BATCHES_PER_CALL
+        while True:
+            if choice != NO_CHOICE and fleet.state.is_choosing:
+                dispatch(fleet, choice)
+            statuses[offset] = to_next_arrival(fleet, most_work)
+            if statuses[offset] != PAUSED or not plays_on:
+                break
+            choice = fleet.state.advice
+        unusual += statuses[offset] != PAUSED
+    return unusual
+
+
+@kernel(numba.int64, array_type("f4", 2))
+def observe(fleets: Fleets, first_row: int, observations: Array) -> None:
+    """Once an episode is over, the request is its last one."""
+    for offset in range(len(observations)):
+        fleet = fleet_in(fleets, first_row + offset)
+        request = fleet.requests[min(fleet.state.routed, fleet.state.length - 1)]
+        observation.observe(fleet.router, prompt_of(fleet, request), observations[offset])
+
+
+@kernel(numba.int64, numba.int64, numba.int64)
+def copy_fleet(fleets: Fleets, copies: Fleets, row: int, to: int, arrivals: int) -> None:
+    """A fork, to which only so many more requests come. Its cost begins at 0."""
+    fleet, copy = fleet_in(fleets, row), fleet_in(copies, to)
+    copies.state[to], copies.router.state[to] = fleets.state[row], fleets.router.state[row]
+    state = copy.state
+    state.length = min(state.routed + arrivals, state.length)
+    state.sent, state.cost, state.rejections = min(state.sent, state.length), 0.0, 0
+    for index in range(state.oldest, state.routed):
+        copy.tickets[index] = fleet.tickets[index]
+    for index in range(state.routed, state.length):
+        copy.requests[index] = fleet.requests[index]
+    for index in range(fleet.router.state.issued + 1):
+        copy.router.nodes[index] = fleet.router.nodes[index]
+    for bucket in range(len(fleet.router.buckets)):
+        copy.router.buckets[bucket] = fleet.router.buckets[bucket]
+    for slot in range(len(fleet.sieve)):
+        copy.sieve[slot] = fleet.sieve[slot]
+    sims, forks = replicas_of(fleets), replicas_of(copies)
+    for replica in range(len(fleet.due)):
+        copy.heard[replica], copy.due[replica] = fleet.heard[replica], fleet.due[replica]
+        copy.router.loads[replica] = fleet.router.loads[replica]
+        turn_to(fleet, replica)
+        turn_to(copy, replica)
+        sim, own, other = fleet.sim, fleet.first_row + replica, copy.first_row + replica
+        fork(sims, own, forks, other, sim.queue.state.setting, sim.traffic.length, arrivals)
+        for rank in range(fleet.heard[replica].finished, sim.traffic.finished):
+            index = copy.sim.order[rank].finished = sim.order[rank].finished
+            copy.sim.requests[index] = sim.requests[index]

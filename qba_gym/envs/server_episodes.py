@@ -1,0 +1,127 @@
+"""Episodes on lone servers, whose steps are the kernels of `engine/steps.py`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+
+from qba_gym._compile import map_arrays
+from qba_gym.baselines.running import check_lone, warn_if_no_classes
+from qba_gym.engine import steps
+from qba_gym.engine.advance import UNFINISHED
+from qba_gym.engine.events import events_of
+from qba_gym.engine.simulator import Simulator
+from qba_gym.engine.view import View, view_of
+from qba_gym.envs.episodes import Episodes
+from qba_gym.envs.kinds import Scheduling
+from qba_gym.envs.reference import Reference
+from qba_gym.scheduling.state import NOBODY
+from qba_gym.supply.source import Source
+from qba_gym.workloads.requests import Requests
+
+_UNOBSERVED = np.empty(0, np.float32)
+
+
+class ServerEpisodes(Episodes):
+    kind: Scheduling
+    simulator: Simulator
+    reference: Reference | None
+
+    def __init__(self, kind: Scheduling, source: Source, count: int, step_limit: int | None) -> None:
+        super().__init__(kind, source, count, step_limit)
+        check_lone(f"an agent in {kind.env_id}", source.scenario)
+        if not kind.has_candidates:
+            warn_if_no_classes(f"every action of {kind.env_id}", source.scenario)
+        self.simulator = Simulator(
+            source.scenario,
+            source.episode_length,
+            kind.initial,
+            count,
+            prefixes=source.prefixes,
+            observed=True,
+        )
+        self.packed = steps.Envs(self.simulator.sims, kind.actions(count))
+        self.reference = (
+            Reference(kind.reference, self.simulator, kind.has_candidates) if kind.reference else None
+        )
+        self.is_plain = not (kind.is_scale_free or kind.reference)
+
+    def __getstate__(self) -> dict[str, Any]:
+        kernels = ("step_one", "_step_all", "_scale_free")
+        return {name: value for name, value in vars(self).items() if name not in kernels}
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        vars(self).update(stored)
+        self.packed = steps.Envs(self.simulator.sims, map_arrays(np.array, self.packed.actions))
+
+    @functools.cached_property
+    def step_one(self) -> Callable[..., tuple[int, float, float]]:
+        return steps.step_one.taking(numba.typeof(self.packed))
+
+    @functools.cached_property
+    def _step_all(self) -> Callable[..., tuple[bool, int]]:
+        return steps.step_all.taking(numba.typeof(self.packed))
+
+    @functools.cached_property
+    def _scale_free(self) -> Callable[..., None]:
+        return steps.observe_scale_free.taking(numba.typeof(self.packed))
+
+    def begin(self, row: int, requests: Requests, observation: np.ndarray) -> None:
+        if self.reference:
+            self.reference.begin(row, requests)
+        self.simulator.load(row, requests)
+        self.run(row, steps.RUN_IN, 0, observation)
+
+    def observe(self, row: int, observation: np.ndarray) -> None:
+        self.run(row, steps.LOOK, 0, observation)
+
+    def run(self, row: int, command: int, action: int, observation: np.ndarray) -> tuple[int, float, float]:
+        """Carry out a command to its end, and observe. Returns the status, the plain reward and the time."""
+        bounded = _UNOBSERVED if self.kind.is_scale_free else observation
+        while (result := self.step_one(self.packed, row, command, action, bounded))[0] == UNFINISHED:
+            command = steps.CARRY_ON if command == steps.ACT else command
+        if self.kind.is_scale_free:
+            self._scale_free(self.packed, row, observation[None], self.kind.tier_columns)
+        return result
+
+    def step_row(self, row: int, action: int, observation: np.ndarray) -> tuple[int, float, float]:
+        if not self.reference:
+            return self.run(row, steps.ACT, action, observation)
+        self.reference.fork_before(row)
+        status, _, elapsed = self.run(row, steps.ACT, action, observation)
+        return status, self.reference.saving(row), elapsed
+
+    def step_together(
+        self,
+        indices: np.ndarray,
+        observations: np.ndarray,
+        rewards: np.ndarray,
+        elapsed: np.ndarray,
+        statuses: np.ndarray,
+    ) -> tuple[bool, int]:
+        bounded = observations if self.is_plain else np.empty((self.count, 0), np.float32)
+        are_valid, unusual = self._step_all(
+            self.packed, indices, self._choices, bounded, rewards, elapsed, statuses
+        )
+        if are_valid and not self.is_plain:
+            self._scale_free(self.packed, 0, observations, self.kind.tier_columns)
+        for row in np.flatnonzero(statuses == UNFINISHED).tolist() if unusual else ():
+            statuses[row], rewards[row], elapsed[row] = self.run(row, steps.CARRY_ON, 0, observations[row])
+        return are_valid, unusual
+
+    def action_masks(self) -> np.ndarray:
+        if not isinstance(self.packed.actions, steps.Picks):
+            raise AttributeError(f"every action of {self.kind.env_id} is valid, so it has no action masks")
+        if self.unready and any(self.resets):  # the candidates may be stale
+            self.require_loaded()
+        masks = self.packed.actions.candidates != NOBODY
+        masks[:, 0] |= ~masks.any(axis=1)  # a masked softmax needs an action, even once the episode is over
+        return masks
+
+    def view(self, row: int) -> View:
+        return view_of(self.simulator, row)
+
+    def events_in(self, rows: range) -> tuple[np.ndarray, np.ndarray]:
+        return events_of(self.simulator, rows)

@@ -1,0 +1,127 @@
+"""How many replicas a trace needs at its own pace, and behind which router."""
+
+import functools
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from qba_gym.baselines.fleets import pair_of
+from qba_gym.baselines.names import has_name, text_of
+from qba_gym.baselines.routers import Router
+from qba_gym.engine.vllm_server.state import MAX_TOTAL_BLOCKS
+from qba_gym.evaluation.capacity import LASTING
+from qba_gym.evaluation.load_curve import attainments_of, saturations_of
+from qba_gym.recommendation.deploying import REAL_ROUTERS, commands_for, is_real
+from qba_gym.recommendation.setups import Setup
+from qba_gym.recommendation.traffic import SEARCHED_SHARE
+from qba_gym.scenario import Scenario, resolve
+from qba_gym.scenario.fit import alternatives_of
+from qba_gym.scenario.sections import MAX_REPLICAS
+from qba_gym.supply.source import Source
+from qba_gym.workloads.requests import REPORTING_SEEDS
+
+_SEED = REPORTING_SEEDS[0]
+
+
+class Sizing(NamedTuple):
+    """A count is None if not even `most` will do."""
+
+    requests: int
+    most: int
+    current: int | None
+    current_rules: str
+    replicas: int | None
+    router: str
+    setup: Setup
+    spread: tuple[int, int] | None  # of the count, over the timings that the engine's fit allows
+    commands: tuple[str, ...]
+
+
+class _Fleets:
+    """Of any size and with any router, on one episode."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        self.source, engine = Source(scenario), scenario.engine
+        blocks = engine.kv_capacity // (engine.block_size or 1) if engine.prefix_caching else 1
+        self.most = min(MAX_REPLICAS, MAX_TOTAL_BLOCKS // blocks)
+        self.attainment = functools.cache(self._attainment)
+
+    def _attainment(self, router: Router, replicas: int) -> float:
+        return attainments_of(router, self.source.in_fleet(replicas=replicas), [_SEED])[0]
+
+    def _lasts(self, router: Router, replicas: int) -> bool:
+        """Whether queues would stay bounded if the traffic went on."""
+        rate = self.source.episode_length / (self.source.draw(_SEED).arrival[-1] or math.inf)
+        fleet = self.source.in_fleet(replicas=replicas)
+        if rate <= LASTING * fleet.saturation(_SEED):  # which is quicker to find
+            return True
+        return bool(rate <= LASTING * saturations_of(router, fleet, [_SEED])[0])
+
+    def fewest(self, router: Router, target: float, guess: int | None = None) -> int | None:
+        def will_do(count: int) -> bool:
+            return self.attainment(router, count) >= target and self._lasts(router, count)
+
+        return _fewest(will_do, self.most, guess or 1)
+
+
+def size_fleet(paced: Scenario, setups: Sequence[Setup], target: float) -> Sizing:
+    """`paced` is one episode of the trace on a lone server as it is. The first setup is the best for one."""
+    own = pair_of(None, paced)[0]
+    routers = list(dict.fromkeys([*([own] if is_real(own) else []), *REAL_ROUTERS]))
+    scenarios = {
+        setup: resolve(setup.scenario(paced), fleet={"scheduler": setup.policy})
+        for setup in setups
+        if has_name(setup.policy)  # a fleet's replicas run only built-in rules
+    }
+    with warnings.catch_warnings(action="ignore"):  # the search has given them
+        current, setup, router = _Fleets(paced).fewest(own, target), next(iter(scenarios)), routers[0]
+        fleets = _Fleets(scenarios[setup])
+        replicas = fleets.fewest(router, target, current)
+        if replicas != 1:
+            rival = _best_on_first_part(scenarios, routers, target)
+            fewer = _Fleets(scenarios[rival[0]]).fewest(rival[1], target, replicas)
+            if fewer and fewer < (replicas or math.inf):
+                (setup, router), replicas = rival, fewer
+        engine = scenarios[setup].engine
+        others = [
+            _Fleets(resolve(scenarios[setup], engine=timing)).fewest(router, target, replicas)
+            or fleets.most + 1
+            for timing in (alternatives_of(engine.fit) if replicas else ())
+        ]
+    return Sizing(
+        requests=fleets.source.episode_length,
+        most=fleets.most,
+        current=current,
+        current_rules=f"{paced.fleet.router} and {paced.fleet.scheduler}",
+        replicas=replicas,
+        router=text_of(router),
+        setup=setup,
+        spread=(min(*others, replicas), max(*others, replicas)) if others and replicas else None,
+        commands=commands_for(router, replicas, setup.flags(paced), engine) if replicas else (),
+    )
+
+
+def _best_on_first_part(
+    scenarios: Mapping[Setup, Scenario], routers: Sequence[Router], target: float
+) -> tuple[Setup, Router]:
+    """The pair that does best there, in a fleet that is just too small for the first of each."""
+    start, end = next(iter(scenarios.values())).workload.split
+    part = {"split": (start, start + SEARCHED_SHARE * (end - start)), "warmup": 0}
+    fleets = {setup: _Fleets(resolve(scenario, workload=part)) for setup, scenario in scenarios.items()}
+    first = next(iter(fleets.values()))
+    replicas = max((first.fewest(routers[0], target) or first.most) - 1, 2)
+    pairs = itertools.product(fleets, routers)
+    return max(pairs, key=lambda pair: fleets[pair[0]].attainment(pair[1], replicas))
+
+
+def _fewest(attains: Callable[[int], bool], most: int, guess: int) -> int | None:
+    """A count that attains, where one fewer does not. The steps from the guess double until they cross it."""
+    too_few, enough, count, step = 0, most + 1, min(guess, most), 1
+    while enough - too_few > 1:
+        too_few, enough = (too_few, count) if attains(count) else (count, enough)
+        middle = (too_few + enough) // 2
+        count = max(count - step, middle) if count == enough else min(count + step, middle)
+        step *= 2
+    return enough if enough <= most else None
