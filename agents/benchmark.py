@@ -17,9 +17,9 @@ import pandas as pd
 
 import qba_gym
 from qba_gym.baselines import QBA, Priority
+from qba_gym.baselines.bars import BARS
 from qba_gym.evaluation.wording import change, figure
 from qba_gym.scenario import resolve
-from qba_gym.tasks.bars import BARS
 from qba_gym.tasks.score_table import BESIDE_COST, markdown
 
 HERE = Path(__file__).parent
@@ -115,7 +115,7 @@ def shipped_and_runs(name):
 
 
 def four_tasks():
-    specialists = {"specialist": {task: runs(f"specialist-{task}") for task in BARS}}
+    specialists = {"specialist": {task: runs(f"specialist-{task}") for task in EDITIONS["v1"]}}
     own = {"planner": {"code": tuned_planner()}}
     return qba_gym.score({"QBA": QBA(), **shipped_and_runs("ppo-vllm"), **specialists, **own})
 

@@ -11,6 +11,7 @@ from conftest import ROOT
 
 import qba_gym
 from qba_gym.baselines import FCFS, HRRN, Deadline, LeastWork, OracleSJF, Priority
+from qba_gym.baselines.bars import BARS, EDITIONS
 from qba_gym.scenario import resolve
 from qba_gym.supply.source import Source
 from qba_gym.sweeps.fingerprint import fingerprint_of
@@ -68,17 +69,22 @@ def test_parts_that_cannot_work_are_refused(workload, message):
 
 
 def test_the_tasks_never_change():
-    assert {task: fingerprint_of(resolve(task))[:12] for task in bars.BARS} == {
+    assert {task: fingerprint_of(resolve(task))[:12] for task in BARS} == {
         "paper-hard": "e54469c28eca",
         "chat": "646f9bf0b2a3",
         "code": "8acfb38ee126",
         "long-context": "f12f0bfe06b1",
+        "chat-v2": "012690c11812",
+        "code-v2": "2eba624d4f36",
+        "long-context-v2": "22058ac7c471",
+        "tiers-v2": "54fe3cf3a35f",
+        "fleet-v2": "3749cf9ecd52",
     }
 
 
-@pytest.mark.parametrize("task", bars.BARS)
+@pytest.mark.parametrize("task", EDITIONS["v1"])
 def test_the_bar_is_well_below_fcfs(task, downloaded):
-    table = qba_gym.evaluate({"fcfs": FCFS(), "bar": bars.BARS[task]}, range(1000, 1007), scenario=task)
+    table = qba_gym.evaluate({"fcfs": FCFS(), "bar": BARS[task]}, range(1000, 1007), scenario=task)
     cost = table.groupby("policy")["cost"].mean()
     assert cost["bar"] < 0.8 * cost["fcfs"]
 
@@ -178,7 +184,7 @@ def test_scores_are_the_paired_comparison_with_each_tasks_bar(downloaded):
     with pytest.warns(UserWarning, match="deadline is left out of chat: Deadline needs"):
         scores = qba_gym.score(policies, ["chat", "code"], seeds=seeds).set_index(["task", "policy"])
 
-    table = qba_gym.evaluate({"bar": bars.BARS["chat"], "own": HRRN()}, seeds, scenario="chat")
+    table = qba_gym.evaluate({"bar": BARS["chat"], "own": HRRN()}, seeds, scenario="chat")
     summary = qba_gym.compare(table, "bar").set_index(["policy", "metric"])
     row, cost = scores.loc["chat", "own"], summary.loc["own", "cost"]
     assert (row["cost"], row["change"], row["samples"]) == (cost["mean"], cost["change"], 4)
@@ -232,10 +238,10 @@ def test_the_command_finds_each_tasks_own_runs_and_keeps_what_exists(cli, tmp_pa
 
 
 def test_a_tasks_bar_is_a_policy_in_python_and_on_the_command_line(cli):
-    assert qba_gym.bar("paper-hard") == bars.BARS["paper-hard"]
+    assert qba_gym.bar("paper-hard") == BARS["paper-hard"]
     done = cli("evaluate", "bar", "--scenario", "paper-hard", "--seeds", "42", "--csv", "bar.csv")
     assert "bar: LeastWork(" in done.stderr
-    expected = qba_gym.simulate(bars.BARS["paper-hard"], scenario="paper-hard").metrics["cost"]
+    expected = qba_gym.simulate(BARS["paper-hard"], scenario="paper-hard").metrics["cost"]
     assert pd.read_csv("bar.csv")["cost"].tolist() == pytest.approx([expected])
 
 

@@ -11,6 +11,7 @@ from qba_gym.baselines.fleets import fleet_for, pair_of
 from qba_gym.baselines.names import ROUTERS
 from qba_gym.baselines.running import run_baseline
 from qba_gym.engine.state import FINISHED, PENDING, REJECTED
+from qba_gym.evaluation.capacity import searches
 from qba_gym.routers import CacheAware, LeastLoaded, LMetric, RoundRobin, Score
 from qba_gym.scenario import Fleet, resolve
 from qba_gym.supply.source import Source
@@ -217,7 +218,7 @@ def test_a_fleet_is_saved_with_its_scenario_and_a_lone_server_leaves_it_out(tmp_
 
 def test_sweeps_tuning_and_capacity_take_fleets():
     scenario = {"workload": {"requests": 200}, "progress": False, "jobs": 1}
-    grid = {"fleet.replicas": [1, 2], "fleet.scheduler": ["fcfs", "hrrn"], "policy.cache_threshold": [0.5]}
+    grid = {"fleet.replicas": [1, 2], "fleet.scheduler": ["fcfs", HRRN()], "policy.cache_threshold": [0.5]}
     table = qba_gym.sweep(CacheAware(), grid, [1], **scenario)
     assert table["imbalance"].isna().tolist() == [True, True, False, False]
     assert table["cost"].is_unique
@@ -245,6 +246,20 @@ def test_a_fleets_saturation_counts_the_hits_that_its_router_brings():
         qba_gym.capacity(router, seeds=[1], **scenario) for router in (RoundRobin(), CacheAware())
     )
     assert aware.rate > 1.5 * blind.saturation
+
+
+def test_a_router_that_uses_one_replica_has_one_servers_capacity():
+    scenario = {"objective": {"slo": {"ttft": 120}}, "workload": {"requests": 500}, "seeds": [1]}
+    first = Score(lambda replicas, request: 0 * replicas.in_flight)
+    [search] = searches([first], 0.9, scenario.pop("seeds"), scenario | {"fleet": {"replicas": 4}})
+    assert search.curve.saturation == pytest.approx(Source(resolve(**scenario)).saturation(1))
+
+
+def test_a_router_before_oracles_is_marked_and_one_replica_brings_a_warning():
+    routers, workload = {"a": RoundRobin(), "b": LMetric()}, {"requests": 20}
+    with pytest.warns(UserWarning, match="with one replica, every router gives the same"):
+        table = qba_gym.evaluate(routers, [1], workload=workload, fleet={"scheduler": "oracle-sjf"})
+    assert table["oracle"].all()
 
 
 @pytest.mark.parametrize(

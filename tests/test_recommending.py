@@ -319,7 +319,7 @@ def test_it_finds_the_fewest_replicas_as_things_are_and_behind_the_best_router()
     assert advice.commands[0].startswith(f"vllm serve MODEL {advice.flags}")
     assert advice.commands[1].endswith(f"http://HOST{advice.replicas}:8000")
     assert advice.commands[1] in str(advice)
-    assert f"need {advice.current_replicas} replicas as things are" in " ".join(str(advice).split())
+    assert f"needs {advice.current_replicas} replicas as things are" in " ".join(str(advice).split())
 
 
 def test_without_a_traces_times_there_is_no_count_of_replicas():

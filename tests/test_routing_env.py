@@ -230,6 +230,8 @@ def test_our_trainer_learns_a_scorer_for_any_fleet(tmp_path):
     assert json.loads((tmp_path / "run/agent.json").read_text())["format_version"] == 3
     for replicas in (1, 3, 9):
         assert_scores_one_by_one(agent, replicas)
+    large = {"engine": {"server": "vllm", "kv_capacity": 2_000_000}, "fleet": {"replicas": 256}}
+    assert len(qba_gym.evaluate(agent, range(4), workload={"requests": 3}, **large)) == 4
     with pytest.raises(ValueError, match="nothing to learn with one replica"):
         qba_gym.agents.train("router", out=tmp_path / "lone")
 

@@ -17,7 +17,7 @@ from qba_gym.agents.actor import Actor, weight_shapes
 from qba_gym.baselines import names
 from qba_gym.envs.kinds import ROUTING, SERVING, TUNE_K, kind_of
 from qba_gym.policies.actors import GreedyActor, StockActor
-from qba_gym.policies.agent import Agent, Policy
+from qba_gym.policies.agent import Agent, Policy, note_training
 from qba_gym.scenario import Scenario, limits_of, resolve
 from qba_gym.scenario.sections import labelling_of, ranks_requests
 from qba_gym.supply.source import Source
@@ -46,7 +46,7 @@ def load(name: PathLike) -> Agent:
     description = read_json(path)
     check_version(description, FORMAT_VERSION, path)
     try:
-        return _agent_from(description, folder)
+        return note_training(_agent_from(description, folder), trained_on(folder))
     except (
         AttributeError,
         IndexError,
@@ -152,7 +152,7 @@ def save(folder: Path, actor: GreedyActor, description: Mapping[str, Any]) -> No
 def _oldest_version_for(description: Mapping[str, Any]) -> int:
     """An agent is written in the oldest version that can hold it."""
     env_id = description["env_id"]
-    if env_id == ROUTING:
+    if env_id == ROUTING or description["env_kwargs"].get("observation") in ("tiers", "forecast"):
         return 3
     later_options = {"observation", "reference", "candidates"} | (set() if env_id == SERVING else {"step_on"})
     return 2 if env_id == TUNE_K or later_options & set(description["env_kwargs"]) else 1

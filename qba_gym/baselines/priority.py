@@ -1,14 +1,40 @@
 """A user's own scheduler, written in NumPy."""
 
+import contextlib
+import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from qba_gym._checks import InputError
 from qba_gym.baselines.base import Baseline
 from qba_gym.scheduling.state import SHORTEST_PROMPT
+from qba_gym.scheduling.status import Status, as_if_none_ends
+
+Scorer = Callable[[np.recarray, float], np.ndarray]
+
+
+class Server(NamedTuple):
+    """As the batch is being formed. Amounts are in tokens."""
+
+    kv_capacity: int
+    kv_used: int
+    kv_room: float  # a prompt of less than this fits
+    token_budget: int
+    budget_left: int
+    running: int
+    running_limit: int
+    evicted: int
+
+
+def _server_of(status: Status) -> Server:
+    known = as_if_none_ends.py_func(status)  # type: ignore[attr-defined]
+    kv = known.kv_capacity, known.kv_used, max(known.kv_safe - known.kv_planned, 0.0)
+    budget = known.token_budget, known.token_budget - known.decode_tokens - known.prefill_tokens
+    return Server(*kv, *budget, known.running, known.running_limit, known.evicted)
 
 
 @dataclass(frozen=True)
@@ -19,9 +45,11 @@ class Priority(Baseline):
     `priority`, `predicted_long`, `predicted_tokens` and, with prefix caching, `cached_tokens`. `oracle=True`
     adds `response_tokens` and `true_long`, and marks the policy as an oracle in tables. On a server that
     schedules by priority, it holds only the tier in turn.
+
+    A function that needs a third argument is given the `Server`, as in `fn(waiting, now, server)`.
     """
 
-    fn: Callable[[Any, float], Any]
+    fn: Callable[..., Any]
     _: KW_ONLY
     oracle: bool = False
     _rule = SHORTEST_PROMPT  # by which the engine tells whether any pick could fit
@@ -35,9 +63,25 @@ class Priority(Baseline):
         return f"Priority({getattr(self.fn, '__name__', type(self.fn).__name__)})"
 
 
-def raw_scores_of(priority: Priority, waiting: np.recarray, now: float) -> np.ndarray:
+def takes(fn: Callable[..., Any], arguments: int) -> bool:
+    with contextlib.suppress(ValueError):  # a built-in may have no signature
+        try:
+            inspect.signature(fn).bind(*[None] * arguments)
+        except TypeError:
+            return False
+    return True
+
+
+def scorer_of(priority: Priority, status: Callable[[], Status]) -> Scorer:
+    """Its function of the queue and the time, with its results checked."""
+    if takes(priority.fn, 2) or not takes(priority.fn, 3):
+        return functools.partial(_scores, priority, priority.fn)
+    return functools.partial(_scores, priority, lambda *given: priority.fn(*given, _server_of(status())))
+
+
+def _scores(priority: Priority, fn: Scorer, waiting: np.recarray, now: float) -> np.ndarray:
     try:
-        scores = np.asarray(priority.fn(waiting, now))
+        scores = np.asarray(fn(waiting, now))
     except (AttributeError, ValueError) as error:
         if not priority.oracle and any(name in str(error) for name in ("response_tokens", "true_long")):
             error.add_note("A real scheduler cannot know this. To use it, declare Priority(fn, oracle=True).")
@@ -52,8 +96,8 @@ def raw_scores_of(priority: Priority, waiting: np.recarray, now: float) -> np.nd
     return scores
 
 
-def scores_of(priority: Priority, waiting: np.recarray, now: float) -> np.ndarray:
-    scores = raw_scores_of(priority, waiting, now)
+def scores_of(scorer: Scorer, waiting: np.recarray, now: float) -> np.ndarray:
+    scores = scorer(waiting, now)
     if np.isnan(scores).any():
         raise InputError(
             f"Priority's function gave request {waiting['id'][np.isnan(scores)][0]} a NaN score at "

@@ -7,6 +7,12 @@ from qba_gym.baselines.base import Baseline
 from qba_gym.scheduling import state as rules
 
 
+def _repr_without_unused(rule: Baseline, later: str) -> str:
+    """This names it in tables and unfinished sweeps, so a later setting shows only when it is used."""
+    shown = (f"{key}={value!r}" for key, value in vars(rule).items() if key != later or value)
+    return f"{type(rule).__qualname__}({', '.join(shown)})"
+
+
 @dataclass(frozen=True)
 class HRRN(Baseline):
     """The highest wait / prompt_tokens ** `exponent` first, times `long_weight` if predicted long."""
@@ -27,7 +33,8 @@ class LeastWork(Baseline):
     That is times `long_weight` if predicted long. Work is p × (prompt + p / 2), where p is the predicted
     response, or 1 without a numeric predictor. The prompt that is raised to `exponent` leaves out
     `cache_weight` of the tokens that were in the prefix cache when the request arrived. If the highest does
-    not fit the KV cache, those that do count `fit_weight` times as high.
+    not fit the KV cache, those that do count `fit_weight` times as high. One that would take a share s of
+    the free cache counts exp(`fill_weight` × s) times as high, which keeps small requests for small gaps.
     """
 
     work_exponent: float = 0.5
@@ -36,6 +43,7 @@ class LeastWork(Baseline):
     head_start: float = 0.5
     cache_weight: float = 0.0
     fit_weight: float = 1.0
+    fill_weight: float = 0.0
     _rule = rules.LEAST_WORK
 
     def __post_init__(self) -> None:
@@ -45,6 +53,10 @@ class LeastWork(Baseline):
         real_number("head_start", self.head_start, 0, 1e6)
         real_number("cache_weight", self.cache_weight, 0, 1)
         real_number("fit_weight", self.fit_weight, 1, 1e6)
+        real_number("fill_weight", self.fill_weight, 0, 100)
+
+    def __repr__(self) -> str:
+        return _repr_without_unused(self, "fill_weight")
 
 
 @dataclass(frozen=True)
@@ -68,9 +80,7 @@ class Deadline(Baseline):
         real_number("cache_weight", self.cache_weight, 0, 1)
 
     def __repr__(self) -> str:
-        """This names it in tables and unfinished sweeps, so a later setting shows only when it is used."""
-        later = f", cache_weight={self.cache_weight!r}" if self.cache_weight else ""
-        return f"{type(self).__qualname__}(share={self.share!r}, urgency={self.urgency!r}{later})"
+        return _repr_without_unused(self, "cache_weight")
 
 
 @dataclass(frozen=True)

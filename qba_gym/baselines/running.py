@@ -1,12 +1,13 @@
 """Running a baseline on the engine, and refusing what lacks something that it needs."""
 
 import warnings
+from collections.abc import Callable
 
 from qba_gym._checks import InputError
 from qba_gym.baselines.base import Baseline, setting_of
 from qba_gym.baselines.fleets import advice_of, fleet_for, pair_of
 from qba_gym.baselines.paper_rules import AA, PSF, QBA
-from qba_gym.baselines.priority import Priority, scores_of
+from qba_gym.baselines.priority import Priority, scorer_of, scores_of
 from qba_gym.baselines.ranked import Deadline, ShortestPredicted
 from qba_gym.baselines.routers import Router, Score
 from qba_gym.engine.fleet.simulator import FleetSimulator
@@ -24,7 +25,7 @@ def run_baseline(baseline: Baseline, scenario: Scenario, requests: Requests) -> 
     if isinstance(baseline, Router) or scenario.fleet.replicas > 1:
         return _run_fleet(baseline, scenario, requests)
     simulator = loaded(baseline, scenario, requests)
-    simulator.run(0, (lambda: _pick(baseline, simulator)) if isinstance(baseline, Priority) else None)
+    simulator.run(0, _picker(baseline, simulator) if isinstance(baseline, Priority) else None)
     return simulator
 
 
@@ -73,7 +74,10 @@ def check_lone(subject: str, scenario: Scenario) -> None:
 
 
 def check_requests(baseline: Baseline, scenario: Scenario, requests: Requests) -> None:
-    has_lengths = requests.predicted_tokens is not None or scenario.predictor.learned
+    check_lengths(baseline, requests.predicted_tokens is not None or scenario.predictor.learned)
+
+
+def check_lengths(baseline: Baseline, has_lengths: bool) -> None:
     if isinstance(baseline, ShortestPredicted) and not has_lengths:
         raise InputError(
             "ShortestPredicted needs predicted lengths: set predictor.learned, predictor.log_error or "
@@ -94,7 +98,12 @@ def warn_if_no_classes(subject: str, scenario: Scenario) -> None:
         )
 
 
-def _pick(priority: Priority, simulator: Simulator) -> int:
-    waiting = waiting_table(simulator, 0, with_truth=priority.oracle, in_turn=True)
-    ids = waiting["id"].copy()  # the engine trusts the pick, so `fn` must not be able to alter it
-    return ids[scores_of(priority, waiting, simulator.clock(0)).argmax()]
+def _picker(priority: Priority, simulator: Simulator) -> Callable[[], int]:
+    scorer = scorer_of(priority, lambda: simulator.status(0))
+
+    def pick() -> int:
+        waiting = waiting_table(simulator, 0, with_truth=priority.oracle, in_turn=True)
+        ids = waiting["id"].copy()  # the engine trusts the pick, so `fn` must not be able to alter it
+        return ids[scores_of(scorer, waiting, simulator.clock(0)).argmax()]
+
+    return pick

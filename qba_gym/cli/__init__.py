@@ -25,7 +25,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for _command in (
-    *(policies.evaluate, score.score, timeline.timeline, policies.tune, policies.train),
+    *(policies.evaluate, score.score, score.task, timeline.timeline, policies.tune, policies.train),
     *(experiments.sweep, experiments.paper, experiments.bench),
     *(traffic.trace, calibrate.estimate, calibrate.calibrate, capacity.capacity, capacity.recommend),
 ):

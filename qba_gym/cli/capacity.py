@@ -37,6 +37,7 @@ def capacity(
     from qba_gym.cli.policy_names import TypedPolicies
     from qba_gym.evaluation import simulation, tables
     from qba_gym.evaluation.capacity import searches, unpaced_source, with_slo
+    from qba_gym.evaluation.playing import is_oracle
     from qba_gym.scenario import resolve
 
     keywords, checked_seeds = _with_limits(keywords, slo), simulation.check_seeds(options.parse_seeds(seeds))
@@ -44,7 +45,7 @@ def capacity(
     typed = TypedPolicies(policies, keywords, [source], checked_seeds, varied=["workload.rate"])
     named = simulation.name_policies(typed.by_label)
     labelled = {
-        tables.marked(name, getattr(policy, "oracle", False)) + f" (run {run})" * (len(runs) > 1): policy
+        tables.marked(name, is_oracle(policy, source.scenario)) + f" (run {run})" * (len(runs) > 1): policy
         for name, runs in named.items()
         for run, policy in enumerate(runs)
     }

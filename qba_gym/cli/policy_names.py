@@ -10,13 +10,14 @@ from qba_gym._checks import InputError, assignments, unknown
 from qba_gym._files import as_path
 from qba_gym.agents import store
 from qba_gym.baselines import names
+from qba_gym.baselines.bars import BAR
 from qba_gym.baselines.base import Baseline
 from qba_gym.cli import scenario_note
+from qba_gym.evaluation.differences import warn_if_other
 from qba_gym.evaluation.playing import check_runnable
 from qba_gym.scenario import Predictor, Scenario, resolve
 from qba_gym.supply.source import Source
 from qba_gym.tasks.bars import bar
-from qba_gym.tasks.score_table import BAR
 
 _TUNED, _TASK = ":tuned", "{task}"
 
@@ -47,7 +48,7 @@ class TypedPolicies:
         for text, (label, policy) in typed.items():
             if not isinstance(policy, Baseline):
                 for trained in filter(None, map(store.trained_on, _runs_of(text))):
-                    scenario_note.warn_if_other(text, trained, scenarios, varied)
+                    warn_if_other(text, trained, scenarios, varied)
             elif is_bar(text):
                 label, policy = BAR, bar(_held_apart(resolve(**keywords)))
                 print(f"bar: {names.label_of(policy)}", file=sys.stderr)

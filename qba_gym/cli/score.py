@@ -22,8 +22,8 @@ def score(
     task: Annotated[
         list[str] | None,
         typer.Option(
-            help="A task, or a scenario of your own. Repeatable.  "
-            "[default: paper-hard, chat, code, long-context]"
+            help="A task, v2 for the second edition's six, or a scenario of your own. Repeatable.  "
+            "[default: v1, the first edition]"
         ),
     ] = None,
     seeds: Seeds = "42-141",
@@ -32,14 +32,14 @@ def score(
     overwrite: Overwrite = False,
 ) -> None:
     """Score policies on the benchmark's tasks, against the best tuned rule of each."""
+    from qba_gym.baselines.bars import BARS
     from qba_gym.cli.policy_names import is_bar, on_each_task
     from qba_gym.cli.scenario_note import say_scenario
     from qba_gym.evaluation.tables import check_table_path
     from qba_gym.scenario import resolve
     from qba_gym.tasks import score_table, scoring
-    from qba_gym.tasks.bars import BARS
 
-    tasks = task or list(BARS)
+    tasks = [*map(str, scoring.tasks_in(task or ["v1"]))]
     out = out and check_table_path(out, overwrite, score_table.SUFFIXES)
     for own in (name for name in tasks if name not in BARS):
         say_scenario([resolve(own)])
@@ -59,3 +59,31 @@ def score(
     if out:
         score_table.write(table, out)
         output.say_saved(out)
+
+
+def task(
+    name: Annotated[str, typer.Argument(help="A task, or a scenario of your own on a trace.")],
+    as_json: Json = False,
+) -> None:
+    """Show a task's windows: how fast each arrives, how hard that loads the server, and what the bar pays."""
+    from qba_gym.baselines.bars import frozen_bar
+    from qba_gym.baselines.names import label_of
+    from qba_gym.baselines.paper_rules import FCFS
+    from qba_gym.cli.scenario_note import say_scenario
+    from qba_gym.scenario import resolve
+    from qba_gym.supply.source import Source
+    from qba_gym.tasks.windows import HEADINGS, windows_of
+
+    source = Source(resolve(name))
+    say_scenario([source.scenario])
+    rule = frozen_bar(source.scenario) or FCFS()
+    table = windows_of(source, rule)
+    if as_json:
+        output.print_json(table)
+        return
+    rows = [
+        [row["part"], f"{row['first']:,}", *(output.number(row[column]) for column in list(HEADINGS)[2:])]
+        for row in table.to_dict("records")
+    ]
+    note = f"The load is the rate over the saturation. The cost is that of {label_of(rule)}."
+    output.print_table(list(HEADINGS.values()), rows, note, labels=2)

@@ -88,5 +88,10 @@ def started_request(sim: Sim, position: int) -> tuple[int, int]:
 
 
 @_of_each_server
+def change_response(sim: Sim, position: int, tokens: int) -> None:
+    """Give a started request another length, with several tokens still to come, if this server can."""
+
+
+@_of_each_server
 def copy_server(sims: Sim, row: int, copies: Sim, to: int) -> None:
     """Copy one row of the server's arrays, as far as they are in use."""

@@ -10,10 +10,10 @@ from qba_gym.engine import server
 from qba_gym.engine.advance import BATCHES_PER_CALL, OVER, PAUSED, UNFINISHED, advance
 from qba_gym.engine.cost import accrue
 from qba_gym.engine.state import NEVER, NO_REQUEST, PENDING, Sim, Stop, is_over, sim_in, sim_row
-from qba_gym.scheduling import candidates, scale_free, tiers, wide
+from qba_gym.scheduling import candidates, favourite, forecast, scale_free, tiers, wide
 from qba_gym.scheduling.observation import observe
 from qba_gym.scheduling.queue import switch_paper_rule
-from qba_gym.scheduling.state import NOBODY
+from qba_gym.scheduling.state import NOBODY, SETTING
 
 # What a call does: take the action, carry on with an UNFINISHED step, only observe, or run to where the first
 # step begins, which is charged for any cost until then.
@@ -33,6 +33,7 @@ class Picks(NamedTuple):
     candidates: Array  # handles, by env and slot
     are_wide: bool
     hold: bool  # whether a pick that does not fit stands until another request arrives
+    forecasts: bool
 
 
 class Envs(NamedTuple):
@@ -88,6 +89,13 @@ def observe_scale_free(envs: Envs, first_row: int, observations: Array, tier_col
         if tier_columns:
             tiers.observe(sim.queue, sim.replica.clock, observations[offset])
         _observe_scale_free(envs.actions, sim, row, observations[offset][tier_columns:])
+
+
+@kernel(numba.int64, array_type(SETTING))
+def best_slot(envs: Any, row: int, settings: Array) -> int:
+    """The candidate that a ranked rule likes best. The second setting is scratch."""
+    sim = sim_in(envs.sims, row)
+    return favourite.best_slot(sim.queue, server.status(sim), envs.actions.candidates[row], settings)
 
 
 @inlined
@@ -210,4 +218,13 @@ def _observe_candidates_scale_free(actions: Picks, sim: Sim, row: int, out: Arra
         if handle != NOBODY and len(sim.prefixes):
             entry = sim.queue.entries[handle]
             entry.cached_tokens = server.find_cached(sim, entry.id)[0]
-    scale_free.observe_candidates(sim.queue, server.status(sim), sim.replica.clock, offered, out)
+    status = server.status(sim)
+    if not actions.forecasts:
+        scale_free.observe_candidates(sim.queue, status, sim.replica.clock, offered, out)
+        return
+    forecast.begin(out)
+    for position in range(sim.replica.unfinished - status.evicted):
+        index, left = server.started_request(sim, position)
+        request = sim.requests[index]
+        forecast.add_running(sim.queue, request.handle, request.response - left, out)
+    forecast.observe(sim.queue, status, sim.replica.clock, offered, out)

@@ -1,16 +1,16 @@
 """A baseline as the actions of one particular env."""
 
 import copy
-import dataclasses
 from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
 
 from qba_gym._checks import InputError
-from qba_gym.baselines import AA, FCFS, HRRN, PSF, QBA, ShortestPrompt
+from qba_gym.baselines import AA, QBA, Deadline, LeastWork, Priority, ShortestPredicted
 from qba_gym.baselines.base import Baseline, setting_of
 from qba_gym.baselines.routers import Router
+from qba_gym.baselines.running import check_lengths, check_scenario
 from qba_gym.envs.episodes import Episodes
 from qba_gym.envs.fleet_episodes import FleetEpisodes, Shadow
 from qba_gym.envs.kinds import Serving
@@ -32,21 +32,24 @@ def bind(episodes: Episodes, baseline: Baseline, layers: list[Any]) -> "BoundBas
     if isinstance(baseline, Router):
         raise InputError(f"{name} is a router; bind it to QBARouting-v0, or pass it to qba_gym.simulate")
     kind = episodes.kind
-    # These prefer older requests or shorter prompts, so their pick is among the candidates.
-    if not isinstance(baseline, FCFS | PSF | AA | QBA | HRRN | ShortestPrompt):
+    if isinstance(baseline, Priority) or baseline.oracle:
         raise InputError(
             f"no env's actions can express {name}; pass it to qba_gym.simulate or qba_gym.evaluate instead"
         )
     if isinstance(kind, Serving):
-        if isinstance(baseline, HRRN | ShortestPrompt):
+        if setting_of(baseline).rule in rules.RANKED_RULES:
             raise InputError(
                 f"{kind.env_id} cannot express {name}; bind it to QBAAdmission-v0, or pass it to "
                 "qba_gym.simulate"
             )
         rule = rules.PAPER_RULE_NAMES[setting_of(baseline).rule]
-        indices = kind.controls.action_for({"rule": rule, **dataclasses.asdict(baseline)})
+        indices = kind.controls.action_for({"rule": rule, **vars(baseline)})
         return _BoundSetting(episodes, layers, indices[0] if len(indices) == 1 else indices)
     _refuse_changed_observations(name, episodes, layers)
+    if isinstance(baseline, LeastWork | Deadline | ShortestPredicted):
+        check_scenario(baseline, episodes.source.scenario)
+        check_lengths(baseline, episodes.source.has_lengths)
+        return _BoundFavourite(episodes, layers, baseline)
     return (_BoundAging if isinstance(baseline, AA | QBA) else _BoundRanking)(episodes, layers, baseline)
 
 
@@ -129,7 +132,7 @@ class _BoundRanking(BoundBaseline):
 
 
 class Follower(BoundBaseline):
-    """A rule that remembers more than the observation holds, and so asks the env itself."""
+    """A rule that knows more than the observation holds, and so asks the env itself."""
 
     def __init__(self, episodes: Episodes, layers: list[Any], baseline: Baseline) -> None:
         super().__init__(episodes, layers)
@@ -150,7 +153,9 @@ class Follower(BoundBaseline):
 
     def _actions(self, observations: np.ndarray) -> np.ndarray:
         episodes = self._episodes
-        if episodes is None or not np.array_equal(observations, episodes.observe_all()):
+        if episodes is None:
+            raise InputError(f"a copy of a bound {self._name} has no env; bind the rule again")
+        if not np.array_equal(observations, episodes.observe_all()):
             raise InputError(
                 f"{self._name} acts only on the latest observation of the env that it was bound to"
             )
@@ -169,6 +174,14 @@ class _BoundAging(Follower):
         if -1 in classes:
             raise InputError(f"an episode can follow {rules.MAX_ADVISERS} bound AA and QBA rules; ask fewer")
         return [candidates.PER_CLASS * each for each in classes]
+
+
+class _BoundFavourite(Follower):
+    """A rule that reads more of the candidates than the observation shows."""
+
+    def _slots(self, episodes: ServerEpisodes) -> list[int]:
+        settings = np.array([setting_of(self._baseline)] * 2, rules.SETTING)
+        return [episodes.best_slot(row, settings) for row in range(episodes.count)]
 
 
 class _BoundRouter(Follower):

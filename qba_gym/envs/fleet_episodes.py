@@ -1,5 +1,7 @@
 """Episodes on fleets, in which a step routes one request."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from qba_gym.baselines.fleets import advice_of, fleet_for, pair_of
@@ -14,7 +16,7 @@ from qba_gym.supply.source import Source
 from qba_gym.workloads.requests import Requests
 
 _KNOWS_ALL = rules.Routing(rules.CALLER, rules.SCRAPE_INTERVAL)
-_ARRIVALS_PER_REPLICA = 2  # in a fork
+_ARRIVALS_PER_REPLICA, _MOST_ARRIVALS = 2, 32  # in a fork
 _SCALE, _MOST_SAVED = 0.1, 2.0
 
 
@@ -86,23 +88,33 @@ class FleetEpisodes(Episodes):
 class Shadow:
     """A router's own copy of an env's fleets, which is sent the same requests but keeps its own knowledge."""
 
-    def __init__(self, router: Router, episodes: FleetEpisodes) -> None:
+    def __init__(self, router: Router, episodes: FleetEpisodes, forks: int = 2) -> None:
         self._router = router
-        self._fleets, self._forks = (episodes.fleets_under(router, count) for count in (episodes.count, 2))
+        self._fleets, self._forks = (
+            episodes.fleets_under(router, count) for count in (episodes.count, forks)
+        )
 
     def advice(self, leader: FleetSimulator, row: int) -> int:
         self._fleets.follow(leader, row)
         return advice_of(self._router, self._fleets, row)
+
+    def costs(
+        self, leader: FleetSimulator, row: int, replicas: Sequence[int] | np.ndarray, arrivals: int
+    ) -> np.ndarray:
+        """What is yet to be paid after each of these choices, if the router sends so many more requests."""
+        self._fleets.follow(leader, row)
+        for fork in range(len(replicas)):
+            self._forks.fork(self._fleets, row, fork, 1 + arrivals)
+        self._forks.send(0, replicas, plays_on=True)
+        return self._forks.progress["cost"][: len(replicas)].copy()
 
     def saving(self, leader: FleetSimulator, row: int, replica: int) -> float:
         """What this choice saves against the router's own, if the router then sends the next few requests."""
         advice, forks = self.advice(leader, row), self._forks
         if replica == advice or leader.is_over(row):
             return 0.0
-        for fork in range(2):
-            forks.fork(self._fleets, row, fork, 1 + _ARRIVALS_PER_REPLICA * leader.replicas)
-        forks.send(0, [advice, replica], plays_on=True)
-        advised, chosen = forks.progress["cost"].tolist()
+        arrivals = min(_ARRIVALS_PER_REPLICA * leader.replicas, _MOST_ARRIVALS)
+        advised, chosen = self.costs(leader, row, [advice, replica], arrivals).tolist()
         requests = forks.progress["length"].item(0) - leader.progress["finished"].item(row)
         usual = (advised + chosen) / (2 * requests)
         return (

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from qba_gym._checks import InputError, unknown, whole_number
+from qba_gym.baselines.bars import BAR
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import parse_baseline
 from qba_gym.baselines.priority import Priority
@@ -47,7 +48,8 @@ class Kind:
         self.env_id, self.options = env_id, dict(options)
         self.unused: dict[str, str] = {}
         """Options that were given and have no effect, each with the remedy."""
-        self.reference = _reference_from(self.option("reference", None), env_id)
+        given = self.option("reference", None)
+        self.reference = None if is_bar(given) else _reference_from(given, env_id)
 
     def on(self, replicas: int) -> Self:
         """The kind with the spaces that it has for so many."""
@@ -86,7 +88,8 @@ class Scheduling(Kind, abc.ABC):
         super().__init__(env_id, options)
         name = self.one_of("observation", *OBSERVATIONS)
         self.observation, self.is_scale_free = OBSERVATIONS[name], name != "bounded"
-        self.tier_columns = len(tiers.NAMES) * (name == "tiers")
+        self.tier_columns = len(tiers.NAMES) * (name in ("tiers", "forecast"))
+        self.forecasts = name == "forecast"
         self.bounds = self.observation.low, self.observation.high
 
     @abc.abstractmethod
@@ -112,6 +115,10 @@ class Serving(Scheduling):
                 self.unused[f"{name}_values"] = (
                     f"while {name} is fixed, so leave it out or add {name!r} to controls"
                 )
+        if self.forecasts:
+            raise InputError(
+                f"observation='forecast' describes candidates, so it needs {ADMISSION}; use 'scale_free'"
+            )
         self.starts_per_step = max(self._hold, 1)
         self.observation_names = self.observation.queue_names
         self.context_length = len(self.observation_names)
@@ -149,7 +156,9 @@ class Admission(Scheduling):
         self.feature_names = features
 
     def actions(self, count: int) -> steps.Picks:
-        return steps.Picks(np.full((count, candidates.COUNT), NOBODY, np.uint32), self._are_wide, self._hold)
+        return steps.Picks(
+            np.full((count, candidates.COUNT), NOBODY, np.uint32), self._are_wide, self._hold, self.forecasts
+        )
 
 
 class Routing(Kind):
@@ -171,6 +180,11 @@ class Routing(Kind):
 
 
 _KINDS: dict[str, type[Kind]] = {SERVING: Serving, ADMISSION: Admission, TUNE_K: TuneK, ROUTING: Routing}
+
+
+def is_bar(reference: Any) -> bool:
+    """Which only a scenario can make a rule of."""
+    return isinstance(reference, str) and reference == BAR
 
 
 def _reference_from(given: Any, env_id: str) -> Baseline | None:

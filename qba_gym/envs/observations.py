@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qba_gym.scheduling import candidates, observation, scale_free, tiers
+from qba_gym.scheduling import candidates, forecast, observation, scale_free, tiers
 
 
 class Observation(NamedTuple):
@@ -34,4 +34,8 @@ OBSERVATIONS = {
 }
 OBSERVATIONS["tiers"] = OBSERVATIONS["scale_free"]._replace(
     queue_names=(*tiers.NAMES, *scale_free.NAMES), context_names=(*tiers.NAMES, *scale_free.CONTEXT)
+)
+OBSERVATIONS["forecast"] = OBSERVATIONS["tiers"]._replace(
+    context_names=(*tiers.NAMES, *forecast.NAMES, *scale_free.CONTEXT),
+    feature_names=(*scale_free.FEATURES, *forecast.FEATURES),
 )

@@ -49,7 +49,7 @@ class ServerEpisodes(Episodes):
         self.is_plain = not (kind.is_scale_free or kind.reference)
 
     def __getstate__(self) -> dict[str, Any]:
-        kernels = ("step_one", "_step_all", "_scale_free")
+        kernels = ("step_one", "_step_all", "_scale_free", "_best_slot")
         return {name: value for name, value in vars(self).items() if name not in kernels}
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
@@ -67,6 +67,13 @@ class ServerEpisodes(Episodes):
     @functools.cached_property
     def _scale_free(self) -> Callable[..., None]:
         return steps.observe_scale_free.taking(numba.typeof(self.packed))
+
+    @functools.cached_property
+    def _best_slot(self) -> Callable[..., int]:
+        return steps.best_slot.taking(numba.typeof(self.packed))
+
+    def best_slot(self, row: int, settings: np.ndarray) -> int:
+        return self._best_slot(self.packed, row, settings)
 
     def begin(self, row: int, requests: Requests, observation: np.ndarray) -> None:
         if self.reference:

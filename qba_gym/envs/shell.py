@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from qba_gym.baselines.base import bound_in
+from qba_gym._checks import InputError
+from qba_gym.baselines.bars import BARS, frozen_bar
+from qba_gym.baselines.base import Baseline, bound_in
 from qba_gym.baselines.names import has_name, text_of
 from qba_gym.envs.binding import bind
 from qba_gym.envs.episodes import Episodes
 from qba_gym.envs.fleet_episodes import FleetEpisodes
-from qba_gym.envs.kinds import Routing, Scheduling, kind_of
+from qba_gym.envs.kinds import Routing, Scheduling, is_bar, kind_of
 from qba_gym.envs.server_episodes import ServerEpisodes
 from qba_gym.scenario import resolve
 from qba_gym.supply.source import Source
@@ -33,6 +35,8 @@ def open_episodes(
         scenario.setdefault("scenario", _DEFAULT_FLEET)
     given = scenario.get("scenario")
     source = given if isinstance(given, Source) else Source(resolve(**scenario))
+    if is_bar(keywords.get("reference")):
+        kind = kind_of(env_id, {**keywords, "reference": _bar_of(given, source)})
     if isinstance(kind, Routing):
         if source.scenario.fleet.replicas == 1 and not isinstance(given, Source):
             warnings.warn(
@@ -41,6 +45,16 @@ def open_episodes(
         return FleetEpisodes(kind.on(source.scenario.fleet.replicas), source, count, step_limit)
     assert isinstance(kind, Scheduling)
     return ServerEpisodes(kind, source, count, step_limit)
+
+
+def _bar_of(given: Any, source: Source) -> Baseline:
+    """A task's, even with other keywords over it."""
+    if bar := BARS.get(given if isinstance(given, str) else "") or frozen_bar(source.scenario):
+        return bar
+    raise InputError(
+        "only a task of the benchmark has a known bar; tune one for this scenario, with "
+        "reference=qba_gym.bar(...) and the same keywords"
+    )
 
 
 class Shell:

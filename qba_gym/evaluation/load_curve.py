@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from qba_gym.baselines.names import has_name
 from qba_gym.engine.metrics import tier_metric
 from qba_gym.engine.reach import OutsideFitWarning
 from qba_gym.engine.state import REJECTED, TIMED_OUT
@@ -22,7 +23,6 @@ from qba_gym.supply.saturation import saturation_as_routed
 from qba_gym.supply.source import Source
 
 LOWEST, HIGHEST = 2.0**-12, 2.0**4  # the rates that are searched, as multiples of the saturation rate
-_BUSY = 0.8  # of a fleet's saturation rate
 _FIT_REQUESTS, _FIT_SAMPLES = 4000, 2  # enough for a ratio of two capacities on the same workloads
 
 
@@ -90,14 +90,17 @@ class LoadCurve:
 
 
 def saturations_of(policy: Policy, source: Source, seeds: Sequence[int]) -> np.ndarray:
-    """What a fleet's replicas find in their caches, and so how much they can do, depends on the router."""
+    """A fleet's depends on its router, by how evenly that spreads the load and what the caches then hold."""
     engine, replicas = source.scenario.engine, source.scenario.fleet.replicas
-    if replicas == 1 or len(source.prefixes.names) <= 1:
+    if replicas == 1 or (len(source.prefixes.names) <= 1 and has_name(policy)):  # those even out the load
         return np.array([source.saturation(seed) for seed in seeds])
-    busy = source.at_rate(_BUSY * source.mean_saturation(seeds))
+    busy = source.at_rate(source.mean_saturation(seeds))
     routes = (simulator.requests(row)["replica"] for simulator, row in run_episodes(policy, busy, seeds))
-    return replicas * np.array(
-        [saturation_as_routed(engine, busy.draw(seed), own) for seed, own in zip(seeds, routes, strict=True)]
+    return np.array(
+        [
+            saturation_as_routed(engine, busy.draw(seed), own, replicas)
+            for seed, own in zip(seeds, routes, strict=True)
+        ]
     )
 
 

@@ -1,23 +1,24 @@
 """Checking, playing and measuring a policy's episodes. Sweep workers import this, so it loads no pandas."""
 
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
 
-from qba_gym.baselines import ShortestPredicted
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.fleets import pair_of
 from qba_gym.baselines.running import (
     AnySimulator,
+    check_lengths,
     check_lone,
-    check_requests,
     check_scenario,
     needs_classes,
     run_baseline,
     warn_if_no_classes,
 )
 from qba_gym.engine.fleet.simulator import check_size
+from qba_gym.evaluation.own_metrics import OwnMetrics, metrics_with
 from qba_gym.policies.acting import play_agent
 from qba_gym.policies.agent import Agent, Policy, routes
 from qba_gym.scenario import Scenario
@@ -35,12 +36,19 @@ def check_runnable(policies: Iterable[Policy], source: Source, seeds: Sequence[i
         check_size(source.scenario, source.episode_length)
     for baseline in baselines:
         check_scenario(baseline, source.scenario)
+        check_lengths(baseline, source.has_lengths)
     for name in dict.fromkeys(type(each).__name__ for each in baselines if needs_classes(each)):
         warn_if_no_classes(name, source.scenario)
-    needy = [baseline for baseline in baselines if isinstance(baseline, ShortestPredicted)]
-    # A predictor function always gives lengths, and one more call could change what it gives later.
-    if needy and source.scenario.predictor.function is None:
-        check_requests(needy[0], source.scenario, source.draw(seeds[0]))
+
+
+def is_oracle(policy: Policy, scenario: Scenario) -> bool:
+    """A router is one if the replicas behind it are."""
+    return getattr(_scheduler_under(policy, scenario), "oracle", False) or getattr(policy, "oracle", False)
+
+
+def warn_if_nothing_to_route(routers: Iterable[Policy], scenario: Scenario) -> None:
+    if scenario.fleet.replicas == 1 and sum(map(routes, routers)) > 1:
+        warnings.warn("with one replica, every router gives the same; set fleet.replicas", stacklevel=4)
 
 
 def _scheduler_under(policy: Policy, scenario: Scenario) -> Baseline | None:
@@ -52,11 +60,13 @@ def _scheduler_under(policy: Policy, scenario: Scenario) -> Baseline | None:
     return scheduler
 
 
-def measure(policy: Policy, source: Source, seeds: Sequence[int]) -> Iterator[Metrics]:
+def measure(policy: Policy, source: Source, seeds: Sequence[int], own: OwnMetrics = ()) -> Iterator[Metrics]:
     """The metrics for each seed."""
 
     def run(distinct: Sequence[int]) -> Iterator[Metrics]:
-        return (simulator.metrics(row) for simulator, row in run_episodes(policy, source, distinct))
+        return (
+            metrics_with(own, simulator, row) for simulator, row in run_episodes(policy, source, distinct)
+        )
 
     return _skipping_repeats(run, source, seeds)
 
@@ -68,24 +78,29 @@ def run_episodes(policy: Policy, source: Source, seeds: Sequence[int]) -> Iterat
     return ((run_baseline(policy, source.scenario, source.draw(seed)), 0) for seed in seeds)
 
 
-def measure_all(policies: Sequence[Policy], source: Source, seeds: Sequence[int]) -> list[list[Metrics]]:
+def measure_all(
+    policies: Sequence[Policy], source: Source, seeds: Sequence[int], own: OwnMetrics = ()
+) -> list[list[Metrics]]:
     """The metrics by policy and seed. Baselines share each workload, which is drawn once, when needed."""
     baselines = [policy for policy in policies if isinstance(policy, Baseline)]
 
     def run(distinct: Sequence[int]) -> Iterator[list[Metrics]]:
         for requests in map(source.draw, distinct):
-            yield [run_baseline(baseline, source.scenario, requests).metrics(0) for baseline in baselines]
+            yield [
+                metrics_with(own, run_baseline(baseline, source.scenario, requests), 0)
+                for baseline in baselines
+            ]
 
     by_baseline = zip(*_skipping_repeats(run, source, seeds if baselines else ()), strict=True)
     return [
-        list(next(by_baseline) if isinstance(policy, Baseline) else measure(policy, source, seeds))
+        list(next(by_baseline) if isinstance(policy, Baseline) else measure(policy, source, seeds, own))
         for policy in policies
     ]
 
 
-def mean_metrics(policy: Policy, source: Source, seeds: Sequence[int]) -> Metrics:
+def mean_metrics(policy: Policy, source: Source, seeds: Sequence[int], own: OwnMetrics = ()) -> Metrics:
     """Each metric's mean over the distinct episodes in which it is defined."""
-    episodes = list(measure(policy, source, source.one_per_episode(seeds)))
+    episodes = list(measure(policy, source, source.one_per_episode(seeds), own))
     names = dict.fromkeys(name for metrics in episodes for name in metrics)
     return {
         name: float(np.mean([metrics[name] for metrics in episodes if name in metrics])) for name in names

@@ -5,18 +5,22 @@ import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from qba_gym._checks import InputError
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.running import AnySimulator
 from qba_gym.engine.fleet.simulator import FleetSimulator
 from qba_gym.engine.metrics import METRICS, OPTIONAL_METRICS, SLO_METRICS, by_tier, split_tier_metric
-from qba_gym.engine.state import FINISHED, OUTCOMES, REJECTED
-from qba_gym.evaluation.playing import check_runnable, measure, run_episodes
+from qba_gym.engine.state import REJECTED
+from qba_gym.evaluation.own_metrics import OwnMetrics, named_metrics, requests_table
+from qba_gym.evaluation.playing import (
+    check_runnable,
+    is_oracle,
+    measure,
+    run_episodes,
+    warn_if_nothing_to_route,
+)
 from qba_gym.policies.agent import Policy, as_policy
-from qba_gym.scenario import limits_of, resolve
-from qba_gym.scenario.combined import has_tiers
+from qba_gym.scenario import resolve
 from qba_gym.supply.source import Source
 from qba_gym.workloads.requests import REPORTING_SEEDS, check_seed
 
@@ -34,9 +38,10 @@ class Run:
         self.metrics: dict[str, float] = simulator.metrics(row)
         self._history = simulator.history(row)
         self._name = _name_of(policy)
-        self._is_oracle = getattr(policy, "oracle", False)
+        self._is_oracle = is_oracle(policy, simulator.scenario)
         self._scenario = simulator.scenario
-        self._is_routed = isinstance(simulator, FleetSimulator)
+        is_routed = isinstance(simulator, FleetSimulator)
+        self._table = functools.partial(requests_table, self._history.requests, self._scenario, is_routed)
 
     def __repr__(self) -> str:
         return f"Run(requests={len(self._history.requests)}, cost={self.metrics['cost']:.4g})"
@@ -44,32 +49,7 @@ class Run:
     @functools.cached_property
     def requests(self) -> "pd.DataFrame":
         """A row for each request, with times in seconds."""
-        import pandas as pd
-
-        records = self._history.requests
-        columns = {
-            "arrival": records["arrival"],
-            "prompt_tokens": records["prompt"].astype(np.int64),
-            "response_tokens": records["response"].astype(np.int64),
-            "true_long": records["true_class"].astype(bool),
-            "predicted_long": records["predicted_class"].astype(bool),
-            **{name: records[name] for name in ("start", "first_token", "finish")},
-        }
-        if not np.isnan(records["predicted_tokens"]).all():
-            columns["predicted_tokens"] = records["predicted_tokens"]
-        engine, workload = self._scenario.engine, self._scenario.workload
-        if has_tiers(self._scenario) or records["priority"].any():
-            columns["priority"] = records["priority"].astype(np.int64)
-        if engine.kv_overflow == "preempt":
-            evicted = records["delay"] - (records["start"] - records["arrival"])
-            columns["time_evicted"] = np.where(records["outcome"] == FINISHED, evicted, np.nan)
-        if engine.prefix_caching:
-            columns["cached_tokens"] = records["cached_tokens"].astype(np.int64)
-        if limits_of(engine).longest_request or workload.timeout or workload.concurrency:
-            columns["outcome"] = pd.Series(records["outcome"]).map(OUTCOMES)
-        if self._is_routed:
-            columns["replica"] = records["replica"].astype(np.int64)
-        return pd.DataFrame(columns)
+        return self._table()
 
     @functools.cached_property
     def by_tier(self) -> "pd.DataFrame":
@@ -137,14 +117,18 @@ def run_once(policy: Policy, source: Source, seed: int) -> Run:
     return Run(simulator, row, policy)
 
 
-def evaluate(policies: Any, seeds: Iterable[int] = REPORTING_SEEDS, **scenario: Any) -> "pd.DataFrame":
+def evaluate(
+    policies: Any, seeds: Iterable[int] = REPORTING_SEEDS, *, metrics: Any = None, **scenario: Any
+) -> "pd.DataFrame":
     """Run each policy on the same workloads. Returns a row for each policy and seed.
 
     `policies` maps names to baselines or agents; a list of agents under one name is several training runs of
     one recipe. Beside `policy`, `seed` and the metrics, the table has `run` if there are such lists,
-    `window` on a trace, and `oracle` if any policy is one.
+    `window` on a trace, and `oracle` if any policy is one. `metrics` adds columns of your own: a dict from
+    their names to functions that make a number of an episode's `requests` table, after any warm-up.
     """
-    return tabulate(name_policies(policies), check_seeds(seeds), Source(resolve(**scenario)))
+    own = named_metrics(metrics)
+    return tabulate(name_policies(policies), check_seeds(seeds), Source(resolve(**scenario)), own=own)
 
 
 def tabulate(
@@ -152,16 +136,18 @@ def tabulate(
     seeds: Sequence[int],
     source: Source,
     on_episode: Callable[[], None] = lambda: None,
+    own: OwnMetrics = (),
 ) -> "pd.DataFrame":
     check_runnable(itertools.chain(*policies.values()), source, seeds)
     source.warn_of_repeats(seeds)
+    warn_if_nothing_to_route(itertools.chain(*policies.values()), source.scenario)
     rows = []
     for name, runs in policies.items():
         for run, policy in enumerate(runs):
-            for seed, metrics in zip(seeds, measure(policy, source, seeds), strict=True):
+            for seed, metrics in zip(seeds, measure(policy, source, seeds, own), strict=True):
                 rows.append({**identify(name, run, policy, seed, source), **metrics})
                 on_episode()
-    return as_table(rows)
+    return as_table(rows, own=own)
 
 
 def identify(name: str, run: int, policy: Policy, seed: int, source: Source) -> dict[str, Any]:
@@ -170,13 +156,15 @@ def identify(name: str, run: int, policy: Policy, seed: int, source: Source) -> 
     return {
         "policy": name,
         "run": run,
-        "oracle": getattr(policy, "oracle", False),
+        "oracle": is_oracle(policy, source.scenario),
         "seed": seed,
         "window": window,
     }
 
 
-def as_table(rows: list[dict[str, Any]], settings: Sequence[str] = ()) -> "pd.DataFrame":
+def as_table(
+    rows: list[dict[str, Any]], settings: Sequence[str] = (), own: OwnMetrics = ()
+) -> "pd.DataFrame":
     import pandas as pd
 
     present = {name for name in OPTIONAL_METRICS if any(name in row for row in rows)}
@@ -184,7 +172,7 @@ def as_table(rows: list[dict[str, Any]], settings: Sequence[str] = ()) -> "pd.Da
     metrics = [*METRICS, *(name for name in OPTIONAL_METRICS if name in present)]
     keys = dict.fromkeys(itertools.chain.from_iterable(rows))
     tiers = {name: found[0] for name in keys if (found := split_tier_metric(name))}
-    metrics += sorted(tiers, key=tiers.__getitem__)
+    metrics += [*sorted(tiers, key=tiers.__getitem__), *dict(own)]
     table = pd.DataFrame(rows, columns=["policy", "run", "oracle", *settings, "seed", "window", *metrics])
     unused = {
         "run": not table["run"].any(),

@@ -9,6 +9,7 @@ import numpy as np
 
 from qba_gym._checks import InputError
 from qba_gym.baselines.running import AnySimulator
+from qba_gym.engine.fleet.simulator import most_servers
 from qba_gym.envs.binding import Follower
 from qba_gym.envs.episodes import Start
 from qba_gym.envs.kinds import ROUTING, kind_of
@@ -20,8 +21,9 @@ _BATCH_EPISODES, _BATCH_REQUESTS = 128, 2_000_000
 
 
 def play_agent(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterator[tuple[AnySimulator, int]]:
-    batched, room = acts_on_batches(agent), source.episode_length * source.scenario.fleet.replicas
-    together = max(1, min(_BATCH_EPISODES, _BATCH_REQUESTS // room)) if batched else 1
+    batched, length = acts_on_batches(agent), source.episode_length
+    servers = min(_BATCH_REQUESTS // length, most_servers(source.scenario, length))
+    together = max(1, min(_BATCH_EPISODES, servers // source.scenario.fleet.replicas)) if batched else 1
     for first in range(0, len(seeds), together):
         group = seeds[first : first + together]
         if batched and not agent.wrappers:

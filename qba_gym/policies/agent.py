@@ -14,7 +14,7 @@ from qba_gym.envs.binding import BoundBaseline
 from qba_gym.envs.kinds import ROUTING, SERVING, check_env_id
 from qba_gym.policies import sb3_models
 from qba_gym.policies.normalizer import as_normalizer
-from qba_gym.scenario import KEYWORDS
+from qba_gym.scenario import KEYWORDS, Scenario
 
 Caller = Callable[[Any, Mapping[str, Any]], tuple[Any, Any]]
 
@@ -33,6 +33,7 @@ class Agent:
 
     normalizer: Callable[[Any], Any] | None = None
     batched = False
+    _trained_on: Scenario | None = None
 
     def __init__(
         self,
@@ -94,6 +95,16 @@ class Agent:
 
 
 Policy = Baseline | Agent
+
+
+def note_training(agent: Agent, scenario: Scenario | None) -> Agent:
+    agent._trained_on = scenario
+    return agent
+
+
+def training_of(policy: Policy) -> Scenario | None:
+    """The scenario of a saved agent that recorded one."""
+    return policy._trained_on if isinstance(policy, Agent) else None
 
 
 def routes(policy: Policy) -> bool:

@@ -58,7 +58,7 @@ class Recommendation:
 
     @property
     def router(self) -> str | None:
-        return self._sizing.router if self._sizing and self.replicas else None
+        return self._sizing.router if self._sizing and (self.replicas or 0) > 1 else None
 
     @property
     def commands(self) -> tuple[str, ...]:
@@ -96,9 +96,7 @@ class Recommendation:
             parts += [f"To try {rival.policy} all the same:", f"vllm serve MODEL {rival.flags}"]
         if rival.policy != "fcfs" and not self._learns:
             parts.append(_paragraph(_WITH_HINTS if self.needs_hints else _WITHOUT_HINTS))
-        if self._sizing:
-            parts.append(_paragraph(_on_replicas(self._sizing)))
-            parts += self.commands if self.replicas != 1 or best.flags not in self.commands[0] else ()
+        parts += _on_replicas(self._sizing, best) if self._sizing else []
         return "\n\n".join(parts)
 
     def _verdict(self) -> str:
@@ -167,22 +165,34 @@ def _against_traffic(rate: float, load: Load) -> str:
     return f"{words} The trace's busiest such stretch has {figure(load.peak)} a second, so {verdict}."
 
 
-def _on_replicas(sizing: Sizing) -> str:
+def _on_replicas(sizing: Sizing, best: Option) -> list[str]:
     def count(replicas: int | None) -> str:
         return f"{replicas} replica{'s' * (replicas > 1)}" if replicas else f"over {sizing.most} replicas"
 
-    words = f"At their own pace, {sizing.requests:,} requests of the trace need {count(sizing.current)}"
-    words += f" as things are, with {sizing.current_rules}."
-    behind = f" behind the router {sizing.router}" * (sizing.replicas != 1)
-    words += (
-        f" With {sizing.setup.name} and {_limits(sizing.setup)}{behind}, they need {count(sizing.replicas)}"
-    )
+    words = [
+        f"For {best.capacity.target:.0%} of its {sizing.requests:,} requests to meet the SLO at their own "
+        f"pace, the trace needs {count(sizing.current)} as things are, with {sizing.current_rules}."
+    ]
+    if sizing.replicas is None or sizing.replicas > (sizing.current or math.inf):
+        return [_paragraph(*words, "Nothing that was tried needs fewer.")]
+    gains, setup = sizing.replicas != sizing.current, sizing.setup
+    behind = f" behind the router {sizing.router}" * (sizing.replicas > 1)
+    better = f"With {setup.name} and {_limits(setup)}{behind}, it needs {count(sizing.replicas)}."
+    words.append(better if gains else "Nothing that was tried needs fewer.")
     if sizing.spread and sizing.spread[0] < sizing.spread[1]:
         high = sizing.spread[1] if sizing.spread[1] <= sizing.most else f"over {sizing.most}"
-        words += f", or {sizing.spread[0]} to {high} under the other timings that the server's fit allows"
-    words += "."
-    starts = {1: " This starts them all:", 2: " The first command starts each, and the second the router:"}
-    return words + (starts[len(sizing.commands)] if sizing.replicas not in (None, 1) else "")
+        words.append(f"Other timings that the server's fit allows give {sizing.spread[0]} to {high}.")
+    words.append(f"In the busiest stretch alone, {sizing.at_peak:.0%} then meet it.")
+    if gains and setup.name != best.policy:
+        words.append("That order's gain on one server was not sure, so try it on one replica first.")
+    if sizing.replicas == 1 and best.flags in sizing.commands[0]:
+        return [_paragraph(*words)]
+    words.append(
+        "The first command starts each replica, and the second the router." * (len(sizing.commands) > 1)
+    )
+    is_tried = sizing.replicas == 1 or sizing.commands[-1].startswith("vllm-router")
+    words.append("These flags follow that router's source, and have not been run." * (not is_tried))
+    return [_paragraph(*words), *sizing.commands]
 
 
 def _who_pays(found: Capacity) -> str:

@@ -166,7 +166,7 @@ def _report(setups: Sequence[Setup], given: Scenario, part: Part, target: float)
             part.scenario.predictor.enabled and not part.scenario.predictor.learned,
             load,
         ),
-        _sizing=size_fleet(at_own_pace(given, part), sure, target) if can_size else None,
+        _sizing=size_fleet(at_own_pace(given, part), sure, target, load.window) if can_size else None,
         _learns=part.scenario.predictor.learned,
         to_measure=options[top] if needs_measuring else None,
     )

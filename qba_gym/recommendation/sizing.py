@@ -10,12 +10,12 @@ from typing import NamedTuple
 from qba_gym.baselines.fleets import pair_of
 from qba_gym.baselines.names import has_name, text_of
 from qba_gym.baselines.routers import Router
-from qba_gym.engine.vllm_server.state import MAX_TOTAL_BLOCKS
+from qba_gym.engine.fleet.simulator import most_servers
 from qba_gym.evaluation.capacity import LASTING
 from qba_gym.evaluation.load_curve import attainments_of, saturations_of
 from qba_gym.recommendation.deploying import REAL_ROUTERS, commands_for, is_real
 from qba_gym.recommendation.setups import Setup
-from qba_gym.recommendation.traffic import SEARCHED_SHARE
+from qba_gym.recommendation.traffic import SEARCHED_SHARE, busiest
 from qba_gym.scenario import Scenario, resolve
 from qba_gym.scenario.fit import alternatives_of
 from qba_gym.scenario.sections import MAX_REPLICAS
@@ -36,6 +36,7 @@ class Sizing(NamedTuple):
     router: str
     setup: Setup
     spread: tuple[int, int] | None  # of the count, over the timings that the engine's fit allows
+    at_peak: float  # the attainment in the busiest window
     commands: tuple[str, ...]
 
 
@@ -43,9 +44,8 @@ class _Fleets:
     """Of any size and with any router, on one episode."""
 
     def __init__(self, scenario: Scenario) -> None:
-        self.source, engine = Source(scenario), scenario.engine
-        blocks = engine.kv_capacity // (engine.block_size or 1) if engine.prefix_caching else 1
-        self.most = min(MAX_REPLICAS, MAX_TOTAL_BLOCKS // blocks)
+        self.source = Source(scenario)
+        self.most = min(MAX_REPLICAS, most_servers(scenario, self.source.episode_length))
         self.attainment = functools.cache(self._attainment)
 
     def _attainment(self, router: Router, replicas: int) -> float:
@@ -66,7 +66,7 @@ class _Fleets:
         return _fewest(will_do, self.most, guess or 1)
 
 
-def size_fleet(paced: Scenario, setups: Sequence[Setup], target: float) -> Sizing:
+def size_fleet(paced: Scenario, setups: Sequence[Setup], target: float, window: int) -> Sizing:
     """`paced` is one episode of the trace on a lone server as it is. The first setup is the best for one."""
     own = pair_of(None, paced)[0]
     routers = list(dict.fromkeys([*([own] if is_real(own) else []), *REAL_ROUTERS]))
@@ -85,6 +85,7 @@ def size_fleet(paced: Scenario, setups: Sequence[Setup], target: float) -> Sizin
             if fewer and fewer < (replicas or math.inf):
                 (setup, router), replicas = rival, fewer
         engine = scenarios[setup].engine
+        at_peak = _Fleets(busiest(scenarios[setup], window)).attainment(router, replicas or 1)
         others = [
             _Fleets(resolve(scenarios[setup], engine=timing)).fewest(router, target, replicas)
             or fleets.most + 1
@@ -99,6 +100,7 @@ def size_fleet(paced: Scenario, setups: Sequence[Setup], target: float) -> Sizin
         router=text_of(router),
         setup=setup,
         spread=(min(*others, replicas), max(*others, replicas)) if others and replicas else None,
+        at_peak=at_peak,
         commands=commands_for(router, replicas, setup.flags(paced), engine) if replicas else (),
     )
 

@@ -49,18 +49,20 @@ def load_of(part: Part) -> Load:
 def at_own_pace(given: Scenario, part: Part) -> Scenario:
     """The part's scenario, with the given trace as one episode, or its busiest stretch if it is very long."""
     whole = {"rate": None, "requests": None, "parts": None, "split": given.workload.split}
-    scenario = resolve(part.scenario, workload=whole)
+    return busiest(resolve(part.scenario, workload=whole), _LONGEST_SIZED)
+
+
+def busiest(scenario: Scenario, requests: int) -> Scenario:
+    """With its split narrowed to the shortest stretch of so many requests."""
     with warnings.catch_warnings(action="ignore"):
         windows = Source(resolve(scenario, workload={"requests": 1, "warmup": 0})).windows
     assert windows is not None
     arrival = windows.trace.columns["arrival"]
     first, end = (round(share * len(arrival)) for share in scenario.workload.split)
-    if end - first <= _LONGEST_SIZED:
+    if end - first <= requests:
         return scenario
-    first += int((arrival[first + _LONGEST_SIZED : end] - arrival[first : end - _LONGEST_SIZED]).argmin())
-    return resolve(
-        scenario, workload={"split": (first / len(arrival), (first + _LONGEST_SIZED) / len(arrival))}
-    )
+    first += int((arrival[first + requests : end] - arrival[first : end - requests]).argmin())
+    return resolve(scenario, workload={"split": (first / len(arrival), (first + requests) / len(arrival))})
 
 
 def parts_of(given: Scenario) -> tuple[Part, Part]:

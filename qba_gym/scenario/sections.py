@@ -43,6 +43,8 @@ class Workload(Settings):
 
     rate: OrNone[Annotated[Range, _number_or_range(Annotated[Positive, Field(ge=1e-6)])]] = None
     load: OrNone[Annotated[Range, _number_or_range(Annotated[Real, Field(ge=1e-4, le=1e4)])]] = None
+    load_at: OrNone[dict[Literal["token_budget", "max_running", "watermark"], int | float]] = None
+    load_every: OrNone[Annotated[Count, Field(ge=50)]] = None
     requests: OrNone[Annotated[Count, Field(le=MAX_REQUESTS)]] = None
     warmup: Annotated[Whole, Field(ge=0)] = 0
     max_tokens: OrNone[Count] = 4096

@@ -6,10 +6,13 @@ import numba
 import numpy as np
 
 from qba_gym._compile import Array, array_type, kernel
-from qba_gym.scheduling import candidates, observation, queue, scale_free, tiers, wide
+from qba_gym.scheduling import candidates, forecast, observation, queue, scale_free, tiers, wide
 from qba_gym.scheduling.online import STATUS_TYPE, OnlineQueue
 from qba_gym.scheduling.state import NOBODY, SETTING, Queue, queue_in
 from qba_gym.scheduling.status import Status
+
+# Gives the handle of each running request, with the tokens that it has generated.
+Running = Callable[[], list[tuple[int, int]]]
 
 
 class Blank:
@@ -47,8 +50,17 @@ class RuleSetter:
 class Picker:
     """For an agent that picks requests, in a queue whose rule is SHORTEST_PROMPT."""
 
-    def __init__(self, online: OnlineQueue, are_wide: bool, is_scale_free: bool, blank: Blank) -> None:
-        self._online, self._are_wide, self._blank = online, are_wide, blank
+    def __init__(
+        self,
+        online: OnlineQueue,
+        are_wide: bool,
+        is_scale_free: bool,
+        blank: Blank,
+        running: Running | None = None,
+    ) -> None:
+        """With `running`, the observation has a forecast."""
+        self._online, self._are_wide, self._blank, self._running = online, are_wide, blank, running
+        self._forecast = running and _observe_forecast.taking(online.arrays_type)
         self._offered = np.full(candidates.COUNT, NOBODY, np.uint32)
         observe = _observe_offer_scale_free if is_scale_free else _observe_offer
         self._offer, self._observe, self._chosen, self._may_stand = (
@@ -62,7 +74,11 @@ class Picker:
         if cached_tokens:
             handles = self._offered[self._offered != NOBODY]
             online.entries["cached_tokens"][handles] = [cached_tokens(each) for each in handles.tolist()]
-        self._observe(online.arrays, status, now, self._offered, rest)
+        if self._running and self._forecast:
+            running = np.array(self._running(), np.int64).reshape(-1, 2)
+            self._forecast(online.arrays, status, now, self._offered, running, rest)
+        else:
+            self._observe(online.arrays, status, now, self._offered, rest)
         return out
 
     def chosen(self, slot: int) -> int:
@@ -108,6 +124,16 @@ def _observe_offer(queues: Queue, status: Status, now: float, offered: Array, ou
 @kernel(STATUS_TYPE, numba.float64, array_type("u4"), array_type("f4"))
 def _observe_offer_scale_free(queues: Queue, status: Status, now: float, offered: Array, out: Array) -> None:
     scale_free.observe_candidates(queue_in(queues, 0), status, now, offered, out)
+
+
+@kernel(STATUS_TYPE, numba.float64, array_type("u4"), array_type("i8", 2), array_type("f4"))
+def _observe_forecast(
+    queues: Queue, status: Status, now: float, offered: Array, running: Array, out: Array
+) -> None:
+    own = queue_in(queues, 0)
+    for position in range(len(running)):
+        forecast.add_running(own, running[position, 0], running[position, 1], out)
+    forecast.observe(own, status, now, offered, out)
 
 
 @kernel(array_type("u4"), numba.int64)

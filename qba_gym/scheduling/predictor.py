@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 
-from qba_gym._compile import Array, inlined, rarely_called, scrambled
-from qba_gym.scheduling.state import WEIGHTS, Queue
+from qba_gym._compile import Array, Record, inlined, rarely_called, scrambled
+from qba_gym.scheduling.state import SPREADS, WEIGHTS, Queue
 
 # A prompt's *cues* are 64 bits, in four fields that are 0 where nothing is known: hashes of its first turn
 # and of its first few tokens, and the sizes of its last turn and of the one before.
@@ -25,6 +25,7 @@ _FEATURES = np.array(
     [("cues", "u8"), ("buckets", "f8"), ("variance", "f8")],
 )
 _FIRST_GUESS, _NOISE, _LONGEST = 5.0, 0.3, math.log(1e6)  # of a log length; the noise is a variance
+USUAL_ERROR = 0.37
 _DRIFT = 3e-4  # of its first variance, which a weight regains at each update so that it can follow a change
 _MOST_USES = 16  # a weight gives up its place after as many other features have asked for it
 
@@ -49,6 +50,8 @@ def learn(queue: Queue, prompt: int, cues: np.uint64, tokens: int, is_whole: boo
     octave = math.log2(prompt)
     mean, variance = _belief(queue.extras[0].weights, octave, cues)
     error, information = math.log(tokens) - mean, 1.0
+    if is_whole:
+        _note_error(_spread_at(queue, prompt), error)
     if not is_whole:  # the mean of the belief's tail stands in for the length
         z = error / math.sqrt(variance)
         hazard = z if z > 20 else math.sqrt(2 / math.pi) * math.exp(-z * z / 2) / math.erfc(z / math.sqrt(2))
@@ -67,6 +70,28 @@ def learn(queue: Queue, prompt: int, cues: np.uint64, tokens: int, is_whole: boo
         weight.mean += gain * error
         weight.variance += _DRIFT * first_variance - information * gain * weight.variance
         weight.uses += weight.uses < _MOST_USES
+
+
+@inlined
+def typical_error(queue: Queue, prompt: int) -> float:
+    """In the log of a prediction for a prompt of about this length."""
+    spread = _spread_at(queue, prompt)
+    return spread.deviation if spread.count else USUAL_ERROR
+
+
+@inlined
+def _spread_at(queue: Queue, prompt: int) -> Record:
+    return queue.extras[0].spreads[int(8 * math.log2(prompt)) % SPREADS]
+
+
+@inlined
+def _note_error(spread: Record, error: float) -> None:
+    """It follows the median error, which a few responses of another kind do not move far."""
+    deviation = spread.deviation if spread.count else USUAL_ERROR
+    spread.count += spread.count < 30
+    spread.deviation = deviation * math.exp(
+        (1.0 if abs(error) > deviation else -1.0) / (1 + spread.count / 3)
+    )
 
 
 @rarely_called

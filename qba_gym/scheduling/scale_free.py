@@ -36,14 +36,13 @@ WAIT_SPREAD, LENGTH_SPREAD = 2.5, 1.0
 _WAIT_FLOOR, WAIT_CENTRE = 0.01, 1.5
 _BACKLOG_REQUESTS = 64  # the youngest of each class, so that a long queue takes no longer
 _CLASS_COLUMNS, _BATCH_COLUMN, _FIRST_SLOT_COLUMN = len(_PER_CLASS), len(NAMES), len(CONTEXT)
-_FEATURE_COUNT = len(FEATURES)
 
 
 @inlined
 def observe(queue: Queue, status: Status, now: float, out: Array) -> None:
     """Write the values of NAMES, in its order."""
     state, entries = queue.state, queue.entries
-    gap, threshold = _mean_gap(state, now), aging_threshold(queue, now)
+    gap, threshold = mean_gap(state, now), aging_threshold(queue, now)
     short_wait = _observe_class(queue, SHORT, now, gap, out)
     long_wait = _observe_class(queue, LONG, now, gap, out[_CLASS_COLUMNS:])
     next_long = entries[entries[state.oldest[LONG]].younger]
@@ -62,12 +61,12 @@ def observe(queue: Queue, status: Status, now: float, out: Array) -> None:
     out[25] = np.log1p(status.evicted) * 2
     out[26] = np.log((recent_gaps + 1) * gap / (now - state.recent_since + gap)) * 4
     out[27] = (state.arrived_long / max(state.arrived, 1) - 0.2) * 5
-    _clip(out[:_BATCH_COLUMN])
+    clip(out[:_BATCH_COLUMN])
 
 
 @inlined
 def observe_candidates(queue: Queue, status: Status, now: float, candidates: Array, out: Array) -> None:
-    state, gap = queue.state, _mean_gap(queue.state, now)
+    state, gap = queue.state, mean_gap(queue.state, now)
     observe(queue, status, now, out)
     status = as_if_none_ends(status)
     budget_used = (status.decode_tokens + status.prefill_tokens) / status.token_budget
@@ -75,9 +74,10 @@ def observe_candidates(queue: Queue, status: Status, now: float, candidates: Arr
     out[_BATCH_COLUMN + 1] = (0.7 - status.kv_planned / status.kv_safe) * 4
     out[_BATCH_COLUMN + 2] = 1 if state.waiting[LONG] and oldest_waiting(queue) == state.oldest[LONG] else -1
     out[_BATCH_COLUMN + 3] = _backlog(queue, status, now)
+    width = (len(out) - _FIRST_SLOT_COLUMN) // COUNT  # which leaves room for any forecast's features
     for slot in range(COUNT):
-        entry, first = queue.entries[candidates[slot]], _FIRST_SLOT_COLUMN + slot * _FEATURE_COUNT
-        for column in range(first, first + _FEATURE_COUNT):
+        entry, first = queue.entries[candidates[slot]], _FIRST_SLOT_COLUMN + slot * width
+        for column in range(first, first + width):
             out[column] = 0.0
         if candidates[slot] != NOBODY:
             wait = now - entry.arrival
@@ -88,7 +88,7 @@ def observe_candidates(queue: Queue, status: Status, now: float, candidates: Arr
             out[first + 5] = 1.0 if would_fit(status, entry.prompt, status.first_tokens) else -1.0
             out[first + 6] = _lateness(state, entry, wait)
             out[first + 7] = 3 * entry.cached_tokens / entry.prompt
-    _clip(out)
+    clip(out)
 
 
 @inlined
@@ -109,7 +109,7 @@ def _observe_class(queue: Queue, kind: int, now: float, gap: float, out: Array) 
 
 
 @inlined
-def _mean_gap(state: Record, now: float) -> float:
+def mean_gap(state: Record, now: float) -> float:
     return max(now - state.slow_since, 1e-6) / max(min(SLOW_ARRIVALS, state.arrived - 1), 1)
 
 
@@ -154,7 +154,7 @@ def _backlog(queue: Queue, status: Status, now: float) -> float:
 
 
 @inlined
-def _clip(values: Array) -> None:
+def clip(values: Array) -> None:
     for column in range(len(values)):
         values[column] = min(max(values[column], -LIMIT), LIMIT)
 

@@ -22,7 +22,7 @@ DEFAULT_K, DEFAULT_GAMMA = 5, 0.8
 WAITING, PREFILLING, DECODING = range(3)
 
 RECENT_ARRIVALS, SLOW_ARRIVALS = 32, 512
-RANKED_AMONG, WEIGHTS, MAX_TIERS = 1000, 4096, 16
+RANKED_AMONG, WEIGHTS, SPREADS, MAX_TIERS = 1000, 4096, 256, 16
 
 # Aging goes by the waits of all the requests that have started, by those of the last few, or by the time
 # since arrival of everything queued.
@@ -48,6 +48,11 @@ class Setting(NamedTuple):
     cache_weight: float = 0.0
     fit_weight: float = 1.0
     urgency: float = 1.0
+    fill_weight: float = 0.0
+
+
+def reads_fit(setting: Record) -> bool:
+    return setting.fit_weight != 1 or setting.fill_weight != 0
 
 
 class Terms(NamedTuple):
@@ -132,8 +137,14 @@ ENTRY = record(
 
 MATCH = record(expiry="f8", winner="u4")
 WEIGHT = record(key="u4", mean="f4", variance="f4", uses="i4")
+SPREAD = record(count="f4", deviation="f4")  # of the predictions for prompts of about one length
 # What only some queues need. It is one record, since each array makes every call from Python slower.
-EXTRAS = record(recent_sizes=("f4", RANKED_AMONG), weights=(WEIGHT, WEIGHTS), tiers=(TIER, MAX_TIERS))
+EXTRAS = record(
+    recent_sizes=("f4", RANKED_AMONG),
+    weights=(WEIGHT, WEIGHTS),
+    spreads=(SPREAD, SPREADS),
+    tiers=(TIER, MAX_TIERS),
+)
 
 
 class Queue(NamedTuple):

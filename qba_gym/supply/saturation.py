@@ -12,6 +12,7 @@ from qba_gym.workloads.requests import Requests, end_to_end, rows_of
 # A server that begins empty settles down once this many times as many requests have started as it can hold.
 _SETTLING, _MEASURED = 3, 4
 _LONGEST = 20_000  # requests, of which a longer episode gives its first
+_HABIT, _CHANCE = 1.3, 8.0  # times the mean replica's work, and its standard errors
 
 
 def saturation_of(engine: Engine, requests: Requests) -> float:
@@ -38,7 +39,13 @@ def saturation_of(engine: Engine, requests: Requests) -> float:
     return measured / max(float(seconds), 1e-9)
 
 
-def saturation_as_routed(engine: Engine, requests: Requests, replicas: np.ndarray) -> float:
-    """For each replica, if all were kept busy with requests like those that they were sent."""
-    parts = (rows_of(requests, replicas == replica) for replica in np.unique(replicas))
-    return len(replicas) / sum(len(part.arrival) / saturation_of(engine, part) for part in parts)
+def saturation_as_routed(engine: Engine, requests: Requests, routes: np.ndarray, replicas: int) -> float:
+    """Of a fleet whose replicas go on getting requests like those that they were sent.
+
+    In the long run a router evens out a small excess at one replica, but a large one is its habit.
+    """
+    parts = (rows_of(requests, routes == replica) for replica in np.unique(routes))
+    seconds = [len(part.arrival) / saturation_of(engine, part) for part in parts]
+    mean = sum(seconds) / replicas
+    by_chance = 1 + _CHANCE * math.sqrt(replicas / len(routes))
+    return len(routes) / (max(seconds) if max(seconds) > max(by_chance, _HABIT) * mean else mean)

@@ -23,6 +23,7 @@ from qba_gym.workloads.requests import (
     Requests,
     check_seed,
     draw_setting,
+    rows_of,
     side_stream,
 )
 from qba_gym.workloads.servable import check_fit, longest_servable
@@ -37,7 +38,8 @@ class Source:
         _warn_of_ignored(scenario)
         _warn_of_fit(scenario.engine)
         self.windows = None
-        self._all_fit, self._saturations = False, dict[int, float]()
+        self._pacing = resolve(scenario, engine=workload.load_at if workload.load else None).engine
+        self._all_fit, self._saturations = False, dict[tuple[int, int], np.ndarray]()
         if workload.trace is not None:
             from qba_gym.workloads.windows import Windows  # pandas and Arrow are slow to import
 
@@ -79,9 +81,14 @@ class Source:
                 self.check_every_seed()
             self.check([seed])
         rate = workload.rate and draw_setting(workload.rate, seed, "rate")
-        if workload.load:
-            rate = draw_setting(workload.load, seed, "load") * self.saturation(seed)
+        stretches = max(round(self.episode_length / (workload.load_every or np.inf)), 1)
+        if load := workload.load and draw_setting(workload.load, seed, "load"):
+            rate = load * self.saturation(seed) if stretches == 1 else 1.0
         columns, uniforms = self._columns(seed, rate)
+        if load and stretches > 1:
+            columns["arrival"] = _levelled(
+                columns["arrival"], load * self._stretch_saturations(seed, stretches)
+            )
         if workload.concurrency:  # the engine sets the later ones as clients become free
             columns["arrival"] = np.zeros(self.episode_length)
         priority = columns.get("priority")
@@ -92,15 +99,24 @@ class Source:
 
     def saturation(self, seed: int) -> float:
         """The rate that FCFS can sustain on this seed's requests: in a fleet, a lone server's for each."""
-        key = self.windows.first_row(seed) if self.windows else seed
+        return self._stretch_saturations(seed, 1).item()
+
+    def _stretch_saturations(self, seed: int, count: int) -> np.ndarray:
+        key = self._requests_key(seed), count
         if key not in self._saturations:
             columns, nobody = self._columns(seed, None)[0], np.zeros(self.episode_length, bool)
             lengths = columns["prompt_tokens"], columns["response_tokens"]
             requests = self._with_prefixes(Requests(seed, columns["arrival"], *lengths, nobody, nobody, None))
             if len(self._saturations) >= _REMEMBERED:
                 self._saturations.clear()
-            self._saturations[key] = saturation_of(self.scenario.engine, requests)
+            stretches = np.array_split(np.arange(self.episode_length), count)
+            self._saturations[key] = np.array(
+                [saturation_of(self._pacing, rows_of(requests, rows)) for rows in stretches]
+            )
         return self._saturations[key] * self.scenario.fleet.replicas
+
+    def _requests_key(self, seed: int) -> int:
+        return self.windows.first_row(seed) if self.windows else seed
 
     def mean_saturation(self, seeds: Sequence[int]) -> float:
         return statistics.harmonic_mean([self.saturation(seed) for seed in self.one_per_sample(seeds)])
@@ -171,6 +187,10 @@ class Source:
         """The same supply, with another `workload.rate`."""
         return self._with(workload={"rate": rate})
 
+    def on_engine(self, **engine: Any) -> "Source":
+        """The same arrivals for a server with other knobs, which `workload.load` would otherwise follow."""
+        return self._with(engine=engine)
+
     def in_fleet(self, **fleet: Any) -> "Source":
         return self._with(fleet=fleet)
 
@@ -215,6 +235,16 @@ class Source:
         ):
             return seed
         return self.windows.first_row(seed)
+
+
+def _levelled(arrival: np.ndarray, rates: np.ndarray) -> np.ndarray:
+    """Each of so many equal stretches at its own rate."""
+    stretches = np.array_split(np.diff(arrival, prepend=arrival[0]), len(rates))
+    return np.cumsum(
+        np.concatenate(
+            [gaps * len(gaps) / rate / (gaps.sum() or 1) for gaps, rate in zip(stretches, rates, strict=True)]
+        )
+    )
 
 
 def _warn_of_absent_tiers(scenario: Scenario, present: set[int]) -> None:

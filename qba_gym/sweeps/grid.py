@@ -13,6 +13,7 @@ from qba_gym._checks import InputError, unknown
 from qba_gym._files import PathLike
 from qba_gym._progress import progress_bar
 from qba_gym.baselines.names import NAMED, settings_of, with_settings
+from qba_gym.evaluation.own_metrics import named_metrics
 from qba_gym.evaluation.playing import check_runnable, measure_all
 from qba_gym.evaluation.simulation import (
     as_table,
@@ -23,6 +24,7 @@ from qba_gym.evaluation.simulation import (
 from qba_gym.evaluation.tables import check_table_path, write_table
 from qba_gym.policies.agent import Policy, portable
 from qba_gym.scenario import SECTIONS, SLO, Scenario, given_settings, resolve
+from qba_gym.scenario.sections import policy_text
 from qba_gym.supply.source import Source
 from qba_gym.sweeps.journal import open_journal
 from qba_gym.sweeps.workers import run_tasks
@@ -52,6 +54,7 @@ def sweep(
     grid: Mapping[str, Iterable[Any]] | None = None,
     seeds: Iterable[int] = REPORTING_SEEDS,
     *,
+    metrics: Any = None,
     out: PathLike | None = None,
     overwrite: bool = False,
     jobs: int | None = None,
@@ -66,7 +69,7 @@ def sweep(
     With `out` (.csv or .parquet) the table is saved, and an interrupted sweep resumes when called again.
     """
     path = None if out is None else check_table_path(out, overwrite)
-    seeds, named = check_seeds(seeds), name_policies(policies)
+    seeds, named, own = check_seeds(seeds), name_policies(policies), named_metrics(metrics)
     axes = check_grid(grid, len(seeds) * len(named))
     variants = _variants(named, {key: values for key, values in axes.items() if key.startswith(_POLICY)})
     points = scenario_points(axes)
@@ -78,11 +81,13 @@ def sweep(
 
     with contextlib.ExitStack() as stack:
         labels = [variant[:3] for variant in variants]
-        code = [*runnable, sources[0].scenario.predictor.function]
-        journal = path and stack.enter_context(open_journal(path, [labels, runnable, sources, seeds], code))
+        code = [*runnable, sources[0].scenario.predictor.function, *dict(own).values()]
+        journal = path and stack.enter_context(
+            open_journal(path, [labels, runnable, sources, seeds, *own], code)
+        )
         results = dict(journal.finished) if journal else {}
         tasks = {
-            key: functools.partial(measure_all, runnable, sources[point].narrowed_to(block), block)
+            key: functools.partial(measure_all, runnable, sources[point].narrowed_to(block), block, own)
             for key, (point, block) in enumerate(blocks)
             if key not in results
         }
@@ -102,11 +107,11 @@ def sweep(
                         **identify(name, run, policy, seed, sources[point]),
                         **points[point],
                         **settings,
-                        **metrics,
+                        **measured,
                     }
-                    for seed, metrics in zip(block, results[key][position], strict=True)
+                    for seed, measured in zip(block, results[key][position], strict=True)
                 )
-        table = as_table([row for group in rows.values() for row in group], list(axes))
+        table = as_table([row for group in rows.values() for row in group], list(axes), own)
         if path:
             write_table(table, path)
     return table
@@ -153,6 +158,7 @@ def _cells(key: str, values: Any) -> list[Any]:
 
 
 def _cell(key: str, value: Any) -> Any:
+    value = policy_text(value)
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, list | tuple):

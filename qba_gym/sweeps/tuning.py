@@ -16,6 +16,8 @@ from qba_gym.baselines.paper_rules import QBA
 from qba_gym.baselines.running import needs_classes
 from qba_gym.engine.metrics import ALL_METRICS, HIGHER_IS_BETTER, check_metric, untiered
 from qba_gym.envs.controls import GAMMA_VALUES, K_VALUES
+from qba_gym.evaluation.own_metrics import OwnMetrics, named_metrics
+from qba_gym.evaluation.playing import warn_if_nothing_to_route
 from qba_gym.evaluation.simulation import check_seeds
 from qba_gym.scenario import Predictor, Scenario, resolve
 from qba_gym.scenario.sections import ranks_requests
@@ -77,7 +79,7 @@ def tune(
     baseline: Any = QBA,
     grid: Mapping[str, Iterable[Any]] | None = None,
     *,
-    metric: str = "cost",
+    metric: Any = "cost",
     seeds: Iterable[int] = VALIDATION_SEEDS,
     jobs: int | None = None,
     progress: bool = True,
@@ -86,7 +88,8 @@ def tune(
     """Search a baseline's settings for the best mean of `metric` on the validation seeds.
 
     By default its main settings are searched. With a `grid` such as `{"k": range(1, 15)}`, the others keep
-    their values in `baseline`. Throughput, utilization, SLO attainment and goodput are maximised.
+    their values in `baseline`. Throughput, utilization, SLO attainment and goodput are maximised, and
+    any other `metric` is minimised. It may be a function of the requests' table, as in `evaluate`.
     The grid may have the predictor's `long_share`, as it does by default where that applies and is not set.
 
     `baseline` may instead be a function that makes one, such as `lambda a, b: Priority(...)`. It is called
@@ -97,10 +100,10 @@ def tune(
     resolved = resolve(**scenario)
     if not (is_factory or (grid and settings_of(baseline)) or default_grid(baseline, resolved.predictor)):
         raise InputError(
-            f"{baseline!r:.80} has no settings to tune; give QBA(), AA(), HRRN(), or a function such as "
-            "lambda a: Priority(...) with a grid"
+            f"{baseline!r:.80} has no settings to tune by default; give a rule such as QBA(), HRRN() or "
+            "KvCost(), or a function such as lambda a: Priority(...) with a grid"
         )
-    check_metric(metric, resolved)
+    metric, own = goal_of(metric, resolved)
     if not isinstance(grid, Mapping | None):
         raise InputError(f"grid must be a dict such as {{'k': [2, 5, 8]}}, not {grid!r:.80}")
     grid = _factory_grid(baseline, grid) if is_factory else _baseline_grid(baseline, grid, resolved.predictor)
@@ -118,13 +121,14 @@ def tune(
     )
     make = baseline if is_factory else lambda **settings: with_settings(baseline, settings)
     candidates = [_made_by(make, point) for point in grid_points(axes)]
+    warn_if_nothing_to_route(candidates, resolved)
     points, named = grid_points(axes | shares), {str(index): each for index, each in enumerate(candidates)}
     varied = {f"predictor.{key}": values for key, values in shares.items()}
-    episodes = sweep(named, varied, seeds, jobs=jobs, progress=progress, **scenario)
+    episodes = sweep(named, varied, seeds, jobs=jobs, progress=progress, metrics=dict(own), **scenario)
     place, listed = episodes["policy"].astype(int), shares.get(_SHARE, [None])
     if shares:
         place = place * len(listed) + episodes[f"predictor.{_SHARE}"].map(listed.index)
-    metrics = [name for name in episodes if untiered(name) in ALL_METRICS]
+    metrics = [name for name in episodes if untiered(name) in (*ALL_METRICS, *dict(own))]
     by_sample = episodes.groupby([place, "window" if "window" in episodes else "seed"])[metrics].mean()
     table = pd.DataFrame(points).join(by_sample.groupby(level=0).mean())
     if metric not in table:
@@ -135,6 +139,18 @@ def tune(
     best, score = table.index[0], float(table[metric].iloc[0])
     resolved = resolve(resolved, predictor={key: points[best][key] for key in shares})
     return Tuned(candidates[best // len(listed)], score, table.reset_index(drop=True), points[best], resolved)
+
+
+def goal_of(metric: Any, scenario: Scenario) -> tuple[str, OwnMetrics]:
+    """The name of the metric to optimise, and the metric itself if it is the user's own."""
+    if isinstance(metric, str):
+        check_metric(metric, scenario)
+        return metric, ()
+    if len(own := named_metrics(metric)) != 1:
+        raise InputError(
+            f"metric must be one metric's name, or one function of the requests, not {metric!r:.80}"
+        )
+    return own[0][0], own
 
 
 def _baseline_grid(

@@ -1,6 +1,7 @@
 """The bar of a scenario: the fixed rule that does best on its validation seeds."""
 
 import functools
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,27 +9,17 @@ import numpy as np
 
 from qba_gym._files import PathLike
 from qba_gym.baselines import AA, FCFS, HRRN, PSF, QBA, Deadline, LeastWork, ShortestPredicted, ShortestPrompt
+from qba_gym.baselines.bars import frozen_bar
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import ROUTERS, settings_of, with_settings
 from qba_gym.baselines.routers import LeastDelay
+from qba_gym.evaluation.own_metrics import OwnMetrics
 from qba_gym.evaluation.playing import mean_metrics
 from qba_gym.scenario import Predictor, Scenario, resolve
 from qba_gym.scenario.sections import has_classes
 from qba_gym.supply.source import Source
 from qba_gym.sweeps.tuning import default_grid, tune
 from qba_gym.workloads.requests import VALIDATION_SEEDS
-
-# From `python benchmarks/bars.py rules TASK`.
-BARS: dict[str, Baseline] = {
-    "paper-hard": LeastWork(
-        work_exponent=0.25, exponent=0.625, long_weight=0.8, head_start=0.5, fit_weight=6
-    ),
-    "chat": LeastWork(work_exponent=0.375, exponent=0.5, long_weight=1, head_start=0.5, fit_weight=1.5),
-    "code": Deadline(share=0.95, urgency=3),
-    "long-context": LeastWork(
-        work_exponent=0.25, exponent=0.75, long_weight=1.6, head_start=1, cache_weight=1, fit_weight=2
-    ),
-}
 
 _WEIGHTS = [0, 0.01, 0.03, 0.06, 0.1, 0.2, 0.3, 0.5, 1, 2, 3, 4, 8, 16, 32, 64]
 _FINE_VALUES: dict[str, list[float]] = {
@@ -40,6 +31,7 @@ _FINE_VALUES: dict[str, list[float]] = {
     "head_start": [0, 0.125, 0.25, 0.5, 1, 2, 4, 8, 16],
     "cache_weight": [0, 0.5, 0.9, 1],
     "fit_weight": [1, 1.5, 2, 3, 4, 6, 10, 30],
+    "fill_weight": [0, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4],
     "share": np.arange(0.5, 1.11, 0.05).round(2).tolist(),
     "urgency": [1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 10],
     "cache_threshold": [0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8, 1],
@@ -59,31 +51,34 @@ def bar(scenario: PathLike | Scenario = "paper", **sections: Any) -> Baseline:
     return bar_of(Source(resolve(scenario, **sections)))
 
 
-def bar_of(source: Source) -> Baseline:
-    return _frozen_bar(source) or min(tuned_rules(source), key=lambda tuned: tuned[1])[0]
+def bar_of(source: Source, own: OwnMetrics = ()) -> Baseline:
+    """For the cost, or for a metric of the user's own."""
+    known = None if own else frozen_bar(source.scenario)
+    return known or min(tuned_rules(source, own), key=lambda tuned: tuned[1])[0]
 
 
 def quick_bar_of(source: Source) -> Baseline:
     """For a learner to start from. It tries only the rules that are some task's bar, near their defaults."""
     rules = (rule for rule in _rules_for(source) if isinstance(rule, LeastWork | Deadline | LeastDelay))
     refined = (_refined(rule, source, _QUICK_SEEDS, _QUICK_REACH) for rule in rules)
-    return _frozen_bar(source) or min(refined, key=lambda tuned: tuned[1])[0]
+    return frozen_bar(source.scenario) or min(refined, key=lambda tuned: tuned[1])[0]
 
 
-def tuned_rules(source: Source) -> Iterator[tuple[Baseline, float]]:
+def tuned_rules(source: Source, own: OwnMetrics = ()) -> Iterator[tuple[Baseline, float]]:
     """Each rule with its cost, tuned on its default grid and then on a finer one."""
     for rule in _rules_for(source):
         start = rule
         if default_grid(rule, Predictor()):
-            start = tune(rule, seeds=_GRID_SEEDS, jobs=1, progress=False, scenario=source.scenario).best
-        yield _refined(start, source, VALIDATION_SEEDS, max(map(len, _FINE_VALUES.values())))
-
-
-def _frozen_bar(source: Source) -> Baseline | None:
-    is_comparable = isinstance(source.scenario.workload.trace, str | None)
-    return next(
-        (bar for task, bar in BARS.items() if is_comparable and source.scenario == resolve(task)), None
-    )
+            with warnings.catch_warnings(action="ignore"):  # seeds may share windows, and differ in noise
+                start = tune(
+                    rule,
+                    metric=dict(own) or "cost",
+                    seeds=_GRID_SEEDS,
+                    jobs=1,
+                    progress=False,
+                    scenario=source.scenario,
+                ).best
+        yield _refined(start, source, VALIDATION_SEEDS, max(map(len, _FINE_VALUES.values())), own)
 
 
 def _rules_for(source: Source) -> list[Baseline]:
@@ -99,13 +94,15 @@ def _rules_for(source: Source) -> list[Baseline]:
     ]
 
 
-def _refined(rule: Baseline, source: Source, seeds: Sequence[int], reach: int) -> tuple[Baseline, float]:
+def _refined(
+    rule: Baseline, source: Source, seeds: Sequence[int], reach: int, own: OwnMetrics = ()
+) -> tuple[Baseline, float]:
     """Move one setting at a time, by up to `reach` values, for as long as that lowers the cost."""
     best, before = rule, None
 
     @functools.cache
     def cost(candidate: Baseline) -> float:
-        return mean_metrics(candidate, source, seeds)["cost"]
+        return mean_metrics(candidate, source, seeds, own)[own[0][0] if own else "cost"]
 
     while best != before:
         before = best

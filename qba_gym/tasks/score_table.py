@@ -7,11 +7,12 @@ from pathlib import Path
 import pandas as pd
 
 from qba_gym._files import write_file
+from qba_gym.baselines.bars import BAR
 from qba_gym.evaluation.tables import write_table
 from qba_gym.evaluation.wording import change, figure
 
 SUFFIXES = (".md", ".csv", ".tex")
-AGGREGATE, BAR = "all", "bar"
+AGGREGATE = "all"
 BESIDE_COST = {
     "p99_ttft": "P99 TTFT",
     "max_wait": "max wait",

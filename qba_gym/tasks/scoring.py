@@ -13,17 +13,20 @@ from qba_gym._checks import InputError, unknown
 from qba_gym._files import PathLike
 from qba_gym._progress import progress_bar
 from qba_gym.baselines import FCFS
+from qba_gym.baselines.bars import BAR, BARS, EDITIONS
 from qba_gym.baselines.names import label_of
 from qba_gym.evaluation.comparison import compare
+from qba_gym.evaluation.differences import warn_if_other
+from qba_gym.evaluation.own_metrics import OwnMetrics, named_metrics
 from qba_gym.evaluation.playing import check_runnable
 from qba_gym.evaluation.simulation import check_seeds, name_policies, tabulate
 from qba_gym.evaluation.tables import check_table_path, display_names
-from qba_gym.policies.agent import Policy
+from qba_gym.policies.agent import Policy, routes, training_of
 from qba_gym.scenario import Engine, limits_of, resolve
 from qba_gym.supply.source import Source
 from qba_gym.tasks import score_table
-from qba_gym.tasks.bars import BARS, bar_of
-from qba_gym.tasks.score_table import AGGREGATE, BAR, BESIDE_COST
+from qba_gym.tasks.bars import bar_of
+from qba_gym.tasks.score_table import AGGREGATE, BESIDE_COST
 from qba_gym.workloads.requests import REPORTING_SEEDS
 
 _UNTUNED, _FCFS = "FCFS on vLLM's defaults", "FCFS"
@@ -34,8 +37,9 @@ Named = Mapping[str, Sequence[Policy]]
 
 def score(
     policies: Any = None,
-    tasks: Iterable[PathLike] = tuple(BARS),
+    tasks: Iterable[PathLike] = EDITIONS["v1"],
     *,
+    metric: Any = None,
     seeds: Iterable[int] = REPORTING_SEEDS,
     out: PathLike | None = None,
     overwrite: bool = False,
@@ -46,10 +50,14 @@ def score(
     `policies` are as in `evaluate`, and a name may also hold a dict from tasks to their own policies. FCFS
     and the bar are always there. `change` is the cost against the bar's, with the paired 95% interval `low`
     to `high`, and the task "all" has its geometric mean. A scenario of your own is a task too, whose bar is
-    then tuned first. `out` is a file to write, ending in .md, .csv or .tex.
+    then tuned first. The task "v2" stands for the second edition. `metric`, a function of the requests' table
+    as in `evaluate`, takes the cost's place, and each bar is then tuned for it.
+    `out` is a file to write, ending in .md, .csv or .tex.
     """
     path = None if out is None else check_table_path(out, overwrite, score_table.SUFFIXES)
-    seeds, sources = check_seeds(seeds), _sources_of(tasks)
+    seeds, sources, own = check_seeds(seeds), _sources_of(tasks), named_metrics(metric)
+    if len(own) > 1:
+        raise InputError("metric must be one function of the requests' table; score each apart")
     if not set(seeds) <= set(REPORTING_SEEDS):
         warnings.warn("seeds outside 42–141 score training or validation data; report on those", stacklevel=2)
     _check_task_names(policies, [*dict.fromkeys([*sources, *BARS])])
@@ -57,23 +65,34 @@ def score(
     episodes = len(seeds) * sum(3 + sum(map(len, named.values())) for named in entered.values())
     with progress_bar("scoring", episodes, progress) as bar:
         parts = [
-            _task_rows(task, sources[task], named, seeds, bar.advance) for task, named in entered.items()
+            _task_rows(task, sources[task], named, seeds, own, bar.advance) for task, named in entered.items()
         ]
     table = pd.concat(parts, ignore_index=True)
     if len(sources) > 1:
         table = pd.concat([table, _aggregate(table, len(sources))], ignore_index=True)
     if set(seeds) != set(REPORTING_SEEDS):
         table.attrs["caveat"] = "These are not the benchmark's figures, which take all of seeds 42 to 141."
+    if own:
+        table.attrs["caveat"] = (
+            f"The cost here is the metric {own[0][0]}, so these are not the benchmark's figures."
+        )
     if path:
         score_table.write(table, path)
     return table
+
+
+def tasks_in(given: Iterable[PathLike]) -> list[PathLike]:
+    """With each edition's name replaced by its tasks."""
+    return [
+        task for name in given for task in (EDITIONS.get(name, [name]) if isinstance(name, str) else [name])
+    ]
 
 
 def _sources_of(tasks: Iterable[PathLike]) -> dict[str, Source]:
     listed = [tasks] if isinstance(tasks, str | os.PathLike) else list(tasks)
     if not listed or not all(isinstance(task, str | os.PathLike) for task in listed):
         raise InputError(f"tasks must list presets or scenario files, such as {', '.join(BARS)}")
-    sources = {os.fspath(task): Source(resolve(task)) for task in listed}
+    sources = {os.fspath(task): Source(resolve(task)) for task in tasks_in(listed)}
     for task, source in sources.items():
         if source.windows and not source.scenario.workload.parts:
             raise InputError(f"{task} would tune its bar on the requests that it scores; set workload.parts")
@@ -101,17 +120,27 @@ def _entries(policies: Any, task: str, source: Source, seeds: Sequence[int]) -> 
         if name in (_UNTUNED, BAR) or (name == _FCFS and runs != [FCFS()]):
             raise InputError(f"every table has a row called {name!r}; give your policy another name")
         try:
+            if any(map(routes, runs)) and source.scenario.fleet.replicas == 1:
+                raise InputError("it is a router, and this task has one server")
             check_runnable(runs, source, seeds)
         except InputError as error:
             warnings.warn(f"{name} is left out of {task}: {error}", stacklevel=3)
             del named[name]
+        else:
+            for trained in filter(None, map(training_of, runs[:1])):
+                warn_if_other(f"{name}, on {task},", trained, [source.scenario])
     return named
 
 
 def _task_rows(
-    task: str, source: Source, named: Named, seeds: Sequence[int], on_episode: Callable[[], None]
+    task: str,
+    source: Source,
+    named: Named,
+    seeds: Sequence[int],
+    own: OwnMetrics,
+    on_episode: Callable[[], None],
 ) -> pd.DataFrame:
-    bar, run = bar_of(source), functools.partial(tabulate, seeds=seeds, on_episode=on_episode)
+    bar, run = bar_of(source, own), functools.partial(tabulate, seeds=seeds, on_episode=on_episode, own=own)
     try:
         episodes = run({_FCFS: [FCFS()], BAR: [bar], **named}, source=source)
     except InputError as error:
@@ -121,7 +150,7 @@ def _task_rows(
     with warnings.catch_warnings(action="ignore"):  # several seeds to a window are what a task intends
         summary = compare(episodes, BAR)
     means = summary.pivot(index="policy", columns="metric", values="mean")
-    costs = summary[summary["metric"] == "cost"].set_index("policy")
+    costs = summary[summary["metric"] == (own[0][0] if own else "cost")].set_index("policy")
     rows = pd.DataFrame(
         {
             "task": task,
@@ -141,7 +170,7 @@ def _untuned(source: Source) -> Source:
     defaults = Engine(server="vllm")
     knobs = {key: getattr(defaults, key) for key in _KNOBS}
     knobs["max_running"] = min(limits_of(source.scenario.engine).running, defaults.token_budget)
-    return Source(resolve(source.scenario, engine=knobs))
+    return source.on_engine(**knobs)
 
 
 def _aggregate(table: pd.DataFrame, tasks: int) -> pd.DataFrame:

@@ -9,7 +9,7 @@ import numpy as np
 
 from qba_gym.baselines import Priority
 from qba_gym.baselines.base import Baseline, setting_of
-from qba_gym.baselines.priority import raw_scores_of
+from qba_gym.baselines.priority import scorer_of, takes
 from qba_gym.engine import steps
 from qba_gym.engine.view import CACHED, table_of
 from qba_gym.envs.kinds import Scheduling, Serving, kind_of
@@ -18,7 +18,7 @@ from qba_gym.scenario.sections import labelling_of
 from qba_gym.scheduling.labels import UNKNOWN_RESPONSE
 from qba_gym.scheduling.online import OnlineQueue
 from qba_gym.scheduling.online_agent import Blank, Picker, RuleSetter
-from qba_gym.scheduling.state import RECENT_WAITS, Aging, Setting, Terms
+from qba_gym.scheduling.state import RECENT_WAITS, Aging, Setting, Terms, reads_fit
 from qba_gym.scheduling.status import Status
 from qba_gym.vllm.plan import Options, Plan
 
@@ -37,6 +37,7 @@ class Server(Protocol):
     def has_free_block(self) -> bool: ...
     def cached_tokens(self, handle: int) -> int: ...
     def waiting_handles(self) -> Iterable[int]: ...
+    def running(self) -> list[tuple[int, int]]: ...
 
 
 class Chooser:
@@ -54,7 +55,7 @@ class Chooser:
             OnlineQueue(setting, Aging(RECENT_WAITS, options.aging_window), terms),
             server,
         )
-        self.reads_cache, self._favours_fit = setting.cache_weight > 0, setting.fit_weight != 1
+        self.reads_cache, self._favours_fit = setting.cache_weight > 0, reads_fit(setting)
         self.reads_status = self._favours_fit
 
     def before_batch(self, now: float, started: int) -> None:
@@ -124,7 +125,10 @@ class _AgentPicks(_Picks):
         assert isinstance(actions, steps.Picks)
         self._agent, self._holds, self.reads_cache = agent, actions.hold, kind.is_scale_free
         self.reads_status = True
-        self._picker = Picker(self.queue, actions.are_wide, kind.is_scale_free, self._blank_for(kind))
+        running = server.running if kind.forecasts else None
+        self._picker = Picker(
+            self.queue, actions.are_wide, kind.is_scale_free, self._blank_for(kind), running
+        )
         self._standing: int | None = None
         self._arrived_at_pick = self._passed_over = 0
 
@@ -161,7 +165,8 @@ class _AgentPicks(_Picks):
 class _PriorityPicks(_Picks):
     def __init__(self, priority: Priority, options: Options, server: Server) -> None:
         super().__init__(setting_of(priority), options, server)
-        self._priority, self.reads_cache = priority, True
+        self._scorer, self.reads_cache = scorer_of(priority, server.status), True
+        self.reads_status = not takes(priority.fn, 2)
         self._ranked: deque[int] = deque()  # which stands while vLLM only passes over requests
 
     def before_batch(self, now: float, started: int) -> None:
@@ -199,7 +204,7 @@ class _PriorityPicks(_Picks):
 
     def _scores(self, waiting: np.recarray, now: float) -> np.ndarray:
         try:
-            return raw_scores_of(self._priority, waiting, now).astype(float)
+            return self._scorer(waiting, now).astype(float)
         except SystemExit as error:
             raise RuntimeError("the function called sys.exit") from error
         except Exception:

@@ -3,8 +3,10 @@
 from typing import Any
 
 from qba_gym._checks import InputError
-from qba_gym.baselines import FCFS, LeastWork
+from qba_gym.baselines import FCFS
+from qba_gym.baselines.base import setting_of
 from qba_gym.policies.agent import Agent
+from qba_gym.scheduling.state import reads_fit
 from qba_gym.vllm.plan import Plan, log
 
 
@@ -24,9 +26,7 @@ def warn_of_limits(scheduler: Any, plan: Plan, has_plain_cache: bool) -> None:
             "qba-gym: max_wait does not hold for a request whose LoRA adapter has no free slot, since vLLM "
             "passes over it; raise --max-loras to the number of adapters in use"
         )
-    if not has_plain_cache and (
-        isinstance(policy, Agent) or (isinstance(policy, LeastWork) and policy.fit_weight != 1)
-    ):
+    if not has_plain_cache and (isinstance(policy, Agent) or reads_fit(setting_of(policy))):
         log.warning(
             "qba-gym: this model has several KV cache groups or a sliding window, so %s misjudges the KV in "
             "use and which requests fit; choose a rule that does not read those, such as qba or hrrn",

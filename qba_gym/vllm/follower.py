@@ -342,6 +342,10 @@ class Follower:
     def waiting_handles(self) -> Iterable[int]:
         return itertools.filterfalse(self._aside.__contains__, self._waiting)
 
+    def running(self) -> list[tuple[int, int]]:
+        known = ((self._passages.get(request), request) for request in self._scheduler.running)
+        return [(passage.handle, request.num_output_tokens) for passage, request in known if passage]
+
 
 def _priority_of(request: Any) -> int:
     return max(-_LARGEST_PRIORITY, min(int(request.priority), _LARGEST_PRIORITY))

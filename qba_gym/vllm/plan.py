@@ -1,7 +1,5 @@
 """The plug-in's settings, and the policy that they name."""
 
-import contextlib
-import inspect
 import logging
 import pkgutil
 import re
@@ -14,6 +12,7 @@ from qba_gym._checks import Count, InputError, NonNegative, Positive, Settings, 
 from qba_gym.agents import store
 from qba_gym.baselines import FCFS, HRRN, QBA, Deadline, Priority, names
 from qba_gym.baselines.base import Baseline
+from qba_gym.baselines.priority import takes
 from qba_gym.policies.agent import Agent, Policy, routes
 from qba_gym.scenario import OrNone, Predictor
 from qba_gym.scenario.sections import ranks_requests
@@ -94,14 +93,8 @@ def _imported(text: str) -> Baseline:
     if isinstance(found, type):
         raise InputError(f"{text} is a class; name a function of (waiting, now), or a baseline such as hrrn")
     policy = found if isinstance(found, Baseline) else Priority(found)
-    try:
-        if isinstance(policy, Priority):
-            with contextlib.suppress(ValueError):  # a built-in may have no signature
-                inspect.signature(policy.fn).bind("waiting", "now")
-    except TypeError as error:
-        raise InputError(
-            f"{text} cannot be called as fn(waiting, now) ({error}); give it those two arguments"
-        ) from None
+    if isinstance(policy, Priority) and not (takes(policy.fn, 2) or takes(policy.fn, 3)):
+        raise InputError(f"{text} cannot be called as fn(waiting, now); give it those two arguments")
     return policy
 
 

@@ -17,14 +17,15 @@ from qba_gym.agents.training.variants import mean_rate
 from qba_gym.baselines import QBA, Deadline, LeastWork
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import parse_baseline, settings_of
-from qba_gym.envs.kinds import Admission, Kind, Serving
+from qba_gym.envs.kinds import Admission, Kind, Routing, Serving
 from qba_gym.envs.observations import Observation
 from qba_gym.policies.actors import Weights
 from qba_gym.scheduling import scale_free
 from qba_gym.scheduling.ranked_rules import URGENT_SLACK
 from qba_gym.supply.source import Source
 
-_SHARPNESS, _FAVOUR = 8.0, 2.0
+SHARPNESS, _FAVOUR = 8.0, 2.0
+_LEAST_PREFILL = {"prefill": -2.0, "in_flight": -0.1}
 _CACHED_SLOPE = 0.85  # of −log(the share not cached) against the feature, for a prompt that is 90% cached
 
 
@@ -44,6 +45,8 @@ class FirstPolicy(NamedTuple):
 
 
 def first_policy(recipe: Recipe, kind: Kind, source: Source, reference: Baseline) -> FirstPolicy:
+    if isinstance(kind, Routing) and recipe.start_from is None:  # a random network overloads one replica
+        return FirstPolicy(partial(_copy_slopes, _LEAST_PREFILL, kind.feature_names))
     if recipe._first_rule is None:
         return FirstPolicy(partial(_load, _saved_weights(recipe, kind)))
     rule = reference if recipe._first_rule == BEST else parse_baseline(recipe._first_rule)
@@ -54,7 +57,7 @@ def first_policy(recipe: Recipe, kind: Kind, source: Source, reference: Baseline
     assert isinstance(rule, Startable)
     assert isinstance(kind, Admission)
     steps = _steps(rule, source) if recipe.env.get("observation", "bounded") != "bounded" else []
-    steps = steps[: min(recipe.ppo.actor_layers)]
+    steps = steps[: min(recipe.learner.actor_layers)]
     # A unit that is never saturated and weighs this much would turn the gradient's noise into large moves.
     fixed_units = [unit for unit, step in enumerate(steps) if step.later_gain == 1]
     write = partial(_copy_rule, _log_slopes(rule, kind.observation), steps, kind.observation)
@@ -64,7 +67,7 @@ def first_policy(recipe: Recipe, kind: Kind, source: Source, reference: Baseline
 def _saved_weights(recipe: Recipe, kind: Kind) -> Weights:
     if recipe.start_from is None:
         return {}
-    agent, shapes = store.load(recipe.start_from), weight_shapes(kind, recipe.ppo.actor_layers)
+    agent, shapes = store.load(recipe.start_from), weight_shapes(kind, recipe.learner.actor_layers)
     if not (
         isinstance(agent.policy, Actor)
         and (agent.env_id, agent.env_kwargs) == (recipe.env_id, recipe.env)
@@ -119,13 +122,18 @@ def _steps(rule: Startable, source: Source) -> list[_Step]:
 
 
 @torch.no_grad()
+def _copy_slopes(slopes: dict[str, float], features: Sequence[str], weights: nn.ParameterDict) -> None:
+    for feature, (name, gain) in enumerate(zip(features, weights["candidate_gain"].tolist(), strict=True)):
+        if gain and name in slopes:
+            weights["direct_weight"][feature] = SHARPNESS * slopes[name] / (gain * DIRECT_GAIN)
+
+
+@torch.no_grad()
 def _copy_rule(
     slopes: dict[str, float], steps: list[_Step], observation: Observation, weights: nn.ParameterDict
 ) -> None:
     gains = dict(zip(observation.feature_names, weights["candidate_gain"].tolist(), strict=True))
-    for feature, (name, gain) in enumerate(gains.items()):
-        if gain and name in slopes:
-            weights["direct_weight"][feature] = _SHARPNESS * slopes[name] / (gain * DIRECT_GAIN)
+    _copy_slopes(slopes, observation.feature_names, weights)
     for unit, step in enumerate(steps):
         if gains[step.feature]:
             _carry(step, observation.feature_names.index(step.feature), unit, weights)
@@ -142,7 +150,7 @@ def _carry(step: _Step, feature: int, unit: int, weights: nn.ParameterDict) -> N
     steepness = step.steepness * reach
     weights["candidate_weight"][feature, unit] = steepness / weights["candidate_gain"][feature]
     weights["bias0"][unit] = steepness * (weights["candidate_mean"][feature] - step.at)
-    weights[f"weight{layers}"][unit, 0] = _SHARPNESS * step.height / (2 * reach)
+    weights[f"weight{layers}"][unit, 0] = SHARPNESS * step.height / (2 * reach)
 
 
 def _hidden_layers(weights: nn.ParameterDict) -> int:

@@ -1,4 +1,4 @@
-"""A training recipe: the env, the scenario and PPO's settings, as a TOML file."""
+"""A training recipe: the env, the scenario and the learner's settings, as a TOML file."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +10,7 @@ from qba_gym._checks import Count, InputError, NonNegative, Positive, Settings, 
 from qba_gym._files import PathLike, as_path, check_version, read_toml
 from qba_gym.baselines import HRRN, QBA, Deadline, LeastWork
 from qba_gym.baselines.names import names_a_baseline, parse_baseline
-from qba_gym.envs.kinds import ADMISSION, ROUTING, SERVING, check_env_id, kind_of
+from qba_gym.envs.kinds import ADMISSION, ROUTING, SERVING, check_env_id, is_bar, kind_of
 from qba_gym.scenario import KEYWORDS, Scenario, as_plain_data, from_file_data, resolve
 
 FORMAT_VERSION = 1
@@ -39,6 +39,19 @@ class PPO(Settings):
     critic_layers: Layers = Field(default=[64, 64])
 
 
+class Rollouts(Settings):
+    envs: Count = 64
+    candidates: Annotated[Count, Field(ge=2, le=16)] = 4
+    futures: Annotated[Count, Field(le=1000)] = 4
+    arrivals: Annotated[Count, Field(le=1000)] = 16
+    batch_size: Annotated[Count, Field(ge=2, le=65_536)] = 256
+    reuse: Annotated[Count, Field(le=1000)] = 16
+    learning_rate: Annotated[Positive, Field(le=1)] = 4e-3
+    weight_decay: Share = 0.15
+    emphasis: Share = 0.5
+    actor_layers: Layers = Field(default=[32, 32])
+
+
 class Recipe(Settings):
     env_id: str = SERVING
     env: dict[str, Any] = Field(default_factory=dict)
@@ -55,9 +68,15 @@ class Recipe(Settings):
     loads: tuple[Positive, Positive] | None = None
     validations: Count = 20
     validation_episodes: Annotated[Count, Field(le=100)] = 100
+    resample: bool = False
     ppo: PPO = Field(default_factory=PPO)
+    rollouts: Rollouts | None = None
 
     _known_env = field_validator("env_id")(check_env_id)
+
+    @property
+    def learner(self) -> PPO | Rollouts:
+        return self.rollouts or self.ppo
 
     @property
     def _first_rule(self) -> str | None:
@@ -74,7 +93,8 @@ class Recipe(Settings):
         if is_serving and isinstance(options, dict) and "step_on" not in options:
             options = {**options, "step_on": "choice"}
         routing = _ROUTING_DEFAULTS if check_env_id(values.get("env_id", SERVING)) == ROUTING else {}
-        return {**routing, **values, "env": options}
+        reference = {"reference": BEST} if is_bar(values.get("reference")) else {}
+        return {**routing, **values, **reference, "env": options}
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
@@ -93,12 +113,20 @@ class Recipe(Settings):
                 )
             if isinstance(rule, Deadline) and self.env.get("observation", "bounded") == "bounded":
                 raise InputError(f'starting from {self._first_rule} needs env.observation = "scale_free"')
+        if self.rollouts and self.env_id not in (ADMISSION, ROUTING):
+            raise InputError(
+                f"[rollouts] compares candidates, so it needs {ADMISSION} or {ROUTING} as env_id"
+            )
+        if self.rollouts and self.ppo != PPO():
+            raise InputError(
+                "[ppo] and [rollouts] are two ways to learn; keep one, and chain them with start_from"
+            )
         if self.start_from_reference and self.start_from:
             raise InputError("start_from and start_from_reference both set the first policy; keep one")
-        if (scenarios := (1 + len(self.mix)) * (1 + self.variants)) > min(self.ppo.envs, _MAX_SCENARIOS):
+        if (scenarios := (1 + len(self.mix)) * (1 + self.variants)) > min(self.learner.envs, _MAX_SCENARIOS):
             raise InputError(
                 f"mix and variants make {scenarios} scenarios, which is over {_MAX_SCENARIOS} or "
-                "ppo.envs; use fewer"
+                f"{type(self.learner).__name__.lower()}.envs; use fewer"
             )
         if self.loads and self.loads[0] > self.loads[1]:
             raise InputError(

@@ -19,7 +19,8 @@ from qba_gym.scenario import Scenario, as_plain_data, resolve
 from qba_gym.supply.source import Source
 from qba_gym.sweeps.fingerprint import trace_fingerprint
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_LATER_KEYS = {"resample", "rollouts"}  # of a recipe; a run without them is written as version 2
 SETTINGS, CHECKPOINT = "run.json", "checkpoint.safetensors"
 
 
@@ -33,9 +34,10 @@ class Progress:
 
 
 def write_settings(folder: Path, recipe: Recipe, sources: Sequence[Source]) -> None:
+    is_later = recipe.resample or recipe.rollouts or sources[0].scenario.fleet.replicas > 1
     stored = {
-        "format_version": FORMAT_VERSION,
-        "recipe": recipe.model_dump(),
+        "format_version": 3 if is_later else 2,
+        "recipe": recipe.model_dump(exclude=None if is_later else _LATER_KEYS),
         "scenario": as_plain_data(sources[0].scenario),
         "trace_sha256": trace_fingerprint(sources[0]),
         "mix_sha256": [trace_fingerprint(source) for source in sources[1:]],
@@ -83,9 +85,7 @@ def write_checkpoint(folder: Path, policy: Any, progress: Progress) -> None:
     for index, moments in policy.optimizer.state_dict()["state"].items():
         tensors |= {f"optimizer.{index}.{name}": tensor for name, tensor in moments.items()}
     done = dataclasses.asdict(progress)
-    stored = json.dumps(
-        {"format_version": FORMAT_VERSION, "progress": done, "sha256": _checksum(tensors, done)}
-    )
+    stored = json.dumps({"format_version": 2, "progress": done, "sha256": _checksum(tensors, done)})
     write_file(folder / CHECKPOINT, safetensors.torch.save(tensors, {"run": stored}))
 
 

@@ -30,15 +30,25 @@ _TOTALS = ("batches", "warmup_batches", "charged_tokens", "overflows", "promotio
 _FLEETS_TYPES: dict[type, Any] = {}
 
 
-def check_size(scenario: Scenario, length: int, count: int = 1) -> None:
-    """Any replica may be sent every request, so each has room for all."""
-    engine, rows = scenario.engine, count * scenario.fleet.replicas
-    blocks = engine.kv_capacity // (engine.block_size or 1) if engine.prefix_caching else 0
-    for each, limit, things, remedy in (
+def _needs(scenario: Scenario, length: int) -> list[tuple[int, int, str, str]]:
+    """What a replica needs room for, with the limit on all. Any replica may be sent every request."""
+    engine = scenario.engine
+    blocks = engine.kv_capacity // (engine.block_size or 1) if engine.prefix_caching else 1
+    return [
         (1, MAX_SIMULATIONS, "replicas", ""),
         (length, MAX_TOTAL_REQUESTS, "requests", ", or lower workload.requests"),
         (blocks, MAX_TOTAL_BLOCKS, "cached blocks", ", or lower engine.kv_capacity"),
-    ):
+    ]
+
+
+def most_servers(scenario: Scenario, length: int) -> int:
+    """That can be simulated at once."""
+    return min(limit // each for each, limit, _, _ in _needs(scenario, length))
+
+
+def check_size(scenario: Scenario, length: int, count: int = 1) -> None:
+    rows = count * scenario.fleet.replicas
+    for each, limit, things, remedy in _needs(scenario, length):
         if rows * each > limit:
             fleets = f"{count:,} envs of " * (count > 1) + f"{scenario.fleet.replicas} replicas"
             raise InputError(

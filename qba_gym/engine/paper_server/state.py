@@ -69,6 +69,11 @@ def _no_prefix_cache(sim: Sim, index: int) -> tuple[int, int]:
     return 0, 0
 
 
+@server.change_response.register(PaperServer)
+def _has_planned_its_ends(sim: Sim, position: int, tokens: int) -> None:
+    pass
+
+
 @server.quiet_until.register(PaperServer)
 def _never_quiet(sim: Sim) -> float:
     return sim.replica.clock

@@ -153,6 +153,12 @@ def started_request(sim: Sim, position: int) -> tuple[int, int]:
     return entry.request, entry.total - entry.known
 
 
+@server.change_response.register(VllmServer)
+def change_response(sim: Sim, position: int, tokens: int) -> None:
+    entry = sim.server.active[position]
+    sim.requests[entry.request].response, entry.total = tokens, entry.prompt + tokens
+
+
 @server.find_cached.register(VllmServer)
 def find_cached(sim: Sim, index: int) -> tuple[int, int]:
     hits, in_use = pool.find_hits(sim, index, sim.requests[index].prompt)

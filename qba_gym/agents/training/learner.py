@@ -1,0 +1,154 @@
+"""What every way of learning shares: its scenarios, its progress, validation and checkpoints."""
+
+import abc
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qba_gym._checks import InputError
+from qba_gym._files import read_json
+from qba_gym._progress import progress_bar
+from qba_gym.agents import store
+from qba_gym.agents.training import run_folder
+from qba_gym.agents.training.first_policy import first_policy
+from qba_gym.agents.training.networks import Networks
+from qba_gym.agents.training.recipe import BEST, Recipe
+from qba_gym.agents.training.run_folder import Progress
+from qba_gym.agents.training.validation import Validator
+from qba_gym.agents.training.variants import at_loads, variants_of
+from qba_gym.baselines.base import Baseline
+from qba_gym.baselines.names import parse_baseline
+from qba_gym.baselines.running import check_lone
+from qba_gym.engine.metrics import HIGHER_IS_BETTER, check_metric, untiered
+from qba_gym.envs.kinds import ROUTING, Serving, kind_of
+from qba_gym.scenario import as_plain_data
+from qba_gym.supply.resampling import Resampled
+from qba_gym.supply.source import Source
+from qba_gym.tasks.bars import quick_bar_of
+
+_CHECKPOINT_SECONDS = 10
+
+
+class Learner(abc.ABC):
+    """A subclass sets `networks`, and `trained`, a module that holds them and has an `optimizer`."""
+
+    networks: Networks
+    trained: Any
+
+    def __init__(self, recipe: Recipe, given: Sequence[Source], folder: Path) -> None:
+        self.recipe, self.folder, self.progress = recipe, folder, Progress()
+        self.kind = kind = kind_of(recipe.env_id, recipe.env).on(_replicas_in(given, recipe))
+        sources, self.rules = list[Source](), list[Baseline]()
+        for index, source in enumerate(given):
+            check_metric(recipe.metric, source.scenario)
+            # They are the same for every training seed, so that validation costs compare.
+            variants = variants_of(source, recipe.variants, index, needs_labels=isinstance(kind, Serving))
+            sources += [at_loads(each, recipe.loads) for each in (source, *variants)]
+            rule = quick_bar_of(source) if recipe.reference == BEST else parse_baseline(recipe.reference)
+            self.rules += [rule] * (1 + recipe.variants)
+        self.sources = [*map(Resampled, sources)] if recipe.resample else sources
+        self.first_policy = first_policy(recipe, kind, given[0], self.rules[0])
+        self.description: dict[str, Any] = {
+            "env_id": recipe.env_id,
+            "env_kwargs": recipe.env,
+            "actor_layers": recipe.learner.actor_layers,
+            **({} if recipe.mix else {"scenario": as_plain_data(sources[0].scenario)}),
+            "long_tokens": sources[0].typical_cutoff(),
+            "terms": store.shared_terms([source.scenario for source in given]),
+            "seed": recipe.seed,
+        }
+        self.validator = Validator(recipe, sources, self.rules, kind)
+
+    @abc.abstractmethod
+    def seed(self, seed: int) -> None: ...
+
+    @abc.abstractmethod
+    def sample_observations(self) -> np.ndarray:
+        """Of the states that the policy visits."""
+
+    @abc.abstractmethod
+    def learn(self) -> None:
+        """Call `keep_up` between rounds, until `is_done`."""
+
+    @property
+    def share_done(self) -> float:
+        recipe, progress = self.recipe, self.progress
+        return min(
+            1.0, progress.seconds / (60 * recipe.minutes) if recipe.minutes else progress.steps / recipe.steps
+        )
+
+    @property
+    def is_done(self) -> bool:
+        return self.progress.validations > self.recipe.validations
+
+    def run(self) -> None:
+        restored = run_folder.read_checkpoint(self.folder, self.trained)
+        self.progress = restored or Progress()
+        if self.is_done:
+            return
+        if (self.folder / store.DESCRIPTION).exists():  # it may be newer than the checkpoint
+            store.load(self.folder)  # a damaged one may stay the best, and be refused only at the end
+            saved = read_json(self.folder / store.DESCRIPTION)
+            self.progress.best_cost = self._as_cost(saved[f"validation_{self.recipe.metric}"])
+        # Envs are seeded seed, seed + 1, ...: a hash keeps runs, and the parts of a resumed run, apart.
+        self.seed(
+            int(np.random.SeedSequence([self.recipe.seed, self.progress.steps]).generate_state(1)[0] >> 1)
+        )
+        if not restored:
+            self.initialise()
+        self._began, self._checkpointed = time.monotonic() - self.progress.seconds, -np.inf
+        with (
+            progress_bar("training", 1.0) as self._bar,
+            self.validator.logging_to(self.folder, self.progress.steps),
+        ):
+            self.learn()
+
+    def initialise(self) -> None:
+        # Once to sample the states that it visits, and again in the scales found there.
+        self.first_policy.write(self.networks.actor)
+        self.networks.standardise_inputs(self.sample_observations())
+        self.first_policy.write(self.networks.actor)
+
+    def keep_up(self, losses: Mapping[str, Any]) -> None:
+        """Show the progress, and validate and write a checkpoint when those are due."""
+        progress, recipe = self.progress, self.recipe
+        progress.seconds = time.monotonic() - self._began
+        self._bar.show(self.share_done)
+        is_due = self.share_done * recipe.validations >= progress.validations
+        if is_due:
+            self._validate(losses)
+            progress.validations = int(self.share_done * recipe.validations) + 1
+        if is_due or progress.seconds - self._checkpointed >= _CHECKPOINT_SECONDS:
+            run_folder.write_checkpoint(self.folder, self.trained, progress)
+            self._checkpointed = progress.seconds
+
+    def _as_cost(self, score: float) -> float:
+        return -score if untiered(self.recipe.metric) in HIGHER_IS_BETTER else score
+
+    def _validate(self, losses: Mapping[str, Any]) -> None:
+        actor, progress, metric = self.networks.export(), self.progress, self.recipe.metric
+        metrics = self.validator.validate(actor, progress, losses)
+        score = metrics[metric]
+        is_best = progress.best_cost is None or self._as_cost(score) < progress.best_cost
+        if is_best:
+            progress.best_cost = self._as_cost(score)
+            scores = {f"validation_{name}": metrics[name] for name in ("cost", metric)}
+            store.save(self.folder, actor, self.description | {"steps": progress.steps, **scores})
+        self._bar.say(
+            f"{progress.steps:>12,} steps {progress.seconds:5.0f} s  validation {metric} {score:.4g}"
+            f" ({self.validator.against_reference(score)}){'  saved' if is_best else ''}"
+        )
+
+
+def _replicas_in(sources: Sequence[Source], recipe: Recipe) -> int:
+    [replicas, *others] = {source.scenario.fleet.replicas for source in sources}
+    if others:
+        raise InputError("the scenarios of a mix must have the same fleet.replicas; the agent suits any size")
+    if recipe.env_id != ROUTING:
+        check_lone(f"an agent in {recipe.env_id}", sources[0].scenario)
+    elif replicas == 1:
+        raise InputError("a router has nothing to learn with one replica; set fleet.replicas")
+    return replicas
