@@ -17,7 +17,7 @@ import pandas as pd
 
 import qba_gym
 from qba_gym.baselines import QBA, Priority
-from qba_gym.baselines.bars import BARS
+from qba_gym.baselines.bars import BARS, EDITIONS
 from qba_gym.evaluation.wording import change, figure
 from qba_gym.scenario import resolve
 from qba_gym.tasks.score_table import BESIDE_COST, markdown

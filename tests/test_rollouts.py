@@ -193,7 +193,7 @@ def test_imitation_learns_to_route(tmp_path):
         {"workload": {"requests": 300, "rate": 125}, "fleet": {"replicas": 4}},
     )
     recipe.write_text(
-        'env_id = "QBARouting-v0"\nsteps = 2000\nvalidations = 2\nvalidation_episodes = 4\n[rollouts]\nenvs = 8'
+        'env_id = "QBARouting-v0"\nsteps = 2000\nvalidations = 2\nvalidation_episodes = 4\nrollouts.envs = 8'
     )
     agent = qba_gym.agents.train(recipe, out=tmp_path / "run", **scenario)
     table = qba_gym.evaluate({"agent": agent, "rule": qba_gym.routers.RoundRobin()}, range(8), **scenario)

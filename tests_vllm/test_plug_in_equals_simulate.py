@@ -21,13 +21,18 @@ POLICIES = [
         "shortest-predicted",
         f"{__name__}:least_to_compute",
     ),
-    *("ppo-k-vllm", "ppo-vllm", "ppo-full", "ppo-admit"),
+    *("ppo-k-vllm", "ppo-vllm", "ppo-full", "ppo-admit", "rollout-vllm"),
+    *("least-work:fill_weight=1.5", f"{__name__}:fitting_first"),
 ]
 
 
 def least_to_compute(waiting, now):
     cached = waiting.cached_tokens if "cached_tokens" in waiting.dtype.names else 0
     return waiting.wait + waiting.priority - waiting.predicted_tokens - 0.1 * (waiting.prompt_tokens - cached)
+
+
+def fitting_first(waiting, now, server):
+    return waiting.wait + (waiting.prompt_tokens < server.kv_room) + waiting.prompt_tokens % (server.running + 1)
 
 
 def random_case(seed, policy):
