@@ -15,6 +15,14 @@ class InputError(ValueError):
     """The caller's input is wrong. The message names the cause and the remedy."""
 
 
+class KeywordError(InputError, TypeError):
+    """Libraries such as TorchRL try a keyword, and go on without it if they get Python's own error."""
+
+    @classmethod
+    def about(cls, name: str, message: str) -> "KeywordError":
+        return cls(f"{message} (unexpected keyword argument {name!r})")
+
+
 class MissingExtraError(ModuleNotFoundError):
     """An optional dependency is not installed. The message says how to install it."""
 

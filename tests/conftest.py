@@ -42,6 +42,7 @@ def azure(shared):
 def _private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("QBA_GYM_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setattr("qba_gym.workloads.traces.public.BASE_URL", "offline://")  # no test may download
+    monkeypatch.setattr("qba_gym.workloads.traces.public._RETRIES", 0)
 
 
 @pytest.fixture

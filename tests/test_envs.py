@@ -9,7 +9,7 @@ import pytest
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.error import ResetNeeded
 from gymnasium.utils.env_checker import check_env
-from scenarios import play, trace_of
+from scenarios import ONE_AT_A_TIME, play, trace_of
 
 import qba_gym
 from qba_gym.baselines import AA, FCFS, HRRN, PSF, QBA, OracleSJF, Priority
@@ -89,8 +89,9 @@ def test_reset_seeds_avoid_the_reporting_and_validation_workloads(env_id):
 @pytest.mark.parametrize("make", [gym.make, lambda *a, **k: gym.make_vec(*a, num_envs=2, **k)])
 @pytest.mark.parametrize("env_id", [*IDS, "QBATuneK-v0"])
 def test_a_copy_in_mid_episode_goes_on_alike_and_apart(env_id, make, duplicate):
-    env = make(env_id, engine={"jitter": 0.1}, workload={"requests": 1500, "rate": 100})
+    env = make(env_id, engine={"jitter": 0.1}, workload={"requests": 1500, "rate": 50})
     env.reset(seed=1)
+    env.action_space.seed(1)
     actions = [env.action_space.sample() for _ in range(200)]
     for action in actions[:100]:
         env.step(action)
@@ -392,3 +393,42 @@ def test_events_are_every_envs_starts_and_finishes_also_across_resets(env_id, mo
                 is_over[row] = False
         finished += len(events.finished)
     assert finished > 3 * 12
+
+
+def test_an_unknown_keyword_is_also_pythons_own_error():
+    """TorchRL tries `frameskip`, and goes on without it after this."""
+    with pytest.raises(TypeError, match="unexpected keyword argument 'frameskip'") as caught:
+        gym.make("QBAServing-v0", frameskip=1)
+    assert isinstance(caught.value, ValueError)
+
+
+def test_a_reference_says_why_it_is_slow_in_a_long_queue():
+    env = gym.make("QBATuneK-v0", workload={"requests": 1200, "rate": 1e6})
+    env.reset(seed=0)
+    with pytest.warns(UserWarning, match="steps slow down as the queue grows; lower workload.rate") as caught:
+        [env.step(0) for _ in range(3)]
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("env_id", IDS)
+def test_an_episode_that_ends_before_its_first_step_still_pays(env_id):
+    scenario = {
+        "workload": trace_of((0, 10, 5), (1, 10, 5)) | {"timeout": 0.1},
+        "engine": {"request_overhead": 0.2},
+    }
+    total, metrics, _ = play(
+        gym.make(env_id, **scenario), lambda _: np.zeros(3 if env_id == IDS[0] else (), int)
+    )
+    assert -total == pytest.approx(2 * metrics["cost"])
+    assert metrics["cost"] > 0.2
+
+
+@pytest.mark.parametrize(("measure", "cost"), [("wait", 1), ("latency", 6 + 6**2)])
+def test_a_rejection_is_never_free(measure, cost):
+    run = qba_gym.simulate(
+        FCFS(),
+        workload=trace_of((0, 10, 60), (9, 500, 5)) | {"warmup": 1},
+        engine=ONE_AT_A_TIME | {"max_model_len": 100},
+        objective={"measure": measure},
+    )
+    assert run.metrics["cost"] == pytest.approx(cost)

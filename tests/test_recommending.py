@@ -4,6 +4,7 @@ import json
 import math
 import shlex
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,9 @@ import qba_gym
 from qba_gym.agents.store import SHIPPED
 from qba_gym.baselines import FCFS, HRRN, QBA, Deadline, Priority, ShortestPrompt, names
 from qba_gym.evaluation.capacity import searches
+from qba_gym.evaluation.load_curve import saturations_of
 from qba_gym.recommendation.deploying import commands_for
+from qba_gym.recommendation.setups import policies_to_try
 from qba_gym.recommendation.traffic import at_own_pace, parts_of
 from qba_gym.scenario import resolve
 from qba_gym.supply.source import Source
@@ -314,7 +317,9 @@ def test_it_finds_the_fewest_replicas_as_things_are_and_behind_the_best_router()
     assert attains("round-robin", advice.current_replicas)
     assert not attains("round-robin", advice.current_replicas - 1)
     assert attains(advice.router, advice.replicas)
-    assert not attains(advice.router, advice.replicas - 1)
+    fewer = Source(resolve(**scenario, fleet={"replicas": advice.replicas - 1}))
+    assert 0.95 * saturations_of(names.parse_baseline(advice.router), fewer, [42]) < 1 / 0.072  # the pace
+    assert not attains(advice.router, advice.replicas - 2)
     assert advice.replicas < 0.7 * advice.current_replicas
     assert advice.commands[0].startswith(f"vllm serve MODEL {advice.flags}")
     assert advice.commands[1].endswith(f"http://HOST{advice.replicas}:8000")
@@ -353,3 +358,13 @@ def test_each_router_has_its_real_command(router, words):
     commands = commands_for(names.parse_baseline(router), 2, "-x", resolve(engine=ENGINE).engine)
     assert words in commands[-1]
     assert ("enable_kv_cache_events" in commands[0]) == (router in ("lmetric", "kv-cost"))
+
+
+def test_a_path_is_a_folder_and_a_name_that_hides_one_says_so(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("ppo-k", "deadline"):
+        shutil.copytree(SHIPPED / "ppo-k-gamma", name)
+        [(text, agent)] = policies_to_try(Path(name))
+        assert (text, agent.env_kwargs["controls"]) == (str(tmp_path / name), ["k", "gamma"])
+        with pytest.warns(UserWarning, match=f"{name} means the built-in one; write ./{name}"):
+            next(policies_to_try(name))

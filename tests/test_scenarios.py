@@ -73,7 +73,7 @@ def test_keywords_and_objects_layer_over_a_preset():
 def test_every_preset_runs_and_survives_a_file(preset, tmp_path, request):
     if resolve(preset).workload.trace:
         request.getfixturevalue("downloaded")
-    scenario = resolve(preset, workload={"requests": 50}, objective={"slo": {"ttft": 1}})
+    scenario = resolve(preset, workload={"requests": 50, "warmup": 0}, objective={"slo": {"ttft": 1}})
     scenario.save(tmp_path / "saved.toml")
     assert resolve(tmp_path / "saved.toml") == scenario
     assert requests_of(scenario=scenario)["finish"].notna().all()

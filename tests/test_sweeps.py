@@ -1,3 +1,4 @@
+import functools
 import os
 import signal
 import subprocess
@@ -12,6 +13,7 @@ from qba_gym.envs import FlatAction
 from qba_gym.evaluation.playing import measure_all
 from qba_gym.scenario import resolve
 from qba_gym.supply.source import Source
+from qba_gym.sweeps.workers import run_tasks
 
 SMALL = {"workload": {"requests": 100}}
 GRID = {"workload.rate": [40, 80], "policy.k": [1, 9]}
@@ -175,3 +177,17 @@ def test_a_workers_warnings_reach_the_caller(capfd):
     with pytest.warns(UserWarning, match="outside the engine's calibration"):
         qba_gym.sweep({"fcfs": FCFS()}, {"workload.rate": [1, 2]}, [1], jobs=2, **far_from_the_fit)
     assert "calibration" not in capfd.readouterr().err
+
+
+@pytest.mark.release
+def test_a_cluster_whose_workers_die_gives_a_message():
+    import dask
+    from distributed import LocalCluster
+
+    local = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": None, "silence_logs": 100}
+    with (
+        dask.config.set({"distributed.scheduler.allowed-failures": 0}),
+        LocalCluster(n_workers=1, **local, scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}) as cluster,
+        pytest.raises(OSError, match=r"the cluster lost its workers.* resumes"),
+    ):
+        list(run_tasks({0: functools.partial(os._exit, 1)}, None, cluster.scheduler_address))

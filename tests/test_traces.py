@@ -146,6 +146,27 @@ def test_offline_the_error_gives_the_address_and_the_place(publisher):
         load_trace("azure2023-conv")
 
 
+def test_a_download_is_tried_again_and_is_as_readable_as_any_new_file(publisher, tmp_path, monkeypatch):
+    statuses, serve = [503, 429], http.server.SimpleHTTPRequestHandler.do_GET
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    monkeypatch.setattr(
+        http.server.SimpleHTTPRequestHandler,
+        "do_GET",
+        lambda self: self.send_error(statuses.pop(0)) if statuses else serve(self),
+    )
+    with pytest.raises(TraceError, match="HTTP status 503"):
+        load_trace("azure2023-conv")
+    monkeypatch.setattr(public, "_RETRIES", 1)
+    assert public.fetch("azure2023-conv").stat().st_mode == (tmp_path / "conv.csv").stat().st_mode
+
+
+def test_offline_a_damaged_copy_is_called_that(publisher, tmp_path):
+    public.fetch("azure2023-conv").write_text("cut")
+    (tmp_path / "conv.csv").unlink()
+    with pytest.raises(TraceError, match=r"the copy at .* is damaged .*HTTP status 404"):
+        load_trace("azure2023-conv")
+
+
 def test_the_checksums_are_those_of_the_published_files(shared):
     for name, published in public.PUBLIC.items():
         [copy] = shared.glob(f"traces/{name.replace('-', '_')}.*")

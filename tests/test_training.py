@@ -14,12 +14,13 @@ from conftest import ROOT
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import qba_gym
-from qba_gym.agents.training import trainer
+from qba_gym.agents.training import ppo
 from qba_gym.agents.training.hindsight_env import HindsightVecEnv
 from qba_gym.agents.training.networks import Networks
 from qba_gym.agents.training.recipe import read_recipe
 from qba_gym.agents.training.variants import _server_like
-from qba_gym.baselines import QBA
+from qba_gym.baselines import FCFS, QBA
+from qba_gym.routers import RoundRobin
 from qba_gym.scenario import resolve
 
 TINY = """
@@ -212,8 +213,17 @@ def test_training_without_the_extra_says_what_to_install(monkeypatch, tmp_path):
         qba_gym.agents.train(out=tmp_path)
 
 
+CONTESTS = {
+    "ppo-vllm": ("paper-hard", QBA(), 20),  # a real cache cannot be overfilled
+    "ppo-k-vllm": ("paper-hard", QBA(), 20),
+    "ppo-k-size": ("long-context-v2", FCFS(), 12),
+    "rollout-vllm": ("chat-v2", QBA(), 13),
+    "router-vllm": ("fleet-v2", RoundRobin(), 10),
+}
+
+
 @pytest.mark.parametrize("path", sorted((ROOT / "agents").glob("*.toml")), ids=lambda path: path.stem)
-def test_each_shipped_agent_is_its_recipes_best_run_and_beats_qba(path):
+def test_each_shipped_agent_is_its_recipes_best_run_and_beats_a_simple_rule(path, request):
     recipe, _ = read_recipe(path, {}, {})
     shipped = ROOT / "qba_gym/agents/shipped" / path.stem
     runs = [json.loads(run.read_text()) for run in (path.parent / "trained" / path.stem).glob("*/agent.json")]
@@ -224,10 +234,11 @@ def test_each_shipped_agent_is_its_recipes_best_run_and_beats_qba(path):
     assert sum(file.stat().st_size for file in shipped.iterdir()) < 1e6
     agent = qba_gym.agents.load(path.stem)
     assert (agent.env_id, agent.env_kwargs) == (recipe.env_id, recipe.env)
-    scenario = "paper-hard" if path.stem.endswith("vllm") else "paper"  # a real cache cannot be overfilled
-    table = qba_gym.evaluate({"agent": agent, "qba": QBA()}, range(42, 62), scenario=scenario)
-    summary = qba_gym.compare(table, "qba")
-    assert summary.iloc[0]["difference_high"] < 0
+    scenario, rule, episodes = CONTESTS.get(path.stem, ("paper", QBA(), 20))
+    if resolve(scenario).workload.trace:
+        request.getfixturevalue("downloaded")
+    table = qba_gym.evaluate({"agent": agent, "rule": rule}, range(42, 42 + episodes), scenario=scenario)
+    assert qba_gym.compare(table, "rule").iloc[0]["difference_high"] < 0
 
 
 def test_acting_needs_no_torch():
@@ -284,9 +295,9 @@ def test_a_mix_trains_on_every_scenario_and_its_variants_and_another_run_can_sta
 ):
     envs = []
     monkeypatch.setattr(
-        trainer,
+        ppo,
         "MixedVecEnv",
-        lambda groups, mixed=trainer.MixedVecEnv: mixed(envs.extend(groups) or groups),
+        lambda groups, mixed=ppo.MixedVecEnv: mixed(envs.extend(groups) or groups),
     )
     (tmp_path / "mixed.toml").write_text(MIXED + "start_from_reference = true")
     first = qba_gym.agents.train(tmp_path / "mixed.toml", out=tmp_path / "first")
@@ -297,7 +308,7 @@ def test_a_mix_trains_on_every_scenario_and_its_variants_and_another_run_can_sta
     assert len({int(env._episodes.streams[row].integers(2**62)) for env in envs for row in (0, 1)}) == 12
 
     (tmp_path / "next.toml").write_text(MIXED + 'start_from = "first"')
-    monkeypatch.setattr(trainer.stable_baselines3.PPO, "train", lambda _: None)
+    monkeypatch.setattr(ppo.stable_baselines3.PPO, "train", lambda _: None)
     second = qba_gym.agents.train(tmp_path / "next.toml", out=tmp_path / "second", seed=1)
     np.testing.assert_equal(second.policy.weights, first.policy.weights)
     (tmp_path / "next.toml").write_text(MIXED + 'start_from = "ppo-admit"')
@@ -306,7 +317,7 @@ def test_a_mix_trains_on_every_scenario_and_its_variants_and_another_run_can_sta
 
 
 def test_a_k_agent_can_start_as_its_reference(tmp_path, monkeypatch):
-    monkeypatch.setattr(trainer.stable_baselines3.PPO, "train", lambda _: None)
+    monkeypatch.setattr(ppo.stable_baselines3.PPO, "train", lambda _: None)
     recipe = 'steps = 1\nstart_from_reference = true\nreference = "qba:k={}"\n[ppo]\nenvs = 32'
     (tmp_path / "recipe.toml").write_text(recipe.format(3))
     agent = qba_gym.agents.train(tmp_path / "recipe.toml", out=tmp_path / "run", workload={"requests": 200})
@@ -320,7 +331,7 @@ def test_a_k_agent_can_start_as_its_reference(tmp_path, monkeypatch):
 
 
 def test_a_learner_that_starts_from_deadline_is_about_as_good_at_once(tmp_path, downloaded, monkeypatch):
-    monkeypatch.setattr(trainer.stable_baselines3.PPO, "train", lambda _: None)
+    monkeypatch.setattr(ppo.stable_baselines3.PPO, "train", lambda _: None)
     general = [line for line in MIXED.splitlines() if not line.startswith(("loads", "variants", "mix"))]
     (tmp_path / "recipe.toml").write_text("\n".join([*general, "start_from_reference = true"]))
     agent = qba_gym.agents.train(tmp_path / "recipe.toml", out=tmp_path / "run", scenario="code")
@@ -390,8 +401,8 @@ def test_variants_of_the_largest_cache_stay_within_the_limit(caching):
     assert min(sizes) < max(sizes) == largest
 
 
-@pytest.mark.parametrize("name", ["specialist", "slo-specialist"])
+@pytest.mark.parametrize("name", ["specialist", "slo-specialist", "rollouts", "router"])
 def test_a_built_in_recipe_goes_by_its_name(name):
     assert read_recipe(name, {}, {})[0].reference == "best"
-    with pytest.raises(ValueError, match="or one of router, slo-specialist, specialist, tune-k"):
+    with pytest.raises(ValueError, match="or one of rollouts, router, slo-specialist, specialist, tune-k"):
         read_recipe(f"agents/{name}.toml", {}, {})

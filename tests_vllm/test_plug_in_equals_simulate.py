@@ -32,7 +32,9 @@ def least_to_compute(waiting, now):
 
 
 def fitting_first(waiting, now, server):
-    return waiting.wait + (waiting.prompt_tokens < server.kv_room) + waiting.prompt_tokens % (server.running + 1)
+    return (
+        waiting.wait + (waiting.prompt_tokens < server.kv_room) + waiting.prompt_tokens % (server.running + 1)
+    )
 
 
 def random_case(seed, policy):
@@ -62,6 +64,8 @@ def options_for(policy, scenario):
     return {
         "policy": policy,
         "fallback": "none",
+        "long_by": "response",
+        "long_share": None,
         "long_tokens": scenario.workload.long_tokens,
         "max_wait": engine.max_wait,
         "aging_window": engine.aging_window,

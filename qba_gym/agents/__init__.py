@@ -38,7 +38,7 @@ def train(
 ) -> Agent:
     """Train PPO into the new folder `out`, and return the checkpoint with the best validation `metric`.
 
-    `recipe` is a TOML file, or one of "tune-k", "specialist", "slo-specialist" and "router". Without one,
+    `recipe` is a TOML file, or "tune-k", "rollouts", "router", "specialist" or "slo-specialist". Without one,
     the agent sets QBA's k from the bounded observation. The other arguments override the recipe.
     `resume=True` continues the run in `out` with the settings that it was started with.
     """

@@ -194,6 +194,7 @@ def _check_folder(folder: Any) -> Path:
     if isinstance(folder, str) and folder in store.shipped_names():
         raise InputError(f"load({folder!r}) means the shipped agent; choose another name")
     check_new(path / store.DESCRIPTION)
+    store.warn_if_hidden(folder)
     return path
 
 

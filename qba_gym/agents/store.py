@@ -3,7 +3,9 @@
 import hashlib
 import importlib.metadata
 import json
+import os
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -64,6 +66,9 @@ def load(name: PathLike) -> Agent:
 
 def policy_named(text: str, otherwise: str, *, is_for_vllm: bool = False) -> Policy:
     """A baseline, a shipped agent or an agent's folder. `otherwise` is what else the caller would take."""
+    name = text.partition(":")[0]
+    if name and (as_path(name) / DESCRIPTION).is_file():
+        warn_if_hidden(name)
     if names.names_a_baseline(text):
         return names.parse_baseline(text)
     if is_agent(text):
@@ -71,6 +76,15 @@ def policy_named(text: str, otherwise: str, *, is_for_vllm: bool = False) -> Pol
     servable = [name for name, rule in names.BASELINES.items() if not rule.oracle]
     known = [*(servable if is_for_vllm else names.NAMED), *shipped_names()]
     raise InputError(f"{unknown('policy', text, known)}, or give {otherwise}")
+
+
+def warn_if_hidden(folder: PathLike) -> None:
+    """For an agent's folder."""
+    text = os.fspath(folder)
+    if names.names_a_baseline(text) or text in shipped_names():
+        warnings.warn(
+            f"as a policy's name, {text} means the built-in one; write ./{text} for the folder", stacklevel=3
+        )
 
 
 def is_agent(text: str) -> bool:

@@ -44,7 +44,8 @@ class Priority(Baseline):
     `waiting` is a read-only record array, oldest first, with `id`, `arrival`, `wait`, `prompt_tokens`,
     `priority`, `predicted_long`, `predicted_tokens` and, with prefix caching, `cached_tokens`. `oracle=True`
     adds `response_tokens` and `true_long`, and marks the policy as an oracle in tables. On a server that
-    schedules by priority, it holds only the tier in turn.
+    schedules by priority, it holds only the tier in turn. A score of -inf only puts a request last, and
+    cannot hold it back.
 
     A function that needs a third argument is given the `Server`, as in `fn(waiting, now, server)`.
     """

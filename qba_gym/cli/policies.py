@@ -152,7 +152,7 @@ def train(
     recipe: Annotated[
         Path | None,
         typer.Argument(
-            help="A TOML recipe, or one of tune-k, specialist, slo-specialist and router.  "
+            help="A TOML recipe, or tune-k, rollouts, router, specialist or slo-specialist.  "
             "[default: tune-k, which learns QBA's k]"
         ),
     ] = None,

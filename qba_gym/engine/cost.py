@@ -50,8 +50,8 @@ def cost_at_first_token(config: Record, request: Record) -> float:
 
 @inlined
 def rejection_cost(config: Record, highest_cost: float) -> float:
-    """A rejected request has no times, so it costs as much as the episode's costliest other one."""
-    return 1.0 if config.measure == SLO else highest_cost
+    """A rejected request has no times, so it costs as much as the costliest other one, or else 1."""
+    return 1.0 if config.measure == SLO or highest_cost == 0 else highest_cost
 
 
 @inlined

@@ -70,8 +70,10 @@ def check_metric(metric: str, scenario: Scenario) -> None:
 
 def measure(config: Array, replica: Array, requests: Array, scenario: Scenario) -> dict[str, float]:
     """The metrics that are defined for this episode."""
-    requests = requests[scenario.workload.warmup :]
+    everyone, requests = requests, requests[scenario.workload.warmup :]
     metrics = _of_requests(config, requests)
+    if metrics["rejections"] == len(requests):  # each costs as much as the costliest of the warm-up
+        metrics["cost"] = _collect.call(config, everyone, np.empty((5, len(everyone)))).rejection
     batches = int(replica["batches"] - replica["warmup_batches"])
     metrics["utilization"] = int(replica["charged_tokens"]) / (max(batches, 1) * scenario.engine.token_budget)
     metrics["kv_peak"] = round(int(replica["kv_peak"]) / scenario.engine.kv_packing)
@@ -153,6 +155,7 @@ def _of_requests(config: Array, requests: Array) -> dict[str, float]:
 
 class _Totals(NamedTuple):
     cost: float
+    rejection: float  # what one costs
     span: float
     tokens: int  # of finished requests
     prompt_tokens: int
@@ -194,10 +197,21 @@ def _collect(configs: Array, requests: Array, samples: Array) -> _Totals:
         tokens += (request.prompt + request.response) * has_finished
         cached_tokens += request.cached_tokens
         last_finish = max(last_finish, request.finish if has_finished else request.arrival + config.timeout)
-    cost += (len(waits) - taken) * rejection_cost(config, highest_cost)
+    rejection = rejection_cost(config, highest_cost)
+    cost += (len(waits) - taken) * rejection
     span = last_finish - requests[0].arrival
     return _Totals(
-        cost, span, tokens, prompt_tokens, cached_tokens, taken, longs, streamed, attained, timeouts
+        cost,
+        rejection,
+        span,
+        tokens,
+        prompt_tokens,
+        cached_tokens,
+        taken,
+        longs,
+        streamed,
+        attained,
+        timeouts,
     )
 
 

@@ -41,12 +41,14 @@ class Arrays(NamedTuple):
 
 
 @kernel(numba.int64)
-def fork_before(reference: Arrays, row: int) -> None:
+def fork_before(reference: Arrays, row: int) -> int:
+    """Returns the number of requests that are present."""
     traffic, forecast = reference.sims.traffic[row], reference.forecasts[row]
     length = min((traffic.arrived + _HORIZON + _STRIDE - 1) // _STRIDE * _STRIDE, traffic.length)
     if length != forecast.length:
         forecast.cost, forecast.length = np.nan, length
     _fork(reference, row)
+    return traffic.arrived - traffic.finished
 
 
 @kernel(numba.int64)

@@ -119,8 +119,9 @@ def _run_step(actions: Any, sim: Sim, pays: bool) -> tuple[int, float, float]:
             sim.replica.pick = pick
         if status != UNFINISHED:
             accrue(sim)
-        if status != UNFINISHED and pays:
-            reward, elapsed, traffic.cost = -traffic.cost, sim.replica.clock - traffic.step_clock, 0.0
+        elapsed = sim.replica.clock - traffic.step_clock if status != UNFINISHED and pays else 0.0
+    if status != UNFINISHED and pays:  # even for an episode that was over before its first step
+        reward, traffic.cost = -traffic.cost, 0.0
     return status, reward, elapsed
 
 

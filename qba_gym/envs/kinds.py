@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from gymnasium import spaces
 
-from qba_gym._checks import InputError, unknown, whole_number
+from qba_gym._checks import InputError, KeywordError, unknown, whole_number
 from qba_gym.baselines.bars import BAR
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import parse_baseline
@@ -222,5 +222,5 @@ def kind_of(env_id: Any, keywords: Mapping[str, Any]) -> Kind:
     names = _KINDS[env_id].option_names
     for key in keywords:
         if not is_keyword(env_id, key):
-            raise InputError(unknown(f"{env_id} keyword", key, (*names, *KEYWORDS)))
+            raise KeywordError.about(key, unknown(f"{env_id} keyword", key, (*names, *KEYWORDS)))
     return _KINDS[env_id](env_id, {key: value for key, value in keywords.items() if key in names})

@@ -1,6 +1,7 @@
 """Episodes on lone servers, whose steps are the kernels of `engine/steps.py`."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,11 @@ from qba_gym.supply.source import Source
 from qba_gym.workloads.requests import Requests
 
 _UNOBSERVED = np.empty(0, np.float32)
+_LONG_QUEUE = 1000
+_OVERLOADED = (
+    f"over {_LONG_QUEUE:,} requests are in the server, and each step's reward plays them all out, so steps "
+    "slow down as the queue grows; lower workload.rate or set workload.load below 1, or use reference=None"
+)
 
 
 class ServerEpisodes(Episodes):
@@ -46,6 +52,7 @@ class ServerEpisodes(Episodes):
         self.reference = (
             Reference(kind.reference, self.simulator, kind.has_candidates) if kind.reference else None
         )
+        self._has_warned = False
         self.is_plain = not (kind.is_scale_free or kind.reference)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -96,7 +103,9 @@ class ServerEpisodes(Episodes):
     def step_row(self, row: int, action: int, observation: np.ndarray) -> tuple[int, float, float]:
         if not self.reference:
             return self.run(row, steps.ACT, action, observation)
-        self.reference.fork_before(row)
+        if self.reference.fork_before(row) > _LONG_QUEUE and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(_OVERLOADED, stacklevel=3)
         status, _, elapsed = self.run(row, steps.ACT, action, observation)
         return status, self.reference.saving(row), elapsed
 

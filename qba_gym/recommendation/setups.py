@@ -114,9 +114,10 @@ def policies_to_try(given: Any) -> Iterator[tuple[str, Policy]]:
     """Each with the name that the plug-in reads."""
     if isinstance(given, Baseline) and type(given) in map(type, names.BASELINES.values()):
         texts = [names.text_of(given)]
-    elif isinstance(given, str | os.PathLike):
-        text = os.fspath(given)
-        texts = [f"{text}:{settings}".rstrip(":") for settings in _SETTINGS.get(text.lower(), [""])]
+    elif isinstance(given, os.PathLike):
+        texts = [os.fspath(as_path(given).absolute())]
+    elif isinstance(given, str):
+        texts = [f"{given}:{settings}".rstrip(":") for settings in _SETTINGS.get(given.lower(), [""])]
     else:
         raise InputError(
             f"a server cannot be told to run {given!r:.80}; give a baseline, an agent's name or folder, or "

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import CancelledError
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, NamedTuple
 
@@ -93,4 +94,15 @@ def _on_cluster(tasks: Tasks, address: str) -> Iterator[_Done]:
             raise OSError(f"the cluster at {address} has no workers; start `dask worker {address}`") from None
         futures = [client.submit(_run, *item, os.getpid(), pure=False) for item in tasks.items()]
         for future in distributed.as_completed(futures, loop=client.loop):
-            yield future.result()
+            try:
+                yield future.result()
+            except (distributed.KilledWorker, CancelledError) as error:
+                lost = (
+                    "workers, perhaps for lack of memory"
+                    if isinstance(error, distributed.KilledWorker)
+                    else "tasks"
+                )
+                raise OSError(
+                    f"the cluster lost its {lost}; mend that and run the sweep again, which resumes if it "
+                    "has an out file"
+                ) from None

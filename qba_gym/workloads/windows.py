@@ -18,6 +18,7 @@ from qba_gym.workloads.requests import MAX_TOKENS, REPORTING_SEEDS, TRAINING_SEE
 from qba_gym.workloads.servable import check_fit
 from qba_gym.workloads.synthetic import MIN_PROMPT
 from qba_gym.workloads.traces.formats import FORMATS
+from qba_gym.workloads.traces.hashes import has_too_many
 from qba_gym.workloads.traces.load import at_rate
 from qba_gym.workloads.traces.reading import Trace
 from qba_gym.workloads.traces.shared import LARGE_BYTES, content_digest, open_trace
@@ -222,6 +223,12 @@ def _prefixes_of(trace: Trace, workload: Workload) -> Prefixes | None:
     if tokens is None:
         raise InputError(
             f"{trace.name}: set workload.hash_tokens to the prompt tokens that each hash id stands for"
+        )
+    if has_too_many(np.diff(trace.hashes.offsets), trace.columns["prompt_tokens"], tokens):
+        warnings.warn(
+            f"{trace.name}: its prompts have too many hash ids for blocks of {tokens:,} tokens, so cache "
+            "hits will be overstated; correct workload.hash_tokens",
+            stacklevel=4,
         )
     if len(trace.hashes.ids) > MAX_HASH_IDS:
         raise InputError(f"{trace.name}: it has over {MAX_HASH_IDS:,} hash ids, the limit; split it")

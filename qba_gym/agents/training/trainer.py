@@ -37,6 +37,7 @@ def train_run(
     if not resume:
         recipe, scenario = read_recipe(recipe_path, changes, keywords)
         _check_unused(folder)
+        store.warn_if_hidden(out)
     elif not (folder / run_folder.SETTINGS).is_file():
         raise InputError(f"{folder} holds no training run to resume; start one without resume")
     else:

@@ -1,6 +1,7 @@
 """The known trace formats, recognised by their column names."""
 
 import functools
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -25,7 +26,11 @@ SERVER = (
     "is_fcfs",
     "format_version",
 )
-MEANINGS = ("session", "waits", "client_wait", *SERVER)
+MEANINGS = ("session", "waits", "client_wait", "phase", "served_from_cache", *SERVER)
+# Any log may have these, under the usual names.
+CACHED = ("cache_read", "cache_write")
+_CACHED = re.compile(r"(.*)cache(?:(read)|creation|write)(?:input)?token(?:s|count)")
+_IDS = ("requestid", "messageid")
 
 RECORDING_VERSION = 1
 NO_START_TIMES = "SGLang or older vLLM benchmark"
@@ -44,6 +49,7 @@ class Format(NamedTuple):
     hash_tokens: int | None = None  # prompt tokens for each of its hash_ids
     clients: str = ""  # the setting of a run that limits its requests in flight
     rate: str = ""  # the setting of a run that says how they are paced
+    has_other_calls: bool = False  # such as embeddings, which have a prompt and no response
 
 
 _MOONCAKE = ("timestamp", "input_length", "output_length")
@@ -63,8 +69,19 @@ _BENCHMARK = Format(
     rate="request_rate",
 )
 _AIPERF_TIMINGS = {"ttft": "metrics.time_to_first_token.value", "latency": "metrics.request_latency.value"}
+_SPAN_TIMINGS = {"ttft": "gen_ai.latency.time_to_first_token", "latency": "gen_ai.latency.e2e"}
 # Of durations whose names do not end in their unit.
-_DURATION_UNITS = dict.fromkeys(_AIPERF_TIMINGS.values(), "ms")
+_DURATION_UNITS = dict.fromkeys(_AIPERF_TIMINGS.values(), "ms") | dict.fromkeys(_SPAN_TIMINGS.values(), "s")
+_SPANS = Format(
+    "OpenTelemetry spans",
+    "startTimeUnixNano",
+    "gen_ai.usage.prompt_tokens",
+    "gen_ai.usage.completion_tokens",
+    "ns",
+    others=_SPAN_TIMINGS | {"error": "error.type"},
+    has_other_calls=True,
+)
+_GEN_AI = ("gen_ai.usage.input_tokens", "gen_ai.usage.output_tokens")
 
 RECORDING = Format("qba-gym recording", *CORE, "s", marker="is_fcfs", others={name: name for name in SERVER})
 
@@ -97,6 +114,9 @@ FORMATS = (
         "ns",
         others={"waits": "sub_requests"},
     ),
+    Format(
+        "Anthropic usage", "timestamp", "input_tokens", "output_tokens", "s", marker="cache_read_input_tokens"
+    ),
     Format("ServeGen", "timestamp", "input_tokens", "output_tokens", "s"),
     _BENCHMARK,
     _BENCHMARK._replace(name=NO_START_TIMES, arrival="", marker=""),
@@ -106,7 +126,7 @@ FORMATS = (
         "metrics.input_sequence_length.value",
         "metrics.output_sequence_length.value",
         "ns",
-        others={**_AIPERF_TIMINGS, "error": "error.message"},
+        others={**_AIPERF_TIMINGS, "error": "error.message", "phase": "metadata.benchmark_phase"},
     ),
     Format(
         "GuideLLM",
@@ -134,6 +154,40 @@ FORMATS = (
         "info.output_tokens",
         "s",
         others={"first_token": "info.output_token_times", "finish": "end_time"},
+    ),
+    _SPANS,
+    _SPANS._replace(prompt_tokens=_GEN_AI[0], response_tokens=_GEN_AI[1]),
+    Format(
+        "gateway access log",
+        "start_time",
+        *_GEN_AI,
+        None,
+        others={"error": "response_code"},
+        has_other_calls=True,
+    ),
+    Format(
+        "LiteLLM spend logs",
+        "startTime",
+        "prompt_tokens",
+        "completion_tokens",
+        None,
+        others={
+            **{"first_token": "completionStartTime", "finish": "endTime"},
+            **{"error": "status", "served_from_cache": "cache_hit"},
+        },
+        has_other_calls=True,
+    ),
+    Format("OpenAI usage", "timestamp", "prompt_tokens", "completion_tokens", None, has_other_calls=True),
+    Format(
+        "OpenAI responses",
+        "created",
+        "usage.prompt_tokens",
+        "usage.completion_tokens",
+        "s",
+        has_other_calls=True,
+    ),
+    Format(
+        "Anthropic transcript", "timestamp", "message.usage.input_tokens", "message.usage.output_tokens", None
     ),
 )
 _CUSTOM = Format("custom columns", "", "", "", None)
@@ -198,11 +252,38 @@ def find_layout(header: Sequence[object], columns: Mapping[str, str]) -> Layout 
         }
         if {*CORE[1:]} <= set(positions) and (not format.marker or plain(format.marker) in names):
             layouts.append(Layout(format if is_own else _CUSTOM, positions))
+    layouts = [each._replace(positions=each.positions | _usual_positions(names, each)) for each in layouts]
     layouts.sort(key=lambda layout: ("arrival" not in layout.positions, layout.format is _CUSTOM))
     for position in layouts[0].positions.values() if layouts else ():
         if names.count(names[position]) > 1:
             raise TraceError(f"it has two columns named {header[position]!r}; remove or rename one")
     return layouts[0] if layouts else None
+
+
+def _usual_positions(names: Sequence[str], layout: Layout) -> dict[str, int]:
+    """Of a request's id, and of the counts of cached tokens that stand beside its prompt's."""
+    ids, prompt = (
+        [names.index(name) for name in _IDS if names.count(name) == 1],
+        layout.positions["prompt_tokens"],
+    )
+    found = {"id": ids[0]} if ids else {}
+    for position, name in enumerate(names):
+        if position != prompt and (cached := _CACHED.fullmatch(name)) and names[prompt].startswith(cached[1]):
+            found[CACHED[not cached[2]]] = position
+    return found
+
+
+def could_matter(name: object, columns: Mapping[str, str]) -> bool:
+    """Whether a column of this name could be read."""
+    name = plain(name)
+    return name in _known_names() or name in map(plain, columns.values()) or bool(_CACHED.fullmatch(name))
+
+
+@functools.cache
+def _known_names() -> set[str]:
+    own = ([format.marker, *format[1:4], *format.others.values()] for format in FORMATS)
+    durations = (role + unit for role in DURATIONS for unit in _UNIT_WORDS)
+    return {plain(name) for name in itertools.chain(*own, durations, _OPTIONAL, _IDS)} - {""}
 
 
 def unrecognised(header: Sequence[object], columns: Mapping[str, str]) -> TraceError:

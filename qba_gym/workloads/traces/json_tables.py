@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +13,15 @@ import pyarrow.json
 from qba_gym.workloads.traces import streams
 from qba_gym.workloads.traces.errors import SeveralRunsError, TraceError
 from qba_gym.workloads.traces.formats import find_layout, plain
+from qba_gym.workloads.traces.json_records import WHOLE, flat, from_records
 from qba_gym.workloads.traces.tables import (
-    CHUNK_ROWS,
-    Chunk,
     Table,
-    as_arrow,
     from_columns,
     layout_of,
     only_run,
 )
 
 COMMENTS = ("#", "//", "```")
-_KEYS_WITHIN = 1000  # records
 _BY_STATUS = ("requestssuccessful", "requestserrored", "requestsincomplete")
 
 
@@ -38,7 +35,9 @@ def from_json(path: Path, columns: Mapping[str, str], run: int | None) -> Table:
 
     if is_lines and not _is_run(_parse(first, number)):
         streams.check_limits(path)
-        return only_run([_from_number_lines(path, columns) or _from_records(lines, "line", columns)], run)
+        return only_run(
+            [_from_number_lines(path, columns) or from_records(lines, "line", columns, str(path))], run
+        )
 
     streams.check_limits(path, streams.MAX_DOCUMENT_BYTES, streams.MAX_DOCUMENT_BYTES)
     if is_lines:
@@ -48,7 +47,7 @@ def from_json(path: Path, columns: Mapping[str, str], run: int | None) -> Table:
             document = _parse(
                 "".join("\n" if line.lstrip().startswith(COMMENTS) else line for line in file), 1
             )
-    runs = _flat(document, 0).get("benchmarks") if isinstance(document, dict) else document
+    runs = flat(document, 0).get("benchmarks") if isinstance(document, dict) else document
     if not (isinstance(runs, list) and runs and all(map(_is_run, runs))):
         runs = [document]
     if run is None and len(runs) > 1:
@@ -60,7 +59,9 @@ def from_json(path: Path, columns: Mapping[str, str], run: int | None) -> Table:
         several.runs = len(runs)
         raise several
     document = only_run(runs, run)
-    return _from_document(document, columns)._replace(settings=_flat(document) if _is_run(document) else {})
+    return _from_document(document, columns, str(path))._replace(
+        settings=flat(document) if _is_run(document) else {}
+    )
 
 
 def _from_number_lines(path: Path, columns: Mapping[str, str]) -> Table | None:
@@ -90,25 +91,25 @@ def _is_exact(column: Any) -> bool:
 
 def _is_run(record: Any) -> bool:
     """One result of vLLM's or SGLang's benchmark, or of GuideLLM."""
-    flat = _flat(record, 1) if isinstance(record, dict) else {}
-    has_requests = any(isinstance(flat.get(key), list) for key in ("inputlens", _BY_STATUS[0]))
-    return has_requests or {"completed", "requestrate"} <= set(flat)
+    values = flat(record, 1) if isinstance(record, dict) else {}
+    has_requests = any(isinstance(values.get(key), list) for key in ("inputlens", _BY_STATUS[0]))
+    return has_requests or {"completed", "requestrate"} <= set(values)
 
 
 def _size(run: dict[str, Any]) -> int:
-    flat = _flat(run)
-    return sum(len(flat[key]) for key in ("inputlens", *_BY_STATUS) if isinstance(flat.get(key), list))
+    values = flat(run)
+    return sum(len(values[key]) for key in ("inputlens", *_BY_STATUS) if isinstance(values.get(key), list))
 
 
-def _from_document(document: Any, columns: Mapping[str, str]) -> Table:
-    if isinstance(document, dict) and isinstance((flat := _flat(document, 2)).get(_BY_STATUS[0]), list):
-        total, document = flat.get("metricsrequesttotalssuccessful"), flat[_BY_STATUS[0]]
+def _from_document(document: Any, columns: Mapping[str, str], origin: str) -> Table:
+    if isinstance(document, dict) and isinstance((values := flat(document, 2)).get(_BY_STATUS[0]), list):
+        total, document = values.get("metricsrequesttotalssuccessful"), values[_BY_STATUS[0]]
         if isinstance(total, int) and total > len(document):
             raise TraceError(
                 f"it holds a sample of {len(document):,} of its {total:,} requests; run GuideLLM again "
                 "without sampling them"
             )
-        failed = [flat[key] for key in _BY_STATUS[1:] if isinstance(flat.get(key), list)]
+        failed = [values[key] for key in _BY_STATUS[1:] if isinstance(values.get(key), list)]
         document = document + [{"error": "failed"}] * sum(map(len, failed))
     elif isinstance(document, dict):
         # pandas writes each column as an object keyed by row.
@@ -118,21 +119,8 @@ def _from_document(document: Any, columns: Mapping[str, str]) -> Table:
         arrays = {key: value for key, value in arrays.items() if isinstance(value, list)}
         if find_layout(list(arrays), columns):
             return _from_arrays(arrays, columns)
-        lists = [value for value in arrays.values() if value and isinstance(value[0], dict)]
-        document = lists[0] if len(lists) == 1 and not find_layout(list(document), columns) else [document]
-    return _from_records(lambda: enumerate(document, 1), "request", columns)
-
-
-def _paths(record: dict[str, Any], prefix: str = "", depth: int = 4) -> Iterator[tuple[str, Any]]:
-    """Every value by its dotted path. Outer ones come last, so that they win where two spell alike."""
-    for key, value in record.items():
-        if depth and isinstance(value, dict):
-            yield from _paths(value, f"{prefix}{key}.", depth - 1)
-    yield from ((prefix + key, value) for key, value in record.items())
-
-
-def _flat(record: dict[str, Any], depth: int = 4) -> dict[str, Any]:
-    return {plain(key): value for key, value in (_paths(record, "", depth) if depth else record.items())}
+        return from_records(lambda: [(1, document)], WHOLE, columns, origin)
+    return from_records(lambda: enumerate(document, 1), "request", columns, origin)
 
 
 def _content_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -170,41 +158,3 @@ def _from_arrays(arrays: dict[str, list[Any]], columns: Mapping[str, str]) -> Ta
         return values[position]
 
     return from_columns(header, column_at, rows, columns)._replace(place="request")
-
-
-def _from_records(numbered: Any, place: str, columns: Mapping[str, str]) -> Table:
-    def records() -> Iterator[tuple[int, dict[str, Any]]]:
-        for number, record in numbered():
-            if not isinstance(record, dict):
-                raise TraceError(f"{place} {number:,} is not a JSON object; each request must be one")
-            yield number, record
-
-    spellings = {
-        plain(key): key
-        for _, record in itertools.islice(records(), _KEYS_WITHIN)
-        for key, _ in _paths(record)
-    }
-    if not spellings:
-        raise TraceError("it holds no requests")
-    header = list(spellings.values())
-    layout = layout_of(header, columns)
-    depth = max(header[position].count(".") for position in layout.positions.values())
-    # The first failure, or the first later turn, may come after the records that gave the header.
-    for role in ("error", "waits"):
-        if role not in layout.positions and (
-            name := role if role == "error" else layout.format.others.get(role)
-        ):
-            layout.positions[role] = len(header)
-            header.append(name)
-
-    def chunks(roles: Iterable[str]) -> Iterator[Chunk]:
-        keys = {role: plain(header[layout.positions[role]]) for role in roles}
-        by_key = ((number, _flat(record, depth)) for number, record in records())
-        rows = ((number, *map(record.get, keys.values())) for number, record in by_key)
-        while batch := list(itertools.islice(rows, CHUNK_ROWS)):
-            numbers, *cells = zip(*batch, strict=True)
-            yield Chunk(
-                {role: as_arrow(column, role) for role, column in zip(keys, cells, strict=True)}, numbers
-            )
-
-    return Table(header, layout, chunks, place)

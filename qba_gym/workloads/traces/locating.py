@@ -1,6 +1,7 @@
 """The files that a trace's name stands for."""
 
 import glob
+import itertools
 import os
 import re
 from pathlib import Path
@@ -25,7 +26,11 @@ def files_of(source: Any) -> Files:
     if path.is_file():
         return Files([path])
     if path.is_dir():
-        if paths := [found for found in _matches(glob.escape(f"{path}") + "/**") if _LOG.search(found.name)]:
+        if paths := [
+            found
+            for found in _matches(glob.escape(f"{path}") + "/**", len(path.parts))
+            if _LOG.search(found.name)
+        ]:
             return Files(paths)
         raise TraceError(
             "this folder has no .csv, .tsv, .json, .jsonl or .parquet file; give a file or a glob"
@@ -39,7 +44,13 @@ def files_of(source: Any) -> Files:
     raise TraceError(f"there is no such file; give a file's path, or one of {', '.join(public.PUBLIC)}")
 
 
-def _matches(pattern: str) -> list[Path]:
-    """Without hidden files, and those such as _SUCCESS that writers of Parquet leave."""
+def _matches(pattern: str, fixed: int | None = None) -> list[Path]:
+    """Without hidden files, and the files and folders such as _SUCCESS that writers of Parquet leave."""
+    if fixed is None:  # the parts that the user has named
+        fixed = len(list(itertools.takewhile(lambda part: not glob.has_magic(part), Path(pattern).parts)))
     paths = map(Path, glob.iglob(pattern, recursive=True))  # noqa: PTH207 (Path.glob takes no absolute pattern)
-    return sorted(path for path in paths if path.is_file() and not path.name.startswith("_"))
+    return sorted(
+        path
+        for path in paths
+        if path.is_file() and not any(part.startswith("_") for part in path.parts[fixed:])
+    )

@@ -1,6 +1,9 @@
 """Public traces by name, downloaded from their publisher on first use."""
 
+import contextlib
 import os
+import shutil
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,7 +44,7 @@ PUBLIC = {
         "Mooncake conversation trace, by Moonshot AI (Qin et al., Mooncake, FAST 2025), Apache-2.0",
     ),
 }
-_TIMEOUT_SECONDS = 20
+_TIMEOUT_SECONDS, _RETRIES = 20, 2
 
 
 def cache_folder() -> Path:
@@ -53,11 +56,34 @@ def fetch(name: str) -> Path:
     url, path = BASE_URL + folder + file, cache_folder() / file
     if not path.exists():
         pooch.get_logger().info(credit)
+    is_new, address = not path.exists(), BASE_URL + folder
     try:
-        downloader = pooch.HTTPDownloader(timeout=_TIMEOUT_SECONDS)
-        return Path(pooch.retrieve(url, f"sha256:{checksum}", file, path.parent, downloader=downloader))
-    except (OSError, ValueError) as error:
-        cause = (
-            "the download does not match its checksum" if type(error) is ValueError else type(error).__name__
+        cache = pooch.create(
+            path.parent, address, registry={file: f"sha256:{checksum}"}, retry_if_failed=_RETRIES
         )
-        raise TraceError(f"it could not be downloaded ({cause}); fetch {url} and save it as {path}") from None
+        cache.fetch(file, downloader=pooch.HTTPDownloader(timeout=_TIMEOUT_SECONDS))
+    except (OSError, ValueError) as error:
+        if not is_new:
+            raise TraceError(
+                f"the copy at {path} is damaged or unreadable, and a new one could not be downloaded "
+                f"({_cause_of(error)}); replace it with {url}"
+            ) from None
+        raise TraceError(
+            f"it could not be downloaded ({_cause_of(error)}); fetch {url} and save it as {path}"
+        ) from None
+    if path.stat().st_mode & 0o777 == 0o600:  # as the download's temporary file was
+        _share(path)
+    return path
+
+
+def _cause_of(error: Exception) -> str:
+    if status := getattr(getattr(error, "response", None), "status_code", None):
+        return f"HTTP status {status}"
+    return "the download does not match its checksum" if type(error) is ValueError else type(error).__name__
+
+
+def _share(path: Path) -> None:
+    """Give it the mode of any new file, so that other users of the cache can read it."""
+    with contextlib.suppress(OSError), tempfile.TemporaryDirectory() as folder:
+        (probe := Path(folder, "new")).touch()
+        shutil.copymode(probe, path)

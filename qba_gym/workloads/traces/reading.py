@@ -15,10 +15,11 @@ import pyarrow.compute as pc
 
 from qba_gym._files import encoding_of
 from qba_gym.scenario.sections import MAX_PRIORITY
-from qba_gym.workloads.traces import numerals, streams
+from qba_gym.workloads.traces import numerals, repeats, streams
 from qba_gym.workloads.traces.delimited import from_delimited
 from qba_gym.workloads.traces.errors import BadCell, TraceError
 from qba_gym.workloads.traces.formats import (
+    CACHED,
     CORE,
     DURATIONS,
     LABELS,
@@ -32,7 +33,7 @@ from qba_gym.workloads.traces.formats import (
     check_columns,
     duration_unit,
 )
-from qba_gym.workloads.traces.hashes import Hashes, gather, id_lists
+from qba_gym.workloads.traces.hashes import Hashes, gather, id_lists, tokens_per_id
 from qba_gym.workloads.traces.json_tables import COMMENTS, from_json
 from qba_gym.workloads.traces.locating import Files, files_of
 from qba_gym.workloads.traces.senders import join_turns, pacing
@@ -45,7 +46,13 @@ _NO_ERROR = (
     rf"{_EMPTY}|^(0|2\d\d)([.,]0+)?( ?ok)?$"
     r"|^(false|no|\{\}|\[\]|success(ful)?|succeeded|completed?)$"
 )
+# Rows that never loaded the server that is being studied, by the column and the value that marks them.
+_NOT_REQUESTS = {
+    ("phase", "^warm.?up$"): "of a warm-up",
+    ("served_from_cache", "^true$"): "that a gateway's cache answered",
+}
 _TIME_LIKE = re.compile(r"time|date|arriv|created|start|sent|_at$|(^|_)ts?$", re.IGNORECASE)
+_IN_SOME_FILES = ("error", "waits", "priority", "phase", "served_from_cache", "id", *CACHED)
 _LONGEST_GAP = 365 * 86_400
 _OTHER_KINDS = {
     b"PK\x03\x04": "an Excel workbook or a zip archive",
@@ -99,6 +106,8 @@ def read_trace(source: Any, options: Options, *, timings: bool = False, hashes: 
         *CORE,
         *LABELS,
         *MEANINGS,
+        *CACHED,
+        "id",
         "error",
         "priority",
         *(TIMINGS if timings else ()),
@@ -166,7 +175,9 @@ class _Collector:
         self._places: list[Any] = []
         self._id_lists: list[Any] = []
         self._rows = self._failed = 0
+        self._left_out = dict.fromkeys(_NOT_REQUESTS.values(), 0)
         self._bad_priority: str | None = None
+        self._has_cached = False
 
     def read(self, table: Table, name: str) -> None:
         if self._kind(table) != self._kind(self._table):
@@ -175,21 +186,29 @@ class _Collector:
                 "give a glob of the files that belong together"
             )
         self._table = table
+        if not self._has_cached and not table.layout.positions.keys().isdisjoint(CACHED):
+            self._has_cached = True
+            self._parts |= {role: [np.zeros(self._rows, np.int32)] for role in CACHED}
         self._files.append((self._rows, name))
         for chunk in table.chunks([role for role in self._wanted if role in table.layout.positions]):
             self._add(chunk)
 
     def _kind(self, table: Table) -> tuple[Any, ...]:
         positions = table.layout.positions
-        roles = [
-            role for role in self._wanted if role in positions and role not in ("error", "waits", "priority")
-        ]
+        roles = [role for role in self._wanted if role in positions and role not in _IN_SOME_FILES]
         units = [duration_unit(table.header[positions[role]]) for role in roles if role in DURATIONS]
         return table.layout.format.name, table.delimiter, roles, units
 
     def _add(self, chunk: Chunk) -> None:
+        streams.check_rows(self._rows + self._failed + len(chunk.places))
+        for (role, mark), kind in _NOT_REQUESTS.items():
+            if role in chunk.columns:
+                marks = pc.match_substring_regex(
+                    numerals.as_text(chunk.columns.pop(role)), mark, ignore_case=True
+                )
+                self._left_out[kind] += pc.sum(marks, min_count=0).as_py()
+                chunk = _keep(chunk, ~numerals.as_numpy(marks))
         rows = len(chunk.places)
-        streams.check_rows(self._rows + self._failed + rows)
         if "error" in chunk.columns and (errors := chunk.columns.pop("error")).null_count < rows:
             is_fine = pc.match_substring_regex(numerals.as_text(errors), _NO_ERROR, ignore_case=True)
             chunk = _keep(chunk, numerals.as_numpy(is_fine))
@@ -197,7 +216,16 @@ class _Collector:
             lacking = [_is_empty(chunk.columns[role]) if role in chunk.columns else waits for role in CORE]
             if (waits := waits & np.any(lacking, axis=0)).any():
                 raise TraceError(f"{self._where(chunk.places[waits.argmax()], 'waits')}: {WAITING_TURNS}")
+        lengths = [
+            chunk.columns[role] for role in CORE[2 if self._table.layout.format.has_other_calls else 1 :]
+        ]
+        if all(cells.null_count or not pa.types.is_integer(cells.type) for cells in lengths):
+            chunk = _keep(chunk, ~np.all([*map(_is_empty, lengths)], axis=0))
         if len(chunk.places):
+            for role in CACHED if self._has_cached else ():
+                chunk.columns[role] = _filled(
+                    chunk.columns.get(role, pa.nulls(len(chunk.places))), pa.scalar(0)
+                )
             for role in set(TIMINGS) & set(chunk.columns):  # an untimed request takes no time
                 instant = chunk.columns.get("arrival") if role in _MOMENTS else pa.scalar(0)
                 chunk.columns[role] = _filled(chunk.columns[role], instant)
@@ -219,9 +247,10 @@ class _Collector:
         self._failed += rows - len(chunk.places)
 
     def finish(self, name: str) -> Trace:
-        if not self._parts:
+        if self._rows == 0:
             failed = (
-                "all of its requests failed, by its error column; if that means something else, rename it"
+                "all of its requests failed, by its error column, or have no lengths; check which columns "
+                "hold those, and rename an error column that means something else"
             )
             raise TraceError(failed if self._failed else "it holds no requests")
         columns = {}
@@ -236,15 +265,25 @@ class _Collector:
             role: times.collected() for role, times in self._times.items() if times.are_dates is not None
         }
         columns = moments | columns
-        notes = self._overlap(columns)
+        notes = [f"left out {count:,} requests {kind}" for kind, count in self._left_out.items() if count]
+        repeats.add_cached(self._table, columns)
+        is_copy = repeats.copied_files(columns, self._files, notes)
+        is_repeat = repeats.repeated_rows(columns, self._files, is_copy)
+        if is_repeat.any():
+            notes.append(f"merged {is_repeat.sum():,} rows into earlier ones with the same id and prompt")
+        is_own = ~(is_copy | is_repeat)
+        notes += self._overlap(columns, is_copy)
+        own_prompts = columns["prompt_tokens"].copy() if self._id_lists else is_own[:0]
+        if "session" in columns:  # a copy's turns are not later ones
+            columns["session"] = np.where(is_own, columns["session"], "")
         openers = join_turns(columns, notes) if "session" in columns else None
         if "client_wait" in columns and "arrival" in columns:
             columns["arrival"] = columns["arrival"] - columns["client_wait"]
 
         rows: Any = slice(None)
-        total = len(columns["prompt_tokens"]) + self._failed
-        if min(columns["prompt_tokens"].min(), columns["response_tokens"].min()) == 0:
-            rows = np.flatnonzero((columns["prompt_tokens"] > 0) & (columns["response_tokens"] > 0))
+        total = np.count_nonzero(is_own) + self._failed
+        if min(columns["prompt_tokens"].min(), columns["response_tokens"].min()) == 0 or not is_own.all():
+            rows = np.flatnonzero(is_own & (columns["prompt_tokens"] > 0) & (columns["response_tokens"] > 0))
             if len(rows) == 0:
                 raise TraceError(
                     "every request has 0 prompt or response tokens; check which columns hold the lengths"
@@ -273,18 +312,21 @@ class _Collector:
             # A later turn's own ids do not begin its prompt; those of its session's first turn do.
             holders = np.arange(self._rows) if openers is None else openers
             is_native = unit in (None, "dates", format.unit)  # vLLM borrows Mooncake's names, not its blocks
-            tokens = server.get("block_size") if server else format.hash_tokens if is_native else None
+            usual = format.hash_tokens if is_native else None
+            tokens = server.get("block_size") if server else tokens_per_id(self._id_lists, own_prompts, usual)
             hashes = gather(self._id_lists, holders[rows], tokens)
         clients, at_once = pacing(self._table, columns, notes)
         return Trace(
             name, format.name, unit, columns, notes, hashes, clients, at_once, self._bad_priority, server
         )
 
-    def _overlap(self, columns: dict[str, np.ndarray]) -> list[str]:
+    def _overlap(self, columns: dict[str, np.ndarray], is_copy: np.ndarray) -> list[str]:
         starts = sorted({row for row, _ in self._files if row < self._rows})
         if len(starts) < 2 or self._times["arrival"].are_dates is not False:
             return []
-        firsts, lasts = (extreme.reduceat(columns["arrival"], starts) for extreme in (np.minimum, np.maximum))
+        firsts, lasts = (
+            end.reduceat(columns["arrival"], starts)[~is_copy[starts]] for end in (np.minimum, np.maximum)
+        )
         order = np.lexsort((lasts, firsts))
         if firsts.min() >= 1e9 or (firsts[order][1:] >= lasts[order][:-1]).all():
             return []
@@ -295,9 +337,9 @@ class _Collector:
             return self._times[role].add(cells)
         if role == "hash_ids":
             return self._id_lists.append(id_lists(cells))
-        if role in CORE:
+        if role in (*CORE, *CACHED):
             values = self._numerals.lengths(cells)
-        elif role == "session":
+        elif role in ("session", "id"):
             values = numerals.as_numpy(numerals.as_text(cells))
         elif role == "priority":  # a request that names none has vLLM's default
             values = self._numerals.reals(_filled(cells, pa.scalar(0)))

@@ -1,5 +1,6 @@
 """Any container of requests as a header and chunks of Arrow columns."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -47,7 +48,7 @@ def only_run(runs: Sequence[_Run], number: int | None) -> _Run:
 def as_arrow(values: Any, role: str) -> Any:
     """Values of one type keep it. A mixture becomes text, which the cell parsers sort out."""
     try:
-        array = pa.array(values, from_pandas=True)
+        array = _id_lists(values) if role == "hash_ids" else pa.array(values, from_pandas=True)
         if pa.types.is_list(array.type) and role in _OF_TOKENS:
             return pa.array(
                 [_OF_TOKENS[role](map(float, times)) if times else None for times in array.to_pylist()],
@@ -64,6 +65,17 @@ def as_arrow(values: Any, role: str) -> Any:
         [None if value is None else str(value)[:200].encode(errors="replace") for value in values],
         pa.string(),
     )
+
+
+def _id_lists(values: Any) -> Any:
+    """An id of 2^63 or more is kept as the signed one with the same bits."""
+    with contextlib.suppress(OverflowError, pa.ArrowInvalid):
+        return pa.array(values, from_pandas=True)
+
+    def signed(ids: Any) -> list[Any]:
+        return [each - 2**64 if isinstance(each, int) and 2**63 <= each < 2**64 else each for each in ids]
+
+    return pa.array([signed(ids) if isinstance(ids, list) else ids for ids in values], from_pandas=True)
 
 
 def from_columns(
