@@ -6,11 +6,14 @@ RUN := runs/$(shell date +%Y%m%d-%H%M%S)
 # The tests start many Python processes, which would each parse the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-release test-vllm test-vllm-newest
+.PHONY: run notebooks test test-release test-vllm test-vllm-newest
 
 run: .venv/installed
 	$(BIN)/qba-gym train --minutes $(MINUTES) --out $(RUN)/ppo
 	$(BIN)/qba-gym evaluate fcfs psf aa qba aa:tuned qba:tuned $(RUN)/ppo --plot $(RUN)/comparison.png
+
+notebooks: .venv/installed
+	$(BIN)/jupyter execute --inplace --NotebookClient.record_timing=False notebooks/*.ipynb
 
 test: .venv/installed
 	$(BIN)/ruff check .

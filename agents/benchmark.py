@@ -1,183 +1,106 @@
-"""Write agents/benchmark.md: the trained runs of every recipe on the benchmark's tasks.
+"""Write agents/benchmark.md and agents/benchmark.png: the rules and every trained run, on the benchmark.
 
-Usage: python agents/benchmark.py [ARXIV_LENGTHS_CSV]
-
-That file holds the lengths of arXiv summaries that microsoft/vidur (MIT) publishes. With it, ppo-vllm is
-also scored on a server and traffic that it has not seen, which takes longer, since their bars must be tuned.
+Usage: python agents/benchmark.py
 """
 
-import sys
-import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
+from matplotlib import ticker
 
 import qba_gym
-from qba_gym.baselines import QBA, Priority
-from qba_gym.baselines.bars import BARS, EDITIONS
-from qba_gym.evaluation.wording import change, figure
-from qba_gym.scenario import resolve
-from qba_gym.tasks.score_table import BESIDE_COST, markdown
+from qba_gym.baselines import HRRN, QBA, ShortestPrompt
+from qba_gym.baselines.bars import EDITIONS
+from qba_gym.evaluation.plots import new_figure
+from qba_gym.evaluation.wording import figure
+from qba_gym.routers import CacheAware, LMetric, RoundRobin
+from qba_gym.tasks.score_table import markdown
 
 HERE = Path(__file__).parent
-TIMED_TASKS = ["paper-hard", "chat", "long-context"]
-# An RTX 5070 Ti, in the knee timing that all of the benchmark's first edition has.
-UNSEEN_SERVER = {
-    **{
-        "server": "vllm",
-        "token_budget": 2048,
-        "max_running": 256,
-        "base_time": 0.002022,
-        "knee_tokens": 223.5,
-    },
-    **{"time_per_token": 5.477e-6, "time_per_kv_token": 5.716e-8, "lone_token_time": 2.976e-6},
-    "request_overhead": 0.006125,
+FLEET = "fleet-v2"
+IN_WORDS = {
+    "paper-hard": "The paper's generated requests",
+    "chat-v2": "Chat",
+    "tiers-v2": "Chat with two priorities",
+    "code-v2": "Code completion",
+    "long-context-v2": "Long conversations",
 }
-K_VALUES = [*range(1, 15), 20, 30, 100, 1000]
+# Agents are hollow, since they lie on or near the bar.
+MARKS = {
+    "FCFS": ("#000000", "s"),
+    "QBA": ("#0072B2", "o"),
+    "HRRN": ("#777777", "v"),
+    "ShortestPrompt": ("#E69F00", "^"),
+    "RoundRobin": ("#56B4E9", "p"),
+    "CacheAware": ("#999933", "h"),
+    "LMetric": ("#882255", "<"),
+    "bar": ("#009E73", "P"),
+    "ppo-k-size": ("#0072B2", "D"),
+    "rollout-vllm": ("#CC79A7", "D"),
+    "router-vllm": ("#882255", "D"),
+    "specialist": ("#D55E00", "o"),
+}
+GENERAL = ("ppo-k-size", "rollout-vllm", "router-vllm")
 
 
 def runs(recipe):
     return [qba_gym.agents.load(run) for run in sorted((HERE / "trained" / recipe).glob("seed-*"))]
 
 
-def held_out(lengths):
-    """A server that no agent was trained on, under two shapes of traffic that none has seen."""
-    papers = {
-        "trace": lengths,
-        "max_tokens": None,
-        "parts": (0.3, 0.2, 0.5),
-        "requests": 500,
-        "rate": 25,
-        "long_tokens": 400,
-    }
-    bursts = {"requests": 300, "rate": 18, "arrival_cv2": 4, "drift": 0.3, "max_tokens": 4096}
-    return {
-        name: resolve(
-            workload=workload,
-            predictor={"log_error": 0.5},
-            engine=UNSEEN_SERVER | {"kv_capacity": kv_capacity},
-            objective={"measure": "ttft"},
-        )
-        for name, workload, kv_capacity in (("summaries", papers, 200_000), ("bursts", bursts, 20_000))
-    }
-
-
-def planner(limit, seconds_per_token):
-    """Moore and Hodgson's algorithm: give up the longest prompts until the rest can all be in time."""
-
-    def plan(waiting, now):
-        needs, slack = waiting.prompt_tokens * seconds_per_token, limit - waiting.wait
-        kept = []
-        for index in np.flatnonzero(needs <= slack):
-            kept.append(index)
-            if needs[kept].sum() > slack[index]:
-                kept.remove(max(kept, key=lambda other: needs[other]))
-        return np.arange(len(waiting)) == kept[0] if kept else -needs
-
-    return Priority(plan)
-
-
-def tuned_planner():
-    grid = {"limit": [4.6, 4.8, 5], "seconds_per_token": [1.8e-4, 2e-4, 2.2e-4]}
-    return qba_gym.tune(planner, grid, scenario="code", jobs=1).best
-
-
-def against_fixed_k(task, agents):
-    best = qba_gym.tune(QBA(), {"k": K_VALUES}, seeds=range(1000, 1050), scenario=task, jobs=1).best
-    table = qba_gym.evaluate({"QBA": QBA(), f"best fixed k, {best.k}": best, **agents}, scenario=task)
-    summaries = [
-        qba_gym.compare(table, name).set_index(["policy", "metric"]) for name in table["policy"].unique()[:2]
-    ]
-    for name in table["policy"].unique():
-        costs = [summary.loc[name, "cost"] for summary in summaries]
-        changes = [
-            signed(*cost[["change", "change_low", "change_high"]]) if cost["difference"] else ""
-            for cost in costs
-        ]
-        means = summaries[0].loc[name, "mean"]
-        beside = (figure(means.get(metric, 0)) for metric in BESIDE_COST)
-        yield line(task, name, figure(means["cost"]), *changes, *beside)
-
-
-def signed(*values):
-    return change(*values).replace("-", "−")
-
-
-def line(*cells):
-    return f"| {' | '.join(cells)} |\n"
-
-
-def shipped_and_runs(name):
-    return {name: qba_gym.agents.load(name), f"{name}, all runs": runs(name)}
-
-
-def four_tasks():
-    specialists = {"specialist": {task: runs(f"specialist-{task}") for task in EDITIONS["v1"]}}
-    own = {"planner": {"code": tuned_planner()}}
-    return qba_gym.score({"QBA": QBA(), **shipped_and_runs("ppo-vllm"), **specialists, **own})
-
-
-def elsewhere(name, scenario, others):
-    with tempfile.TemporaryDirectory() as folder:
-        scenario.save(path := Path(folder, "task.toml"))
-        return qba_gym.score(shipped_and_runs("ppo-vllm") | others, path).assign(task=name)
-
-
-def adapting_k():
-    own, general = (
-        {"paper-hard": {"k specialist": runs("k-specialist-paper-hard")}},
-        shipped_and_runs("ppo-k-vllm"),
-    )
-    rows = [row for task in TIMED_TASKS for row in against_fixed_k(task, general | own.get(task, {}))]
-    header = line(
-        "task", "policy", "cost", "against default QBA", "against the best fixed k", *BESIDE_COST.values()
-    )
-    return f"{header}|---|---|{'--:|' * 7}\n{''.join(rows)}"
+def scores_on(task):
+    rules = [RoundRobin(), CacheAware(), LMetric()] if task == FLEET else [QBA(), HRRN(), ShortestPrompt()]
+    agents = {name: runs(name) for name in (GENERAL[2:] if task == FLEET else GENERAL[:2])}
+    policies = {type(rule).__name__: rule for rule in rules} | agents
+    return qba_gym.score(policies | {"specialist": runs(f"specialist-{task}")}, task, progress=False)
 
 
 def overview(scores):
     """The README's table."""
-    tasks, scores = ["paper", *BARS], scores.set_index(["task", "policy"])
-    policies = {"FCFS": "FCFS", "QBA": "QBA", "`ppo-vllm`": "ppo-vllm, all runs", "specialist": "specialist"}
-    rows = [line("cost of the bar", *(figure(scores.loc[(task, "bar"), "cost"]) for task in tasks))]
-    for label, policy in policies.items():
-        rows.append(
-            line(label, *(signed(*scores.loc[(task, policy), ["change", "low", "high"]]) for task in tasks))
-        )
-    for metric, label in BESIDE_COST.items():
-        sides = [
-            [figure(scores.loc[(task, each), metric]) for each in ("FCFS", "bar", "specialist")]
-            for task in tasks
-        ]
-        rows.append(line(label, *map(" / ".join, sides)))
-    return f"{line('', *tasks)}|---|{'--:|' * len(tasks)}\n{''.join(rows)}"
+    titles = ["traffic", "FCFS", "QBA", "best tuned rule", "trained agent", "longest wait, FCFS → agent"]
+    rows = [titles, ["---", *["--:"] * 5]]
+    for task, words in IN_WORDS.items():
+        own = scores[scores["task"] == task].set_index("policy")
+        costs = 100 * own.loc[["FCFS", "QBA", "bar", "specialist"], "cost"] / own.loc["FCFS", "cost"]
+        waits = (f"{figure(own.loc[name, 'max_wait'])} s" for name in ("FCFS", "specialist"))
+        rows.append([words, *(f"{cost:.0f}" for cost in costs), " → ".join(waits)])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
-def main(lengths=None):
+def draw(scores):
+    picture, axes = new_figure(3, 2)
+    handles = {}
+    for axis, (task, own) in zip(axes, scores.groupby("task", sort=False), strict=True):
+        for row in own[own["policy"].isin(MARKS)].itertuples():
+            colour, marker = MARKS[row.policy]
+            is_agent = row.policy in (*GENERAL, "specialist")
+            look = (
+                {"facecolors": "none", "edgecolors": colour, "s": 110} if is_agent else {"c": colour, "s": 45}
+            )
+            handles[row.policy] = axis.scatter(row.max_wait, row.cost, marker=marker, **look)
+        axis.set(title=task, xlabel="Maximum wait (s)", ylabel="Cost", xscale="log", yscale="log")
+        axis.margins(0.12)
+        for scale in (axis.xaxis, axis.yaxis):
+            scale.set_major_locator(ticker.LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
+            scale.set_major_formatter("{x:g}")
+            scale.set_minor_locator(ticker.NullLocator())
+    picture.legend(
+        [handles[name] for name in MARKS], MARKS, loc="outside lower center", ncols=6, frameon=False
+    )
+    picture.savefig(HERE / "benchmark.png", dpi=130)
+
+
+def main():
     with ProcessPoolExecutor(2, initializer=warnings.simplefilter, initargs=("ignore",)) as pool:
-        on_paper = pool.submit(elsewhere, "paper", resolve(), {"QBA": QBA(), "specialist": runs("ppo-admit")})
-        unseen = held_out(lengths) if lengths else {}
-        outside = {name: pool.submit(elsewhere, name, task, {}) for name, task in unseen.items()}
-        tasks, k_table = pool.submit(four_tasks), pool.submit(adapting_k)
-    sections = {
-        "Overview": overview(pd.concat([on_paper.result(), tasks.result()])),
-        "The four tasks": markdown(tasks.result()),
-        "Adapting k": k_table.result(),
-        **{f"Held out: {name}": markdown(job.result()) for name, job in outside.items()},
-        "The paper's scenario": markdown(on_paper.result()),
-    }
-    heading = (
-        "# The benchmark's results\n\n`python agents/benchmark.py` writes this page, and "
-        "[the manual](../docs/benchmark.md) explains it. Every recipe was trained with three seeds. "
-        "On the paper's scenario the specialist is `ppo-admit`.\n"
-    )
+        scores = pd.concat(pool.map(scores_on, EDITIONS["v2"]), ignore_index=True)
     (HERE / "benchmark.md").write_text(
-        "\n".join([heading, *(f"## {title}\n\n{text}" for title, text in sections.items())])
+        "# The benchmark's results\n\n`python agents/benchmark.py` writes this page, and "
+        "[the manual](../docs/benchmark.md) explains it. Each agent's row covers three training seeds.\n\n"
+        f"## Overview\n\n{overview(scores)}\n## Every task\n\n{markdown(scores)}"
     )
+    draw(scores)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:]) if len(sys.argv) <= 2 else sys.exit(__doc__)
+    main()

@@ -3,7 +3,7 @@
 import gymnasium
 import lazy_loader
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # The exports are listed in __init__.pyi. They load on first use, so that a training script does not wait
 # for pandas and SciPy.

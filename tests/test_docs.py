@@ -1,20 +1,18 @@
 """Every `python` and `sh` sample in the manual runs, and every link leads somewhere."""
 
-import json
 import re
 import shlex
-import shutil
 import tomllib
 
 import pytest
 from conftest import ROOT
-from scenarios import LLAMA_8B
 
 from qba_gym.engine.metrics import METRICS
 from qba_gym.scenario import SECTIONS, preset_names, resolve
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SAMPLE = re.compile(r"^```(python|sh|toml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+WRITTEN = re.compile(r"cat > (\S+) <<'END'\n(.*?)END\n", re.DOTALL)
 
 
 @pytest.mark.release
@@ -22,20 +20,20 @@ SAMPLE = re.compile(r"^```(python|sh|toml)\n(.*?)^```", re.MULTILINE | re.DOTALL
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if SAMPLE.search(page.read_text())], ids=lambda page: page.stem
 )
-def test_samples_run(page, cli, shared, azure, downloaded, tmp_path):
-    shutil.copy(azure, tmp_path / "traffic.csv")
-    shutil.copy(shared / "vllm-runs/rtx4090_llama31_8b.jsonl", tmp_path / "run.jsonl")
-    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+def test_samples_run(page, cli, downloaded, tmp_path):
     namespace = {}
     for language, code in SAMPLE.findall(page.read_text()):
         if language == "python":
-            code = code.replace("learn(100_000)", "learn(2048)")  # what that much learns is a benchmark
+            code = re.sub(r"learn\([\d_]+\)", "learn(2048)", code)  # what more learns is a benchmark
             exec(compile(code, page.name, "exec"), namespace)
         elif language == "toml":
             resolve(**tomllib.loads(code))
         else:
             code = re.sub("qba-gym (paper|score)", r"\g<0> --seeds 42-44", code)  # all 100 take a minute
-            for line in code.replace("\\\n", " ").splitlines():
+            code = code.replace("--minutes 2", "--steps 500")
+            for name, text in WRITTEN.findall(code):
+                (tmp_path / name).write_text(text)
+            for line in WRITTEN.sub("", code).replace("\\\n", " ").splitlines():
                 program, *arguments = shlex.split(line, comments=True)
                 done = cli(*arguments)
                 assert (program, done.returncode) == ("qba-gym", 0), done.stderr

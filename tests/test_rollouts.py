@@ -153,6 +153,7 @@ actor_layers = [8]
 """
 
 
+@pytest.mark.release
 def test_imitation_beats_its_rule_resumes_and_hands_over_to_ppo(tmp_path, monkeypatch):
     """Its rule is FCFS in all but name."""
     recipe, out = tmp_path / "recipe.toml", tmp_path / "run"
@@ -187,10 +188,12 @@ def test_imitation_beats_its_rule_resumes_and_hands_over_to_ppo(tmp_path, monkey
     assert after <= before
 
 
+@pytest.mark.release
 def test_imitation_learns_to_route(tmp_path):
+    """It has fewer replicas than the candidates that are costed by default."""
     recipe, scenario = (
         tmp_path / "recipe.toml",
-        {"workload": {"requests": 300, "rate": 125}, "fleet": {"replicas": 4}},
+        {"workload": {"requests": 300, "rate": 95}, "fleet": {"replicas": 3}},
     )
     recipe.write_text(
         'env_id = "QBARouting-v0"\nsteps = 2000\nvalidations = 2\nvalidation_episodes = 4\nrollouts.envs = 8'

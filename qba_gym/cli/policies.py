@@ -174,7 +174,7 @@ def train(
     *,
     keywords: dict[str, Any],
 ) -> None:
-    """Train a PPO agent, and keep its best checkpoint."""
+    """Train an agent, and keep its best checkpoint."""
     from qba_gym._files import as_path, read_json
     from qba_gym.agents.store import DESCRIPTION
     from qba_gym.agents.training import require_train_extra

@@ -9,13 +9,8 @@ from qba_gym.supply.source import Source
 from qba_gym.workloads.requests import REPORTING_SEEDS, VALIDATION_SEEDS
 
 HEADINGS = {
-    **{
-        "part": "part",
-        "first": "first request\nor seed",
-        "mean_prompt": "mean\nprompt",
-        "rate": "requests/s",
-    },
-    **{"saturation": "saturation", "load": "load", "cost": "cost", "share": "share of\nthe part's"},
+    **{"part": "part", "first": "first row\nor seed", "mean_prompt": "mean\nprompt", "rate": "rate"},
+    **{"saturation": "saturation", "load": "load", "cost": "cost", "share": "share\nof cost"},
 }
 
 

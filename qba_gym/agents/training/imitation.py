@@ -84,7 +84,9 @@ class Imitation(Learner):
     def __init__(self, recipe: Recipe, given: Sequence[Source], folder: Path) -> None:
         super().__init__(recipe, given, folder)
         assert recipe.rollouts
-        self._settings = settings = recipe.rollouts
+        slots = (len(self.kind.observation_names) - self.kind.context_length) // len(self.kind.feature_names)
+        settings = recipe.rollouts.model_copy(update={"candidates": min(recipe.rollouts.candidates, slots)})
+        self._settings = settings
         count = settings.envs // len(self.sources)
         self._games = [
             _Games(recipe, settings, *pair, count) for pair in zip(self.sources, self.rules, strict=True)
