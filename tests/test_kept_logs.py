@@ -135,6 +135,27 @@ def test_cached_tokens_that_are_counted_apart_join_the_prompt(logs):
         ({"usage": {"inputTokens": 5, "cacheReadInputTokens": 100, "cacheWriteInputTokens": 20}}, 125),
         ({"uncached_input_tokens": 500, "cache_read_input_tokens": 100}, 600),
         ({"in": 5, "cache_read_tokens": 100}, 105),
+        ({"input_tokens": 2, "cached_input_tokens": 998}, 1000),
+        ({"tokens": {"input": 2, "cache": {"read": 900, "write": 98}}}, 1000),
+        ({"usage": {"input": 2, "input_cached_tokens": 998}}, 1000),
+        ({"inputTokenCount": 3000, "cacheReadInputTokenCount": 2000}, 5000),
+        (
+            {
+                "input_tokens": 500,
+                "cache_creation": {"ephemeral_5m_input_tokens": 9, "ephemeral_1h_input_tokens": 1},
+            },
+            510,
+        ),
+        (
+            {
+                "input_tokens": 2,
+                "cache_creation": {"ephemeral_5m_input_tokens": 9},
+                "cache_creation_input_tokens": 9,
+            },
+            11,
+        ),
+        ({"input_tokens": 1000, "cache_read_tokens": 900}, 1000),
+        ({"input_tokens": 1000, "cached_input_tokens": 900}, 1000),
         ({"prompt_tokens": 500, "cache_read_input_tokens": 100}, 500),
         ({"gen_ai.usage.input_tokens": 500, "gen_ai.usage.cache_read.input_tokens": 100}, 500),
         ({"input_tokens": 500, "totals": {"cache_read_input_tokens": 100}}, 500),
@@ -150,20 +171,21 @@ def test_cached_tokens_are_added_only_where_the_prompt_leaves_them_out(tmp_path,
 
 
 def test_only_rows_with_one_id_and_one_prompt_are_one_request(tmp_path):
-    rows = [("a", 10, 1), ("b", 10, 5), ("a", 10, 40), ("a", 11, 2), ("", 7, 7), ("", 7, 7)]
+    rows = [("a", 10, 1), ("a", 10, 40), ("a", 11, 2), ("b", 10, 5), ("a", 10, 3), ("-", 7, 7), ("-", 7, 7)]
     frame = pd.DataFrame(rows, columns=["request_id", "prompt_tokens", "response_tokens"]).assign(
-        arrival=range(6)
+        arrival=range(7)
     )
     assert load_trace(frame).to_numpy().tolist() == [
         [0, 10, 40],
-        [1, 10, 5],
-        [3, 11, 2],
-        [4, 7, 7],
+        [2, 11, 2],
+        [3, 10, 5],
+        [4, 10, 3],
         [5, 7, 7],
+        [6, 7, 7],
     ]
     for day in range(2):  # short ids begin again in each file
         frame.assign(arrival=frame["arrival"] + 9 * day).to_csv(tmp_path / f"{day}.csv")
-    assert len(load_trace(tmp_path)) == 10
+    assert len(load_trace(tmp_path)) == 12
 
 
 def test_the_ids_of_a_prompt_show_the_size_of_its_blocks(logs, tmp_path):
@@ -185,8 +207,9 @@ def test_the_ids_of_a_prompt_show_the_size_of_its_blocks(logs, tmp_path):
         return lines(tmp_path / f"{size}.jsonl", rows)
 
     assert [cached_tokens(trace(size)) for size in (64, 512, 1024)] == [3 * 64, 3 * 512, 3 * 1024]
-    with pytest.raises(ValueError, match=r"set workload\.hash_tokens"):
-        cached_tokens(trace(100))
+    for size in (100, 300, 384):
+        with pytest.raises(ValueError, match=r"set workload\.hash_tokens"):
+            cached_tokens(trace(size))
 
 
 def test_unsigned_ids_are_read_from_any_container(logs, tmp_path):
@@ -207,6 +230,19 @@ def test_each_conversation_has_ids_of_its_own(logs, tmp_path):
         [json.loads(path.read_text()) for path in sorted((logs / "conversations").iterdir())],
     )
     assert cached_tokens(both, **CONVERSATIONS) == 11_392
+
+
+@pytest.mark.parametrize("scope_in", ["file", "conversation"])
+def test_conversations_in_one_document_share_no_ids(tmp_path, scope_in):
+    scope = {
+        name: {"hash_id_scope": "local"} if name == scope_in else {} for name in ("file", "conversation")
+    }
+    turns = [
+        [{"t": 9 * at + turn, "in": 129, "out": 1, "hash_ids": [1, 2]} for turn in range(2)]
+        for at in range(3)
+    ]
+    document = scope["file"] | {"all": [scope["conversation"] | {"requests": each} for each in turns]}
+    assert cached_tokens(lines(tmp_path / "all.json", [document]), **CONVERSATIONS, hash_tokens=64) == 3 * 128
 
 
 @pytest.mark.parametrize(
@@ -272,3 +308,90 @@ def test_a_refusal_lists_the_columns_that_can_be_named(tmp_path):
         load_trace(path)
     columns = {"arrival": "when", "prompt_tokens": "read", "response_tokens": "wrote"}
     assert totals(load_trace(path, columns=columns, time_unit="s")) == (1, 20, 3)
+
+
+def call(at, **more):
+    return {
+        "timestamp": f"2026-03-02T09:00:0{at}Z",
+        "prompt_tokens": 100 + at,
+        "completion_tokens": 10,
+    } | more
+
+
+def spans(*each):
+    return [{"resourceSpans": [{"scopeSpans": [{"spans": list(each)}]}]}]
+
+
+def with_attribute(span, key, text):
+    return span | {"attributes": [*span["attributes"], {"key": key, "value": {"stringValue": text}}]}
+
+
+CALLS = [call(0), call(1)]
+SPANS = [span(at, input=100 + at, output=10) | {"spanId": f"{at:016}"} for at in range(2)]
+TWO_CALLS = {
+    "a span exported twice": spans(*SPANS, SPANS[0]),
+    "an agent's span": spans(
+        *SPANS, with_attribute(span(0, input=201, output=20), "gen_ai.operation.name", "invoke_agent")
+    ),
+    "chunks of a stream": [
+        {
+            "id": f"chatcmpl-{at:020}",
+            "created": 1_772_442_000 + at,
+            "usage": {"prompt_tokens": 100 + at, "completion_tokens": so_far},
+        }
+        for so_far in (1, 10)
+        for at in range(2)
+    ],
+    "a session's totals": [call(0, prompt_tokens=201, requests=CALLS)],
+    "failures by status": [
+        call(0, status="ok"),
+        call(1, status=200),
+        call(2, status=503),
+        call(3, status="failure"),
+    ],
+    "an error column that says ok": [call(0, error="ok"), call(1, error="OK"), call(2, error="timeout")],
+    "an embedding": [*CALLS, call(2, completion_tokens=None)],
+}
+
+
+@pytest.mark.parametrize("case", TWO_CALLS)
+def test_each_call_counts_once(tmp_path, case):
+    trace = load_trace(lines(tmp_path / "log.jsonl", TWO_CALLS[case]))
+    assert trace.to_numpy().tolist() == [[0, 100, 10], [1, 101, 10]]
+
+
+def test_a_folder_has_its_rotated_logs_and_skips_overlaps_and_files_without_requests(tmp_path):
+    lines(tmp_path / "access.json", map(call, range(2, 6)))
+    lines(tmp_path / "access.json.1", map(call, range(4)))
+    lines(tmp_path / "health.json", [{"path": "/health"}] * 2)
+    lines(tmp_path / "new.json", [])
+    with pytest.warns(UserWarning, match="skipped") as warned:
+        assert load_trace(tmp_path)["prompt_tokens"].tolist() == [*range(100, 106)]
+    assert all(
+        any(f"skipped 2 {what}" in str(each.message) for each in warned) for what in ("rows", "of its")
+    )
+
+
+def test_nested_columns_can_be_named(tmp_path):
+    lengths = {"prompt_tokens": 100, "completion_tokens": 10}
+    inside = lines(tmp_path / "inside.jsonl", [{"at": at, "calls": [lengths]} for at in range(2)])
+    tags = [{"key": key, "value": value} for key, value in lengths.items()]
+    tagged = lines(tmp_path / "tagged.jsonl", [{"at": at, "tags": tags} for at in range(2)])
+    pd.DataFrame({"at": range(2), "usage": [lengths] * 2}).to_parquet(structs := tmp_path / "structs.parquet")
+    for path in (inside, tagged, structs):
+        trace = load_trace(path, columns={"arrival": "at"}, time_unit="s")
+        assert trace.to_numpy().tolist() == [[0, 100, 10], [1, 100, 10]]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("timestamp,num_model_requests,input_tokens,output_tokens\n0,50,9000,900", "each row sums many"),
+        (f"starting\n{json.dumps(CALLS[0])}\n", "line 1 is not valid JSON"),
+        (2 * json.dumps(CALLS[0], indent=2), "put each on a line"),
+    ],
+)
+def test_what_is_not_a_row_for_each_request_is_refused_with_its_remedy(tmp_path, text, message):
+    (tmp_path / "log").write_text(text)
+    with pytest.raises(TraceError, match=message):
+        load_trace(tmp_path / "log")

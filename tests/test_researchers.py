@@ -4,6 +4,7 @@ import json
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import pytest
 from scenarios import ONE_AT_A_TIME, random_vllm_scenario, trace_of
 
@@ -148,3 +149,9 @@ def test_a_command_shows_a_tasks_windows(cli, downloaded):
     assert [sum(each["part"] == part for each in windows) for part in ("validation", "test")] == [4, 11]
     assert all(0.48 < each["load"] < 0.52 for each in windows)
     assert sum(each["share"] for each in windows) == pytest.approx(2)
+
+
+def test_a_lower_value_of_a_negative_metric_is_a_negative_change():
+    table = pd.DataFrame({"policy": [*"aaabbb"], "seed": [0, 1, 2] * 2, "mine": [-2, -2, -2, -3, -2.9, -3.1]})
+    change = qba_gym.compare(table, "a").iloc[1]
+    assert change["change_low"] < change["change"] == pytest.approx(-0.5)

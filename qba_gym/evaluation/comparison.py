@@ -130,7 +130,7 @@ def _summarise(
             )
             row |= dict(zip(("difference", "difference_low", "difference_high"), paired, strict=True))
             base_mean = interval(np.where(np.isnan(values), np.nan, base))[0]
-            changes = np.divide(paired, base_mean or np.nan)
+            changes = np.divide(paired, abs(base_mean) or np.nan)
             floor = -1 if untiered(metric) in ALL_METRICS else -np.inf  # none of ours can fall below zero
             row |= dict(zip(("change", "change_low", "change_high"), changes.clip(floor), strict=True))
         rows.append(row | {"samples": int((~np.isnan(values)).sum()), "runs": len(runs)})

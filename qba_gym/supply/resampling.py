@@ -1,11 +1,13 @@
-"""Training windows with other mixes of prompts, so that a learner cannot get a short trace by heart."""
+"""Training windows with other mixes of lengths, so that a learner cannot get a short trace by heart."""
 
 import numpy as np
 
 from qba_gym.supply.source import Source
 from qba_gym.workloads.requests import TRAINING_SEEDS, side_stream
 
-_TILT = 0.4  # a request's chance of being drawn goes with its prompt to a power of up to this, either way
+# A request's chance of being drawn goes with each length to a power from this range. They lean towards large
+# prompts with short responses, which cost the most and of which a short trace may have few.
+_TILTS = {"prompt_tokens": (-0.5, 1.0), "response_tokens": (-0.8, 0.3)}
 _DONORS = 3  # windows
 
 
@@ -34,7 +36,7 @@ class Resampled(Source):
         seeds = random.randint(TRAINING_SEEDS.start, TRAINING_SEEDS.stop, _DONORS, np.int64).tolist()
         donors = [self.windows.take(each, None) for each in seeds]
         pool = {name: np.concatenate([donor[name] for donor in donors]) for name in columns}
-        weights = pool["prompt_tokens"] ** random.uniform(-_TILT, _TILT)
+        weights = np.prod([pool[name] ** random.uniform(*tilts) for name, tilts in _TILTS.items()], axis=0)
         rows = random.choice(len(weights), self.episode_length, p=weights / weights.sum())
         return {name: column[rows] for name, column in pool.items()} | {
             "arrival": columns["arrival"]

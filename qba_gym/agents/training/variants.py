@@ -57,7 +57,7 @@ def mean_rate(source: Source) -> float:
 
 def _rate_to_vary(source: Source, setting: str) -> float:
     if source.scenario.workload.concurrency:
-        raise InputError(f"a closed loop sets its own rate; remove {setting} from the recipe")
+        raise InputError(f"a closed loop sets its own rate; give a recipe file without {setting}")
     if not (rate := mean_rate(source)):
         raise InputError("the requests all arrive at once, so their rate cannot be varied; set workload.rate")
     return rate

@@ -13,7 +13,7 @@ import pyarrow.csv
 
 from qba_gym._files import encoding_of
 from qba_gym.workloads.traces import streams
-from qba_gym.workloads.traces.errors import TraceError
+from qba_gym.workloads.traces.errors import NoRequestsError, TraceError
 from qba_gym.workloads.traces.formats import find_layout, plain, unrecognised
 from qba_gym.workloads.traces.tables import CHUNK_ROWS, Chunk, Table
 from qba_gym.workloads.traces.times import YEARS
@@ -40,7 +40,7 @@ def from_delimited(path: Path, columns: Mapping[str, str], decimal: str | None) 
             if sum(map(bool, header)) > sum(map(bool, widest)):
                 widest = header
     if not any(name.strip() for name in widest):
-        raise TraceError("it is empty")
+        raise NoRequestsError("it is empty")
     raise unrecognised(widest, columns)
 
 

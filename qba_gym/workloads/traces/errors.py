@@ -11,6 +11,10 @@ class OptionNeededError(TraceError):
     """The remedy is a reading option. The message spells it as a Python keyword, such as `time_unit=`."""
 
 
+class NoRequestsError(OptionNeededError):
+    """A file is empty or has no column of lengths, so among other files it is skipped."""
+
+
 class SeveralRunsError(TraceError):
     """A file holds so many `runs` of a benchmark, which would not make one trace."""
 

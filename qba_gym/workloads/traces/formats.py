@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from qba_gym._checks import unknown
-from qba_gym.workloads.traces.errors import OptionNeededError, TraceError
+from qba_gym.workloads.traces.errors import NoRequestsError, OptionNeededError, TraceError
 
 CORE = ("arrival", "prompt_tokens", "response_tokens")
 LABELS = ("true_long", "predicted_long", "predicted_tokens")
@@ -26,11 +26,22 @@ SERVER = (
     "is_fcfs",
     "format_version",
 )
-MEANINGS = ("session", "waits", "client_wait", "phase", "served_from_cache", *SERVER)
-# Any log may have these, under the usual names.
-CACHED = ("cache_read", "cache_write")
-_CACHED = re.compile(r"(.*)cache(?:(read)|creation|write)(?:input)?token(?:s|count)")
-_IDS = ("requestid", "messageid")
+MEANINGS = ("session", "waits", "client_wait", "phase", "operation", "served_from_cache", *SERVER)
+# Any log may have these, under the usual names. The first name that a log has is taken.
+USUAL = {
+    "id": ("genairesponseid", "messageid", "requestid", "genairequestid", "spanid"),
+    "status": ("status", "statuscode", "responsecode", "httpstatus", "httpresponsestatuscode"),
+}
+_TOKENS = "(?:input)?token(?:s|count)"
+CACHED = {
+    role: re.compile(f"(.*?)(?:input)?cache{ending}")
+    for role, ending in {
+        "cache_read": f"(?:read|(?:d|read){_TOKENS})",
+        "cache_write": f"(?:write|(?:write|creation){_TOKENS})",
+        **{f"cache_write_{life}": f"creationephemeral{life}{_TOKENS}" for life in ("5m", "1h")},
+    }.items()
+}
+_TOTALS = {"nummodelrequests", "nrequests", "apirequests"}
 
 RECORDING_VERSION = 1
 NO_START_TIMES = "SGLang or older vLLM benchmark"
@@ -78,7 +89,7 @@ _SPANS = Format(
     "gen_ai.usage.prompt_tokens",
     "gen_ai.usage.completion_tokens",
     "ns",
-    others=_SPAN_TIMINGS | {"error": "error.type"},
+    others=_SPAN_TIMINGS | {"error": "error.type", "operation": "gen_ai.operation.name"},
     has_other_calls=True,
 )
 _GEN_AI = ("gen_ai.usage.input_tokens", "gen_ai.usage.output_tokens")
@@ -115,9 +126,15 @@ FORMATS = (
         others={"waits": "sub_requests"},
     ),
     Format(
-        "Anthropic usage", "timestamp", "input_tokens", "output_tokens", "s", marker="cache_read_input_tokens"
+        "Anthropic usage",
+        "timestamp",
+        "input_tokens",
+        "output_tokens",
+        "s",
+        marker="cache_read_input_tokens",
+        has_other_calls=True,
     ),
-    Format("ServeGen", "timestamp", "input_tokens", "output_tokens", "s"),
+    Format("ServeGen", "timestamp", "input_tokens", "output_tokens", "s", has_other_calls=True),
     _BENCHMARK,
     _BENCHMARK._replace(name=NO_START_TIMES, arrival="", marker=""),
     Format(
@@ -162,7 +179,6 @@ FORMATS = (
         "start_time",
         *_GEN_AI,
         None,
-        others={"error": "response_code"},
         has_other_calls=True,
     ),
     Format(
@@ -171,10 +187,7 @@ FORMATS = (
         "prompt_tokens",
         "completion_tokens",
         None,
-        others={
-            **{"first_token": "completionStartTime", "finish": "endTime"},
-            **{"error": "status", "served_from_cache": "cache_hit"},
-        },
+        others={"first_token": "completionStartTime", "finish": "endTime", "served_from_cache": "cache_hit"},
         has_other_calls=True,
     ),
     Format("OpenAI usage", "timestamp", "prompt_tokens", "completion_tokens", None, has_other_calls=True),
@@ -184,13 +197,14 @@ FORMATS = (
         "usage.prompt_tokens",
         "usage.completion_tokens",
         "s",
+        others={"id": "id"},
         has_other_calls=True,
     ),
     Format(
         "Anthropic transcript", "timestamp", "message.usage.input_tokens", "message.usage.output_tokens", None
     ),
 )
-_CUSTOM = Format("custom columns", "", "", "", None)
+_CUSTOM = Format("custom columns", "", "", "", None, has_other_calls=True)
 _UNIT_WORDS = {unit: unit for unit in ("s", "ms", "us", "ns")} | {
     "sec": "s",
     "seconds": "s",
@@ -254,6 +268,11 @@ def find_layout(header: Sequence[object], columns: Mapping[str, str]) -> Layout 
             layouts.append(Layout(format if is_own else _CUSTOM, positions))
     layouts = [each._replace(positions=each.positions | _usual_positions(names, each)) for each in layouts]
     layouts.sort(key=lambda layout: ("arrival" not in layout.positions, layout.format is _CUSTOM))
+    if layouts and (totals := _TOTALS.intersection(names)):
+        raise TraceError(
+            f"each row sums many requests, as {header[names.index(totals.pop())]} says; give a log with "
+            "a row for each request"
+        )
     for position in layouts[0].positions.values() if layouts else ():
         if names.count(names[position]) > 1:
             raise TraceError(f"it has two columns named {header[position]!r}; remove or rename one")
@@ -261,29 +280,41 @@ def find_layout(header: Sequence[object], columns: Mapping[str, str]) -> Layout 
 
 
 def _usual_positions(names: Sequence[str], layout: Layout) -> dict[str, int]:
-    """Of a request's id, and of the counts of cached tokens that stand beside its prompt's."""
-    ids, prompt = (
-        [names.index(name) for name in _IDS if names.count(name) == 1],
-        layout.positions["prompt_tokens"],
-    )
-    found = {"id": ids[0]} if ids else {}
-    for position, name in enumerate(names):
-        if position != prompt and (cached := _CACHED.fullmatch(name)) and names[prompt].startswith(cached[1]):
-            found[CACHED[not cached[2]]] = position
+    """Of the USUAL columns, and of the counts of cached tokens that stand beside the prompt's."""
+    found = {
+        role: names.index(name)
+        for role, usual in USUAL.items()
+        for name in reversed(usual)
+        if names.count(name) == 1
+    }
+    prompt = names[layout.positions["prompt_tokens"]]
+    for (role, pattern), (position, name) in itertools.product(CACHED.items(), enumerate(names)):
+        is_counted = role.startswith("cache_write_") and "cache_write" in found
+        if (
+            name != prompt
+            and (cached := pattern.fullmatch(name))
+            and prompt.startswith(cached[1])
+            and not is_counted
+        ):
+            found[role] = position
     return found
 
 
 def could_matter(name: object, columns: Mapping[str, str]) -> bool:
     """Whether a column of this name could be read."""
     name = plain(name)
-    return name in _known_names() or name in map(plain, columns.values()) or bool(_CACHED.fullmatch(name))
+    return (
+        name in _known_names()
+        or name in map(plain, columns.values())
+        or ("cache" in name and any(pattern.fullmatch(name) for pattern in CACHED.values()))
+    )
 
 
 @functools.cache
 def _known_names() -> set[str]:
     own = ([format.marker, *format[1:4], *format.others.values()] for format in FORMATS)
     durations = (role + unit for role in DURATIONS for unit in _UNIT_WORDS)
-    return {plain(name) for name in itertools.chain(*own, durations, _OPTIONAL, _IDS)} - {""}
+    return {plain(name) for name in itertools.chain(*own, durations, _OPTIONAL, *USUAL.values())} - {""}
 
 
 def unrecognised(header: Sequence[object], columns: Mapping[str, str]) -> TraceError:
@@ -297,7 +328,9 @@ def unrecognised(header: Sequence[object], columns: Mapping[str, str]) -> TraceE
             "--save-detailed (vLLM) or --output-details (SGLang)"
         )
     if missing := [name for name in columns.values() if plain(name) not in names]:
-        return TraceError(f"it has no column {missing[0]!r}; its columns are {found}")
+        has_no_lengths = all(columns.get(role) in missing for role in CORE[1:])
+        error = NoRequestsError if has_no_lengths else TraceError
+        return error(f"it has no column {missing[0]!r}; its columns are {found}")
     for format in FORMATS:
         lengths = {plain(name) in names: name for name in (format.prompt_tokens, format.response_tokens)}
         if len(lengths) == 2 and (not format.marker or plain(format.marker) in names):
@@ -310,7 +343,7 @@ def unrecognised(header: Sequence[object], columns: Mapping[str, str]) -> TraceE
             f"it has no header row (it begins {found}); add one that names the columns. If this "
             "is a ServeGen chunk-N-trace.csv, it is a rate table and holds no requests"
         )
-    return OptionNeededError(
+    return NoRequestsError(
         f"its columns ({found}) match no known format; name them with "
         "columns={'arrival': ..., 'prompt_tokens': ..., 'response_tokens': ...}"
     )

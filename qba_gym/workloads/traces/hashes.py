@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -11,6 +12,7 @@ from qba_gym.workloads.traces.errors import BadCell
 
 _LISTS = pa.large_list(pa.int64())
 _SAMPLE, _NEARLY_ALL, _MANY = 100_000, 0.95, 0.5
+_FOLLOWS, _ABOUT = 0.98, 1.3  # a correlation, and a ratio
 
 
 class Hashes(NamedTuple):
@@ -57,7 +59,9 @@ def tokens_per_id(parts: Sequence[Any], prompts: np.ndarray, usual: int | None) 
     # Few ids may also name only the start of each prompt, but then their number does not follow its length.
     if len(sizes) == 1 and (is_too_fine or len(np.unique(counts)) > 2):
         return sizes[0]
-    return None if is_too_fine else usual
+    follows_length = len(np.unique(counts)) > 2 and pd.Series(counts).corr(pd.Series(prompts)) > _FOLLOWS
+    is_other = follows_length and usual and not 1 / _ABOUT < prompts.sum() / counts.sum() / usual < _ABOUT
+    return None if is_too_fine or is_other else usual
 
 
 def has_too_many(counts: np.ndarray, prompts: np.ndarray, size: int) -> bool:

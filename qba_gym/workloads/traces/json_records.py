@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from qba_gym.workloads.traces.errors import TraceError
+from qba_gym.workloads.traces.errors import NoRequestsError, TraceError
 from qba_gym.workloads.traces.formats import could_matter, find_layout, plain, unrecognised
 from qba_gym.workloads.traces.tables import CHUNK_ROWS, Chunk, Table, as_arrow
 
@@ -14,6 +14,7 @@ Records = Callable[[], Iterable[tuple[int, Any]]]  # each with its line or numbe
 WHOLE = "document"  # as a place: its requests are counted, since they share one
 _SAMPLE = 1000  # records, in which every key is noted and lists are looked for
 _DEPTH, _MOST_LISTS = 4, 8
+_SCOPE = "hash_id_scope"
 _SPAN_FAILED = (2, "STATUS_CODE_ERROR")
 
 
@@ -30,12 +31,15 @@ def from_records(numbered: Records, place: str, columns: Mapping[str, str], orig
             for number, record in numbered():
                 if not isinstance(record, dict):
                     raise TraceError(f"{place} {number:,} is not a JSON object; each request must be one")
-                inside = _along(record, route, f"{origin} {number}") if route else [_with_attributes(record)]
+                inside = _along(record, route, f"{origin} {number if route else 0}", columns.get("arrival"))
                 for count, each in enumerate(inside, 1):
                     yield count if place == WHOLE else number, each
 
         headers.append(_header_of(records(), columns))
-        if layout := find_layout(headers[-1], columns):
+        sample = [record for _, record in itertools.islice(records(), _SAMPLE)]
+        inner = dict.fromkeys(key for record in sample for key in _lists_in(record))
+        layout = find_layout(headers[-1], columns)
+        if layout and not any(_has_timed_requests(sample, key, columns) for key in inner):
             return Table(
                 headers[-1],
                 layout,
@@ -44,13 +48,18 @@ def from_records(numbered: Records, place: str, columns: Mapping[str, str], orig
             )
         if "subrequests" in map(plain, headers[-1]):  # which wait for each other
             raise unrecognised(headers[-1], columns)
-        inner = dict.fromkeys(
-            key for _, record in itertools.islice(records(), _SAMPLE) for key in _lists_in(record)
-        )
+        if layout:  # these records are totals
+            inner = {key: None for key in inner if _has_timed_requests(sample, key, columns)}
         routes += [(*route, key) for key in inner][: _MOST_LISTS - len(routes)]
     if not headers[0]:
-        raise TraceError("it holds no requests")
+        raise NoRequestsError("it holds no requests")
     raise unrecognised(max(headers, key=len), columns)
+
+
+def _has_timed_requests(records: Iterable[dict[str, Any]], key: str, columns: Mapping[str, str]) -> bool:
+    inside = (each for record in records for each in _along(record, (key,), "", None))
+    layout = find_layout(_header_of(itertools.islice(enumerate(inside), _SAMPLE), columns), columns)
+    return layout is not None and "arrival" in layout.positions
 
 
 def flat(record: dict[str, Any], depth: int = _DEPTH) -> dict[str, Any]:
@@ -73,15 +82,20 @@ def _lists_in(record: dict[str, Any]) -> list[str]:
     return [key for key, value in _paths(record) if _are_objects(value)]
 
 
-def _along(record: dict[str, Any], route: tuple[str, ...], origin: str) -> Iterator[dict[str, Any]]:
+def _along(
+    record: dict[str, Any], route: tuple[str, ...], origin: str, time: str | None
+) -> Iterator[dict[str, Any]]:
+    """`origin` names the record, or a request's conversation. Those inside inherit its scope and `time`."""
     if not route:
-        yield _with_attributes(record)
+        yield _with_attributes(_with_own_ids(record, origin) if record.get(_SCOPE) == "local" else record)
         return
-    inner = dict(_paths(record)).get(route[0])
-    for each in inner if isinstance(inner, list) else ():
+    inner, inherited = (
+        dict(_paths(record)).get(route[0]),
+        {key: record[key] for key in (_SCOPE, time) if key in record},
+    )
+    for place, each in enumerate(inner if isinstance(inner, list) else ()):
         if isinstance(each, dict):
-            is_local = record.get("hash_id_scope") == "local"
-            yield from _along(_with_own_ids(each, origin) if is_local else each, route[1:], origin)
+            yield from _along(inherited | each, route[1:], f"{origin} {place}" if route[1:] else origin, time)
 
 
 def _with_own_ids(request: dict[str, Any], origin: str) -> dict[str, Any]:
@@ -94,7 +108,7 @@ def _with_own_ids(request: dict[str, Any], origin: str) -> dict[str, Any]:
 
 def _with_attributes(record: dict[str, Any]) -> dict[str, Any]:
     """OpenTelemetry's list of keys and typed values becomes the record's own keys."""
-    listed: Any = record.get("attributes")
+    listed: Any = record.get("attributes") or record.get("tags")
     if not _are_objects(listed):
         return record
     pairs = ((each.get("key"), each.get("value")) for each in listed if isinstance(each, dict))

@@ -134,6 +134,10 @@ def _parse(text: str, first_line: int) -> Any:
     try:
         return json.loads(text.rstrip())
     except json.JSONDecodeError as error:
+        if error.msg == "Extra data" and text[error.pos] == "{":
+            raise TraceError(
+                "it holds JSON objects one after another; put each on a line, as `jq -c .` does"
+            ) from None
         raise TraceError(
             f"line {first_line + error.lineno - 1:,} is not valid JSON ({error.msg}, at character "
             f"{error.colno}); correct or remove it"

@@ -11,7 +11,7 @@ from qba_gym._files import as_path
 from qba_gym.workloads.traces import public
 from qba_gym.workloads.traces.errors import TraceError
 
-_LOG = re.compile(r"\.(csv|tsv|json|jsonl|ndjson|parquet)(\.gz)?$", re.IGNORECASE)
+_LOG = re.compile(r"\.(csv|tsv|json|jsonl|ndjson|parquet)([.-]\d+)?(\.gz)?$", re.IGNORECASE)
 
 
 class Files(NamedTuple):

@@ -17,7 +17,7 @@ from qba_gym._files import encoding_of
 from qba_gym.scenario.sections import MAX_PRIORITY
 from qba_gym.workloads.traces import numerals, repeats, streams
 from qba_gym.workloads.traces.delimited import from_delimited
-from qba_gym.workloads.traces.errors import BadCell, TraceError
+from qba_gym.workloads.traces.errors import BadCell, NoRequestsError, TraceError
 from qba_gym.workloads.traces.formats import (
     CACHED,
     CORE,
@@ -29,6 +29,7 @@ from qba_gym.workloads.traces.formats import (
     RECORDING_VERSION,
     SERVER,
     TIMINGS,
+    USUAL,
     WAITING_TURNS,
     check_columns,
     duration_unit,
@@ -44,16 +45,19 @@ _MOMENTS = ("arrival", "first_token", "finish")
 _EMPTY = r"^(|none|null|nan|n/?a|-)$"
 _NO_ERROR = (
     rf"{_EMPTY}|^(0|2\d\d)([.,]0+)?( ?ok)?$"
-    r"|^(false|no|\{\}|\[\]|success(ful)?|succeeded|completed?)$"
+    r"|^(ok|false|no|\{\}|\[\]|success(ful)?|succeeded|completed?)$"
 )
+_FAILED_STATUS = r"^([45]\d\d([.,]0+)?( .*)?|fail(ed|ure)?|error(ed)?)$"
 # Rows that never loaded the server that is being studied, by the column and the value that marks them.
 _NOT_REQUESTS = {
     ("phase", "^warm.?up$"): "of a warm-up",
+    ("operation", "agent|tool|workflow"): "that only sum other calls",
     ("served_from_cache", "^true$"): "that a gateway's cache answered",
 }
+_JSON_LINE = re.compile(r'^\{"[^"]', re.MULTILINE)  # a CSV cell would double its quotes
 _TIME_LIKE = re.compile(r"time|date|arriv|created|start|sent|_at$|(^|_)ts?$", re.IGNORECASE)
-_IN_SOME_FILES = ("error", "waits", "priority", "phase", "served_from_cache", "id", *CACHED)
-_LONGEST_GAP = 365 * 86_400
+_IN_SOME_FILES = ("error", "waits", "priority", "phase", "operation", "served_from_cache", *USUAL, *CACHED)
+_LONGEST_GAP, _EPOCH_TIMES = 365 * 86_400, 1e9
 _OTHER_KINDS = {
     b"PK\x03\x04": "an Excel workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -107,23 +111,31 @@ def read_trace(source: Any, options: Options, *, timings: bool = False, hashes: 
         *LABELS,
         *MEANINGS,
         *CACHED,
-        "id",
+        *USUAL,
         "error",
         "priority",
         *(TIMINGS if timings else ()),
         *(["hash_ids"] if hashes else ()),
     )
     files = None if isinstance(source, pd.DataFrame) else locate(source)
-    collector = None
+    collector, skipped = None, list[NoRequestsError]()
     for path in files.paths if files else [source]:
         is_one_of_many = files and len(files.paths) > 1
-        with _named(path if is_one_of_many else source):
-            table = _open(path, named, options.decimal, files.run) if files else from_frame(source, named)
-            collector = collector or _Collector(table, options, wanted)
-            collector.read(table, f"{path}, " if is_one_of_many else "")
-    assert collector
+        try:
+            with _named(path if is_one_of_many else source):
+                table = _open(path, named, options.decimal, files.run) if files else from_frame(source, named)
+                collector = collector or _Collector(table, options, wanted)
+                collector.read(table, f"{path}, " if is_one_of_many else "")
+        except NoRequestsError as error:
+            skipped.append(error)
+    if not collector:
+        raise skipped[0]
     with _named(source):
         trace = collector.finish(name_of(source))
+    if skipped:
+        trace.notes.append(
+            f"skipped {len(skipped):,} of its files, which show no requests, such as {skipped[0]}"
+        )
     if not timings:
         trace.columns.pop("client_wait", None)
     return trace
@@ -161,7 +173,9 @@ def _open(path: Path, columns: Mapping[str, str], decimal: str | None, run: int 
     first = next((line for line in lines if line and not line.startswith(COMMENTS)), "")
     is_json = first.startswith("{") or (first.startswith("[") and first[1:].lstrip()[:1] in "{[]")
     return (
-        from_json(path, columns, run) if is_json else only_run([from_delimited(path, columns, decimal)], run)
+        from_json(path, columns, run)
+        if is_json or _JSON_LINE.search(text)
+        else only_run([from_delimited(path, columns, decimal)], run)
     )
 
 
@@ -203,15 +217,14 @@ class _Collector:
         streams.check_rows(self._rows + self._failed + len(chunk.places))
         for (role, mark), kind in _NOT_REQUESTS.items():
             if role in chunk.columns:
-                marks = pc.match_substring_regex(
-                    numerals.as_text(chunk.columns.pop(role)), mark, ignore_case=True
-                )
-                self._left_out[kind] += pc.sum(marks, min_count=0).as_py()
-                chunk = _keep(chunk, ~numerals.as_numpy(marks))
+                is_marked = _matches(chunk.columns.pop(role), mark)
+                self._left_out[kind] += int(is_marked.sum())
+                chunk = _keep(chunk, ~is_marked)
         rows = len(chunk.places)
         if "error" in chunk.columns and (errors := chunk.columns.pop("error")).null_count < rows:
-            is_fine = pc.match_substring_regex(numerals.as_text(errors), _NO_ERROR, ignore_case=True)
-            chunk = _keep(chunk, numerals.as_numpy(is_fine))
+            chunk = _keep(chunk, _matches(errors, _NO_ERROR))
+        if "status" in chunk.columns:
+            chunk = _keep(chunk, ~_matches(chunk.columns.pop("status"), _FAILED_STATUS))
         if "waits" in chunk.columns and (waits := ~_is_empty(chunk.columns.pop("waits"))).any():
             lacking = [_is_empty(chunk.columns[role]) if role in chunk.columns else waits for role in CORE]
             if (waits := waits & np.any(lacking, axis=0)).any():
@@ -266,13 +279,17 @@ class _Collector:
         }
         columns = moments | columns
         notes = [f"left out {count:,} requests {kind}" for kind, count in self._left_out.items() if count]
-        repeats.add_cached(self._table, columns)
+        repeats.add_cached(self._table, columns, notes)
         is_copy = repeats.copied_files(columns, self._files, notes)
+        if len(self._files) > 1 and "arrival" in columns:
+            if self._times["arrival"].are_dates or columns["arrival"].min() >= _EPOCH_TIMES:
+                is_copy |= repeats.exported_twice(columns, self._files, is_copy, notes)
+            else:
+                notes += self._overlap(columns, is_copy)
         is_repeat = repeats.repeated_rows(columns, self._files, is_copy)
         if is_repeat.any():
             notes.append(f"merged {is_repeat.sum():,} rows into earlier ones with the same id and prompt")
         is_own = ~(is_copy | is_repeat)
-        notes += self._overlap(columns, is_copy)
         own_prompts = columns["prompt_tokens"].copy() if self._id_lists else is_own[:0]
         if "session" in columns:  # a copy's turns are not later ones
             columns["session"] = np.where(is_own, columns["session"], "")
@@ -322,13 +339,13 @@ class _Collector:
 
     def _overlap(self, columns: dict[str, np.ndarray], is_copy: np.ndarray) -> list[str]:
         starts = sorted({row for row, _ in self._files if row < self._rows})
-        if len(starts) < 2 or self._times["arrival"].are_dates is not False:
+        if len(starts) < 2:
             return []
         firsts, lasts = (
             end.reduceat(columns["arrival"], starts)[~is_copy[starts]] for end in (np.minimum, np.maximum)
         )
         order = np.lexsort((lasts, firsts))
-        if firsts.min() >= 1e9 or (firsts[order][1:] >= lasts[order][:-1]).all():
+        if (firsts[order][1:] >= lasts[order][:-1]).all():
             return []
         return ["its files overlap in time, and are merged; if each has its own clock, read them one by one"]
 
@@ -341,6 +358,7 @@ class _Collector:
             values = self._numerals.lengths(cells)
         elif role in ("session", "id"):
             values = numerals.as_numpy(numerals.as_text(cells))
+            values = np.where(_is_empty(cells), "", values) if role == "id" else values
         elif role == "priority":  # a request that names none has vLLM's default
             values = self._numerals.reals(_filled(cells, pa.scalar(0)))
             numerals.require(
@@ -413,7 +431,11 @@ def _is_text(cells: Any) -> bool:
 def _is_empty(cells: Any) -> np.ndarray:
     if not _is_text(cells):
         return numerals.as_numpy(cells.is_null(nan_is_null=True))
-    return numerals.as_numpy(pc.match_substring_regex(numerals.as_text(cells), _EMPTY, ignore_case=True))
+    return _matches(cells, _EMPTY)
+
+
+def _matches(cells: Any, pattern: str) -> np.ndarray:
+    return numerals.as_numpy(pc.match_substring_regex(numerals.as_text(cells), pattern, ignore_case=True))
 
 
 def _filled(cells: Any, filler: Any) -> Any:

@@ -1,6 +1,7 @@
 """What logs count apart or twice: a prompt's cached tokens, one request's rows, and copies of a file."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,15 +11,22 @@ from qba_gym.workloads.traces.formats import CACHED, CORE, plain
 from qba_gym.workloads.traces.tables import Table
 
 _UNIQUE_ID = 16  # characters, from which an id is taken to be the same request's in any file
+_COUNTED_APART = re.compile(r"\w*inputtoken(s|count) .*cache(read|write|creation\w*)inputtoken.*")
 
 
-def add_cached(table: Table, columns: dict[str, np.ndarray]) -> None:
-    """Anthropic's input tokens leave out the cached ones. OpenAI's and OpenTelemetry's include them."""
-    if parts := [columns.pop(role) for role in CACHED if role in columns]:
-        name, cached = plain(table.header[table.layout.positions["prompt_tokens"]]), sum(parts)
-        is_anthropics = name.endswith("inputtokens") and "genai" not in name and "total" not in name
-        if is_anthropics or (cached > columns["prompt_tokens"]).any():
-            columns["prompt_tokens"] += cached
+def add_cached(table: Table, columns: dict[str, np.ndarray], notes: list[str]) -> None:
+    """Anthropic's and Bedrock's input tokens leave out the cached ones. Most others' include them."""
+    if not (parts := [columns.pop(role) for role in CACHED if role in columns]):
+        return
+    positions = table.layout.positions
+    names = " ".join(plain(table.header[positions[role]]) for role in (CORE[1], *CACHED) if role in positions)
+    is_apart = _COUNTED_APART.fullmatch(names) and "genai" not in names and "total" not in names
+    if not is_apart and (larger := np.count_nonzero(sum(parts) > columns["prompt_tokens"])):
+        notes.append(
+            f"added its cached tokens to the prompts, since they are more than the prompt in {larger:,} rows"
+        )
+    if is_apart or larger:
+        columns["prompt_tokens"] += sum(parts)
 
 
 def copied_files(
@@ -41,6 +49,25 @@ def copied_files(
     return is_copy
 
 
+def exported_twice(
+    columns: dict[str, np.ndarray], files: Sequence[tuple[int, str]], is_copy: np.ndarray, notes: list[str]
+) -> np.ndarray:
+    """Which rows an earlier file has too, as when exports of one log overlap. Times must be absolute."""
+    arrival, starts = columns["arrival"], [first for first, _ in files]
+    rows = pd.DataFrame({role: columns[role] for role in CORE}, copy=False)
+
+    def repeats_among(some: np.ndarray) -> np.ndarray:
+        own, file = rows[some], np.searchsorted(starts, np.flatnonzero(some), "right")
+        return own.assign(count=own.groupby([*CORE, file]).cumcount()).duplicated().to_numpy()
+
+    beginnings = np.minimum.reduceat(arrival, sorted({first for first in starts if first < len(arrival)}))
+    is_repeat = np.zeros_like(is_copy)
+    if repeats_among(np.isin(arrival, beginnings) & ~is_copy).any():  # which is quick, and seldom so
+        is_repeat[~is_copy] = repeats_among(~is_copy)
+        notes.append(f"skipped {is_repeat.sum():,} rows that another of its files has too")
+    return is_repeat
+
+
 def repeated_rows(
     columns: dict[str, np.ndarray], files: Sequence[tuple[int, str]], is_copy: np.ndarray
 ) -> np.ndarray:
@@ -49,7 +76,10 @@ def repeated_rows(
     if len(ids) != len(is_copy) or ids.is_unique:
         return np.zeros_like(is_copy)
     file = np.searchsorted([first for first, _ in files], np.arange(len(ids)), "right")
-    alone = np.where((ids == "") | is_copy, -1 - np.arange(len(ids)), file * (ids.str.len() < _UNIQUE_ID))
+    stretch = (
+        ids != ids.shift()
+    ).cumsum() + file  # a short id may be used again, so it joins only neighbours
+    alone = np.where((ids == "") | is_copy, -1 - np.arange(len(ids)), stretch * (ids.str.len() < _UNIQUE_ID))
     merged = {"response_tokens": "max", **({"arrival": "min"} if "arrival" in columns else {})}
     groups = pd.DataFrame({role: columns[role] for role in merged}).groupby(
         [ids, alone, columns["prompt_tokens"]]

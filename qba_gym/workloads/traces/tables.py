@@ -109,7 +109,7 @@ def from_frame(frame: Any, columns: Mapping[str, str]) -> Table:
 def from_parquet(source: Any, columns: Mapping[str, str]) -> Table:
     file = pq.ParquetFile(source)
     check_rows(file.metadata.num_rows)
-    header = file.schema_arrow.names
+    header = _flattened(file.schema_arrow.empty_table()).column_names
     layout = layout_of(header, columns)
 
     def chunks(roles: Iterable[str]) -> Iterable[Chunk]:
@@ -117,10 +117,16 @@ def from_parquet(source: Any, columns: Mapping[str, str]) -> Table:
         with file:
             for batch in file.iter_batches(CHUNK_ROWS, columns=list(set(names.values()))):
                 check_rows(first + len(batch) - 1)
+                leaves = _flattened(pa.table(batch))
                 yield Chunk(
-                    {role: as_arrow(batch[name], role) for role, name in names.items()},
+                    {role: as_arrow(leaves[name].combine_chunks(), role) for role, name in names.items()},
                     range(first, first + len(batch)),
                 )
                 first += len(batch)
 
     return Table(header, layout, chunks)
+
+
+def _flattened(table: Any) -> Any:
+    """With each field of a struct as a column, named by its dotted path."""
+    return _flattened(table.flatten()) if any(map(pa.types.is_struct, table.schema.types)) else table
