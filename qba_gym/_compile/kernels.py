@@ -133,4 +133,4 @@ def _without_collecting() -> Iterator[None]:
 
 @functools.cache
 def _say_compiling() -> None:
-    print("qba-gym: compiling the engine (first use only, about ten seconds)", file=sys.stderr)
+    print("qba-gym: compiling the engine for this kind of use (once only, up to a minute)", file=sys.stderr)

@@ -146,7 +146,7 @@ def _print_capacities(results: Mapping[str, Any], note: str, over_fcfs: Sequence
 
     columns = {"": list(results), "requests/s": [*map(rate, results.values())]}
     if over_fcfs:
-        columns["gain over FCFS"] = [change(*gain) for gain in over_fcfs]
+        columns["gain over best FCFS"] = [change(*gain) for gain in over_fcfs]
     gains = [change(each.gain, each.gain_low, each.gain_high) for each in results.values()]
     columns["gain over current" if over_fcfs else "gain"] = gains
     output.print_table(list(columns), zip(*columns.values(), strict=True))

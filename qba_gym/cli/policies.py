@@ -207,5 +207,6 @@ def train(
             print("No checkpoint did better than the first, so this is the policy that training began with.")
         picks = description["env_id"] in ("QBAAdmission-v0", "QBARouting-v0")
         command = ["qba-gym", "evaluate", *(["bar"] if picks else ["qba", "qba:tuned"]), str(out)]
-        print(f"Compare it (add the same scenario options): {shlex.join(command)}")
+        command += ["--scenario", str(keywords["scenario"])] if keywords.get("scenario") else []
+        print(f"Compare it (add any other scenario options): {shlex.join(command)} --seeds 1000-1099")
         print(f"See its training: tensorboard --logdir {shlex.quote(str(out))}")

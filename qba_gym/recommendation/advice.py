@@ -87,12 +87,12 @@ class Recommendation:
         parts = [_paragraph(self._verdict(), _who_pays(best.capacity))]
         if best.capacity.rate is None:
             return parts[0]
-        parts.append(_paragraph(_against_traffic(best.capacity.rate, self._load)))
+        parts.append(_paragraph(_against_traffic(best.capacity.rate, self._load, self.current_replicas)))
         if best is not self.current:
             parts.append(f"vllm serve MODEL {best.flags}")
         if self.to_measure and self.benchmark:
             parts += [_paragraph(self._doubt(self.to_measure)), self.benchmark]
-        if best.policy == "fcfs" and rival.policy != "fcfs":
+        if best.policy == "fcfs" and rival.policy != "fcfs" and not rival.over_fcfs.gain <= 0:
             parts += [f"To try {rival.policy} all the same:", f"vllm serve MODEL {rival.flags}"]
         if rival.policy != "fcfs" and not self._learns:
             parts.append(_paragraph(_WITH_HINTS if self.needs_hints else _WITHOUT_HINTS))
@@ -155,13 +155,14 @@ def _spread(low: float, high: float) -> str:
     return "" if math.isnan(low) else f" (95% interval {figure(low)} to {figure(high)})"
 
 
-def _against_traffic(rate: float, load: Load) -> str:
+def _against_traffic(rate: float, load: Load, replicas: int | None) -> str:
     if load.is_generated:
         return "These rates are for the paper's generated requests. Give a log of your own with --trace."
     words = f"Each rate is one server's, and a mean over {load.window:,} requests in a row."
     if load.peak is None:
         return words
-    verdict = "it is within this capacity" if rate >= load.peak else "one server is not enough for it"
+    too_busy = "one server could not keep that up" if replicas == 1 else "one server is not enough for it"
+    verdict = "it is within this capacity" if rate >= load.peak else too_busy
     return f"{words} The trace's busiest such stretch has {figure(load.peak)} a second, so {verdict}."
 
 
@@ -176,13 +177,18 @@ def _on_replicas(sizing: Sizing, best: Option) -> list[str]:
     if sizing.replicas is None or sizing.replicas > (sizing.current or math.inf):
         return [_paragraph(*words, "Nothing that was tried needs fewer.")]
     gains, setup = sizing.replicas != sizing.current, sizing.setup
-    behind = f" behind the router {sizing.router}" * (sizing.replicas > 1)
+    router = "NVIDIA Dynamo's router" if "dynamo" in sizing.commands[-1] else "the router"
+    behind = f" behind {router} {sizing.router}" * (sizing.replicas > 1)
     better = f"With {setup.name} and {_limits(setup)}{behind}, it needs {count(sizing.replicas)}."
     words.append(better if gains else "Nothing that was tried needs fewer.")
     if sizing.spread and sizing.spread[0] < sizing.spread[1]:
         high = sizing.spread[1] if sizing.spread[1] <= sizing.most else f"over {sizing.most}"
         words.append(f"Other timings that the server's fit allows give {sizing.spread[0]} to {high}.")
     words.append(f"In the busiest stretch alone, {sizing.at_peak:.0%} then meet it.")
+    if gains and sizing.same_router != sizing.replicas:
+        words.append(
+            f"With the advice for one server and your present router, it needs {count(sizing.same_router)}."
+        )
     if gains and setup.name != best.policy:
         words.append("That order's gain on one server was not sure, so try it on one replica first.")
     if sizing.replicas == 1 and best.flags in sizing.commands[0]:
@@ -199,7 +205,7 @@ def _who_pays(found: Capacity) -> str:
     if found.rate is None or found.binding is None:
         return ""
     words = f"The binding limit is {LIMITS[found.binding]}."
-    if found.missed_prompt > 0:
+    if found.missed_prompt > 0 and found.attainment < 0.995:
         words += (
             f" At that rate {1 - found.attainment:.0%} of requests miss the SLO, and their prompts are "
             f"{found.missed_prompt:.1f} times as long as is typical."

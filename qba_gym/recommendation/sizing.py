@@ -32,6 +32,7 @@ class Sizing(NamedTuple):
     most: int
     current: int | None
     current_rules: str
+    same_router: int | None  # with the first setup
     replicas: int | None
     router: str
     setup: Setup
@@ -78,7 +79,7 @@ def size_fleet(paced: Scenario, setups: Sequence[Setup], target: float, window: 
     with warnings.catch_warnings(action="ignore"):  # the search has given them
         current, setup, router = _Fleets(paced).fewest(own, target), next(iter(scenarios)), routers[0]
         fleets = _Fleets(scenarios[setup])
-        replicas = fleets.fewest(router, target, current)
+        replicas = same_router = fleets.fewest(router, target, current)
         if replicas != 1:
             rival = _best_on_first_part(scenarios, routers, target)
             fewer = _Fleets(scenarios[rival[0]]).fewest(rival[1], target, replicas)
@@ -96,6 +97,7 @@ def size_fleet(paced: Scenario, setups: Sequence[Setup], target: float, window: 
         most=fleets.most,
         current=current,
         current_rules=f"{paced.fleet.router} and {paced.fleet.scheduler}",
+        same_router=same_router,
         replicas=replicas,
         router=text_of(router),
         setup=setup,
