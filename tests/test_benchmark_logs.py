@@ -9,7 +9,8 @@ import pytest
 from qba_gym import TraceError, calibrate, load_trace
 from qba_gym.scenario import Workload, resolve
 from qba_gym.workloads.traces import shared as cache
-from qba_gym.workloads.traces.reading import Options, read_trace
+from qba_gym.workloads.traces.collecting import Options
+from qba_gym.workloads.traces.reading import read_trace
 from qba_gym.workloads.traces.timings import as_measured
 
 HEADER = "arrival,prompt_tokens,response_tokens\n"

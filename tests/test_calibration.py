@@ -13,7 +13,7 @@ from qba_gym.calibration import fitting
 from qba_gym.calibration.logs import read_logs, with_settings
 from qba_gym.engine.reach import OutsideFitWarning
 from qba_gym.scenario import resolve
-from qba_gym.workloads.traces.reading import Options
+from qba_gym.workloads.traces.collecting import Options
 
 pytestmark = pytest.mark.filterwarnings("ignore:th.* cannot determine", "ignore:the fit is poor")
 

@@ -136,6 +136,7 @@ def test_reading_options_are_spelled_out_only_when_one_is_the_remedy(cli, tmp_pa
     assert ("On the command line" in done.stderr) == needs_an_option
 
 
+@pytest.mark.release
 def test_evaluate_and_train_on_a_real_trace(cli, azure):
     scenario = ["--trace", azure, "--rate", "32", "--requests", "500", "--workload", "token_scale=0.44"]
     trained = cli("train", "--steps", "1", "--out", "run", *scenario, "--workload", "split=(0,0.7)")

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from qba_gym import TraceError
 from qba_gym.workloads.traces import delimited
-from qba_gym.workloads.traces.reading import Options, read_trace
+from qba_gym.workloads.traces.collecting import Options
+from qba_gym.workloads.traces.reading import read_trace
 
 TIMES = [
     ["0", "750", "1.500", "2.250", "12.000"],

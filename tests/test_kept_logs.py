@@ -11,7 +11,8 @@ import pytest
 import qba_gym
 from qba_gym import TraceError, load_trace
 from qba_gym.baselines import FCFS
-from qba_gym.workloads.traces.reading import Options, read_trace
+from qba_gym.workloads.traces.collecting import Options
+from qba_gym.workloads.traces.reading import read_trace
 from qba_gym.workloads.traces.timings import as_measured
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -128,6 +128,7 @@ def test_the_advice_compares_its_rate_with_the_traces_busiest_stretch(gap, verdi
     assert f"over 180 requests in a row. The trace's busiest such stretch has {verdict}" in words
 
 
+@pytest.mark.release
 def test_the_advice_claims_no_peak_for_traffic_without_real_times():
     lengths = keywords(traffic(prompts=(200, 200)).drop(columns="arrival"), rate=1)
     assert str(qba_gym.recommend("fcfs", **lengths)).endswith("180 requests in a row.")
@@ -135,6 +136,7 @@ def test_the_advice_claims_no_peak_for_traffic_without_real_times():
     assert "generated requests" in str(generated)
 
 
+@pytest.mark.release
 def test_no_predictor_is_assumed_unless_one_is_given(advice):
     assert options_in(advice.flags)["qba_gym"]["fallback"] == "none"
     assert not advice.needs_hints
@@ -150,6 +152,7 @@ def test_a_rules_text_reads_back_as_that_rule(rule):
     assert names.parse_baseline(names.text_of(rule)) == rule
 
 
+@pytest.mark.release
 def test_a_folders_name_stays_text_in_the_flags(tmp_path):
     folder = shutil.copytree(SHIPPED / "ppo-vllm", tmp_path / "it's $(mine)")
     option = qba_gym.recommend(folder, **keywords(traffic(600))).options[-1]
@@ -194,6 +197,7 @@ def test_capacity_names_the_limit_that_binds(limits, timeout, binding):
     assert found.timed_out == pytest.approx(0.09 * bool(timeout), abs=0.01)
 
 
+@pytest.mark.release
 def test_a_paired_gain_has_the_interval_that_leaving_out_each_workload_gives():
     settings = {"engine": ENGINE, "objective": {"slo": {"ttft": 0.5}}, "workload": {"requests": 300}}
     seeds = list(range(42, 54))

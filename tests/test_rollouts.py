@@ -77,6 +77,7 @@ def taught(env, rule, futures=1):
     return teacher
 
 
+@pytest.mark.release
 def test_a_rollout_costs_each_pick_with_the_rule_after_it():
     """With one slot, the second and third wait for whoever goes first."""
     workload = trace_of((0, 30, 10), (0, 20, 10), (0, 10, 10))
@@ -88,6 +89,7 @@ def test_a_rollout_costs_each_pick_with_the_rule_after_it():
     assert taught(env, HRRN()).costs(0, np.arange(3), 0) == pytest.approx([(ttfts + ttfts**2 / 2).sum()] * 3)
 
 
+@pytest.mark.release
 def test_rollouts_average_over_the_responses_of_like_requests():
     """Prompts of about 100 tokens have responses of 10 or 30, and those of about 1,000 always have 2."""
     rows = [(0, 100, 10), (0, 1000, 2)] + [(900, 90 + at % 20, 10 + at % 2 * 20) for at in range(40)]
@@ -100,6 +102,7 @@ def test_rollouts_average_over_the_responses_of_like_requests():
     assert teacher.costs(0, np.arange(2), 0) == pytest.approx([0.2 + 2, 0.2 + 0.2], abs=0.25)
 
 
+@pytest.mark.release
 def test_rollouts_leave_the_episode_alone_and_always_end():
     for seed in range(20):
         scenario = (
@@ -216,6 +219,7 @@ def test_imitation_learns_to_route(tmp_path):
         ),
     ],
 )
+@pytest.mark.release
 def test_a_recipe_that_cannot_learn_is_refused(tmp_path, monkeypatch, text, words):
     monkeypatch.setattr("qba_gym.agents.training.imitation._IDLE_STEPS", 50)
     (tmp_path / "recipe.toml").write_text(text)

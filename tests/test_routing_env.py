@@ -220,6 +220,7 @@ def test_a_stock_model_is_saved_with_its_own_actions_and_runs_on_any_fleet(tmp_p
         qba_gym.simulate(model, fleet={"replicas": 2})
 
 
+@pytest.mark.release
 def test_our_trainer_learns_a_scorer_for_any_fleet(tmp_path):
     recipe = tmp_path / "recipe.toml"
     recipe.write_text(

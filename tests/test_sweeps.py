@@ -110,6 +110,7 @@ def test_a_worker_plays_a_wrapped_agent_without_the_trace_or_its_warnings(tmp_pa
     assert seen == [narrowed.scenario] * 4
 
 
+@pytest.mark.release
 def test_a_killed_sweep_keeps_its_work_and_resumes_only_under_the_same_settings(tmp_path):
     out, journal = tmp_path / "table.parquet", tmp_path / "table.parquet.unfinished"
     command = [

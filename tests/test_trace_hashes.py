@@ -13,7 +13,8 @@ import qba_gym
 from qba_gym import TraceError, load_trace
 from qba_gym.scenario import Workload
 from qba_gym.workloads.traces import shared as cache
-from qba_gym.workloads.traces.reading import Options, read_trace
+from qba_gym.workloads.traces.collecting import Options
+from qba_gym.workloads.traces.reading import read_trace
 
 LOG = pd.DataFrame(
     {

@@ -12,9 +12,10 @@ from qba_gym.engine.cost import time_per_output_token
 from qba_gym.scenario import MAX_KV_TOKENS
 from qba_gym.workloads.prefixes import Prefixes, named_runs
 from qba_gym.workloads.requests import Requests
+from qba_gym.workloads.traces.collecting import Options, Trace
 from qba_gym.workloads.traces.errors import SeveralRunsError, TraceError
 from qba_gym.workloads.traces.locating import files_of
-from qba_gym.workloads.traces.reading import Options, Trace, read_trace
+from qba_gym.workloads.traces.reading import read_trace
 from qba_gym.workloads.traces.timings import as_measured
 
 MAX_LOGS = 40

@@ -19,7 +19,7 @@ from qba_gym.calibration.rivals import rivals_of
 from qba_gym.calibration.scores import Replayed, draw, score
 from qba_gym.scenario import Engine, Scenario, given_settings, resolve
 from qba_gym.scenario.fit import Fit
-from qba_gym.workloads.traces.reading import Options
+from qba_gym.workloads.traces.collecting import Options
 
 _MIN_FITTED, _MAX_FITTED = 10, 2000
 _BY_LOG = ("token_budget", "max_running", "kv_capacity", "concurrency")

@@ -116,7 +116,7 @@ def calibrate(
     from qba_gym.calibration import measured_run, scores
     from qba_gym.calibration.logs import read_logs, with_settings
     from qba_gym.evaluation import plots
-    from qba_gym.workloads.traces.reading import Options
+    from qba_gym.workloads.traces.collecting import Options
 
     out, plot = out and check_new(out, overwrite), plot and plots.check_plot_path(plot, overwrite)
     how = Options(assignments(columns) or None, time_unit, day_first, decimal)

@@ -42,11 +42,11 @@ def trace(
     """Describe a request log, and suggest a load to suit an engine."""
     from qba_gym.evaluation import plots, trace_report
     from qba_gym.scenario import resolve
-    from qba_gym.workloads.traces import errors, formats, public, reading, timings
+    from qba_gym.workloads.traces import collecting, errors, formats, public, reading, timings
 
     plot = plot and plots.check_plot_path(plot, overwrite)
     resolved = resolve(scenario or "paper", engine=options.parse_settings(engine or ()))
-    how = reading.Options(assignments(columns) or None, time_unit, day_first, decimal)
+    how = collecting.Options(assignments(columns) or None, time_unit, day_first, decimal)
     read = measured = None
     try:
         read = reading.read_trace(file, how, timings=True, hashes=True)

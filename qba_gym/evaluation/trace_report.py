@@ -15,8 +15,8 @@ from qba_gym.evaluation.simulation import simulate
 from qba_gym.scenario import Scenario, resolve
 from qba_gym.supply.source import Source
 from qba_gym.workloads.servable import largest_scale
+from qba_gym.workloads.traces.collecting import Trace
 from qba_gym.workloads.traces.formats import CORE, LABELS
-from qba_gym.workloads.traces.reading import Trace
 
 TARGET_LOAD = 0.9
 _SAMPLE = 5000

@@ -17,10 +17,10 @@ from qba_gym.workloads.prefixes import MAX_HASH_IDS, Prefixes, named_runs
 from qba_gym.workloads.requests import MAX_TOKENS, REPORTING_SEEDS, TRAINING_SEEDS
 from qba_gym.workloads.servable import check_fit
 from qba_gym.workloads.synthetic import MIN_PROMPT
+from qba_gym.workloads.traces.collecting import Trace
 from qba_gym.workloads.traces.formats import FORMATS
 from qba_gym.workloads.traces.hashes import has_too_many
 from qba_gym.workloads.traces.load import at_rate
-from qba_gym.workloads.traces.reading import Trace
 from qba_gym.workloads.traces.shared import LARGE_BYTES, content_digest, open_trace
 
 _GOLDEN_SECTION = 0.381966

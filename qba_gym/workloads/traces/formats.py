@@ -38,7 +38,7 @@ CACHED = {
     for role, ending in {
         "cache_read": f"(?:read|(?:d|read){_TOKENS})",
         "cache_write": f"(?:write|(?:write|creation){_TOKENS})",
-        **{f"cache_write_{life}": f"creationephemeral{life}{_TOKENS}" for life in ("5m", "1h")},
+        **{f"cache_write_{life}": f"creation(?:ephemeral)?{life}{_TOKENS}" for life in ("5m", "1h")},
     }.items()
 }
 _TOTALS = {"nummodelrequests", "nrequests", "apirequests"}

@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 
 from qba_gym.workloads.requests import side_stream
+from qba_gym.workloads.traces.collecting import Options, Trace
 from qba_gym.workloads.traces.errors import OptionNeededError, TraceError
 from qba_gym.workloads.traces.formats import NO_START_TIMES
-from qba_gym.workloads.traces.reading import Options, Trace, read_trace
+from qba_gym.workloads.traces.reading import read_trace
 
 
 def load_trace(

@@ -14,10 +14,11 @@ import pyarrow as pa
 
 from qba_gym._files import replacing
 from qba_gym.scenario import Workload
+from qba_gym.workloads.traces.collecting import Options, Trace
 from qba_gym.workloads.traces.hashes import Hashes
 from qba_gym.workloads.traces.load import with_arrivals
 from qba_gym.workloads.traces.public import cache_folder
-from qba_gym.workloads.traces.reading import Options, Trace, locate, read_trace
+from qba_gym.workloads.traces.reading import locate, read_trace
 
 LARGE_BYTES = 8 << 20
 _KEPT_FILES = 4

@@ -4,9 +4,9 @@ import heapq
 
 import numpy as np
 
+from qba_gym.workloads.traces.collecting import Trace
 from qba_gym.workloads.traces.errors import TraceError
 from qba_gym.workloads.traces.formats import CORE, NO_START_TIMES
-from qba_gym.workloads.traces.reading import Trace
 
 # No server is this fast to a first token, or this slow for each later one. Seconds.
 _FASTEST_TTFT, _SLOWEST_TOKEN = 1e-4, 5.0
