@@ -211,7 +211,7 @@ def main(trace="azure2023-conv"):
     }
     header = (
         "# Results\n\nWritten by `python agents/results.py`; "
-        "[the manual](../docs/benchmark.md#on-the-papers-scenario) discusses them. "
+        "[the manual](../docs/paper.md#agents-on-the-papers-scenario) discusses them. "
         "Means over seeds 42–141, in seconds, with the default objective. "
         "Brackets hold paired 95% intervals. Short and long are the true classes, and KV overflow is "
         "the share of batches that end at or over capacity.\n"

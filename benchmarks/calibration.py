@@ -1,6 +1,6 @@
 """Calibration on public logs. Usage: python benchmarks/calibration.py measured|presets FOLDER
 
-FOLDER has the logs that docs/calibration.md credits. `measured` gives the errors on requests that were not
+FOLDER has the logs that docs/measurements.md credits. `measured` gives the errors on requests that were not
 fitted. `presets` fits the shipped vllm-* presets again, and keeps the comment at the top of each.
 """
 

@@ -1,6 +1,6 @@
 """Our batch times against measured step times. Usage: python benchmarks/step_tables.py fit|coverage FOLDER
 
-FOLDER has the ten tables that docs/calibration.md credits. `fit` gives the error of the roofline form on
+FOLDER has the ten tables that docs/measurements.md credits. `fit` gives the error of the roofline form on
 each, and that of an estimate whose efficiencies were fitted without that GPU. `coverage` calibrates on
 simulated servers whose batches take the tables' own times, and counts how often the 95% interval holds their
 capacity.
