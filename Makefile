@@ -12,8 +12,9 @@ run: .venv/installed
 	$(BIN)/qba-gym train --minutes $(MINUTES) --out $(RUN)/ppo
 	$(BIN)/qba-gym evaluate fcfs psf aa qba aa:tuned qba:tuned $(RUN)/ppo --plot $(RUN)/comparison.png
 
+# Without the variable, every frame of a progress bar would be stored.
 notebooks: .venv/installed
-	$(BIN)/jupyter execute --inplace --NotebookClient.record_timing=False notebooks/*.ipynb
+	TTY_COMPATIBLE=0 $(BIN)/jupyter execute --inplace --NotebookClient.record_timing=False notebooks/*.ipynb
 
 test: .venv/installed
 	$(BIN)/ruff check .

@@ -88,7 +88,8 @@ def adapting_k(traffic, lengths):
 
 
 def adapting_k_by_response(traffic, lengths):
-    scenario = resolve(scenario_of(traffic, lengths), predictor={"learned": False, "long_by": "response"})
+    papers = {"predictor": {"learned": False, "long_by": "response"}, "workload": {"long_tokens": None}}
+    scenario = resolve(scenario_of(traffic, lengths), **papers)
     others = {name: qba_gym.agents.load(name) for name in ("ppo-k-vllm", "ppo-k-size")}
     return "".join(rows(traffic, scenario, QBA(), others))
 
@@ -119,7 +120,7 @@ def main(lengths):
             "Adapting k with classes by size, against default QBA": [
                 pool.submit(adapting_k, traffic, lengths) for traffic in shapes
             ],
-            "Adapting k with true classes by response, against default QBA": [
+            "Adapting k where the 15% longest responses are long, against default QBA": [
                 pool.submit(adapting_k_by_response, traffic, lengths) for traffic in shapes
             ],
         }

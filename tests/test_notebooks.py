@@ -25,6 +25,7 @@ def test_it_is_stored_with_its_pictures_and_no_machines_paths(path):
     assert has_a_picture(notebook)
     texts = [output.get("text") or output["data"]["text/plain"] for output in outputs(notebook)]
     assert re.findall(r"(?<![\w)])/\w+/\S*", "\n".join(texts)) == []
+    assert "".join(texts).count("\x1b") == 0  # as in the frames of a progress bar
 
 
 @pytest.mark.release

@@ -331,6 +331,16 @@ def test_it_finds_the_fewest_replicas_as_things_are_and_behind_the_best_router()
     assert f"needs {advice.current_replicas} replicas as things are" in " ".join(str(advice).split())
 
 
+@pytest.mark.release
+def test_the_count_of_replicas_says_that_it_leaves_an_agent_out():
+    advice = qba_gym.recommend("ppo-vllm", progress=False, **keywords())
+    words = " ".join(str(advice).split())
+    assert advice.best.policy == "ppo-vllm"
+    assert "so this leaves out ppo-vllm" in words
+    assert "the advice for one server" not in words
+    assert "was not sure" not in words
+
+
 def test_without_a_traces_times_there_is_no_count_of_replicas():
     untimed = keywords(traffic(1200).drop(columns="arrival")) | {"engine": ENGINE | {"token_budget": 2048}}
     advice = qba_gym.recommend([], progress=False, **untimed)

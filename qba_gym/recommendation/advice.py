@@ -174,6 +174,8 @@ def _on_replicas(sizing: Sizing, best: Option) -> list[str]:
         f"For {best.capacity.target:.0%} of its {sizing.requests:,} requests to meet the SLO at their own "
         f"pace, the trace needs {count(sizing.current)} as things are, with {sizing.current_rules}."
     ]
+    if not sizing.has_first_setup:
+        words.append(f"Fleets are simulated only with built-in rules, so this leaves out {best.policy}.")
     if sizing.replicas is None or sizing.replicas > (sizing.current or math.inf):
         return [_paragraph(*words, "Nothing that was tried needs fewer.")]
     gains, setup = sizing.replicas != sizing.current, sizing.setup
@@ -185,11 +187,11 @@ def _on_replicas(sizing: Sizing, best: Option) -> list[str]:
         high = sizing.spread[1] if sizing.spread[1] <= sizing.most else f"over {sizing.most}"
         words.append(f"Other timings that the server's fit allows give {sizing.spread[0]} to {high}.")
     words.append(f"In the busiest stretch alone, {sizing.at_peak:.0%} then meet it.")
-    if gains and sizing.same_router != sizing.replicas:
+    if gains and sizing.has_first_setup and sizing.same_router != sizing.replicas:
         words.append(
             f"With the advice for one server and your present router, it needs {count(sizing.same_router)}."
         )
-    if gains and setup.name != best.policy:
+    if gains and setup.name not in ("fcfs", best.policy):
         words.append("That order's gain on one server was not sure, so try it on one replica first.")
     if sizing.replicas == 1 and best.flags in sizing.commands[0]:
         return [_paragraph(*words)]

@@ -32,7 +32,8 @@ class Sizing(NamedTuple):
     most: int
     current: int | None
     current_rules: str
-    same_router: int | None  # with the first setup
+    has_first_setup: bool  # a fleet cannot run an agent
+    same_router: int | None  # with the first setup that it can run
     replicas: int | None
     router: str
     setup: Setup
@@ -97,6 +98,7 @@ def size_fleet(paced: Scenario, setups: Sequence[Setup], target: float, window: 
         most=fleets.most,
         current=current,
         current_rules=f"{paced.fleet.router} and {paced.fleet.scheduler}",
+        has_first_setup=setups[0] in scenarios,
         same_router=same_router,
         replicas=replicas,
         router=text_of(router),

@@ -68,10 +68,11 @@ def tuned_rules(source: Source, own: OwnMetrics = ()) -> Iterator[tuple[Baseline
     """Each rule with its cost, tuned on its default grid and then on a finer one."""
     for rule in _rules_for(source):
         start = rule
-        if default_grid(rule, Predictor()):
+        if grid := default_grid(rule, Predictor()):  # without long_share, which is the scenario's to set
             with warnings.catch_warnings(action="ignore"):  # seeds may share windows, and differ in noise
                 start = tune(
                     rule,
+                    grid,
                     metric=dict(own) or "cost",
                     seeds=_GRID_SEEDS,
                     jobs=1,
