@@ -274,10 +274,16 @@ def test_the_cutoff_is_the_agents_own_unless_given(logged):
     assert [logged(f'"long_tokens":{float(tokens)}') for tokens in (400, cutoff, 77)] == [1, 1, 1]
 
 
-def test_the_manuals_command_starts_a_server():
-    page = (Path(__file__).parents[1] / "docs/real-servers.md").read_text()
-    [options] = re.findall(r"'(\{\"qba_gym.*)'", page)
-    assert order_of(RealServer(QUEUE, json.loads(options)["qba_gym"])) == SHORTEST_FIRST
+def test_the_manuals_commands_start_servers(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # one of them records
+    root = Path(__file__).parents[1]
+    pages = (root / "README.md").read_text() + (root / "docs/real-servers.md").read_text()
+    qba, fcfs, deadline = (
+        RealServer(QUEUE, json.loads(options)["qba_gym"])
+        for options in re.findall(r"'(\{\"qba_gym.*)'", pages)
+    )
+    assert np.isfinite(qba.run()).all()
+    assert (order_of(fcfs), order_of(deadline)) == (IN_ORDER, SHORTEST_FIRST)
 
 
 @pytest.mark.parametrize("policy", ["deadline", "qba"])
