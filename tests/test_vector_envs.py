@@ -275,3 +275,55 @@ def test_a_spec_with_a_reference_and_a_range_survives_json(maker, reference):
     twin = maker(EnvSpec.from_json(env.spec.to_json()))
     assert twin._episodes.kind.reference == env._episodes.kind.reference
     assert twin.action_space == env.action_space
+
+
+def test_a_vector_env_without_autoreset_resets_by_mask():
+    envs = gym.make_vec(SERVING, 2, autoreset_mode="Disabled", workload={"requests": 2})
+    envs.reset(options={"workload_seed": [42, 43]})
+    while not (step := envs.step(np.zeros((2, 3), int)))[2].any():
+        pass
+    with pytest.raises(ResetNeeded):
+        envs.step(np.zeros((2, 3), int))
+    observations, _ = envs.reset(options={"reset_mask": step[2]})
+    np.testing.assert_array_equal(observations[~step[2]], step[0][~step[2]])
+    assert not envs.step(np.zeros((2, 3), int))[2][step[2]].any()
+
+
+def test_too_many_envs_are_refused_at_once():
+    with pytest.raises(ValueError, match="number of envs"):
+        gym.make_vec(SERVING, 10**6)
+    with pytest.raises(ValueError, match="use fewer envs"):
+        gym.make_vec(SERVING, 1000, workload={"requests": 10**6})
+
+
+@pytest.mark.parametrize("env_id", [SERVING, ADMISSION])
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "sb3"])
+def test_events_are_every_envs_starts_and_finishes_also_across_resets(env_id, mode):
+    workload = {"requests": 12, "rate": 200, "max_tokens": 60}
+    keywords = {"workload": workload, "predictor": {"log_error": 0.1}}
+    if mode == "sb3":
+        envs = qba_gym.agents.make_vec_env(env_id, 3, seed=0, **keywords)
+        envs.reset()
+    else:
+        envs = gym.make_vec(env_id, 3, autoreset_mode=mode, **keywords)
+        envs.reset(seed=0)
+    singles = [gym.make(env_id, **keywords) for _ in range(3)]
+    for seed, env in enumerate(singles):
+        env.reset(seed=seed)
+    action, is_over, finished = np.zeros(singles[0].action_space.shape, int), [False] * 3, 0
+    for _ in range(150):
+        envs.step(np.array([action] * 3))
+        events = envs.events
+        for row, env in enumerate(singles):
+            if is_over[row]:
+                env.reset()
+            is_over[row] = not is_over[row] and env.step(action)[2]
+            for table, expected in zip(events, (env.view.started, env.view.finished), strict=True):
+                assert set(table.dtype.names) == {"env", *expected.dtype.names}
+                for name in expected.dtype.names:
+                    np.testing.assert_array_equal(table[table.env == row][name], expected[name])
+            if is_over[row] and mode != "NextStep":
+                env.reset()
+                is_over[row] = False
+        finished += len(events.finished)
+    assert finished > 3 * 12
