@@ -6,6 +6,7 @@ That file holds the lengths of arXiv summaries that microsoft/vidur (MIT) publis
 """
 
 import sys
+import tomllib
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 
@@ -16,7 +17,7 @@ from benchmark import HERE, runs
 import qba_gym
 from qba_gym import routers
 from qba_gym.baselines import FCFS, QBA
-from qba_gym.baselines.names import label_of
+from qba_gym.baselines.names import label_of, parse_baseline
 from qba_gym.evaluation.wording import change, figure
 from qba_gym.scenario import resolve
 from qba_gym.sweeps.tuning import default_grid
@@ -78,7 +79,13 @@ def shipped_and_runs(name):
 
 def picking(traffic, lengths):
     scenario = scenario_of(traffic, lengths)
-    others = {"FCFS": FCFS(), "ppo-vllm": qba_gym.agents.load("ppo-vllm"), **shipped_and_runs("rollout-vllm")}
+    start = parse_baseline(tomllib.loads((HERE / "rollout-vllm.toml").read_text())["reference"])
+    others = {
+        "FCFS": FCFS(),
+        "ppo-vllm": qba_gym.agents.load("ppo-vllm"),
+        "the LeastWork that rollout-vllm starts from": start,
+        **shipped_and_runs("rollout-vllm"),
+    }
     return "".join(rows(traffic, scenario, qba_gym.bar(scenario), others))
 
 
