@@ -6,7 +6,6 @@ That file holds the lengths of arXiv summaries that microsoft/vidur (MIT) publis
 """
 
 import sys
-import tomllib
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 
@@ -16,6 +15,7 @@ from benchmark import HERE, runs
 
 import qba_gym
 from qba_gym import routers
+from qba_gym.agents.training.recipe import read_recipe
 from qba_gym.baselines import FCFS, QBA
 from qba_gym.baselines.names import label_of, parse_baseline
 from qba_gym.evaluation.wording import change, figure
@@ -79,11 +79,11 @@ def shipped_and_runs(name):
 
 def picking(traffic, lengths):
     scenario = scenario_of(traffic, lengths)
-    start = parse_baseline(tomllib.loads((HERE / "rollout-vllm.toml").read_text())["reference"])
+    recipe, _ = read_recipe(HERE / "rollout-vllm.toml", changes={}, keywords={})
     others = {
         "FCFS": FCFS(),
         "ppo-vllm": qba_gym.agents.load("ppo-vllm"),
-        "the LeastWork that rollout-vllm starts from": start,
+        "the LeastWork that rollout-vllm starts from": parse_baseline(recipe.reference),
         **shipped_and_runs("rollout-vllm"),
     }
     return "".join(rows(traffic, scenario, qba_gym.bar(scenario), others))
