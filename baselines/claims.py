@@ -139,10 +139,10 @@ def table_ii():
 
 
 def left_unsaid(traces):
-    episodes = qba_gym.evaluate({**RULES, "slow AA": AA(0.99)}).set_index("policy")
+    episodes = qba_gym.evaluate({**RULES, "slow AA": AA(0.99)}, scenario="paper").set_index("policy")
     means = episodes.groupby("policy").mean()
     full, peak = (means.loc[list(RULES), metric] for metric in ("kv_overflow_rate", "kv_peak"))
-    requests = pd.concat(qba_gym.simulate(FCFS(), seed).requests for seed in range(42, 142))
+    requests = pd.concat(qba_gym.simulate(FCFS(), seed, scenario="paper").requests for seed in range(42, 142))
     long, short = (requests["prompt_tokens"][requests["true_long"] == side] for side in (True, False))
     auc = stats.mannwhitneyu(long, short).statistic / len(long) / len(short)
     ranks = [

@@ -55,12 +55,12 @@ def as_mooncake(trace, path):
 
 def ours(policy, path, kv_capacity, caching, replicas, folder):
     """CPU-seconds with the file read anew, and with it already open; and the metrics."""
-    engine = {"server": "vllm", "kv_capacity": kv_capacity, "prefix_caching": caching}
-    scenario = {"scenario": "rtx4090-llama31-8b", "engine": engine, "fleet": {"replicas": replicas}}
+    engine = {"server": "vllm", "kv_capacity": kv_capacity, "prefix_caching": caching, "fit": None}
+    scenario = {"scenario": "vllm-rtx4090-llama31-8b", "engine": engine, "fleet": {"replicas": replicas}}
 
     def timed(trace):
         began = time.process_time()
-        run = qba_gym.simulate(policy, **scenario, workload={"trace": trace})
+        run = qba_gym.simulate(policy, **scenario, workload={"trace": trace, "shared_prefix": 0})
         return time.process_time() - began, run.metrics
 
     _, metrics = timed(path)

@@ -45,9 +45,9 @@ def report(trace, entrants):
 def rules(requests):
     entrants = {
         "FCFS": (FCFS(), {"enabled": False}),
-        "QBA by response, learned": (QBA(), {"learned": True}),
+        "QBA by response, learned": (QBA(), {"learned": True, "long_by": "response"}),
         "QBA by size": (QBA(), BY_SIZE),
-        "QBA by size, learned": (QBA(), {"learned": True, "long_by": "size"}),
+        "QBA by size, learned": (QBA(), {}),
         "HRRN": (HRRN(), {"enabled": False}),
     }
     for trace in SERVERS:
@@ -61,7 +61,7 @@ def quality(_):
     """On each whole trace, after 1,000 requests."""
     for trace, server in SERVERS.items():
         workload = {"trace": trace, "load": 0.9, "warmup": 1000}
-        run = qba_gym.simulate(FCFS(), scenario=server, workload=workload, predictor={"learned": True})
+        run = qba_gym.simulate(FCFS(), scenario=server, workload=workload)
         print(trace, {name: round(value, 2) for name, value in run.prediction_quality.items()})
 
 

@@ -14,7 +14,7 @@ import qba_gym
 from qba_gym.baselines import QBA
 
 STEPS = 100_000
-ADMISSION = {"observation": "scale_free", "reference": "hrrn"}
+ADMISSION = {"reference": "hrrn"}
 
 
 def trained(seed, **keywords):
@@ -41,7 +41,6 @@ def picking():
 
 TASKS = {
     "k": lambda: tuning_k(range(5)),
-    "hard-limit": lambda: tuning_k(range(5), engine={"kv_overflow": "preempt"}),
     "admission": picking,
 }
 

@@ -8,7 +8,7 @@ import gymnasium as gym
 import qba_gym
 from qba_gym.baselines import FCFS, HRRN, QBA
 
-SERVER = {"scenario": "rtx4090-llama31-8b", "engine": {"server": "vllm"}}
+SERVER = {"scenario": "vllm-rtx4090-llama31-8b", "engine": {"fit": None}}
 
 
 def microseconds(rule, requests, rate):

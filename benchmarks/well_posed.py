@@ -1,4 +1,4 @@
-"""Whether each task of the second edition is well posed, judged by its bar.
+"""Whether each task on a trace is well posed, judged by its bar.
 
 Usage: python benchmarks/well_posed.py [TASK...]
 
@@ -9,7 +9,7 @@ share of one test window in it, and how half and twice the token budget change i
 import sys
 import warnings
 
-from qba_gym.baselines.bars import BARS, EDITIONS
+from qba_gym.baselines.bars import BARS
 from qba_gym.evaluation.playing import mean_metrics
 from qba_gym.scenario import resolve
 from qba_gym.supply.source import Source
@@ -41,5 +41,5 @@ def describe(task):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    for name in sys.argv[1:] or EDITIONS["v2"][1:]:
+    for name in sys.argv[1:] or list(BARS)[1:]:
         print(f"{name}: {'; '.join(describe(name))}", flush=True)

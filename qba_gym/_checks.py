@@ -4,7 +4,7 @@ import difflib
 import numbers
 import re
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 import pydantic
@@ -75,6 +75,22 @@ class Settings(pydantic.BaseModel):
             super().__init__(**values)
         except pydantic.ValidationError as error:
             raise InputError(_explain(section, error.errors()[0], values)) from None
+        object.__setattr__(self, "__pydantic_fields_set__", set(values))  # without what validators add
+
+
+Section = TypeVar("Section", bound=Settings)
+
+
+def spelled(settings: Settings) -> dict[str, Any]:
+    """Those that somebody gave, as opposed to defaults."""
+    return {key: value for key, value in settings if key in settings.model_fields_set}
+
+
+def filled(kind: type[Section], given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Section:
+    """With other defaults than the class's own, which still count as not `spelled`."""
+    settings = kind(**{**defaults, **given})
+    object.__setattr__(settings, "__pydantic_fields_set__", set(given))
+    return settings
 
 
 def _explain(section: str, problem: Mapping[str, Any], values: Mapping[str, Any]) -> str:

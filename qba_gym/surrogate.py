@@ -152,7 +152,7 @@ def fit(
     **scenario: Any,
 ) -> Surrogate:
     """The paper's protocol: moments and n from one FCFS run at `rate`, and φ from runs at `closure_rates`."""
-    base = resolve(**scenario)
+    base = resolve(**{"scenario": "paper", **scenario})
     run = simulate(FCFS(), seed, scenario=base, workload={"rate": rate})
     times, is_long = run.requests["finish"] - run.requests["start"], run.requests["predicted_long"]
     service, wait = Moments.of(times), run.metrics["mean_wait"]

@@ -38,9 +38,9 @@ def train(
 ) -> Agent:
     """Train PPO into the new folder `out`, and return the checkpoint with the best validation `metric`.
 
-    `recipe` is a TOML file, or "tune-k", "rollouts", "router", "specialist" or "slo-specialist". Without one,
-    the agent sets QBA's k from the bounded observation. The other arguments override the recipe.
-    `resume=True` continues the run in `out` with the settings that it was started with.
+    `recipe` is a TOML file, or "tune-k" (the default), "rollouts", "router", "specialist" or
+    "slo-specialist". The other arguments override it. A trace without `parts` keeps its second half for
+    testing. `resume=True` continues the run in `out` with the settings that it was started with.
     """
     require_train_extra()
     from qba_gym.agents.training.trainer import train_run

@@ -16,7 +16,15 @@ from qba_gym._checks import InputError
 from qba_gym._files import PathLike, as_path, check_new, writing
 from qba_gym._layers import layers_of
 from qba_gym.agents import store
-from qba_gym.envs.kinds import SERVING, Admission, Kind, check_env_id, kind_of
+from qba_gym.envs.kinds import (
+    SERVING,
+    Admission,
+    Kind,
+    check_env_id,
+    kind_of,
+    observation_in,
+    with_observation,
+)
 from qba_gym.envs.shell import plain
 from qba_gym.policies import sb3_models
 from qba_gym.policies.actors import ACTIVATIONS, StockActor
@@ -46,7 +54,7 @@ def save(
     folder = _check_folder(folder)
     venv = sb3_models.venv_of(model, normalizer)
     _refuse_wrappers(venv)
-    kind, scenario = _env_of(venv, env_id, env_kwargs)
+    kind, scenario = _env_of(venv, env_id, env_kwargs, model.observation_space)
     kind = kind.on(int(getattr(model.action_space, "n", 1)))
     _check_spaces(model, kind)
 
@@ -125,10 +133,11 @@ def _refuse_wrappers(venv: Any) -> None:
             break
 
 
-def _env_of(venv: Any, env_id: str | None, keywords: Any) -> tuple[Kind, dict[str, Any]]:
+def _env_of(venv: Any, env_id: str | None, keywords: Any, space: Any) -> tuple[Kind, dict[str, Any]]:
     """The kind of env, and what the description says of the scenario, if that is known."""
     if not isinstance(keywords, Mapping | None):
         raise InputError(f"env_kwargs must be a dict of gym.make's keywords, not {keywords!r:.80}")
+    scenario: Scenario | None
     if keywords is None and (venv is not None or env_id is None):
         found, keywords, wrappers = sb3_models.env_of(
             venv,
@@ -141,12 +150,15 @@ def _env_of(venv: Any, env_id: str | None, keywords: Any) -> tuple[Kind, dict[st
             raise InputError(
                 f"this model's env is {found}, not {env_id}; leave env_id out, or add env_kwargs"
             )
-        env_id, scenario = found, venv.get_attr("scenario", 0)[0]
+        env_id, scenario = found, sb3_models.scenario_of(venv)
     else:
         given = {key: value for key, value in (keywords or {}).items() if key in KEYWORDS}
         scenario = resolve(**given) if given else None
     options = {key: value for key, value in (keywords or {}).items() if key != "render_mode"}
-    kind = kind_of(env_id or SERVING, options)
+    env_id = check_env_id(env_id or SERVING)
+    kind = kind_of(
+        env_id, with_observation(env_id, observation_in(env_id, space) | options, scenario or resolve())
+    )
     return kind, _described(scenario) if scenario else {}
 
 

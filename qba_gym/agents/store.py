@@ -17,14 +17,16 @@ from qba_gym._checks import InputError, real_number, unknown
 from qba_gym._files import PathLike, as_path, check_version, read_json, write_file
 from qba_gym.agents.actor import Actor, weight_shapes
 from qba_gym.baselines import names
-from qba_gym.envs.kinds import ROUTING, SERVING, TUNE_K, kind_of
+from qba_gym.envs.kinds import kind_of
 from qba_gym.policies.actors import GreedyActor, StockActor
 from qba_gym.policies.agent import Agent, Policy, note_training
 from qba_gym.scenario import Scenario, limits_of, resolve
 from qba_gym.scenario.sections import labelling_of, ranks_requests
+from qba_gym.stored.agents import agent_from_version_3
+from qba_gym.supply.holdout import Seen, remembering
 from qba_gym.supply.source import Source
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 SHIPPED = Path(__file__).with_name("shipped")
 DESCRIPTION = "agent.json"
 
@@ -45,10 +47,13 @@ def load(name: PathLike) -> Agent:
         raise InputError(
             f"{folder} has no {DESCRIPTION}; give a folder that `qba-gym train` or agents.save wrote"
         )
-    description = read_json(path)
-    check_version(description, FORMAT_VERSION, path)
+    description = _described(folder)
     try:
-        return note_training(_agent_from(description, folder), trained_on(folder))
+        agent = remembering(
+            _agent_from(description, folder), (Seen(**each) for each in description.get("seen", ()))
+        )
+        shipped = folder.name if folder.parent == SHIPPED else None
+        return note_training(agent, trained_on(folder), description.get("is_general", False), shipped)
     except (
         AttributeError,
         IndexError,
@@ -96,7 +101,7 @@ def is_agent(text: str) -> bool:
 def trained_on(name: PathLike) -> Scenario | None:
     """The scenario of an agent that `load` opens, if it recorded one that this release can read."""
     try:
-        return resolve(**read_json(_folder_of(name) / DESCRIPTION)["scenario"])
+        return resolve(**_described(_folder_of(name))["scenario"])
     except (InputError, KeyError, TypeError):
         return None
 
@@ -138,6 +143,16 @@ def _cutoff_of(name: PathLike) -> float | None:
     return scenario.workload.long_tokens if scenario else None
 
 
+def _described(folder: Path) -> dict[str, Any]:
+    description = read_json(folder / DESCRIPTION)
+    check_version(description, FORMAT_VERSION, folder / DESCRIPTION)
+    return (
+        description
+        if description.get("format_version") == FORMAT_VERSION
+        else agent_from_version_3(description)
+    )
+
+
 def _folder_of(name: PathLike) -> Path:
     folder = SHIPPED / name if isinstance(name, str) and name in shipped_names() else as_path(name)
     return folder.parent if folder.name == DESCRIPTION else folder
@@ -151,7 +166,7 @@ def save(folder: Path, actor: GreedyActor, description: Mapping[str, Any]) -> No
     versions = {library: importlib.metadata.version(library) for library in _LIBRARIES}
     stock = {"stock_network": actor.settings} if isinstance(actor, StockActor) else {}
     described = {
-        "format_version": max(_oldest_version_for(description), 2 if stock else 1),
+        "format_version": FORMAT_VERSION,
         **description,
         **stock,
         "weights_sha256": checksum,
@@ -161,15 +176,6 @@ def save(folder: Path, actor: GreedyActor, description: Mapping[str, Any]) -> No
     write_file(folder / DESCRIPTION, json.dumps(described, indent=2) + "\n")
     for outdated in set(folder.glob(_weights_name("?" * 12))) - {weights}:
         outdated.unlink()
-
-
-def _oldest_version_for(description: Mapping[str, Any]) -> int:
-    """An agent is written in the oldest version that can hold it."""
-    env_id = description["env_id"]
-    if env_id == ROUTING or description["env_kwargs"].get("observation") in ("tiers", "forecast"):
-        return 3
-    later_options = {"observation", "reference", "candidates"} | (set() if env_id == SERVING else {"step_on"})
-    return 2 if env_id == TUNE_K or later_options & set(description["env_kwargs"]) else 1
 
 
 def _weights_name(checksum: str) -> str:

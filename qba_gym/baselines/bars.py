@@ -6,19 +6,10 @@ from qba_gym.baselines.routers import KvCost
 from qba_gym.scenario import Scenario, resolve
 
 BAR = "bar"
-EDITIONS = {
-    "v1": ("paper-hard", "chat", "code", "long-context"),
-    "v2": ("paper-hard", "chat-v2", "code-v2", "long-context-v2", "tiers-v2", "fleet-v2"),
-}
 # From `python benchmarks/bars.py rules TASK`.
 BARS: dict[str, Baseline] = {
     "paper-hard": LeastWork(
         work_exponent=0.25, exponent=0.625, long_weight=0.8, head_start=0.5, fit_weight=6
-    ),
-    "chat": LeastWork(work_exponent=0.375, exponent=0.5, long_weight=1, head_start=0.5, fit_weight=1.5),
-    "code": Deadline(share=0.95, urgency=3),
-    "long-context": LeastWork(
-        work_exponent=0.25, exponent=0.75, long_weight=1.6, head_start=1, cache_weight=1, fit_weight=2
     ),
     "chat-v2": LeastWork(
         work_exponent=0.75, exponent=0.875, long_weight=0.8, head_start=0.5, fill_weight=0.5
@@ -28,6 +19,7 @@ BARS: dict[str, Baseline] = {
     "tiers-v2": LeastWork(work_exponent=0.5, exponent=0.5, long_weight=1, head_start=2, fit_weight=1.5),
     "fleet-v2": KvCost(overlap_score_credit=1.5, prefill_load_scale=64),
 }
+EDITION = "v2"  # as a task's name, all of them
 
 
 def frozen_bar(scenario: Scenario) -> Baseline | None:

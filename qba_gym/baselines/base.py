@@ -1,9 +1,10 @@
 """What all baselines share. A baseline is plain data: its class names a rule, and its fields set it."""
 
+import dataclasses
 import functools
 from typing import Any, ClassVar
 
-from qba_gym._checks import InputError
+from qba_gym._checks import InputError, real_number
 from qba_gym._layers import layers_of
 from qba_gym.scheduling.state import Setting
 
@@ -13,11 +14,38 @@ class Baseline:
 
     oracle = False
     _rule: ClassVar[int]
+    _shown_if_used: ClassVar[tuple[str, ...]] = ()
+
+    def __repr__(self) -> str:
+        """This names it in tables."""
+        shown = (
+            f"{key}={value!r}"
+            for key, value in sorted(vars(self).items(), key=lambda item: item[0] == "long_share")
+            if key[0] != "_" and value is not None and (value or key not in self._shown_if_used)
+        )
+        return f"{type(self).__qualname__}({', '.join(shown)})"
 
     def bind(self, env: Any) -> Any:
         """An object with SB3's `predict` that plays this baseline in `env`, a single or vector env."""
         layers = list(layers_of(env)) or [env]
         return bound_in(layers[-1], self, layers)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class ByClass(Baseline):
+    """A rule that tells long requests from short. With a `long_share`, it draws that line for itself."""
+
+    long_share: float | None = dataclasses.field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.long_share is not None:
+            real_number("long_share", self.long_share, 0, 1)
+
+
+def labels_of(baseline: Any) -> dict[str, Any]:
+    """The settings of the predictor that a rule brings along."""
+    share = baseline.long_share if isinstance(baseline, ByClass) else None
+    return {} if share is None else {"long_share": share}
 
 
 @functools.singledispatch

@@ -61,7 +61,8 @@ def has_name(policy: Any) -> bool:
 
 def settings_of(policy: Any) -> dict[str, Any]:
     """A baseline's numeric settings. Other policies have none."""
-    return dataclasses.asdict(policy) if has_name(policy) else {}
+    settings = dataclasses.asdict(policy) if has_name(policy) else {}
+    return dict(sorted(settings.items(), key=lambda item: item[0] == "long_share"))
 
 
 def with_settings(baseline: Any, settings: Mapping[str, Any]) -> Baseline:

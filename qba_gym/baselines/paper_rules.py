@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from qba_gym._checks import check_gamma, check_k
-from qba_gym.baselines.base import Baseline
+from qba_gym.baselines.base import Baseline, ByClass
 from qba_gym.scheduling import state as rules
 from qba_gym.scheduling.state import DEFAULT_GAMMA, DEFAULT_K
 
@@ -15,26 +15,27 @@ class FCFS(Baseline):
     _rule = rules.FCFS
 
 
-@dataclass(frozen=True)
-class PSF(Baseline):
+@dataclass(frozen=True, repr=False)
+class PSF(ByClass):
     """Predicted-short requests first."""
 
     _rule = rules.PSF
 
 
-@dataclass(frozen=True)
-class AA(Baseline):
+@dataclass(frozen=True, repr=False)
+class AA(ByClass):
     """Aggressive aging: every long request that has waited past the `gamma` quantile goes first."""
 
     gamma: float = DEFAULT_GAMMA
     _rule = rules.AA
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_gamma(self.gamma)
 
 
-@dataclass(frozen=True)
-class QBA(Baseline):
+@dataclass(frozen=True, repr=False)
+class QBA(ByClass):
     """Quota-based aging: short first, with one aged long request promoted for every `k` short ones."""
 
     k: int = DEFAULT_K
@@ -42,5 +43,6 @@ class QBA(Baseline):
     _rule = rules.QBA
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_k(self.k)
         check_gamma(self.gamma)

@@ -3,18 +3,12 @@
 from dataclasses import dataclass
 
 from qba_gym._checks import real_number
-from qba_gym.baselines.base import Baseline
+from qba_gym.baselines.base import Baseline, ByClass
 from qba_gym.scheduling import state as rules
 
 
-def _repr_without_unused(rule: Baseline, later: str) -> str:
-    """This names it in tables and unfinished sweeps, so a later setting shows only when it is used."""
-    shown = (f"{key}={value!r}" for key, value in vars(rule).items() if key != later or value)
-    return f"{type(rule).__qualname__}({', '.join(shown)})"
-
-
-@dataclass(frozen=True)
-class HRRN(Baseline):
+@dataclass(frozen=True, repr=False)
+class HRRN(ByClass):
     """The highest wait / prompt_tokens ** `exponent` first, times `long_weight` if predicted long."""
 
     exponent: float = 1.0
@@ -22,12 +16,13 @@ class HRRN(Baseline):
     _rule = rules.HRRN
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         real_number("exponent", self.exponent, 0, 10)
         real_number("long_weight", self.long_weight, 1e-6, 1e6)
 
 
-@dataclass(frozen=True)
-class LeastWork(Baseline):
+@dataclass(frozen=True, repr=False)
+class LeastWork(ByClass):
     """The highest (`head_start` + wait) / (work ** `work_exponent` × prompt ** `exponent`) first.
 
     That is times `long_weight` if predicted long. Work is p × (prompt + p / 2), where p is the predicted
@@ -45,8 +40,10 @@ class LeastWork(Baseline):
     fit_weight: float = 1.0
     fill_weight: float = 0.0
     _rule = rules.LEAST_WORK
+    _shown_if_used = ("fill_weight",)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         real_number("work_exponent", self.work_exponent, 0, 10)
         real_number("exponent", self.exponent, 0, 10)
         real_number("long_weight", self.long_weight, 1e-6, 1e6)
@@ -55,11 +52,8 @@ class LeastWork(Baseline):
         real_number("fit_weight", self.fit_weight, 1, 1e6)
         real_number("fill_weight", self.fill_weight, 0, 100)
 
-    def __repr__(self) -> str:
-        return _repr_without_unused(self, "fill_weight")
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Deadline(Baseline):
     """The shortest prompt that can still meet the SLO's `ttft` first, and the others last, oldest first.
 
@@ -73,14 +67,12 @@ class Deadline(Baseline):
     urgency: float = 1.0
     cache_weight: float = 0.0
     _rule = rules.DEADLINE
+    _shown_if_used = ("cache_weight",)
 
     def __post_init__(self) -> None:
         real_number("share", self.share, 1e-6, 1e6)
         real_number("urgency", self.urgency, 1e-6, 1e6)
         real_number("cache_weight", self.cache_weight, 0, 1)
-
-    def __repr__(self) -> str:
-        return _repr_without_unused(self, "cache_weight")
 
 
 @dataclass(frozen=True)

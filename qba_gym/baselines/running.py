@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable
 
 from qba_gym._checks import InputError
-from qba_gym.baselines.base import Baseline, setting_of
+from qba_gym.baselines.base import Baseline, labels_of, setting_of
 from qba_gym.baselines.fleets import advice_of, fleet_for, pair_of
 from qba_gym.baselines.paper_rules import AA, PSF, QBA
 from qba_gym.baselines.priority import Priority, scorer_of, scores_of
@@ -14,7 +14,7 @@ from qba_gym.engine.fleet.simulator import FleetSimulator
 from qba_gym.engine.simulator import Simulator
 from qba_gym.engine.view import waiting_table
 from qba_gym.scenario import Scenario
-from qba_gym.scenario.sections import has_classes
+from qba_gym.scenario.sections import has_classes, labelling_of
 from qba_gym.workloads.prefixes import Prefixes
 from qba_gym.workloads.requests import Requests
 
@@ -87,6 +87,22 @@ def check_lengths(baseline: Baseline, has_lengths: bool) -> None:
 
 def needs_classes(policy: object) -> bool:
     return isinstance(policy, PSF | AA | QBA)
+
+
+def reads_classes(baseline: Baseline) -> bool:
+    return (
+        needs_classes(baseline) or isinstance(baseline, Priority) or getattr(baseline, "long_weight", 1) != 1
+    )
+
+
+def check_labels(baseline: Baseline, scenario: Scenario) -> None:
+    """For a rule that acts inside an env, whose classes it cannot change."""
+    share = labels_of(baseline).get("long_share")
+    if share is not None and share != labelling_of(scenario.predictor).long_share:
+        raise InputError(
+            f"{baseline!r} has its own long_share, and an env has only one; make the env with "
+            f"predictor={{'long_share': {share}}}"
+        )
 
 
 def warn_if_no_classes(subject: str, scenario: Scenario) -> None:

@@ -60,7 +60,7 @@ def estimate(gpu: str | Mapping[str, float], model: PathLike | Mapping[str, Any]
         **_scaled(timing, 1, 1),
         "fit": Fit(token_budget=budget, is_estimate=True, rivals=tuple(rivals)),
     }
-    return resolve(engine=engine, workload={"max_tokens": None})
+    return resolve(engine={key: value for key, value in engine.items() if value is not None})
 
 
 def timing_of(machine: Machine, efficiency: Efficiency = Efficiency()) -> dict[str, float]:  # noqa: B008

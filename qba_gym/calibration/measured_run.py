@@ -23,6 +23,7 @@ from qba_gym.workloads.traces.collecting import Options
 
 _MIN_FITTED, _MAX_FITTED = 10, 2000
 _BY_LOG = ("token_budget", "max_running", "kv_capacity", "concurrency")
+_FOUND = ("server", "token_budget", "max_running", "kv_capacity", "timing", "base_time", "time_per_token")
 _USUAL_KV = 100_000  # tokens, which a busy server's batch may attend to even if its logs' did not
 _POOR_FIT = {"mean_ttft": 0.2, "mean_tpot": 0.1, "mean_latency": 0.1}
 
@@ -46,9 +47,12 @@ class Calibration:
 
     @property
     def scenario(self) -> Scenario:
-        """The fitted engine, with no clipping of lengths. `.save(path)` writes it."""
-        workload = {"max_tokens": None, "shared_prefix": self._shared_prefix}
-        return resolve(engine=dict(self.engine), workload=workload)
+        """What was fitted or given, with the defaults for the rest. `.save(path)` writes it."""
+        usual = Engine(server=self.engine.server)
+        found = {key: value for key, value in self.engine if key in _FOUND or value != getattr(usual, key)}
+        return resolve(
+            engine=found, workload={"shared_prefix": self._shared_prefix} if self._shared_prefix else {}
+        )
 
     def check(
         self,

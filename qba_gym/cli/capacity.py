@@ -24,7 +24,7 @@ def capacity(
     policies: Policies = None,
     slo: Slo = None,
     target: Target = 0.9,
-    seeds: Seeds = "42-141",
+    seeds: Seeds = None,
     against: Annotated[
         str | None, typer.Option(help="The policy to compare with.  [default: the first]")
     ] = None,
@@ -40,18 +40,19 @@ def capacity(
     from qba_gym.evaluation.playing import is_oracle
     from qba_gym.scenario import resolve
 
-    keywords, checked_seeds = _with_limits(keywords, slo), simulation.check_seeds(options.parse_seeds(seeds))
-    source = unpaced_source(with_slo(resolve(**keywords)))
-    typed = TypedPolicies(policies, keywords, [source], checked_seeds, varied=["workload.rate"])
+    typed, checked_seeds = TypedPolicies(policies, _with_limits(keywords, slo)), options.parse_seeds(seeds)
+    source = unpaced_source(with_slo(resolve(**typed.keywords)))
+    typed.settle([source], checked_seeds, varied=["workload.rate"])
+    source = typed.unseen(source)
     named = simulation.name_policies(typed.by_label)
     labelled = {
-        tables.marked(name, is_oracle(policy, source.scenario)) + f" (run {run})" * (len(runs) > 1): policy
+        tables.marked(name, is_oracle(policy, source)) + f" (run {run})" * (len(runs) > 1): policy
         for name, runs in named.items()
         for run, policy in enumerate(runs)
     }
     listed = list(labelled.values())
     position = listed.index(named[typed.reference(against)][0]) if against else 0
-    every, results = searches(listed, target, checked_seeds, keywords), {}
+    every, results = searches(listed, target, checked_seeds, typed.keywords), {}
     with progress_bar("searching", len(every)) as bar:
         for label, search in zip(labelled, every, strict=True):
             results[label] = search.result(every[position])

@@ -24,7 +24,7 @@ def sweep(
             metavar="KEY=VALUES", help="An axis, as in workload.rate=26:40:2 or policy.k=2,5,8. Repeatable."
         ),
     ] = None,
-    seeds: Seeds = "42-141",
+    seeds: Seeds = None,
     out: Annotated[
         Path | None,
         typer.Option(help="Save every episode (.csv or .parquet). Run again to resume after a stop."),
@@ -40,17 +40,31 @@ def sweep(
     from qba_gym.baselines.names import PAPER_RULES
     from qba_gym.cli.policy_names import TypedPolicies
     from qba_gym.evaluation import comparison
-    from qba_gym.evaluation.simulation import check_seeds
     from qba_gym.evaluation.tables import check_table_path
+    from qba_gym.stored.scenarios import RELEASES
     from qba_gym.sweeps import grid as grids
+    from qba_gym.sweeps.plan import check_grid, sources_at
+    from qba_gym.sweeps.resuming import began_earlier
+    from qba_gym.workloads.requests import REPORTING_SEEDS
 
     out = out and check_table_path(out, overwrite)
-    checked_seeds = check_seeds(options.parse_seeds(seeds))
-    axes = grids.check_grid(options.parse_grid(grid), len(checked_seeds) * len(set(policies or PAPER_RULES)))
-    sources = grids.sources_at(grids.scenario_points(axes), keywords, [], checked_seeds)
-    named = TypedPolicies(policies, keywords, sources, checked_seeds).by_label
+    checked_seeds = options.parse_seeds(seeds)
+    count = len(checked_seeds or REPORTING_SEEDS) * len(set(policies or PAPER_RULES))
+    axes = check_grid(options.parse_grid(grid), count)
+    typed = TypedPolicies(policies, keywords, RELEASES[0] if out and began_earlier(out) else None)
+    keywords = keywords if "scenario" in axes else typed.keywords
+    sources = sources_at(axes, keywords, typed.read)
+    typed.settle(sources, checked_seeds)
+    typed.unseen(sources[0])
     table = grids.sweep(
-        named, axes, checked_seeds, out=out, overwrite=overwrite, jobs=jobs, cluster=cluster, **keywords
+        typed.by_label,
+        axes,
+        checked_seeds,
+        out=out,
+        overwrite=overwrite,
+        jobs=jobs,
+        cluster=cluster,
+        **keywords,
     )
     with warnings.catch_warnings(action="ignore"):  # repeated windows have just been reported
         summary = comparison.compare(table)
@@ -71,7 +85,7 @@ def paper(
     agent: Annotated[
         list[str] | None, typer.Option(help="Add an agent or baseline to the figures. Repeatable.")
     ] = None,
-    seeds: Seeds = "42-141",
+    seeds: Seeds = None,
     requests: Annotated[int, typer.Option(help="Requests an episode.")] = 5000,
     jobs: Jobs = None,
     cluster: Cluster = None,
@@ -79,19 +93,23 @@ def paper(
 ) -> None:
     """Reproduce the paper: the surrogate, Figures 2–5 and Table II."""
     from qba_gym.cli.policy_names import TypedPolicies
-    from qba_gym.evaluation.simulation import check_seeds
     from qba_gym.reproduction.experiments import AXES
     from qba_gym.reproduction.report import reproduce
     from qba_gym.scenario import resolve
     from qba_gym.supply.source import Source
+    from qba_gym.workloads.requests import REPORTING_SEEDS
 
-    checked_seeds = check_seeds(options.parse_seeds(seeds))
-    generated = Source(resolve(workload={"requests": requests}))
-    extra = TypedPolicies(agent, {}, [generated], checked_seeds, varied=list(AXES)).by_label
+    checked_seeds, typed = (
+        options.parse_seeds(seeds) or REPORTING_SEEDS,
+        TypedPolicies(agent, {"scenario": "paper"}),
+    )
+    typed.settle(
+        [Source(resolve("paper", workload={"requests": requests}))], checked_seeds, varied=list(AXES)
+    )
     source = None if trace.lower() == "none" else trace
     if source:
         print(f"traffic of Table II: {source}", file=sys.stderr)
-    for path in reproduce(out, extra, checked_seeds, requests, source, jobs, cluster, overwrite):
+    for path in reproduce(out, typed.by_label, checked_seeds, requests, source, jobs, cluster, overwrite):
         output.say_saved(path)
 
 

@@ -12,7 +12,10 @@ import typer
 
 from qba_gym._checks import InputError, assignments
 
-SEEDS_HELP = "Workload seeds: ranges with both ends, or single seeds, separated by commas."
+SEEDS_HELP = (
+    "Workload seeds: ranges with both ends, or single seeds, separated by commas.  [default: 42-141, or to "
+    "tune 1000-1099, without those that repeat an episode]"
+)
 POLICIES_HELP = (
     "Baselines (fcfs, psf, aa, qba, hrrn, least-work, deadline, shortest-prompt, shortest-predicted, "
     "oracle-sjf), with "
@@ -25,7 +28,7 @@ POLICIES_HELP = (
 _MAX_LISTED = 1_000_000
 
 Policies = Annotated[list[str] | None, typer.Argument(help=POLICIES_HELP, show_default=False)]
-Seeds = Annotated[str, typer.Option(help=SEEDS_HELP)]
+Seeds = Annotated[str | None, typer.Option(help=SEEDS_HELP)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace output files that exist.")]
 Jobs = Annotated[int | None, typer.Option(help="Worker processes.  [default: all cores]", show_default=False)]
@@ -53,7 +56,10 @@ def _section(name: str, example: str) -> Any:
 
 
 _SCENARIO_OPTIONS = {
-    "scenario": Annotated[str | None, typer.Option(help="A preset's name or a TOML file.  [default: paper]")],
+    "scenario": Annotated[
+        str | None,
+        typer.Option(help="A preset's name or a TOML file.  [default: the agents' own, or paper-hard]"),
+    ],
     "trace": Annotated[
         str | None, typer.Option(help="Replay a request log, or a public one such as azure2023-conv.")
     ],
@@ -65,7 +71,7 @@ _SCENARIO_OPTIONS = {
     ],
     "workload": _section("workload", "token_scale=0.44, split=0.7,1 or columns.arrival=sent"),
     "predictor": _section("predictor", "long_to_short=0.2"),
-    "engine": _section("engine", "kv_overflow=preempt"),
+    "engine": _section("engine", "token_budget=512"),
     "objective": _section("objective", "measure=slo,slo.ttft=2"),
     "fleet": _section("fleet", "replicas=8,router=lmetric,scheduler=hrrn"),
 }
@@ -170,7 +176,11 @@ def _expand(item: str) -> list[Any]:
     return [round(first + index * step, 12) for index in range(int((last - first) / step + 1e-9) + 1)]
 
 
-def parse_seeds(text: str) -> list[int]:
+def parse_seeds(text: str | None) -> list[int] | None:
+    from qba_gym.evaluation.choosing import check_seeds
+
+    if text is None:
+        return None
     seeds: list[int] = []
     for part in text.split(","):
         match = re.fullmatch(r"\s*(\d{1,10})(?:\s*(?:[-–:]|\.\.)\s*(\d{1,10}))?\s*", part)
@@ -179,4 +189,4 @@ def parse_seeds(text: str) -> list[int]:
                 f"cannot read the seeds {text!r}; write a range such as 42-141, or a list such as 1,2,3"
             )
         seeds += range(int(match[1]), int(match[2] or match[1]) + 1)
-    return seeds
+    return check_seeds(seeds)

@@ -1,6 +1,5 @@
 """Commands that compare, tune and train policies."""
 
-import dataclasses
 import shlex
 import sys
 import time
@@ -20,7 +19,7 @@ _BEST_SHOWN = 10
 @with_scenario
 def evaluate(
     policies: Policies = None,
-    seeds: Seeds = "42-141",
+    seeds: Seeds = None,
     against: Annotated[
         str | None, typer.Option(help="The policy to compare with.  [default: QBA, or the first]")
     ] = None,
@@ -43,6 +42,7 @@ def evaluate(
     from qba_gym.cli.policy_names import TypedPolicies
     from qba_gym.engine.metrics import TIER_METRICS, metrics_of, tier_metric
     from qba_gym.evaluation import plots, simulation, tables
+    from qba_gym.evaluation.choosing import seeds_for
     from qba_gym.evaluation.comparison import compare
     from qba_gym.evaluation.comparison_plot import check_metrics, plot_comparison
     from qba_gym.scenario import resolve
@@ -50,7 +50,8 @@ def evaluate(
 
     csv = csv and tables.check_table_path(csv, overwrite)
     plot = plot and plots.check_plot_path(plot, overwrite)
-    checked_seeds, source = simulation.check_seeds(options.parse_seeds(seeds)), Source(resolve(**keywords))
+    given_seeds, typed = options.parse_seeds(seeds), TypedPolicies(policies, keywords)
+    source = Source(resolve(**typed.keywords))
     axes = [] if plot_metrics is None else [name.strip() for name in plot_metrics.split(",")]
     if axes and (len(axes) != 2 or not plot):
         raise InputError("give two metrics and a file, as in --plot-metrics cost,max_wait --plot plot.png")
@@ -59,7 +60,9 @@ def evaluate(
         tier_metric(each, name) for each in source.priorities for name in TIER_METRICS if name in known
     )
     check_metrics(axes, [*known, *by_tier])
-    typed = TypedPolicies(policies, keywords, [source], checked_seeds)
+    typed.settle([source], given_seeds)
+    source = typed.unseen(source)
+    checked_seeds = seeds_for(source, given_seeds)
     named, against = simulation.name_policies(typed.by_label), typed.reference(against)
     with progress_bar("evaluating", sum(map(len, named.values())) * len(checked_seeds)) as bar:
         table = simulation.tabulate(named, checked_seeds, source, bar.advance)
@@ -99,7 +102,7 @@ def tune(
     metric: Annotated[
         str, typer.Option(help="The metric to optimise, such as p99_ttft or goodput.")
     ] = "cost",
-    seeds: Seeds = "1000-1099",
+    seeds: Seeds = None,
     jobs: Jobs = None,
     as_json: Json = False,
     csv: Annotated[Path | None, typer.Option(help="Save every setting's means (.csv or .parquet).")] = None,
@@ -111,23 +114,28 @@ def tune(
 
     It searches on the validation seeds, and the result is the bar for any agent.
     """
-    from qba_gym.baselines.names import parse_baseline
+    from qba_gym.baselines.names import parse_baseline, settings_of
     from qba_gym.cli.policy_names import free_settings
     from qba_gym.cli.scenario_note import say_scenario
     from qba_gym.evaluation import tables
     from qba_gym.scenario import resolve
+    from qba_gym.supply.holdout import for_tuning, unseen_by
+    from qba_gym.supply.source import Source
     from qba_gym.sweeps import tuning
 
     csv = csv and tables.check_table_path(csv, overwrite)
-    start, scenarios = parse_baseline(baseline), [resolve(**keywords)]
+    with warnings.catch_warnings(action="ignore"):  # tuning gives them
+        whole = Source(resolve(**keywords))
+    start, scenarios = parse_baseline(baseline), [(part := for_tuning(whole)).scenario]
     axes = options.parse_grid(grid) or free_settings(baseline, scenarios[0].predictor)
     say_scenario(scenarios, ["predictor.long_share"] * ("long_share" in axes))
-    tuned = tuning.tune(start, axes, metric=metric, seeds=options.parse_seeds(seeds), jobs=jobs, **keywords)
-    best = dataclasses.asdict(tuned.best)  # type: ignore[call-overload]
-    share = {key: value for key, value in tuned.settings.items() if key == "long_share"}
+    tuned = tuning.tune_on(part, start, axes, metric, options.parse_seeds(seeds), jobs)
+    best = {key: value for key, value in settings_of(tuned.best).items() if value is not None}
+    rest = unseen_by([tuned.best], whole)
+    held_out = {} if rest is whole else {"held_out_split": rest.scenario.workload.split}
     if as_json:
         output.print_json(
-            {"best": best, **share, "metric": metric, "score": tuned.score, "table": tuned.table}
+            {"best": best, **held_out, "metric": metric, "score": tuned.score, "table": tuned.table}
         )
     else:
         shown = list(dict.fromkeys([metric, "cost", *metric_tables.shown_metrics(tuned.table, scenarios)]))
@@ -138,8 +146,10 @@ def tune(
         spelled = (
             f"{baseline.partition(':')[0]}:{','.join(f'{key}={value:g}' for key, value in best.items())}"
         )
-        note = f"Best {metric} of {len(tuned.table)} settings, on seeds {seeds}: {spelled.rstrip(':')}"
-        note += "".join(f" --predictor {key}={value:g}" for key, value in share.items())
+        note = f"Best {metric} of {len(tuned.table)} settings, on seeds {seeds or '1000-1099'}: "
+        note += spelled.rstrip(":")
+        for first, end in held_out.values():
+            note += f". Judge it on the rest of the trace, with --workload split={first:.10g},{end:.10g}"
         header = [*axes, *(metric_tables.HEADINGS.get(name, name) for name in shown)]
         output.print_table(header, rows, note, len(axes))
     if csv:
@@ -184,10 +194,8 @@ def train(
         raise InputError("--resume needs the run's folder; add --out FOLDER")
     out = as_path(out or Path("runs") / time.strftime("%Y%m%d-%H%M%S"))
     require_train_extra()
-    from qba_gym.agents.training.recipe import TUNE_K_RECIPE
     from qba_gym.agents.training.trainer import train_run
 
-    recipe = recipe or (None if resume else TUNE_K_RECIPE)
     changes = {"seed": seed, "steps": steps, "minutes": minutes, "metric": metric}
     try:
         train_run(recipe, out, resume, changes, keywords, lambda scenario: say_scenario([scenario]))
@@ -207,6 +215,5 @@ def train(
             print("No checkpoint did better than the first, so this is the policy that training began with.")
         picks = description["env_id"] in ("QBAAdmission-v0", "QBARouting-v0")
         command = ["qba-gym", "evaluate", *(["bar"] if picks else ["qba", "qba:tuned"]), str(out)]
-        command += ["--scenario", str(keywords["scenario"])] if keywords.get("scenario") else []
-        print(f"Compare it (add any other scenario options): {shlex.join(command)} --seeds 1000-1099")
+        print(f"Compare it: {shlex.join(command)} --seeds 1000-1099")
         print(f"See its training: tensorboard --logdir {shlex.quote(str(out))}")

@@ -1,5 +1,7 @@
 """From the policies that a user types to labelled baselines and agents."""
 
+import functools
+import itertools
 import sys
 import warnings
 from collections.abc import Sequence
@@ -13,25 +15,47 @@ from qba_gym.baselines import names
 from qba_gym.baselines.bars import BAR
 from qba_gym.baselines.base import Baseline
 from qba_gym.cli import scenario_note
-from qba_gym.evaluation.differences import warn_if_other
+from qba_gym.evaluation.choosing import with_own_scenario
+from qba_gym.evaluation.differences import text_of, warn_if_other
 from qba_gym.evaluation.playing import check_runnable
-from qba_gym.scenario import Predictor, Scenario, resolve
+from qba_gym.evaluation.simulation import name_policies
+from qba_gym.policies.agent import note_training, specialty_of
+from qba_gym.scenario import Predictor, resolve
+from qba_gym.scenario.resolving import Resolver, as_released
+from qba_gym.stored.sweeps import replaced_agents
+from qba_gym.supply.holdout import for_tuning, outside_split, remembering, seen_in, unseen_by
 from qba_gym.supply.source import Source
-from qba_gym.tasks.bars import bar
+from qba_gym.tasks.bars import bar_of
+from qba_gym.workloads.requests import REPORTING_SEEDS
 
 _TUNED, _TASK = ":tuned", "{task}"
 
 
 class TypedPolicies:
-    """`by_label` holds each policy once, under the name that tables show."""
+    """`by_label` holds each policy once, under the name that tables show, after `settle`."""
 
-    def __init__(
-        self,
-        texts: list[str] | None,
-        keywords: dict[str, Any],
-        sources: Sequence[Source],
-        seeds: Sequence[int],
-        varied: Sequence[str] = (),
+    def __init__(self, texts: list[str] | None, keywords: dict[str, Any], release: str | None = None) -> None:
+        """With a `release`, they mean what they did then, for a sweep that began there."""
+        self._release = release
+        self.read: Resolver = functools.partial(as_released, release) if release else resolve
+        # FCFS runs anywhere, so it stands in for the bar until that is tuned.
+        self._typed = {
+            text: self._untuned("fcfs" if is_bar(text) else text) for text in texts or names.PAPER_RULES
+        }
+        self._everyone = [
+            *itertools.chain(*name_policies({text: each[1] for text, each in self._typed.items()}).values())
+        ]
+        self._given = keywords
+        self.by_label: dict[str, Any] = {}
+        self._labels: dict[str, str] = {}
+
+    @functools.cached_property
+    def keywords(self) -> dict[str, Any]:
+        """With the agents' own scenario, if they name none."""
+        return self._given if self._release else with_own_scenario(self._everyone, self._given)
+
+    def settle(
+        self, sources: Sequence[Source], seeds: Sequence[int] | None, varied: Sequence[str] = ()
     ) -> None:
         """Says the scenario, and checks the policies against its sources and seeds before any tuning.
 
@@ -39,25 +63,44 @@ class TypedPolicies:
         """
         scenarios = [source.scenario for source in sources]
         scenario_note.say_scenario(scenarios, varied)
-        self.by_label: dict[str, Any] = {}
-        self._labels: dict[str, str] = {}
-        # FCFS runs anywhere, so it stands in for the bar until that is tuned.
-        typed = {text: _policy_of("fcfs" if is_bar(text) else text) for text in texts or names.PAPER_RULES}
         for source in sources:
-            check_runnable([policy for _, policy in typed.values()], source, seeds)
-        for text, (label, policy) in typed.items():
+            check_runnable(self._everyone, source, seeds or REPORTING_SEEDS)
+        for text, (label, policy) in self._typed.items():
             if not isinstance(policy, Baseline):
-                for trained in filter(None, map(store.trained_on, _runs_of(text))):
+                for trained in filter(
+                    None, map(specialty_of, policy if isinstance(policy, list) else [policy])
+                ):
                     warn_if_other(text, trained, scenarios, varied)
             elif is_bar(text):
-                label, policy = BAR, bar(_held_apart(resolve(**keywords)))
+                source = self._to_tune_on()
+                label, policy = BAR, remembering(bar_of(source), seen_in(source))
                 print(f"bar: {names.label_of(policy)}", file=sys.stderr)
             elif text.endswith(_TUNED):
-                policy = _tuned(text.removesuffix(_TUNED), resolve(**keywords))
+                policy = _tuned(text, self._to_tune_on())
                 label = f"{names.label_of(policy)} tuned"
             if label in self.by_label and self.by_label[label] != policy:
                 label = text if text not in self.by_label else f"{text} ({len(self.by_label) + 1})"
             self.by_label[label], self._labels[text] = policy, label
+
+    def unseen(self, source: Source) -> Source:
+        """Says so if some of its requests must be left out."""
+        rest = unseen_by(itertools.chain(*name_policies(self.by_label).values()), source)
+        if rest is not source and not self._release:
+            split = text_of(rest.scenario.workload.split)
+            print(
+                f"held out: all run on split={split}, since a policy learned from the rest", file=sys.stderr
+            )
+        return rest
+
+    def _untuned(self, text: str) -> tuple[str, Any]:
+        if self._release and text in replaced_agents():  # such a sweep is never run, so any agent will do
+            return text, note_training(store.load(store.shipped_names()[0]), None, False, text)
+        return _policy_of(text)
+
+    def _to_tune_on(self) -> Source:
+        with warnings.catch_warnings(action="ignore"):  # they have been given
+            source = Source(self.read(**self.keywords))
+            return outside_split(source) or (source if self._release else for_tuning(source))
 
     def reference(self, wanted: str | None) -> str:
         """The label of the policy to compare with, given as it was typed or as it is shown."""
@@ -83,7 +126,7 @@ def on_each_task(text: str, tasks: Sequence[str]) -> tuple[str, dict[str, Any]]:
         return label, {task: _policy_of(text.replace(_TASK, Path(task).stem))[1] for task in tasks}
     label, policy = _policy_of(text)
     if isinstance(policy, Baseline) and text.endswith(_TUNED):
-        return f"{label} tuned", {task: _tuned(text.removesuffix(_TUNED), resolve(task)) for task in tasks}
+        return f"{label} tuned", {task: _tuned(text, for_tuning(Source(resolve(task)))) for task in tasks}
     return label, dict.fromkeys(tasks, policy)
 
 
@@ -119,28 +162,9 @@ def _runs_of(text: str) -> Sequence[str | Path]:
     return sorted(as_path(text).glob(f"*/{store.DESCRIPTION}")) or [as_path(text)]
 
 
-def _tuned(text: str, scenario: Scenario) -> Baseline:
-    from qba_gym.sweeps.tuning import tune
+def _tuned(text: str, source: Source) -> Baseline:
+    from qba_gym.sweeps.tuning import tune_on
 
-    # The policies of one table share its scenario, so the share of long requests stays as it is.
-    return tune(
-        names.parse_baseline(text), free_settings(text, Predictor()), scenario=_held_apart(scenario)
-    ).best
-
-
-def _held_apart(scenario: Scenario) -> Scenario:
-    """On a trace, other seeds give the same windows, so tuning takes the larger part outside the split."""
-    if scenario.workload.trace is None or scenario.workload.parts:
-        return scenario
-    start, end = scenario.workload.split
-    try:
-        rest = resolve(scenario, workload={"split": (0, start) if start >= 1 - end else (end, 1)})
-        Source(rest)
-    except InputError:
-        warnings.warn(
-            "baselines are tuned on the very requests that they are scored on; set a workload "
-            "split to avoid that",
-            stacklevel=2,
-        )
-        return scenario
-    return rest
+    # The policies of one table share its classes, so the share of long requests stays as it is.
+    held = text.removesuffix(_TUNED)
+    return tune_on(source, names.parse_baseline(held), free_settings(held, Predictor())).best

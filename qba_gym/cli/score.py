@@ -21,12 +21,9 @@ def score(
     ] = None,
     task: Annotated[
         list[str] | None,
-        typer.Option(
-            help="A task, v2 for the second edition's six, or a scenario of your own. Repeatable.  "
-            "[default: v1, the first edition]"
-        ),
+        typer.Option(help="A task, or a scenario of your own. Repeatable.  [default: the benchmark's six]"),
     ] = None,
-    seeds: Seeds = "42-141",
+    seeds: Seeds = None,
     out: Annotated[Path | None, typer.Option(help="Save the table (.md, .csv or .tex).")] = None,
     as_json: Json = False,
     overwrite: Overwrite = False,
@@ -39,7 +36,7 @@ def score(
     from qba_gym.scenario import resolve
     from qba_gym.tasks import score_table, scoring
 
-    tasks = [*map(str, scoring.tasks_in(task or ["v1"]))]
+    tasks = [*map(str, scoring.tasks_in(task or BARS))]
     out = out and check_table_path(out, overwrite, score_table.SUFFIXES)
     for own in (name for name in tasks if name not in BARS):
         say_scenario([resolve(own)])

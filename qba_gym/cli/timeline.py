@@ -40,8 +40,9 @@ def timeline(
 
     out = plots.check_plot_path(out, overwrite)
     seconds = None if span is None else check_span(options.parse_value(span.replace(":", ",")))
-    seed, source = check_seed(seed), Source(resolve(**keywords))
-    named = simulation.name_policies(TypedPolicies(policies, keywords, [source], [seed]).by_label)
+    seed, typed = check_seed(seed), TypedPolicies(policies, keywords)
+    typed.settle([source := Source(resolve(**typed.keywords))], [seed])
+    named, source = simulation.name_policies(typed.by_label), typed.unseen(source)
     first, *others = (simulation.run_once(runs[0], source, seed) for runs in named.values())
     names = [
         name if len(runs) == 1 else f"{name} (first of {len(runs)} runs)" for name, runs in named.items()

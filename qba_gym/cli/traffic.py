@@ -29,7 +29,7 @@ def trace(
     decimal: Decimal = None,
     scenario: Annotated[
         str | None,
-        typer.Option(help="The preset or TOML file whose engine to compare with.  [default: paper]"),
+        typer.Option(help="The preset or TOML file whose engine to compare with.  [default: a measured one]"),
     ] = None,
     engine: Annotated[
         list[str] | None,
@@ -41,11 +41,12 @@ def trace(
 ) -> None:
     """Describe a request log, and suggest a load to suit an engine."""
     from qba_gym.evaluation import plots, trace_report
+    from qba_gym.evaluation.differences import server_of
     from qba_gym.scenario import resolve
     from qba_gym.workloads.traces import collecting, errors, formats, public, reading, timings
 
     plot = plot and plots.check_plot_path(plot, overwrite)
-    resolved = resolve(scenario or "paper", engine=options.parse_settings(engine or ()))
+    resolved = resolve(scenario, workload={"trace": file}, engine=options.parse_settings(engine or ()))
     how = collecting.Options(assignments(columns) or None, time_unit, day_first, decimal)
     read = measured = None
     try:
@@ -61,7 +62,9 @@ def trace(
         warnings.warn(f"{read.name}: {'; '.join(read.notes)}", stacklevel=1)
     report = trace_report.describe(read, resolved) | {
         "measured": measured,
-        "engine": " with ".join([scenario or "paper", *([", ".join(engine)] if engine else [])]),
+        "engine": " with ".join([scenario, *([", ".join(engine)] if engine else [])])
+        if scenario
+        else server_of([resolved]),
         "engine_is_assumed": not (scenario or engine),
     }
     report |= {"credit": public.PUBLIC[file].credit} if file in public.PUBLIC else {}
@@ -116,12 +119,8 @@ def _trace_rows(report: dict[str, Any], target_load: float) -> list[tuple[str, s
         )
     rate, scale = report["suggested"]["rate"], report["suggested"]["token_scale"]
     if rate:
-        rows.append(
-            (
-                "suggested",
-                f"--rate {rate:g} --workload token_scale={scale:g}  (about {target_load:.0%} load on it)",
-            )
-        )
+        options = f"--rate {rate:g}" + f" --workload token_scale={scale:g}" * (scale != 1)
+        rows.append(("suggested", f"{options}  (about {target_load:.0%} load on it)"))
     return rows + ([("credit", report["credit"])] if "credit" in report else [])
 
 

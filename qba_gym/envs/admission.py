@@ -18,8 +18,8 @@ class AdmissionEnv(SchedulingEnv):
     with requests that look small for their wait.
 
     ## Observation
-    123 float32 values in [0, 1], named by `observation_names`: the 24 of QBAServing-v0, three on the
-    batch being formed, and six for each candidate.
+    Float32 values in [−5, 5], named by `observation_names`: the 28 of QBATuneK-v0, some on the batch
+    being formed, and some for each candidate.
 
     ## Reward and episode end
     As in QBAServing-v0. A step lasts until the next pick, which may be in the same batch. With

@@ -10,7 +10,7 @@ from qba_gym._checks import InputError
 from qba_gym.baselines import AA, QBA, Deadline, LeastWork, Priority, ShortestPredicted
 from qba_gym.baselines.base import Baseline, setting_of
 from qba_gym.baselines.routers import Router
-from qba_gym.baselines.running import check_lengths, check_scenario
+from qba_gym.baselines.running import check_labels, check_lengths, check_scenario
 from qba_gym.envs.episodes import Episodes
 from qba_gym.envs.fleet_episodes import FleetEpisodes, Shadow
 from qba_gym.envs.kinds import Serving
@@ -32,6 +32,7 @@ def bind(episodes: Episodes, baseline: Baseline, layers: list[Any]) -> "BoundBas
     if isinstance(baseline, Router):
         raise InputError(f"{name} is a router; bind it to QBARouting-v0, or pass it to qba_gym.simulate")
     kind = episodes.kind
+    check_labels(baseline, episodes.source.scenario)
     if isinstance(baseline, Priority) or baseline.oracle:
         raise InputError(
             f"no env's actions can express {name}; pass it to qba_gym.simulate or qba_gym.evaluate instead"

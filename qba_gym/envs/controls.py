@@ -72,6 +72,7 @@ class Controls:
 
     def action_for(self, wanted: Mapping[str, Any]) -> list[int]:
         """The action that sets these values. Controls that are left out do not matter."""
+        wanted = {name: value for name, value in wanted.items() if name in CONTROLS}
         for name, value in wanted.items():
             if value not in self.values[name]:
                 offered = ", ".join(map(str, self.values[name]))

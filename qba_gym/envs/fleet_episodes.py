@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from qba_gym.baselines.base import labels_of
 from qba_gym.baselines.fleets import advice_of, fleet_for, pair_of
 from qba_gym.baselines.routers import Router
 from qba_gym.baselines.running import check_requests, check_scenario
@@ -25,8 +26,8 @@ class FleetEpisodes(Episodes):
     reference: "Shadow | None"
 
     def __init__(self, kind: Routing, source: Source, count: int, step_limit: int | None) -> None:
-        super().__init__(kind, source, count, step_limit)
         self._scheduler = pair_of(None, source.scenario)[1]
+        super().__init__(kind, source.labelled(**labels_of(self._scheduler)), count, step_limit)
         check_scenario(self._scheduler, source.scenario)
         self.simulator = self.fleets_under(_KNOWS_ALL, count)
         self.reference = Shadow(kind.reference, self) if isinstance(kind.reference, Router) else None

@@ -18,7 +18,7 @@ from qba_gym.engine import steps
 from qba_gym.envs.controls import Controls
 from qba_gym.envs.observations import OBSERVATIONS
 from qba_gym.routing import observation as routing
-from qba_gym.scenario import KEYWORDS, SECTIONS
+from qba_gym.scenario import KEYWORDS, SECTIONS, Scenario
 from qba_gym.scheduling import candidates, tiers
 from qba_gym.scheduling.state import NOBODY, SETTING, SHORTEST_PROMPT, Setting
 
@@ -140,6 +140,7 @@ class TuneK(Serving):
 
 class Admission(Scheduling):
     option_names = ("candidates", "step_on", *Kind.option_names)
+    defaults: ClassVar = {"observation": "scale_free"}
     has_candidates = True
     action_names, action_sizes = ("candidate",), (candidates.COUNT,)
     initial = Setting(SHORTEST_PROMPT)  # the ranking from which candidates are read
@@ -180,6 +181,24 @@ class Routing(Kind):
 
 
 _KINDS: dict[str, type[Kind]] = {SERVING: Serving, ADMISSION: Admission, TUNE_K: TuneK, ROUTING: Routing}
+
+
+def with_observation(env_id: str, options: Mapping[str, Any], scenario: Scenario) -> dict[str, Any]:
+    """The options, naming the observation that they give in this scenario, which a policy must then keep.
+
+    The bounded one suits only the paper's server, and shows a picker too much.
+    """
+    if env_id not in (SERVING, ADMISSION):
+        return dict(options)
+    usual = "bounded" if env_id == SERVING and scenario.engine.server == "paper" else "scale_free"
+    return {**options, "observation": options.get("observation", usual)}
+
+
+def observation_in(env_id: str, space: Any) -> dict[str, str]:
+    """The option that gives this space, if a default one does."""
+    names = ("bounded", "scale_free") if env_id in (SERVING, ADMISSION) else ()
+    options = ({"observation": name} for name in names)
+    return next((each for each in options if kind_of(env_id, each).observation_space() == space), {})
 
 
 def is_bar(reference: Any) -> bool:

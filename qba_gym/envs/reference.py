@@ -7,7 +7,7 @@ import numba
 import numpy as np
 
 from qba_gym.baselines.base import Baseline, setting_of
-from qba_gym.baselines.running import check_requests, simulator_for
+from qba_gym.baselines.running import check_labels, check_requests, simulator_for
 from qba_gym.engine import savings
 from qba_gym.engine.simulator import Simulator
 from qba_gym.scheduling.state import SETTING
@@ -18,6 +18,7 @@ class Reference:
     """For each step of a simulation, call `fork_before` and then `saving`, before any other one steps."""
 
     def __init__(self, baseline: Baseline, simulator: Simulator, picks: bool) -> None:
+        check_labels(baseline, simulator.scenario)
         self.baseline, self._simulator, self._picks = baseline, simulator, picks
         self._forecasts = np.zeros(simulator.count, savings.FORECAST)
         self._bind()

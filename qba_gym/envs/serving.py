@@ -30,8 +30,9 @@ class ServingEnv(SchedulingEnv):
     - `k_values`, `gamma_values`: the grids.
     - `step_on`: "batch" (default) makes a step one batch. "choice" holds the action until `hold`
       (default 4) more requests have started, both classes wait and admission is possible.
-    - `observation`: "bounded" (default) or "scale_free", whose 28 values are centred and suit any server.
-      "tiers" puts four values about priorities before those.
+    - `observation`: "bounded", the default on the paper's server, or "scale_free", the default on
+      vLLM's, whose 28 values are centred and suit any server. "tiers" puts four values about
+      priorities before those.
     - `reference`: a baseline or its name. The reward is then what the step saved against that rule.
     - `render_mode`: "ansi" or "rgb_array".
 

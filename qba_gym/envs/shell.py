@@ -17,7 +17,7 @@ from qba_gym.baselines.names import has_name, text_of
 from qba_gym.envs.binding import bind
 from qba_gym.envs.episodes import Episodes
 from qba_gym.envs.fleet_episodes import FleetEpisodes
-from qba_gym.envs.kinds import Routing, Scheduling, is_bar, kind_of
+from qba_gym.envs.kinds import Routing, Scheduling, is_bar, kind_of, with_observation
 from qba_gym.envs.server_episodes import ServerEpisodes
 from qba_gym.scenario import resolve
 from qba_gym.supply.source import Source
@@ -35,8 +35,8 @@ def open_episodes(
         scenario.setdefault("scenario", _DEFAULT_FLEET)
     given = scenario.get("scenario")
     source = given if isinstance(given, Source) else Source(resolve(**scenario))
-    if is_bar(keywords.get("reference")):
-        kind = kind_of(env_id, {**keywords, "reference": _bar_of(given, source)})
+    bar = {"reference": _bar_of(given, source)} if is_bar(keywords.get("reference")) else {}
+    kind = kind_of(env_id, with_observation(kind.env_id, kind.options | bar, source.scenario))
     if isinstance(kind, Routing):
         if source.scenario.fleet.replicas == 1 and not isinstance(given, Source):
             warnings.warn(

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qba_gym._checks import InputError, real_number
+from qba_gym.evaluation.choosing import check_seeds, seeds_for, with_own_scenario
 from qba_gym.evaluation.doubt import Doubt, luck_at_saturation, luck_at_target
 from qba_gym.evaluation.load_curve import HIGHEST, LOWEST, LoadCurve, highest
 from qba_gym.evaluation.playing import check_runnable
-from qba_gym.evaluation.simulation import check_seeds
 from qba_gym.policies.agent import Policy, as_policy
 from qba_gym.scenario import Scenario, given_settings, resolve
 from qba_gym.scenario.sections import has_slo
+from qba_gym.supply.holdout import unseen_by
 from qba_gym.supply.source import Source
-from qba_gym.workloads.requests import REPORTING_SEEDS
 
 _PRECISION, _ROUGH = 1.002, 1.02
 LASTING = 0.95  # of the saturation rate, at which a queue still empties
@@ -97,7 +97,7 @@ class Capacity:
 def capacity(
     policy: Any,
     target: float = 0.9,
-    seeds: Iterable[int] = REPORTING_SEEDS,
+    seeds: Iterable[int] | None = None,
     *,
     against: Any = None,
     **scenario: Any,
@@ -113,15 +113,16 @@ def capacity(
 
 
 def searches(
-    policies: Sequence[Policy], target: float, seeds: Iterable[int], keywords: dict[str, Any]
+    policies: Sequence[Policy], target: float, seeds: Iterable[int] | None, keywords: dict[str, Any]
 ) -> list["Search"]:
     """Checks everything, and runs nothing yet."""
-    seeds, target, base = check_seeds(seeds), check_target(target), with_slo(resolve(**keywords))
-    source = unpaced_source(base)
+    given, target = check_seeds(seeds), check_target(target)
+    source = unseen_by(policies, unpaced_source(with_slo(resolve(**with_own_scenario(policies, keywords)))))
     warn_if_rate_given(keywords, "capacity")
-    check_runnable(policies, source, seeds)
-    source.warn_of_repeats(seeds)
-    return [Search(LoadCurve(policy, base, seeds), target, is_strict=False) for policy in policies]
+    check_runnable(policies, source, chosen := seeds_for(source, given))
+    return [
+        Search(LoadCurve(policy, source.scenario, chosen), target, is_strict=False) for policy in policies
+    ]
 
 
 def unpaced_source(scenario: Scenario) -> Source:

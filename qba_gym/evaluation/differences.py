@@ -1,4 +1,4 @@
-"""How a scenario differs from the one that an agent was trained on, read off their fields."""
+"""How a scenario differs from a preset, or from the one that an agent was trained on."""
 
 import os
 import warnings
@@ -7,7 +7,9 @@ from typing import Any
 
 from qba_gym._checks import Settings
 from qba_gym._files import as_path
-from qba_gym.scenario import Scenario
+from qba_gym.baselines.bars import BARS
+from qba_gym.scenario import Engine, Scenario, preset_names, resolve
+from qba_gym.scenario.fit import COEFFICIENTS
 from qba_gym.workloads.synthetic import DEFAULT_RATE, DEFAULT_REQUESTS
 
 # These choose which requests are scored, and scoring on others than training saw is right.
@@ -29,6 +31,49 @@ def warn_if_other(
         warnings.warn(f"{label} was trained on another scenario: {'; '.join(differences)}", stacklevel=2)
 
 
+def server_of(scenarios: Sequence[Scenario], varied: Iterable[str] = ()) -> str:
+    """The nearest server with a name, and how these differ from it."""
+    likes = _servers_like(scenarios[0].engine)
+    changes = {name: changes_from(base, scenarios, "engine", varied) for name, base in likes.items()}
+    nearest = min(changes, key=lambda name: len(changes[name]))
+    return ", ".join([nearest, *changes[nearest]])
+
+
+def _servers_like(engine: Engine) -> dict[str, Scenario]:
+    """A preset lends its name only if its timing is the same, and a task only if its whole engine is."""
+
+    def is_like(name: str) -> bool:
+        own = resolve(name).engine
+        same_timing = all(getattr(own, key) == getattr(engine, key) for key in COEFFICIENTS)
+        return own == engine if name in BARS else same_timing
+
+    presets = {name: resolve(name) for name in preset_names() if name != "paper" and is_like(name)}
+    return {"the paper's": resolve(), "vLLM's": Scenario(engine=Engine(server="vllm")), **presets}
+
+
+def changes_from(
+    base: Scenario, scenarios: Sequence[Scenario], section: str, varied: Iterable[str] = ()
+) -> list[str]:
+    """Each setting of a section that differs from the base's, as key=value."""
+    shown = {
+        key: text_of(found[0]) if len(found) == 1 else "varied" for key, found in values_of(scenarios).items()
+    }
+    usual = {key: text_of(value) for key, value in flat_settings(base).items()}
+    return [
+        f"{key.partition('.')[2]}={text}"
+        for key, text in (shown | dict.fromkeys(varied, "varied")).items()
+        if key.startswith(f"{section}.") and text != usual.get(key, "none")
+    ]
+
+
+def differences_between(one: Scenario, other: Scenario) -> list[str]:
+    return [
+        f"{key} is {' and '.join(map(text_of, values))}"
+        for key, values in values_of([one, other]).items()
+        if len({*map(text_of, values)}) > 1
+    ]
+
+
 def values_of(scenarios: Sequence[Scenario]) -> dict[str, list[Any]]:
     """Each setting's distinct values."""
     rows = [flat_settings(scenario) for scenario in scenarios]
@@ -44,6 +89,8 @@ def flat_settings(scenario: Scenario) -> dict[str, Any]:
             None if scenario.workload.load else DEFAULT_RATE
         )
         settings["workload.requests"] = scenario.workload.requests or DEFAULT_REQUESTS
+    elif not isinstance(trace, str):
+        settings["workload.trace"] = f"a table of {len(trace):,} rows"
     elif os.path.lexists(as_path(trace)):  # one file has many spellings
         settings["workload.trace"] = os.path.realpath(as_path(trace))
     return settings

@@ -39,7 +39,7 @@ class Doubt(NamedTuple):
     def around(self, value: float) -> tuple[float, float]:
         """The 95% interval, or NaN if nothing is known. Independent doubts add by their squares."""
         others = self.by_alternative
-        if self.fit and self.fit.rivals:  # whole fits, of which only one can hold
+        if len(others):  # whole fits, of which only one can hold
             others = np.array(
                 [others.min(), others.max(), *[-_STAIRCASE, _STAIRCASE] * len(self.unmeasured_budgets)]
             )

@@ -71,6 +71,7 @@ def requests_table(records: np.ndarray, scenario: Scenario, is_routed: bool) -> 
         "predicted_long": records["predicted_class"].astype(bool),
         **{name: records[name] for name in ("start", "first_token", "finish")},
     }
+    columns["warmup"] = np.arange(len(records)) < scenario.workload.warmup
     if not np.isnan(records["predicted_tokens"]).all():
         columns["predicted_tokens"] = records["predicted_tokens"]
     engine, workload = scenario.engine, scenario.workload

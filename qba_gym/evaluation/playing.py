@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from qba_gym.baselines.base import Baseline
+from qba_gym.baselines.base import Baseline, labels_of
 from qba_gym.baselines.fleets import pair_of
 from qba_gym.baselines.running import (
     AnySimulator,
@@ -14,14 +14,16 @@ from qba_gym.baselines.running import (
     check_lone,
     check_scenario,
     needs_classes,
+    reads_classes,
     run_baseline,
     warn_if_no_classes,
 )
 from qba_gym.engine.fleet.simulator import check_size
 from qba_gym.evaluation.own_metrics import OwnMetrics, metrics_with
 from qba_gym.policies.acting import play_agent
-from qba_gym.policies.agent import Agent, Policy, routes
+from qba_gym.policies.agent import Agent, Policy, labels_for, routes
 from qba_gym.scenario import Scenario
+from qba_gym.scenario.sections import ranks_requests
 from qba_gym.supply.source import Source
 
 Metrics = dict[str, float]
@@ -31,9 +33,10 @@ Result = TypeVar("Result")
 def check_runnable(policies: Iterable[Policy], source: Source, seeds: Sequence[int]) -> None:
     """Refuse, before the first episode, whatever would stop a run part of the way through."""
     source.check(source.one_per_episode(seeds))
-    baselines = [each for policy in policies if (each := _scheduler_under(policy, source.scenario))]
+    labelled = [(policy, _source_under(policy, source)) for policy in policies]
     if source.scenario.fleet.replicas > 1:
         check_size(source.scenario, source.episode_length)
+    baselines = [each for policy, _ in labelled if (each := _scheduler_under(policy, source.scenario))]
     for baseline in baselines:
         check_scenario(baseline, source.scenario)
         check_lengths(baseline, source.has_lengths)
@@ -41,9 +44,19 @@ def check_runnable(policies: Iterable[Policy], source: Source, seeds: Sequence[i
         warn_if_no_classes(name, source.scenario)
 
 
-def is_oracle(policy: Policy, scenario: Scenario) -> bool:
-    """A router is one if the replicas behind it are."""
-    return getattr(_scheduler_under(policy, scenario), "oracle", False) or getattr(policy, "oracle", False)
+def is_oracle(policy: Policy, source: Source) -> bool:
+    """So is one that reads a trace's true classes, and a router if the replicas behind it are."""
+    scheduler = _scheduler_under(policy, source.scenario)
+    reads_truth = source.tells_true_classes and (scheduler is None or reads_classes(scheduler))
+    return reads_truth or getattr(scheduler, "oracle", False) or getattr(policy, "oracle", False)
+
+
+def _source_under(policy: Policy, source: Source) -> Source:
+    """With the classes that the policy brings along."""
+    if (scheduler := _scheduler_under(policy, source.scenario)) is not None:
+        return source.labelled(**labels_of(scheduler))
+    assert isinstance(policy, Agent)
+    return source.labelled(**labels_for(policy, source.scenario))
 
 
 def warn_if_nothing_to_route(routers: Iterable[Policy], scenario: Scenario) -> None:
@@ -73,6 +86,7 @@ def measure(policy: Policy, source: Source, seeds: Sequence[int], own: OwnMetric
 
 def run_episodes(policy: Policy, source: Source, seeds: Sequence[int]) -> Iterator[tuple[AnySimulator, int]]:
     """Play one episode per seed. Yields each finished simulation and its row, valid until the next."""
+    source = _source_under(policy, source)
     if isinstance(policy, Agent):
         return play_agent(policy, source, seeds)
     return ((run_baseline(policy, source.scenario, source.draw(seed)), 0) for seed in seeds)
@@ -82,14 +96,18 @@ def measure_all(
     policies: Sequence[Policy], source: Source, seeds: Sequence[int], own: OwnMetrics = ()
 ) -> list[list[Metrics]]:
     """The metrics by policy and seed. Baselines share each workload, which is drawn once, when needed."""
-    baselines = [policy for policy in policies if isinstance(policy, Baseline)]
+    baselines = [(each, _source_under(each, source)) for each in policies if isinstance(each, Baseline)]
+    # A share of long requests changes a draw only by whether there is one.
+    kinds = {ranks_requests(each.scenario.predictor): each for _, each in baselines}
 
     def run(distinct: Sequence[int]) -> Iterator[list[Metrics]]:
-        for requests in map(source.draw, distinct):
-            yield [
-                metrics_with(own, run_baseline(baseline, source.scenario, requests), 0)
-                for baseline in baselines
-            ]
+        for seed in distinct:
+            drawn = {ranks: each.draw(seed) for ranks, each in kinds.items()}
+            runs = (
+                run_baseline(baseline, each.scenario, drawn[ranks_requests(each.scenario.predictor)])
+                for baseline, each in baselines
+            )
+            yield [metrics_with(own, simulator, 0) for simulator in runs]
 
     by_baseline = zip(*_skipping_repeats(run, source, seeds if baselines else ()), strict=True)
     return [

@@ -11,6 +11,8 @@ from qba_gym.baselines.running import AnySimulator
 from qba_gym.engine.fleet.simulator import FleetSimulator
 from qba_gym.engine.metrics import METRICS, OPTIONAL_METRICS, SLO_METRICS, by_tier, split_tier_metric
 from qba_gym.engine.state import REJECTED
+from qba_gym.evaluation.choosing import check_seeds, seeds_for, source_for, with_own_scenario
+from qba_gym.evaluation.differences import server_of
 from qba_gym.evaluation.own_metrics import OwnMetrics, named_metrics, requests_table
 from qba_gym.evaluation.playing import (
     check_runnable,
@@ -22,29 +24,28 @@ from qba_gym.evaluation.playing import (
 from qba_gym.policies.agent import Policy, as_policy
 from qba_gym.scenario import resolve
 from qba_gym.supply.source import Source
-from qba_gym.workloads.requests import REPORTING_SEEDS, check_seed
+from qba_gym.workloads.requests import check_seed
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-MAX_SEEDS = 1_000_000
-
 
 class Run:
     """One finished episode. `metrics` leaves out any metric that is undefined for it."""
 
-    def __init__(self, simulator: AnySimulator, row: int, policy: Policy) -> None:
+    def __init__(self, simulator: AnySimulator, row: int, policy: Policy, source: Source) -> None:
         self.metrics: dict[str, float] = simulator.metrics(row)
         self._history = simulator.history(row)
         self._name = _name_of(policy)
-        self._is_oracle = is_oracle(policy, simulator.scenario)
+        self._is_oracle = is_oracle(policy, source)
         self._scenario = simulator.scenario
         is_routed = isinstance(simulator, FleetSimulator)
         self._table = functools.partial(requests_table, self._history.requests, self._scenario, is_routed)
 
     def __repr__(self) -> str:
-        return f"Run(requests={len(self._history.requests)}, cost={self.metrics['cost']:.4g})"
+        about = f"requests={len(self._history.requests)}, cost={self.metrics['cost']:.4g}"
+        return f"Run({about}, server={server_of([self._scenario])!r}{', oracle' * self._is_oracle})"
 
     @functools.cached_property
     def requests(self) -> "pd.DataFrame":
@@ -107,18 +108,19 @@ class Run:
 
 
 def simulate(policy: Any, seed: int = 42, **scenario: Any) -> Run:
-    """Run a baseline or an `Agent` on the workload of one seed."""
-    return run_once(as_policy(policy), Source(resolve(**scenario)), check_seed(seed))
+    """Run a baseline or an `Agent` on the workload of one seed, by default in the agent's own scenario."""
+    policy = as_policy(policy)
+    return run_once(policy, Source(resolve(**with_own_scenario([policy], scenario))), check_seed(seed))
 
 
 def run_once(policy: Policy, source: Source, seed: int) -> Run:
     check_runnable([policy], source, [seed])
     [(simulator, row)] = run_episodes(policy, source, [seed])
-    return Run(simulator, row, policy)
+    return Run(simulator, row, policy, source)
 
 
 def evaluate(
-    policies: Any, seeds: Iterable[int] = REPORTING_SEEDS, *, metrics: Any = None, **scenario: Any
+    policies: Any, seeds: Iterable[int] | None = None, *, metrics: Any = None, **scenario: Any
 ) -> "pd.DataFrame":
     """Run each policy on the same workloads. Returns a row for each policy and seed.
 
@@ -126,9 +128,13 @@ def evaluate(
     one recipe. Beside `policy`, `seed` and the metrics, the table has `run` if there are such lists,
     `window` on a trace, and `oracle` if any policy is one. `metrics` adds columns of your own: a dict from
     their names to functions that make a number of an episode's `requests` table, after any warm-up.
+
+    The seeds default to 42–141, without those that would repeat an episode, and the scenario to the agents'
+    own. Requests of a trace that any of the policies was tuned or trained on are left out for all.
     """
-    own = named_metrics(metrics)
-    return tabulate(name_policies(policies), check_seeds(seeds), Source(resolve(**scenario)), own=own)
+    own, named, seeds = named_metrics(metrics), name_policies(policies), check_seeds(seeds)
+    source = source_for([*itertools.chain(*named.values())], scenario)
+    return tabulate(named, seeds_for(source, seeds), source, own=own)
 
 
 def tabulate(
@@ -139,7 +145,6 @@ def tabulate(
     own: OwnMetrics = (),
 ) -> "pd.DataFrame":
     check_runnable(itertools.chain(*policies.values()), source, seeds)
-    source.warn_of_repeats(seeds)
     warn_if_nothing_to_route(itertools.chain(*policies.values()), source.scenario)
     rows = []
     for name, runs in policies.items():
@@ -147,7 +152,9 @@ def tabulate(
             for seed, metrics in zip(seeds, measure(policy, source, seeds, own), strict=True):
                 rows.append({**identify(name, run, policy, seed, source), **metrics})
                 on_episode()
-    return as_table(rows, own=own)
+    table = as_table(rows, own=own)
+    table.attrs["server"] = server_of([source.scenario])
+    return table
 
 
 def identify(name: str, run: int, policy: Policy, seed: int, source: Source) -> dict[str, Any]:
@@ -156,7 +163,7 @@ def identify(name: str, run: int, policy: Policy, seed: int, source: Source) -> 
     return {
         "policy": name,
         "run": run,
-        "oracle": is_oracle(policy, source.scenario),
+        "oracle": is_oracle(policy, source),
         "seed": seed,
         "window": window,
     }
@@ -205,15 +212,3 @@ def name_policies(policies: Any) -> dict[str, list[Policy]]:
 
 def _name_of(policy: Policy) -> str:
     return repr(policy) if isinstance(policy, Baseline) else "agent"
-
-
-def check_seeds(seeds: Iterable[int]) -> list[int]:
-    if not isinstance(seeds, Iterable):
-        raise InputError(f"seeds must be a list or a range, such as range(42, 142), not {seeds!r}")
-    listed = list(itertools.islice(seeds, MAX_SEEDS + 1))
-    if not 0 < len(listed) <= MAX_SEEDS:
-        raise InputError(f"give from 1 to {MAX_SEEDS:,} seeds")
-    checked = [check_seed(seed) for seed in listed]
-    if len(set(checked)) < len(checked):
-        raise InputError("seeds has repeats, which would count one workload twice; give each seed once")
-    return checked

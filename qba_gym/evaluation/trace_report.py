@@ -69,6 +69,7 @@ def _predictions(trace: Trace) -> dict[str, dict[str, float]]:
     block = max(longest // 100, 16)
     engine = {
         "server": "vllm",
+        "base_time": 0.003,
         "block_size": block,
         "kv_capacity": 2 * longest + 4 * block,
         "token_budget": 10**6,
@@ -79,9 +80,9 @@ def _predictions(trace: Trace) -> dict[str, dict[str, float]]:
         "concurrency": 1,
         "hash_tokens": 1 if trace.hashes else None,
     }
-    kinds = {"learned": ({"learned": True}, min(count // 5, _LEARNING))}
+    kinds = {"learned": ({"learned": True, "long_by": "response"}, min(count // 5, _LEARNING))}
     if {"predicted_tokens", "predicted_long"} & {*columns}:
-        kinds["logged"] = {}, 0
+        kinds["logged"] = {"long_by": "response"}, 0
     try:
         with warnings.catch_warnings(action="ignore"):
             return {

@@ -11,8 +11,10 @@ from gymnasium.envs.registration import load_env_creator
 
 from qba_gym._checks import InputError
 from qba_gym._layers import layers_of
+from qba_gym.envs.kinds import with_observation
 from qba_gym.envs.shell import episodes_of
 from qba_gym.policies.normalizer import Normalizer, as_normalizer, is_vec_normalize
+from qba_gym.scenario import Scenario
 
 _HARMLESS_WRAPPERS = (
     *(
@@ -128,4 +130,9 @@ def env_of(
             wrappers.append(load_env_creator(wrapper.entry_point))
         elif wrapper.name not in _HARMLESS_WRAPPERS:
             raise refuse(f"this model was trained through {wrapper.name}")
-    return spec.id, spec.kwargs, wrappers
+    return spec.id, with_observation(spec.id, spec.kwargs, scenario_of(env)), wrappers
+
+
+def scenario_of(venv: Any) -> Scenario:
+    scenario: Scenario = venv.get_attr("scenario", 0)[0]
+    return scenario

@@ -70,6 +70,7 @@ def parts_of(given: Scenario) -> tuple[Part, Part]:
         _on_vllm(given), workload={"rate": 1}, fleet={"replicas": 1}
     )  # the search sets the rate
     source = Source(scenario)
+    scenario = source.scenario
     if not _has_predictor(source):
         scenario = resolve(scenario, predictor={"enabled": False})
     searched, reported = _cut(scenario, source)
@@ -92,7 +93,7 @@ def _on_vllm(scenario: Scenario) -> Scenario:
 
 
 def _has_predictor(source: Source) -> bool:
-    """By default a simulated scheduler is told the true classes, which no real one is."""
+    """On generated traffic a simulated scheduler is told the true classes, which no real one is."""
     predictor, is_logged = (
         source.scenario.predictor,
         source.windows and "predicted_long" in source.windows.names,

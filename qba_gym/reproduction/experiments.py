@@ -51,7 +51,7 @@ def formula_waits() -> pd.DataFrame:
 def trace_protocol(trace: Any, seeds: Sequence[int], requests: int) -> tuple[dict[str, Any], list[int]]:
     """Table II's workload, and a seed for each of its non-overlapping windows."""
     workload = {"trace": trace, "requests": requests, **_TRACE_PROTOCOL}
-    windows = Source(resolve(workload=workload)).windows
+    windows = Source(resolve("paper", workload=workload)).windows
     assert windows is not None
     return workload, list({windows.index(seed): seed for seed in reversed(seeds)}.values())[::-1]
 

@@ -46,7 +46,7 @@ def reproduce(
     policies = _with_paper_rules(extra)
     if not protocol and (folder / "table2.csv").exists():
         warnings.warn(f"{folder / 'table2.csv'} is from an earlier run, and is left as it is", stacklevel=2)
-    run = functools.partial(sweep, jobs=jobs, cluster=cluster)
+    run = functools.partial(sweep, scenario="paper", jobs=jobs, cluster=cluster)
 
     tables = {
         "curves.csv": experiments.curves(run, policies, seeds, requests),

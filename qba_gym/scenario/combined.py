@@ -10,9 +10,9 @@ from pydantic import Field
 from qba_gym._checks import InputError, Settings
 from qba_gym._files import PathLike, as_path, check_new, write_file
 from qba_gym.scenario.engine import Engine
-from qba_gym.scenario.sections import Fleet, Objective, Predictor, Workload
+from qba_gym.scenario.sections import OF_ITS_TRAFFIC, Fleet, Objective, Predictor, Workload
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 SECTIONS: dict[str, type[Settings]] = {
     "workload": Workload,
@@ -34,9 +34,14 @@ class Scenario(Settings):
     fleet: Fleet = Field(default_factory=Fleet)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write a TOML file that `scenario=` reads back."""
-        path = check_new(path, overwrite)
-        write_file(path, tomli_w.dumps({"format_version": FORMAT_VERSION, **as_plain_data(self)}))
+        """Write a TOML file that `scenario=` reads back. It leaves out what was left to the defaults."""
+        path, data = check_new(path, overwrite), dict[str, Any](format_version=FORMAT_VERSION)
+        paced = {key for key in OF_ITS_TRAFFIC if getattr(self.workload, key) != getattr(Workload(), key)}
+        for name, settings in as_plain_data(self).items():
+            given = getattr(self, name).model_fields_set | (paced if name == "workload" else set())
+            if section := {key: value for key, value in settings.items() if key in given}:
+                data[name] = section
+        write_file(path, tomli_w.dumps(data))
 
 
 def has_tiers(scenario: Scenario) -> bool:
@@ -67,8 +72,6 @@ def as_plain_data(scenario: Scenario) -> dict[str, Any]:
         return "none" if value is None else [*map(plain, value)] if isinstance(value, tuple) else value
 
     data = plain(scenario)
-    if scenario.fleet == Fleet():
-        del data["fleet"]
     if trace is not None and names_files(trace, Path()):
         data["workload"]["trace"] = os.fspath(as_path(trace).absolute())
     return data

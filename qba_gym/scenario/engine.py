@@ -1,13 +1,11 @@
 """The engine's settings, and what is left of them when others are laid on top."""
 
-import numbers
-import warnings
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from qba_gym._checks import Count, InputError, NonNegative, Positive, Real, Settings, Share, Whole
+from qba_gym._checks import Count, InputError, NonNegative, Positive, Real, Settings, Share, Whole, spelled
 from qba_gym.scenario.fit import COEFFICIENTS, Fit, Rival, Timing
 from qba_gym.scenario.sections import OrNone
 
@@ -34,7 +32,7 @@ class Engine(Settings):
     kv_safety: Annotated[Share, Field(gt=0)] = 0.7
     kv_packing: Annotated[Real, Field(ge=0.5, le=2)] = 1.0
     max_running: OrNone[Count] = None
-    kv_overflow: Literal["count", "preempt"] = "count"
+    kv_overflow: Literal["count", "preempt"] = "preempt"
     aging_reference: Literal["history", "queue"] = "history"
     aging_window: OrNone[Count] = None
     max_wait: OrNone[Positive] = None
@@ -145,36 +143,26 @@ def step_time(timing: Engine | Rival, tokens: float, kv: float = 0, pairs: float
     return time + timing.time_per_kv_token * kv + timing.time_per_pair * pairs
 
 
-def inherited(section: Engine, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A change of server leaves the old one's own settings and defaults behind."""
-    kept = dict(section, fit=_fit_under(section, settings))
-    if section.fit and section.kv_capacity == MAX_KV_TOKENS and _can_cache(section, settings):
-        kept["prefix_caching"] = True  # version 0.2 turned it off only for want of the cache's size
-    if section.fit and section.server == "vllm" and "server" not in settings:
-        return kept | _giving_way(section, settings)
-    if settings.get("server", section.server) == section.server:
+def inherited(engine: Engine, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What is left of its given settings under these. Another server keeps only the limits and the timing."""
+    kept = spelled(engine) | ({"fit": _fit_under(engine, settings)} if engine.fit else {})
+    if settings.get("server", engine.server) == engine.server:
         return kept
-    defaults = dict(Engine(server=section.server))
+    defaults = dict(Engine(server=engine.server))
     own = (*_PAPER_ONLY, *_VLLM_ONLY, "scheduling_policy", "tier_quota")
-    return {key: value for key, value in kept.items() if key not in own and value != defaults[key]}
+    return {
+        key: value
+        for key, value in kept.items()
+        if key in COEFFICIENTS or (key not in own and value != defaults[key])
+    }
 
 
-def _giving_way(fitted: Engine, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A calibrated engine takes any setting of the paper's server, which version 0.1 calibrated."""
-    if own := [key for key, value in _PAPER_ONLY.items() if settings.get(key, value) != value]:
-        warnings.warn(
-            f"{own[0]} is a setting of the paper's server, so the calibrated timing is run on that one",
-            stacklevel=4,
-        )
-        return {"server": "paper", **dict.fromkeys(_VLLM_ONLY)}
-    budget = settings.get("token_budget")
-    is_below = isinstance(budget, numbers.Integral) and 0 < int(budget) < limits_of(fitted).running
-    return {"max_running": budget} if is_below else {}
-
-
-def _can_cache(engine: Engine, settings: Mapping[str, Any]) -> bool:
-    size = settings.get("kv_capacity")
-    return isinstance(size, numbers.Integral) and int(size) <= MAX_CACHED_BLOCKS * (engine.block_size or 0)
+def needs_measured_server(settings: Mapping[str, Any], has_trace: bool) -> bool:
+    """Whether these ask for a real server, and do not say how fast it is."""
+    is_the_papers = any(settings.get(key, value) != value for key, value in _PAPER_ONLY.items())
+    server = settings.get("server", "vllm" if has_trace and not is_the_papers else "paper")
+    has_timing = settings.keys() & COEFFICIENTS or settings.get("timing") == "knee"
+    return server == "vllm" and not has_timing
 
 
 def _fit_under(engine: Engine, settings: Mapping[str, Any]) -> Fit | None:

@@ -32,9 +32,7 @@ class Rival(Settings):
 class Fit(Settings):
     """The first five settings are what the fitted requests covered, as (least, most), the most, or a list.
 
-    `rivals` are the extremes among the timings that explain the evidence about as well. Version 0.2 stored
-    `alternatives` instead: values of the coefficients, side by side, at each end of each independent
-    direction of the fit's 95% uncertainty.
+    `rivals` are the extremes among the timings that explain the evidence about as well.
     """
 
     batch_size: OrNone[tuple[Positive, Positive]] = None
@@ -47,28 +45,17 @@ class Fit(Settings):
     is_poor: bool = False
     undetermined: tuple[str, ...] = ()
     rivals: tuple[Rival, ...] = Field(default=(), repr=False)
-    alternatives: dict[str, tuple[NonNegative, ...]] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _names_coefficients(self) -> Self:
-        if not {*self.undetermined, *self.alternatives} <= {*COEFFICIENTS}:
+        if not {*self.undetermined} <= {*COEFFICIENTS}:
             raise InputError(f"it may name only {', '.join(COEFFICIENTS)}; calibrate again, or remove it")
-        if len({len(values) for values in self.alternatives.values()}) > 1:
-            raise InputError("its alternatives differ in number; calibrate again, or remove it")
-        if min(self.alternatives.get("base_time", ()), default=1) == 0:
-            raise InputError("an alternative base_time is 0; calibrate again, or remove it")
         return self
-
-    def __hash__(self) -> int:  # an engine is hashable, and a dict is not
-        return hash((self.batch_size, self.prompt_tokens, self.kv_tokens))
 
 
 def alternatives_of(fit: Fit | None) -> list[dict[str, Any]]:
     """The other timings that the fit allows, each as settings of the engine."""
-    if fit and fit.rivals:
-        return [rival.model_dump(exclude_none=True) for rival in fit.rivals]
-    listed = fit.alternatives if fit else {}
-    return [dict(zip(listed, values, strict=True)) for values in zip(*listed.values(), strict=True)]
+    return [rival.model_dump(exclude_none=True) for rival in (fit.rivals if fit else ())]
 
 
 def has_measured(fit: Fit, batch_tokens: int) -> bool:

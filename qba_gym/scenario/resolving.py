@@ -1,44 +1,93 @@
-"""From keywords, presets and files to a scenario."""
+"""From keywords, presets and files to a scenario.
+
+A section remembers which of its settings were given. The others are worked out again after each layer, since
+the right default depends on whether the traffic is a trace.
+"""
 
 import functools
+import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from qba_gym._checks import InputError, Settings, unknown
+from qba_gym._checks import InputError, Settings, filled, spelled, unknown
 from qba_gym._files import PathLike, as_path, check_version, read_toml
 from qba_gym.scenario.combined import FORMAT_VERSION, KEYWORDS, SECTIONS, Scenario, names_files
-from qba_gym.scenario.engine import inherited
+from qba_gym.scenario.engine import Engine, inherited, needs_measured_server
+from qba_gym.scenario.sections import OF_ITS_TRAFFIC, Fleet, Objective, Predictor, Workload
+from qba_gym.stored.scenarios import from_version_1, layers_in
 
 PRESETS = Path(__file__).parent.with_name("presets")
+DEFAULT_PRESET = "paper-hard"
+MEASURED_SERVER = "vllm-rtxpro6000x2-qwen3-32b"  # its cache holds the longest request of each public trace
+Resolver = Callable[..., Scenario]
 _PACES = ("rate", "load")
 
 
-def resolve(scenario: PathLike | Scenario = "paper", **sections: Any) -> Scenario:
+def resolve(scenario: PathLike | Scenario | None = None, **sections: Any) -> Scenario:
     """The scenario that the shared keywords describe."""
-    base = scenario if isinstance(scenario, Scenario) else _load(scenario)
-    changed = {}
-    for name, given in sections.items():
-        if name not in SECTIONS:
-            owners = [section for section, model in SECTIONS.items() if name in model.model_fields]
-            if owners:
-                raise InputError(f"{name} belongs inside {owners[0]}: write {owners[0]}={{{name!r}: ...}}")
-            raise InputError(unknown("keyword", name, KEYWORDS))
-        if settings := given_settings(name, given):
-            if isinstance(settings.get("slo"), Mapping):  # its limits layer like any other settings
-                settings = {**settings, "slo": {**dict(base.objective.slo or {}), **settings["slo"]}}
-            if name == "objective" and isinstance(settings.get("tiers"), Mapping):
-                settings = {**settings, "tiers": _layered(base.objective.tiers or {}, settings["tiers"])}
-            below = inherited(base.engine, settings) if name == "engine" else dict(getattr(base, name))
-            if name == "workload" and any(_is_set(settings.get(key)) for key in _PACES):
-                below |= dict.fromkeys(_PACES)  # either takes the other's place
-            changed[name] = SECTIONS[name](**{**below, **settings})
-    return base.model_copy(update=changed) if changed else base
+    base = Scenario() if scenario is None else scenario if isinstance(scenario, Scenario) else _load(scenario)
+    for name in sections.keys() - SECTIONS:
+        if owners := [section for section, model in SECTIONS.items() if name in model.model_fields]:
+            raise InputError(f"{name} belongs inside {owners[0]}: write {owners[0]}={{{name!r}: ...}}")
+        raise InputError(unknown("keyword", name, KEYWORDS))
+    given = {name: given_settings(name, sections.get(name)) for name in SECTIONS}
+    workload = _workload(base.workload, given["workload"])
+    has_trace = workload.trace is not None
+    return Scenario(
+        workload=workload,
+        predictor=_predictor({**spelled(base.predictor), **given["predictor"]}, has_trace),
+        engine=_engine({**inherited(base.engine, given["engine"]), **given["engine"]}, has_trace),
+        objective=Objective(**_objective(base.objective, given["objective"])),
+        fleet=Fleet(**{**spelled(base.fleet), **given["fleet"]}),
+    )
+
+
+def _workload(below: Workload, given: Mapping[str, Any]) -> Workload:
+    trace = given.get("trace", below.trace)
+    is_same = trace is below.trace or (isinstance(trace, str) and trace == str(below.trace))
+    defaults = {key: getattr(below, key) for key in OF_ITS_TRAFFIC if is_same}
+    defaults |= {"max_tokens": None} if _is_set(trace) else {}
+    replaces_pace = any(_is_set(given.get(key)) for key in _PACES)  # either takes the other's place
+    return filled(Workload, {**spelled(below), **dict.fromkeys(_PACES * replaces_pace), **given}, defaults)
+
+
+def _predictor(given: Mapping[str, Any], has_trace: bool) -> Predictor:
+    """On a trace, the classes are those that a real server can work out."""
+    if not has_trace:
+        return Predictor(**given)
+    has_source = _is_set(given.get("log_error")) or given.get("function") is not None
+    learns = given.get("long_by", "size") == "size" and given.get("enabled", True) and not has_source
+    return filled(Predictor, given, {"long_by": "size", "learned": bool(learns)})
+
+
+def using_predictions(scenario: Scenario, columns: Collection[str]) -> Scenario:
+    """A trace's own predictions take the place of the default ones."""
+    predictor = scenario.predictor
+    if "learned" in predictor.model_fields_set or not predictor.learned:
+        return scenario
+    if "predicted_long" in columns and not {"long_by", "long_share"} & predictor.model_fields_set:
+        return resolve(scenario, predictor={"long_by": "response", "learned": False})
+    return resolve(scenario, predictor={"learned": False}) if "predicted_tokens" in columns else scenario
+
+
+def _engine(given: Mapping[str, Any], has_trace: bool) -> Engine:
+    if not needs_measured_server(given, has_trace):
+        return Engine(**given)
+    # Its fit would only warn that a server which nobody chose was measured on other traffic.
+    measured = spelled(_load(MEASURED_SERVER).engine) | {"fit": None}
+    if isinstance(budget := given.get("token_budget"), numbers.Integral):
+        measured["max_running"] = max(min(int(measured["max_running"] or 1), int(budget)), 1)
+    return filled(Engine, given, measured)
+
+
+def _objective(below: Objective, given: Mapping[str, Any]) -> dict[str, Any]:
+    return {**spelled(below), **{key: _layered(getattr(below, key, None), given[key]) for key in given}}
 
 
 def _layered(below: Any, above: Any) -> Any:
-    """Tiers, a tier or its SLO, with only what is given replaced. In a file, a priority is text."""
+    """An SLO, tiers or a tier, with only what is given replaced. In a file, a priority is text."""
     if not isinstance(above, Mapping) or not isinstance(below, Mapping | Settings):
         return above
     merged = {str(key): value for key, value in dict(below).items()}
@@ -52,13 +101,13 @@ def _is_set(value: Any) -> bool:
 def given_settings(section: str, given: Any) -> Mapping[str, Any]:
     """What a dict or a settings object sets explicitly."""
     if isinstance(given, SECTIONS[section]):
-        return {key: getattr(given, key) for key in given.model_fields_set}
+        return spelled(given)
     if given is not None and not (isinstance(given, Mapping) and all(isinstance(key, str) for key in given)):
         raise InputError(f"{section} must be a dict of settings or a {section.title()}, not {given!r:.80}")
     return given or {}
 
 
-def from_file_data(data: Mapping[str, Any], path: Path) -> Scenario:
+def from_file_data(data: Mapping[str, Any], path: Path, read: Resolver = resolve) -> Scenario:
     """The scenario in a parsed file, whose relative paths start at that file's folder."""
 
     def beside(name: Any, is_path: bool = False) -> Any:
@@ -71,13 +120,51 @@ def from_file_data(data: Mapping[str, Any], path: Path) -> Scenario:
         trace = data["workload"]["trace"]
         data["workload"] = {**data["workload"], "trace": beside(trace, names_files(trace, path.parent))}
     try:
-        return resolve(beside(data.pop("scenario", "paper")), **data)
+        base = beside(data.pop("scenario", None))
+        return read(as_preset(read(**base)) if isinstance(base, Mapping) else base, **data)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
 
+def as_preset(scenario: Scenario) -> Scenario:
+    """The same, but with a pace and windows that other traffic does not inherit."""
+    workload = scenario.workload
+    given = {key: value for key, value in spelled(workload).items() if key not in OF_ITS_TRAFFIC}
+    return scenario.model_copy(update={"workload": filled(Workload, given, dict(workload))})
+
+
+def as_own(scenario: Scenario) -> Scenario:
+    """An agent's, whose file spells out every setting. Those at their defaults follow later layers again."""
+    usual, given = resolve(workload={"trace": scenario.workload.trace}), dict[str, Any]()
+    for name, section in scenario:
+        given[name] = {
+            key: value
+            for key, value in section
+            if key == "trace" or value != getattr(getattr(usual, name), key)
+        }
+    given["engine"] = dict(scenario.engine) if given["engine"] else {}
+    if scenario.predictor != resolve(**given).predictor:  # one default can depend on another setting
+        given["predictor"] = dict(scenario.predictor)
+    return as_preset(resolve(**given))
+
+
+def as_released(release: str, scenario: Any = None, **sections: Any) -> Scenario:
+    """What `resolve` gave in an earlier release, for the stored work that began there."""
+    base = scenario if isinstance(scenario, Scenario) else _load("paper")
+    for data, path in layers_in(release, scenario):
+        base = from_file_data({**data, "scenario": base}, path)
+    return resolve(base, **sections)
+
+
 def preset_names() -> list[str]:
-    return ["paper", *sorted(path.stem for path in PRESETS.glob("*.toml"))]
+    return sorted(path.stem for path in PRESETS.glob("*.toml"))
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """Of a scenario or a recipe, in today's format."""
+    data = read_toml(path)
+    check_version(data, FORMAT_VERSION, path)
+    return from_version_1(data) if data.pop("format_version", 1) == 1 else data
 
 
 def _load(scenario: PathLike) -> Scenario:
@@ -93,15 +180,12 @@ def _load(scenario: PathLike) -> Scenario:
 
 @functools.cache
 def _preset(name: str) -> Scenario | None:
-    if name == "paper":
-        return Scenario()
-    return _read(PRESETS / f"{name}.toml") if name in preset_names() else None
+    return as_preset(_read(PRESETS / f"{name}.toml")) if name in preset_names() else None
 
 
 def _read(path: Path) -> Scenario:
-    data = read_toml(path)
-    check_version(data, FORMAT_VERSION, path)
-    data.pop("format_version", None)
-    if data.get("scenario", "paper") not in preset_names():
-        raise InputError(f"{path}: {unknown('preset', data['scenario'], preset_names())}")
+    data = read_settings(path)
+    base = data.get("scenario", DEFAULT_PRESET)
+    if not isinstance(base, Mapping) and base not in preset_names():
+        raise InputError(f"{path}: {unknown('preset', base, preset_names())}")
     return from_file_data(data, path)

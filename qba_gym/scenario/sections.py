@@ -13,6 +13,8 @@ from qba_gym._checks import Count, InputError, NonNegative, Positive, Real, Sett
 MAX_REQUESTS, MAX_REPLICAS = 30_000_000, 256
 
 _TRACE_KEYS = "split", "parts", "token_scale", "columns", "time_unit", "day_first", "decimal", "hash_tokens"
+# These suit one source of traffic, so a preset's hold only for its own.
+OF_ITS_TRAFFIC = ("rate", "load", "load_at", "load_every", "requests", "warmup", *_TRACE_KEYS)
 _GENERATOR_KEYS = ["arrival_cv2", "drift"]
 
 Range = float | tuple[float, float]

@@ -12,6 +12,8 @@ import numpy as np
 from qba_gym._checks import InputError
 from qba_gym.scenario import Engine, Scenario, resolve
 from qba_gym.scenario.combined import has_tiers
+from qba_gym.scenario.resolving import using_predictions
+from qba_gym.scenario.sections import ranks_requests
 from qba_gym.supply.saturation import saturation_of
 from qba_gym.workloads import synthetic
 from qba_gym.workloads.labels import label, long_cutoff
@@ -44,13 +46,8 @@ class Source:
             from qba_gym.workloads.windows import Windows  # pandas and Arrow are slow to import
 
             self.windows = Windows(workload, scenario.engine.prefix_caching)
-        if scenario.predictor.long_share is not None and not (
-            self.has_lengths or scenario.predictor.long_by == "size"
-        ):
-            raise InputError(
-                "predictor.long_share ranks predicted lengths, and there are none; set predictor.learned, "
-                'log_error or long_by = "size", or move the true classes with workload.long_quantile'
-            )
+            self.scenario = using_predictions(scenario, self.windows.names)
+        self._check_share()
         self.priorities: set[int] = set()  # of its requests, if the scenario makes anything of them
         if has_tiers(scenario):
             self.priorities = (self.windows and self.windows.priorities()) or {*(workload.priorities or [0])}
@@ -73,6 +70,22 @@ class Source:
         predictor, columns = self.scenario.predictor, self.windows.names if self.windows else ()
         is_modelled = predictor.learned or predictor.function is not None or predictor.log_error is not None
         return predictor.enabled and (is_modelled or "predicted_tokens" in columns)
+
+    @property
+    def tells_true_classes(self) -> bool:
+        """On real traffic, where no server could know them. Generated traffic takes them as its premise."""
+        predictor = self.scenario.predictor
+        is_blurred = predictor.short_to_long or predictor.long_to_short or ranks_requests(predictor)
+        is_told = self.windows and predictor.enabled and "predicted_long" not in self.windows.names
+        return bool(is_told and not is_blurred and not self.has_lengths)
+
+    def _check_share(self) -> None:
+        predictor = self.scenario.predictor
+        if predictor.long_share is not None and not (self.has_lengths or predictor.long_by == "size"):
+            raise InputError(
+                "long_share ranks predicted lengths, and there are none; set predictor.learned, "
+                'log_error or long_by = "size", or move the true classes with workload.long_quantile'
+            )
 
     def draw(self, seed: int) -> Requests:
         seed, workload = check_seed(seed), self.scenario.workload
@@ -191,6 +204,12 @@ class Source:
         """The same arrivals for a server with other knobs, which `workload.load` would otherwise follow."""
         return self._with(engine=engine)
 
+    def labelled(self, **predictor: Any) -> "Source":
+        """The same requests, put into classes in another way."""
+        changed = self._with(predictor=predictor) if predictor else self
+        changed._check_share()
+        return changed
+
     def in_fleet(self, **fleet: Any) -> "Source":
         return self._with(fleet=fleet)
 
@@ -213,7 +232,7 @@ class Source:
         return list(first.values())
 
     def warn_of_repeats(self, seeds: Sequence[int]) -> None:
-        if self.scenario.workload.parts and seeds in (list(REPORTING_SEEDS), list(VALIDATION_SEEDS)):
+        if self.scenario.workload.parts and list(seeds) in (list(REPORTING_SEEDS), list(VALIDATION_SEEDS)):
             return  # that is how one asks for a whole part
         if (windows := len(self.one_per_sample(seeds))) < len(seeds):
             warnings.warn(

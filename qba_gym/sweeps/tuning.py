@@ -1,5 +1,6 @@
 """The best fixed settings of a baseline."""
 
+import dataclasses
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -8,20 +9,23 @@ from typing import Any
 
 import pandas as pd
 
-from qba_gym._checks import InputError, real_number, unknown
+from qba_gym._checks import InputError, unknown
 from qba_gym.baselines import LeastWork
-from qba_gym.baselines.base import Baseline
+from qba_gym.baselines.base import Baseline, labels_of
 from qba_gym.baselines.names import settings_of, with_settings
 from qba_gym.baselines.paper_rules import QBA
 from qba_gym.baselines.running import needs_classes
 from qba_gym.engine.metrics import ALL_METRICS, HIGHER_IS_BETTER, check_metric, untiered
 from qba_gym.envs.controls import GAMMA_VALUES, K_VALUES
+from qba_gym.evaluation.choosing import check_seeds
 from qba_gym.evaluation.own_metrics import OwnMetrics, named_metrics
 from qba_gym.evaluation.playing import warn_if_nothing_to_route
-from qba_gym.evaluation.simulation import check_seeds
 from qba_gym.scenario import Predictor, Scenario, resolve
 from qba_gym.scenario.sections import ranks_requests
-from qba_gym.sweeps.grid import check_axes, grid_points, sweep
+from qba_gym.supply.holdout import for_tuning, remembering, seen_in
+from qba_gym.supply.source import Source
+from qba_gym.sweeps.grid import sweep
+from qba_gym.sweeps.plan import check_axes, grid_points
 from qba_gym.workloads.requests import REPORTING_SEEDS, VALIDATION_SEEDS
 
 _GRIDS = {
@@ -44,7 +48,7 @@ _GRIDS = {
     "others_weight": (0.0, 0.03, 0.1, 0.3, 1.0),
     "overfill_weight": (0.0, 1.0, 4.0),
 }
-_SHARE, _SHARES = "long_share", (0.05, 0.15, 0.3, 0.45, 0.6, 0.75)  # the predictor's, and no baseline's
+_SHARE, _SHARES = "long_share", (0.05, 0.15, 0.3, 0.45, 0.6, 0.75)
 # With so many settings, it can afford only a few values of the main four.
 _LEAST_WORK_GRID = {
     "work_exponent": (0.0, 0.25, 0.5, 0.75),
@@ -57,7 +61,12 @@ _LEAST_WORK_GRID = {
 def default_grid(baseline: Baseline, predictor: Predictor) -> dict[str, Any]:
     if isinstance(baseline, LeastWork):
         return _LEAST_WORK_GRID
-    has_free_share = needs_classes(baseline) and ranks_requests(predictor) and predictor.long_share is None
+    has_free_share = (
+        needs_classes(baseline)
+        and ranks_requests(predictor)
+        and predictor.long_share is None
+        and not labels_of(baseline)
+    )
     grid = {key: _GRIDS[key] for key in settings_of(baseline) if key in _GRIDS}
     return grid | ({_SHARE: _SHARES} if has_free_share else {})
 
@@ -65,14 +74,15 @@ def default_grid(baseline: Baseline, predictor: Predictor) -> dict[str, Any]:
 @dataclass(frozen=True)
 class Tuned:
     best: Baseline
+    """With all that was tuned. It remembers its requests of a trace, which `evaluate` then leaves out."""
     score: float
     """The best setting's mean of the metric, on the tuning seeds."""
     table: pd.DataFrame = field(repr=False)
-    """A row for each setting, best first, with the mean of every metric."""
+    """A row for each setting, best first, with the mean of every metric, but the worst `max_wait`."""
     settings: dict[str, Any] = field(default_factory=dict)
     """The best value of each key of the grid."""
     scenario: Scenario | None = field(default=None, repr=False, compare=False)
-    """The one to run `best` on, which has the best `long_share` if that was searched."""
+    """The one that was given, with the best `long_share` for other policies too."""
 
 
 def tune(
@@ -80,7 +90,7 @@ def tune(
     grid: Mapping[str, Iterable[Any]] | None = None,
     *,
     metric: Any = "cost",
-    seeds: Iterable[int] = VALIDATION_SEEDS,
+    seeds: Iterable[int] | None = None,
     jobs: int | None = None,
     progress: bool = True,
     **scenario: Any,
@@ -90,14 +100,32 @@ def tune(
     By default its main settings are searched. With a `grid` such as `{"k": range(1, 15)}`, the others keep
     their values in `baseline`. Throughput, utilization, SLO attainment and goodput are maximised, and
     any other `metric` is minimised. It may be a function of the requests' table, as in `evaluate`.
-    The grid may have the predictor's `long_share`, as it does by default where that applies and is not set.
+    The default grid has `long_share` where that applies and is not set. A trace without `parts` is tuned on
+    its first half.
 
     `baseline` may instead be a function that makes one, such as `lambda a, b: Priority(...)`. It is called
     with each point of the grid as keywords.
     """
+    resolved = resolve(**scenario)
+    with warnings.catch_warnings(action="ignore"):  # the sweep gives them
+        source = for_tuning(Source(resolved))
+    tuned = tune_on(source, baseline, grid, metric, seeds, jobs, progress)
+    return dataclasses.replace(tuned, scenario=resolve(resolved, predictor=labels_of(tuned.best)))
+
+
+def tune_on(
+    source: Source,
+    baseline: Any,
+    grid: Mapping[str, Iterable[Any]] | None,
+    metric: Any = "cost",
+    seeds: Iterable[int] | None = None,
+    jobs: int | None = None,
+    progress: bool = True,
+) -> Tuned:
+    """On a source that has been cut already."""
     baseline = baseline() if isinstance(baseline, type) and issubclass(baseline, Baseline) else baseline
     is_factory = callable(baseline) and not isinstance(baseline, Baseline)
-    resolved = resolve(**scenario)
+    resolved = source.scenario
     if not (is_factory or (grid and settings_of(baseline)) or default_grid(baseline, resolved.predictor)):
         raise InputError(
             f"{baseline!r:.80} has no settings to tune by default; give a rule such as QBA(), HRRN() or "
@@ -107,38 +135,32 @@ def tune(
     if not isinstance(grid, Mapping | None):
         raise InputError(f"grid must be a dict such as {{'k': [2, 5, 8]}}, not {grid!r:.80}")
     grid = _factory_grid(baseline, grid) if is_factory else _baseline_grid(baseline, grid, resolved.predictor)
-    seeds = check_seeds(seeds)
+    seeds = check_seeds(seeds) or source.one_per_episode(VALIDATION_SEEDS)
     axes = check_axes(grid, len(seeds))
     if set(seeds) & set(REPORTING_SEEDS):
         warnings.warn(
             "tuning on seeds 42–141 flatters any result reported on them; use 1000–1099", stacklevel=2
         )
 
-    shares = (
-        {}
-        if is_factory or _SHARE not in axes
-        else {_SHARE: [real_number(_SHARE, each, 0, 1) for each in axes.pop(_SHARE)]}
-    )
     make = baseline if is_factory else lambda **settings: with_settings(baseline, settings)
-    candidates = [_made_by(make, point) for point in grid_points(axes)]
+    points = grid_points(axes)
+    candidates = [remembering(_made_by(make, point), ()) for point in points]
     warn_if_nothing_to_route(candidates, resolved)
-    points, named = grid_points(axes | shares), {str(index): each for index, each in enumerate(candidates)}
-    varied = {f"predictor.{key}": values for key, values in shares.items()}
-    episodes = sweep(named, varied, seeds, jobs=jobs, progress=progress, metrics=dict(own), **scenario)
-    place, listed = episodes["policy"].astype(int), shares.get(_SHARE, [None])
-    if shares:
-        place = place * len(listed) + episodes[f"predictor.{_SHARE}"].map(listed.index)
+    named = {str(index): each for index, each in enumerate(candidates)}
+    episodes = sweep(named, None, seeds, jobs=jobs, progress=progress, metrics=dict(own), scenario=resolved)
+    place = episodes["policy"].astype(int)
     metrics = [name for name in episodes if untiered(name) in (*ALL_METRICS, *dict(own))]
-    by_sample = episodes.groupby([place, "window" if "window" in episodes else "seed"])[metrics].mean()
-    table = pd.DataFrame(points).join(by_sample.groupby(level=0).mean())
+    how = {name: "max" if untiered(name) == "max_wait" else "mean" for name in metrics}
+    by_sample = episodes.groupby([place, "window" if "window" in episodes else "seed"]).agg(how)
+    table = pd.DataFrame(points).join(by_sample.groupby(level=0).agg(how))
     if metric not in table:
         raise InputError(unknown("metric", metric, metrics))
     table = table.sort_values(metric, ascending=untiered(metric) not in HIGHER_IS_BETTER, kind="stable")
     if table[metric].isna().all():
         raise InputError(f"{metric} is undefined in this scenario; choose another metric")
     best, score = table.index[0], float(table[metric].iloc[0])
-    resolved = resolve(resolved, predictor={key: points[best][key] for key in shares})
-    return Tuned(candidates[best // len(listed)], score, table.reset_index(drop=True), points[best], resolved)
+    winner = remembering(candidates[best], seen_in(source))
+    return Tuned(winner, score, table.reset_index(drop=True), points[best], resolved)
 
 
 def goal_of(metric: Any, scenario: Scenario) -> tuple[str, OwnMetrics]:
@@ -156,7 +178,7 @@ def goal_of(metric: Any, scenario: Scenario) -> tuple[str, OwnMetrics]:
 def _baseline_grid(
     baseline: Baseline, grid: Mapping[str, Any] | None, predictor: Predictor
 ) -> Mapping[str, Any]:
-    grid, known = grid or default_grid(baseline, predictor), [*settings_of(baseline), _SHARE]
+    grid, known = grid or default_grid(baseline, predictor), [*settings_of(baseline)]
     for key in grid:
         if key not in known:
             raise InputError(unknown(f"{type(baseline).__name__} setting", key, known))

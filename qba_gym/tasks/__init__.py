@@ -1,1 +1,1 @@
-"""The benchmark: four tasks, the best fixed rule of each, and a table of scores."""
+"""The benchmark: its tasks, the best fixed rule of each, and a table of scores."""

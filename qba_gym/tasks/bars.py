@@ -17,8 +17,9 @@ from qba_gym.evaluation.own_metrics import OwnMetrics
 from qba_gym.evaluation.playing import mean_metrics
 from qba_gym.scenario import Predictor, Scenario, resolve
 from qba_gym.scenario.sections import has_classes
+from qba_gym.supply.holdout import for_tuning, remembering, seen_in
 from qba_gym.supply.source import Source
-from qba_gym.sweeps.tuning import default_grid, tune
+from qba_gym.sweeps.tuning import default_grid, tune_on
 from qba_gym.workloads.requests import VALIDATION_SEEDS
 
 _WEIGHTS = [0, 0.01, 0.03, 0.06, 0.1, 0.2, 0.3, 0.5, 1, 2, 3, 4, 8, 16, 32, 64]
@@ -46,9 +47,10 @@ _GRID_SEEDS, _QUICK_SEEDS = VALIDATION_SEEDS[:28], VALIDATION_SEEDS[:14]
 _QUICK_REACH = 2
 
 
-def bar(scenario: PathLike | Scenario = "paper", **sections: Any) -> Baseline:
+def bar(scenario: PathLike | Scenario | None = None, **sections: Any) -> Baseline:
     """The best fixed rule. A task's is known, and another scenario's takes a few minutes to tune."""
-    return bar_of(Source(resolve(scenario, **sections)))
+    source = for_tuning(Source(resolve(scenario, **sections)))
+    return remembering(bar_of(source), seen_in(source))
 
 
 def bar_of(source: Source, own: OwnMetrics = ()) -> Baseline:
@@ -70,15 +72,7 @@ def tuned_rules(source: Source, own: OwnMetrics = ()) -> Iterator[tuple[Baseline
         start = rule
         if grid := default_grid(rule, Predictor()):  # without long_share, which is the scenario's to set
             with warnings.catch_warnings(action="ignore"):  # seeds may share windows, and differ in noise
-                start = tune(
-                    rule,
-                    grid,
-                    metric=dict(own) or "cost",
-                    seeds=_GRID_SEEDS,
-                    jobs=1,
-                    progress=False,
-                    scenario=source.scenario,
-                ).best
+                start = tune_on(source, rule, grid, dict(own) or "cost", _GRID_SEEDS, 1, progress=False).best
         yield _refined(start, source, VALIDATION_SEEDS, max(map(len, _FINE_VALUES.values())), own)
 
 

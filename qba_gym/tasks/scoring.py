@@ -13,16 +13,18 @@ from qba_gym._checks import InputError, unknown
 from qba_gym._files import PathLike
 from qba_gym._progress import progress_bar
 from qba_gym.baselines import FCFS
-from qba_gym.baselines.bars import BAR, BARS, EDITIONS
+from qba_gym.baselines.bars import BAR, BARS, EDITION
 from qba_gym.baselines.names import label_of
+from qba_gym.evaluation.choosing import check_seeds
 from qba_gym.evaluation.comparison import compare
 from qba_gym.evaluation.differences import warn_if_other
 from qba_gym.evaluation.own_metrics import OwnMetrics, named_metrics
 from qba_gym.evaluation.playing import check_runnable
-from qba_gym.evaluation.simulation import check_seeds, name_policies, tabulate
+from qba_gym.evaluation.simulation import name_policies, tabulate
 from qba_gym.evaluation.tables import check_table_path, display_names
-from qba_gym.policies.agent import Policy, routes, training_of
+from qba_gym.policies.agent import Policy, routes, specialty_of
 from qba_gym.scenario import Engine, limits_of, resolve
+from qba_gym.supply.holdout import for_training
 from qba_gym.supply.source import Source
 from qba_gym.tasks import score_table
 from qba_gym.tasks.bars import bar_of
@@ -37,10 +39,10 @@ Named = Mapping[str, Sequence[Policy]]
 
 def score(
     policies: Any = None,
-    tasks: Iterable[PathLike] = EDITIONS["v1"],
+    tasks: Iterable[PathLike] = tuple(BARS),
     *,
     metric: Any = None,
-    seeds: Iterable[int] = REPORTING_SEEDS,
+    seeds: Iterable[int] | None = None,
     out: PathLike | None = None,
     overwrite: bool = False,
     progress: bool = True,
@@ -50,12 +52,16 @@ def score(
     `policies` are as in `evaluate`, and a name may also hold a dict from tasks to their own policies. FCFS
     and the bar are always there. `change` is the cost against the bar's, with the paired 95% interval `low`
     to `high`, and the task "all" has its geometric mean. A scenario of your own is a task too, whose bar is
-    then tuned first. The task "v2" stands for the second edition. `metric`, a function of the requests' table
+    then tuned first. `metric`, a function of the requests' table
     as in `evaluate`, takes the cost's place, and each bar is then tuned for it.
     `out` is a file to write, ending in .md, .csv or .tex.
     """
     path = None if out is None else check_table_path(out, overwrite, score_table.SUFFIXES)
-    seeds, sources, own = check_seeds(seeds), _sources_of(tasks), named_metrics(metric)
+    seeds, sources, own = (
+        check_seeds(seeds) or list(REPORTING_SEEDS),
+        _sources_of(tasks),
+        named_metrics(metric),
+    )
     if len(own) > 1:
         raise InputError("metric must be one function of the requests' table; score each apart")
     if not set(seeds) <= set(REPORTING_SEEDS):
@@ -82,21 +88,15 @@ def score(
 
 
 def tasks_in(given: Iterable[PathLike]) -> list[PathLike]:
-    """With each edition's name replaced by its tasks."""
-    return [
-        task for name in given for task in (EDITIONS.get(name, [name]) if isinstance(name, str) else [name])
-    ]
+    """With the benchmark's name replaced by its tasks."""
+    return [task for name in given for task in (BARS if name == EDITION else [name])]
 
 
 def _sources_of(tasks: Iterable[PathLike]) -> dict[str, Source]:
     listed = [tasks] if isinstance(tasks, str | os.PathLike) else list(tasks)
     if not listed or not all(isinstance(task, str | os.PathLike) for task in listed):
         raise InputError(f"tasks must list presets or scenario files, such as {', '.join(BARS)}")
-    sources = {os.fspath(task): Source(resolve(task)) for task in tasks_in(listed)}
-    for task, source in sources.items():
-        if source.windows and not source.scenario.workload.parts:
-            raise InputError(f"{task} would tune its bar on the requests that it scores; set workload.parts")
-    return sources
+    return {os.fspath(task): for_training(Source(resolve(task))) for task in tasks_in(listed)}
 
 
 def _check_task_names(policies: Any, known: Sequence[str]) -> None:
@@ -127,7 +127,7 @@ def _entries(policies: Any, task: str, source: Source, seeds: Sequence[int]) -> 
             warnings.warn(f"{name} is left out of {task}: {error}", stacklevel=3)
             del named[name]
         else:
-            for trained in filter(None, map(training_of, runs[:1])):
+            for trained in filter(None, map(specialty_of, runs[:1])):
                 warn_if_other(f"{name}, on {task},", trained, [source.scenario])
     return named
 

@@ -1,6 +1,7 @@
 """Episodes cut from a trace, and the paper's rescaling of them."""
 
 import functools
+import hashlib
 import itertools
 import math
 import warnings
@@ -78,6 +79,22 @@ class Windows:
     @functools.cached_property
     def digest(self) -> str:
         return content_digest(self.trace)
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """The same for the same requests, however they were saved or read."""
+        lengths = (np.ascontiguousarray(self.trace.columns[name], np.int64) for name in self._shortest())
+        return hashlib.sha256(
+            b"".join(hashlib.sha256(column.data).digest() for column in lengths)
+        ).hexdigest()
+
+    @property
+    def rows(self) -> range:
+        return range(self._first, self._first + self._rows)
+
+    @property
+    def test_rows(self) -> range:
+        return range(self._test.first, self._test.first + self._test.rows)
 
     def __getstate__(self) -> dict[str, Any]:
         is_large = sum(column.nbytes for column in self.trace.columns.values()) >= LARGE_BYTES

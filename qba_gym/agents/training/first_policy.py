@@ -56,7 +56,7 @@ def first_policy(recipe: Recipe, kind: Kind, source: Source, reference: Baseline
         return FirstPolicy(partial(_favour, np.cumsum([0, *kind.action_sizes[:-1]]) + action))
     assert isinstance(rule, Startable)
     assert isinstance(kind, Admission)
-    steps = _steps(rule, source) if recipe.env.get("observation", "bounded") != "bounded" else []
+    steps = _steps(rule, source) if kind.is_scale_free else []
     steps = steps[: min(recipe.learner.actor_layers)]
     # A unit that is never saturated and weighs this much would turn the gradient's noise into large moves.
     fixed_units = [unit for unit, step in enumerate(steps) if step.later_gain == 1]

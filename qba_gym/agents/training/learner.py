@@ -25,6 +25,7 @@ from qba_gym.baselines.running import check_lone
 from qba_gym.engine.metrics import HIGHER_IS_BETTER, check_metric, untiered
 from qba_gym.envs.kinds import ROUTING, Serving, kind_of
 from qba_gym.scenario import as_plain_data
+from qba_gym.supply.holdout import seen_in
 from qba_gym.supply.resampling import Resampled
 from qba_gym.supply.source import Source
 from qba_gym.tasks.bars import quick_bar_of
@@ -55,7 +56,9 @@ class Learner(abc.ABC):
             "env_id": recipe.env_id,
             "env_kwargs": recipe.env,
             "actor_layers": recipe.learner.actor_layers,
-            **({} if recipe.mix else {"scenario": as_plain_data(sources[0].scenario)}),
+            "scenario": as_plain_data(sources[0].scenario),
+            "is_general": bool(recipe.mix),
+            "seen": [each._asdict() for source in given for each in seen_in(source)],
             "long_tokens": sources[0].typical_cutoff(),
             "terms": store.shared_terms([source.scenario for source in given]),
             "seed": recipe.seed,

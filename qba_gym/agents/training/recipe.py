@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from qba_gym._checks import Count, InputError, NonNegative, Positive, Settings, Share, Whole
-from qba_gym._files import PathLike, as_path, check_version, read_toml
+from qba_gym._files import PathLike, as_path
 from qba_gym.baselines import HRRN, QBA, Deadline, LeastWork
 from qba_gym.baselines.names import names_a_baseline, parse_baseline
-from qba_gym.envs.kinds import ADMISSION, ROUTING, SERVING, check_env_id, is_bar, kind_of
+from qba_gym.envs.kinds import ADMISSION, ROUTING, SERVING, check_env_id, is_bar, kind_of, with_observation
 from qba_gym.scenario import KEYWORDS, Scenario, as_plain_data, from_file_data, resolve
+from qba_gym.scenario.resolving import Resolver, read_settings
 
-FORMAT_VERSION = 1
 BEST = "best"  # as a reference: the fixed rule that does best in each scenario
 Startable = HRRN | LeastWork | Deadline
 _MAX_SCENARIOS = 256
@@ -111,7 +111,7 @@ class Recipe(Settings):
                     f"start_from{'_reference' * self.start_from_reference} needs QBAAdmission-v0 and an hrrn "
                     "reference, or least-work, deadline or best; or an env that sets k, and qba"
                 )
-            if isinstance(rule, Deadline) and self.env.get("observation", "bounded") == "bounded":
+            if isinstance(rule, Deadline) and self.env.get("observation") == "bounded":
                 raise InputError(f'starting from {self._first_rule} needs env.observation = "scale_free"')
         if self.rollouts and self.env_id not in (ADMISSION, ROUTING):
             raise InputError(
@@ -138,21 +138,16 @@ class Recipe(Settings):
 
 
 def read_recipe(
-    path: PathLike | None, changes: Mapping[str, Any], keywords: Mapping[str, Any]
+    name: PathLike, changes: Mapping[str, Any], keywords: Mapping[str, Any], read: Resolver = resolve
 ) -> tuple[Recipe, Scenario]:
     """A recipe and its scenario, with a caller's changes to each."""
-    recipe, scenario = Recipe(), resolve()
-    if path is not None:
-        path = _file_of(as_path(path))
-        data = read_toml(path)
-        check_version(data, FORMAT_VERSION, path)
-        data.pop("format_version", None)
-        scenario = from_file_data({key: data.pop(key) for key in KEYWORDS if key in data}, path)
-        data |= _read_beside(data, path)
-        try:
-            recipe = Recipe(**data)
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
+    data = read_settings(path := _file_of(as_path(name)))
+    scenario = from_file_data({key: data.pop(key) for key in KEYWORDS if key in data}, path, read)
+    data |= _read_beside(data, path, read)
+    try:
+        recipe = Recipe(**data)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
     if "steps" in changes and "minutes" in changes:
         raise InputError("give steps or minutes, not both")
     budget = {"minutes": None} if "steps" in changes else {}
@@ -160,8 +155,13 @@ def read_recipe(
         weights = {
             key: value for key, value in scenario.objective if value != getattr(resolve().objective, key)
         }
-        scenario = resolve(keywords["scenario"], objective=weights)
+        scenario = read(keywords["scenario"], objective=weights)
     return Recipe(**{**dict(recipe), **budget, **changes}), resolve(**{**keywords, "scenario": scenario})
+
+
+def observing(recipe: Recipe, scenario: Scenario) -> Recipe:
+    """With the observation named, so that it is the same in all of its scenarios."""
+    return recipe.model_copy(update={"env": with_observation(recipe.env_id, recipe.env, scenario)})
 
 
 def _file_of(name: Path) -> Path:
@@ -174,12 +174,12 @@ def _file_of(name: Path) -> Path:
     return BUILT_IN[str(name)]
 
 
-def _read_beside(data: Mapping[str, Any], path: Path) -> dict[str, Any]:
+def _read_beside(data: Mapping[str, Any], path: Path, read: Resolver) -> dict[str, Any]:
     """The settings that may name other files, in a form that holds wherever the run is resumed."""
     found: dict[str, Any] = {}
     if isinstance(data.get("mix"), list):
         tables = (item if isinstance(item, dict) else {"scenario": item} for item in data["mix"])
-        found["mix"] = [as_plain_data(from_file_data(table, path)) for table in tables]
+        found["mix"] = [as_plain_data(from_file_data(table, path, read)) for table in tables]
     if isinstance(start := data.get("start_from"), str) and (path.parent / as_path(start)).is_dir():
         found["start_from"] = str(path.parent.absolute() / as_path(start))
     return found

@@ -16,11 +16,12 @@ from qba_gym._checks import InputError
 from qba_gym._files import check_version, read_json, write_file
 from qba_gym.agents.training.recipe import Recipe
 from qba_gym.scenario import Scenario, as_plain_data, resolve
+from qba_gym.stored.agents import run_from_version_3
+from qba_gym.stored.sweeps import columns_in_use
 from qba_gym.supply.source import Source
-from qba_gym.sweeps.fingerprint import trace_fingerprint
+from qba_gym.sweeps.fingerprint import fingerprint_of
 
-FORMAT_VERSION = 3
-_LATER_KEYS = {"resample", "rollouts"}  # of a recipe; a run without them is written as version 2
+FORMAT_VERSION, _CHECKPOINT_VERSION = 4, 2
 SETTINGS, CHECKPOINT = "run.json", "checkpoint.safetensors"
 
 
@@ -34,10 +35,9 @@ class Progress:
 
 
 def write_settings(folder: Path, recipe: Recipe, sources: Sequence[Source]) -> None:
-    is_later = recipe.resample or recipe.rollouts or sources[0].scenario.fleet.replicas > 1
     stored = {
-        "format_version": 3 if is_later else 2,
-        "recipe": recipe.model_dump(exclude=None if is_later else _LATER_KEYS),
+        "format_version": FORMAT_VERSION,
+        "recipe": recipe.model_dump(),
         "scenario": as_plain_data(sources[0].scenario),
         "trace_sha256": trace_fingerprint(sources[0]),
         "mix_sha256": [trace_fingerprint(source) for source in sources[1:]],
@@ -45,13 +45,18 @@ def write_settings(folder: Path, recipe: Recipe, sources: Sequence[Source]) -> N
     write_file(folder / SETTINGS, json.dumps(stored, indent=2) + "\n")
 
 
+def began_earlier(folder: Path) -> bool:
+    return bool(read_json(folder / SETTINGS).get("format_version") != FORMAT_VERSION)
+
+
 def read_settings(folder: Path) -> tuple[Recipe, Scenario]:
     path = folder / SETTINGS
     stored = read_json(path)
     check_version(stored, FORMAT_VERSION, path)
     try:
+        stored = run_from_version_3(stored) if began_earlier(folder) else stored
         return Recipe(**stored["recipe"]), resolve(**stored["scenario"])
-    except (KeyError, TypeError, InputError) as error:
+    except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged ({error}); restore it, or train into a new folder") from None
 
 
@@ -66,11 +71,21 @@ def check_same_traces(folder: Path, sources: Sequence[Source]) -> None:
         return
     checksums = [stored.get("trace_sha256"), *stored.get("mix_sha256", [])]
     for source, checksum in zip(sources, checksums, strict=False):
-        if checksum != trace_fingerprint(source):
+        if checksum != trace_fingerprint(source, is_old=began_earlier(folder)):
             raise InputError(
                 f"{source.scenario.workload.trace} has changed since the run in {folder} began; restore it, "
                 "or train into a new folder"
             )
+
+
+def trace_fingerprint(source: Source, is_old: bool = False) -> str | None:
+    if not source.windows:
+        return None
+    columns, prefixes = (
+        columns_in_use(source) if is_old else source.windows.trace.columns,
+        source.prefixes.names,
+    )
+    return fingerprint_of([columns, prefixes] if len(prefixes) else columns)
 
 
 def _checksum(tensors: dict[str, torch.Tensor], progress: dict[str, Any]) -> str:
@@ -85,7 +100,9 @@ def write_checkpoint(folder: Path, policy: Any, progress: Progress) -> None:
     for index, moments in policy.optimizer.state_dict()["state"].items():
         tensors |= {f"optimizer.{index}.{name}": tensor for name, tensor in moments.items()}
     done = dataclasses.asdict(progress)
-    stored = json.dumps({"format_version": 2, "progress": done, "sha256": _checksum(tensors, done)})
+    stored = json.dumps(
+        {"format_version": _CHECKPOINT_VERSION, "progress": done, "sha256": _checksum(tensors, done)}
+    )
     write_file(folder / CHECKPOINT, safetensors.torch.save(tensors, {"run": stored}))
 
 
@@ -97,7 +114,7 @@ def read_checkpoint(folder: Path, policy: Any) -> Progress | None:
     try:
         with safetensors.safe_open(path, "pt") as file:
             stored = json.loads(file.metadata()["run"])
-            check_version(stored, FORMAT_VERSION, path)
+            check_version(stored, _CHECKPOINT_VERSION, path)
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (not a dict)
         if stored.get("format_version", 1) > 1 and stored["sha256"] != _checksum(tensors, stored["progress"]):
             raise RuntimeError("it does not match its checksum")

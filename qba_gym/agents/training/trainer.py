@@ -1,6 +1,8 @@
 """Starting and resuming a training run."""
 
 import contextlib
+import functools
+import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -15,13 +17,17 @@ from qba_gym.agents import store
 from qba_gym.agents.training import run_folder
 from qba_gym.agents.training.imitation import Imitation
 from qba_gym.agents.training.ppo import PpoLearner
-from qba_gym.agents.training.recipe import TUNE_K_RECIPE, Recipe, read_recipe
+from qba_gym.agents.training.recipe import TUNE_K_RECIPE, Recipe, observing, read_recipe
 from qba_gym.policies.agent import Agent
 from qba_gym.scenario import Scenario, as_plain_data, resolve
-from qba_gym.scenario.fit import COEFFICIENTS
+from qba_gym.scenario.resolving import as_released
+from qba_gym.stored.agents import DEFAULT_RECIPE, observing_as_then
+from qba_gym.stored.scenarios import RELEASES
+from qba_gym.supply.holdout import for_training
 from qba_gym.supply.source import Source
 
 _LOCK = ".lock"
+_Begun = tuple[Recipe, list[Source]]
 
 
 def train_run(
@@ -35,21 +41,19 @@ def train_run(
     folder = as_path(out)
     changes = {name: value for name, value in changes.items() if value is not None}
     if not resume:
-        recipe, scenario = read_recipe(recipe_path, changes, keywords)
+        recipe, sources = _as_begun_today(recipe_path, changes, keywords)
         _check_unused(folder)
         store.warn_if_hidden(out)
     elif not (folder / run_folder.SETTINGS).is_file():
         raise InputError(f"{folder} holds no training run to resume; start one without resume")
     else:
         recipe, scenario = run_folder.read_settings(folder)
-        if recipe_path or changes or keywords:
-            paths = [recipe_path] if recipe_path else [None, TUNE_K_RECIPE]  # the function's or the command's
-            _check_same(folder, (recipe, scenario), [read_recipe(path, changes, keywords) for path in paths])
-
-    on_scenario(scenario)
-    sources = [*map(Source, _scenarios_of(recipe, scenario))]
-    if resume:
+        sources = [*map(Source, _scenarios_of(recipe, scenario))]
         run_folder.check_same_traces(folder, sources)
+        if recipe_path or changes or keywords:
+            _check_same(folder, (recipe, sources), _meanings_of(folder, recipe_path, changes, keywords))
+
+    on_scenario(sources[0].scenario)
     for source in sources:
         source.check_every_seed()
     learner = Imitation if recipe.rollouts else PpoLearner
@@ -75,36 +79,39 @@ def _check_unused(folder: Path) -> None:
     check_new(folder / run_folder.SETTINGS)
 
 
-def _check_same(folder: Path, stored: tuple[Recipe, Scenario], meant: list[tuple[Recipe, Scenario]]) -> None:
-    """Scenarios are compared as read, since each release writes more of their settings."""
-    own, began = stored[0].model_copy(update={"mix": []}), _scenarios_of(*stored)
-    for recipe, scenario in meant:
-        wanted = _scenarios_of(recipe, scenario)
-        retimed = [*map(_timed_as, wanted, began), *wanted[len(began) :]]
-        if (own, [*map(as_plain_data, began)]) == (
-            recipe.model_copy(update={"mix": []}),
-            [*map(as_plain_data, retimed)],
-        ):
-            if any(each is not other for each, other in zip(retimed, wanted, strict=True)):
-                warnings.warn(
-                    f"the run in {folder} goes on with the batch times that it began with", stacklevel=4
-                )
-            return
-    raise InputError(
-        f"the run in {folder} was started with other settings; to resume it, give only its folder"
-    )
+def _as_begun_today(path: PathLike | None, changes: Mapping[str, Any], keywords: Mapping[str, Any]) -> _Begun:
+    recipe, scenario = read_recipe(path or TUNE_K_RECIPE, changes, keywords)
+    sources = [for_training(Source(each)) for each in _scenarios_of(recipe, scenario)]
+    mix = [as_plain_data(source.scenario) for source in sources[1:]]
+    return observing(recipe, scenario).model_copy(update={"mix": mix}), sources
+
+
+def _meanings_of(
+    folder: Path, path: PathLike | None, changes: Mapping[str, Any], keywords: Mapping[str, Any]
+) -> Iterator[_Begun]:
+    """What these arguments could have begun, in the release that began the run."""
+    if not run_folder.began_earlier(folder):
+        yield _as_begun_today(path, changes, keywords)
+        return
+    for release, each in itertools.product(RELEASES, [path] if path else [TUNE_K_RECIPE, DEFAULT_RECIPE]):
+        recipe, scenario = read_recipe(each, changes, keywords, functools.partial(as_released, release))
+        recipe = recipe.model_copy(update={"env": observing_as_then(recipe.env_id, recipe.env)})
+        yield recipe, [*map(Source, _scenarios_of(recipe, scenario))]
+
+
+def _check_same(folder: Path, stored: _Begun, meanings: Iterator[_Begun]) -> None:
+    def settings(recipe: Recipe, sources: list[Source]) -> list[Any]:
+        return [recipe.model_copy(update={"mix": []}), *(as_plain_data(each.scenario) for each in sources)]
+
+    with warnings.catch_warnings(action="ignore"):  # the run's own scenarios have given them
+        if settings(*stored) not in itertools.starmap(settings, meanings):
+            raise InputError(
+                f"the run in {folder} was started with other settings; to resume it, give only its folder"
+            )
 
 
 def _scenarios_of(recipe: Recipe, scenario: Scenario) -> list[Scenario]:
     return [scenario, *(resolve(**data) for data in recipe.mix)]
-
-
-def _timed_as(wanted: Scenario, began: Scenario) -> Scenario:
-    """A run may have begun on a preset of version 0.2, whose times have been corrected since."""
-    if (began.engine.timing, wanted.engine.timing) != ("knee", "roofline"):
-        return wanted
-    times = {key: getattr(began.engine, key) for key in ("timing", "fit", *COEFFICIENTS)}
-    return wanted.model_copy(update={"engine": wanted.engine.model_copy(update=times)})
 
 
 @contextlib.contextmanager

@@ -26,14 +26,15 @@ def variants_of(source: Source, count: int, seed: int, needs_labels: bool) -> It
         return
     load = _rate_to_vary(source, "variants") / _saturation(scenario)
     for index in range(count):
-        variant = resolve(scenario, engine=_server_like(scenario.engine, random), workload={"load_at": None})
+        server = dict(scenario.engine, fit=None) | _server_like(scenario.engine, random)
+        variant = resolve(scenario, engine=server, workload={"load_at": None})
         if not scenario.workload.load:
             variant = resolve(variant, workload={"rate": load * _saturation(variant)})
         predictor = _predictor(index % (2 if needs_labels else 3), random)
         if ranks_requests(scenario.predictor):  # its classes mean something else
             predictor = scenario.predictor
         with warnings.catch_warnings(action="ignore"):  # the scenario itself has given them
-            varied = Source(variant.model_copy(update={"predictor": predictor}))
+            varied = Source(resolve(variant, predictor=dict(predictor)))
         yield varied
 
 
