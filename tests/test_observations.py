@@ -13,7 +13,7 @@ from oracle import Oracle, Picker
 from scenarios import random_scenario, scenarios, trace_of
 
 import qba_gym
-from qba_gym.baselines import QBA
+from qba_gym.baselines import QBA, Priority
 from qba_gym.scenario import Engine
 
 RULES, K_VALUES, GAMMA_VALUES = ("FCFS", "PSF", "AA", "QBA"), (1, 2, 5), (0.0, 0.3, 0.8, 1.0)
@@ -185,6 +185,56 @@ def test_the_scale_free_observation_hides_that_a_response_is_about_to_end():
         assert len(env.view.finished) == 0
         seen.append(observations)
     np.testing.assert_array_equal(*seen)
+
+
+def one_response_of(tokens):
+    """Others arrive in every batch, and the first response's last token needs a new block now and then."""
+    others = ((0.002 + 0.004 * row, 3 + row % 5, 40) for row in range(60))
+    engine = {"server": "vllm", "base_time": 0.01, "time_per_token": 1e-4, "time_per_kv_token": 1e-6}
+    engine |= {"token_budget": 256, "max_running": 64, "kv_capacity": 8192, "block_size": 4}
+    return {
+        "engine": engine | {"async_scheduling": True},
+        "workload": trace_of((0, 20, tokens), *others),
+        "predictor": {"learned": True, "long_by": "size"},
+    }
+
+
+def first_finish(tokens):
+    return qba_gym.simulate(Priority(lambda waiting, _: waiting.wait), **one_response_of(tokens)).requests[
+        "finish"
+    ][0]
+
+
+@pytest.mark.parametrize("tokens", [3, 4, 5, 6])
+@pytest.mark.parametrize("observation", ["scale_free", "tiers", "forecast"])
+def test_async_scheduling_does_not_show_a_responses_end_early(observation, tokens):
+    def seen(response, until):
+        env = gym.make("QBAAdmission-v0", observation=observation, **one_response_of(response))
+        latest, observations = env.reset(options={"workload_seed": 42})[0], []
+        while env.view.time < until:
+            observations.append(latest)
+            latest = env.step(0)[0]
+        return observations
+
+    end = first_finish(tokens) - 1e-3
+    np.testing.assert_array_equal(seen(tokens, end), seen(500, end))
+    assert not np.array_equal(seen(tokens, end + 2e-3), seen(500, end + 2e-3))
+
+
+@pytest.mark.parametrize("tokens", [3, 4, 5, 6])
+def test_async_scheduling_does_not_show_a_priority_a_responses_end_early(tokens):
+    def seen(response):
+        servers = []
+
+        def oldest(waiting, now, server):
+            servers.append((now, server))
+            return waiting.wait
+
+        qba_gym.simulate(Priority(oldest), **one_response_of(response))
+        return [(now, server) for now, server in servers if now < end]
+
+    end = first_finish(tokens)
+    assert seen(tokens) == seen(500) != []
 
 
 @pytest.mark.parametrize("env_id", ["QBAServing-v0", "QBAAdmission-v0"])

@@ -15,7 +15,7 @@ class Status(NamedTuple):
     token_budget: int
     decode_tokens: int
     prefill_tokens: int
-    decoding: int  # the requests behind `decode_tokens`
+    decoding: int  # the requests behind `decode_tokens`, and on vLLM see `seemingly_decoding`
     running: int  # those, and the ones whose prompts end in the batch or, on vLLM, are under way
     running_limit: int
     evicted: int  # requests that wait to be resumed
@@ -39,6 +39,15 @@ def kv_needed(prefill: int, first_tokens: int, budget: int, reserves_prompts: bo
 def would_fit(status: Status, prompt: int, first_tokens: int) -> bool:
     needed = kv_needed(prompt, first_tokens, budget_left(status), status.reserves_prompts)
     return status.kv_planned + needed <= status.kv_safe
+
+
+@inlined
+def seemingly_decoding(scheduled: int, ending: int, budget: int) -> int:
+    """Under async scheduling a batch leaves out the requests whose last token is on its way. They count too.
+
+    They never use up the `budget` that is left, since being asked for a pick with none would reveal them.
+    """
+    return scheduled + min(ending, max(budget - 1, 0))
 
 
 @inlined

@@ -12,21 +12,23 @@ from qba_gym.engine.timing import batch_time, pairs_in, time_for_tokens
 from qba_gym.engine.vllm_server import pool
 from qba_gym.engine.vllm_server.state import VllmServer
 from qba_gym.scheduling.state import count_waiting
-from qba_gym.scheduling.status import Status
+from qba_gym.scheduling.status import Status, seemingly_decoding
 from qba_gym.scheduling.tiers import priority_in_turn
 
 
 @server.open_batch.register(VllmServer)
 def open_batch(sim: Sim) -> bool:
     limits, state, active = sim.server.limits, sim.server.state, sim.server.active
-    state.decoding = state.prefill_tokens = state.context = 0
+    state.decoding = state.ending = state.prefill_tokens = state.context = 0
     state.pairs = 0.0
     state.kv_at_opening = kv_used(sim.server)
     cap, evicted_before, position = _chunk_cap(sim), state.evicted, 0
     while position < state.running and _budget_left(sim.server) > 0:
         entry, keeps_running = active[position], True
         entry.chunk = 0
-        if entry.known + entry.in_flight < entry.total:  # or its last token is on its way
+        if entry.known + entry.in_flight >= entry.total:
+            state.ending += 1
+        else:
             chunk = min(entry.known + entry.in_flight - entry.computed, cap, _budget_left(sim.server))
             if entry.computed + chunk > entry.held * limits.block_size:
                 more = pool.blocks_for(limits, entry.computed + chunk) - entry.held
@@ -176,7 +178,7 @@ def status(sim: Sim) -> Status:
         token_budget=limits.token_budget,
         decode_tokens=state.decoding,
         prefill_tokens=state.prefill_tokens,
-        decoding=state.decoding,
+        decoding=seemingly_decoding(state.decoding, state.ending, _budget_left(sim.server)),
         running=state.running,
         running_limit=limits.running_limit,
         evicted=state.evicted,

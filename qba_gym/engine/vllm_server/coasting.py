@@ -114,5 +114,5 @@ def _run_stretch(sim: Sim, most: int, until: float, watches_queue: bool) -> int:
     replica.charged_tokens += running * steps
     replica.batch_kv = kv_used(sim.server)
     replica.kv_peak = max(replica.kv_peak, replica.batch_kv)
-    state.decoding, state.prefill_tokens = running, 0
+    state.decoding, state.ending, state.prefill_tokens = running, 0, 0
     return steps

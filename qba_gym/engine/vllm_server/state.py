@@ -35,6 +35,7 @@ STATE = record(
     prefill_left="i8",
     # The batch being formed, or the last one.
     decoding="i8",
+    ending="i8",  # running requests that it leaves out, since their last token is on its way
     prefill_tokens="i8",
     context="i8",  # the tokens that it attends to
     pairs="f8",
