@@ -136,8 +136,7 @@ def _limits(option: Option | Setup) -> str:
 
 _WITH_HINTS = (
     "These figures assume that clients send predicted_tokens or predicted_long in vllm_xargs, as good as "
-    "those of the trace or the scenario's predictor. For a recording, keep the fallback that it was made "
-    "with."
+    "those of the trace or the scenario's predictor."
 )
 _WITHOUT_HINTS = (
     "No prediction of response lengths was assumed. Add --predictor learned=true to let the server learn "

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from qba_gym.scenario.sections import MAX_PRIORITY
-from qba_gym.workloads.traces import numerals, repeats, sifting, streams
+from qba_gym.workloads.traces import numerals, recordings, repeats, sifting, streams
 from qba_gym.workloads.traces.errors import BadCell, TraceError
 from qba_gym.workloads.traces.formats import (
     CACHED,
@@ -18,8 +18,6 @@ from qba_gym.workloads.traces.formats import (
     LABELS,
     NO_START_TIMES,
     RECORDING,
-    RECORDING_VERSION,
-    SERVER,
     TIMINGS,
     USUAL,
     WAITING_TURNS,
@@ -140,12 +138,12 @@ class Collector:
         if len(columns.get("priority", ())) not in (0, self._rows):
             self._bad_priority = self._bad_priority or "only some of its files have a priority column"
             del columns["priority"]
-        server = _settle_recording(columns) if self._table.layout.format is RECORDING else None
         moments = {
             role: times.collected() for role, times in self._times.items() if times.are_dates is not None
         }
         columns = moments | columns
         notes = [f"left out {count:,} requests {kind}" for kind, count in self._left_out.items() if count]
+        server = recordings.settle(columns, notes) if self._table.layout.format is RECORDING else None
         repeats.add_cached(self._table, columns, notes)
         is_copy = repeats.copied_files(columns, self._files, notes)
         if len(self._files) > 1 and "arrival" in columns:
@@ -163,6 +161,8 @@ class Collector:
         openers = join_turns(columns, notes) if "session" in columns else None
         if "client_wait" in columns and "arrival" in columns:
             columns["arrival"] = columns["arrival"] - columns["client_wait"]
+        if server:
+            recordings.complete_responses(columns, notes)
 
         rows: Any = slice(None)
         total = np.count_nonzero(is_own) + self._failed
@@ -181,10 +181,6 @@ class Collector:
             notes.insert(0, f"dropped {dropped:,} of {total:,} requests that failed or have 0 tokens")
         if self._bad_priority:
             notes.append(f"its priorities are not used ({self._bad_priority})")
-        if dropped and server:
-            notes.append(
-                "those were given up before their first token, so the load was higher than this trace's"
-            )
         unit = self._to_seconds(columns, rows, notes) if "arrival" in columns else None
         format, hashes = self._table.layout.format, None
         unread = [name for name in self._table.header if _TIME_LIKE.search(str(name))]
@@ -233,7 +229,9 @@ class Collector:
                 "should be a whole number of up to 9 digits",
             )
             values = values.astype(np.int64)
-        elif role in LABELS and self._table.layout.format is RECORDING:
+        elif role == "gave_up":
+            values = numerals.as_numpy(numerals.as_text(cells)) == "aborted"
+        elif role in LABELS[1:] and self._table.layout.format is RECORDING:
             values = numerals.as_numpy(cells.cast(pa.float64()).fill_null(np.nan))
         elif role in ("true_long", "predicted_long", "async_scheduling", "is_fcfs"):
             values = numerals.flags(cells)
@@ -277,15 +275,3 @@ class Collector:
             f"{self._table.place} {place}, column "
             f"{str(self._table.header[self._table.layout.positions[role]]).strip()!r}"
         )
-
-
-def _settle_recording(columns: dict[str, np.ndarray]) -> dict[str, int]:
-    """Takes out the server's settings. Requests that had no prediction get what the server made of that."""
-    if columns.pop("format_version", np.ones(1)).max() > RECORDING_VERSION:
-        raise TraceError("a newer qba-gym recorded it; upgrade this one")
-    for role in {*LABELS} & {*columns}:
-        values = columns.pop(role)
-        if not np.isnan(values).all():
-            typical = np.expm1(np.nanmean(np.log1p(values)))
-            columns[role] = np.nan_to_num(values, nan=typical) if role == "predicted_tokens" else values > 0
-    return {role: int(columns.pop(role)[0]) for role in SERVER if role in columns}

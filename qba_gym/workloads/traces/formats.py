@@ -26,7 +26,7 @@ SERVER = (
     "is_fcfs",
     "format_version",
 )
-MEANINGS = ("session", "waits", "client_wait", "phase", "operation", "served_from_cache", *SERVER)
+MEANINGS = ("session", "waits", "client_wait", "phase", "operation", "served_from_cache", "gave_up", *SERVER)
 # Any log may have these, under the usual names. The first name that a log has is taken.
 USUAL = {
     "id": ("genairesponseid", "messageid", "requestid", "genairequestid", "spanid"),
@@ -43,7 +43,7 @@ CACHED = {
 }
 _TOTALS = {"nummodelrequests", "nrequests", "apirequests"}
 
-RECORDING_VERSION = 1
+RECORDING_VERSION = 2
 NO_START_TIMES = "SGLang or older vLLM benchmark"
 WAITING_TURNS = "turns that wait for earlier ones are not supported; give each its own row, time and lengths"
 
@@ -94,7 +94,13 @@ _SPANS = Format(
 )
 _GEN_AI = ("gen_ai.usage.input_tokens", "gen_ai.usage.output_tokens")
 
-RECORDING = Format("qba-gym recording", *CORE, "s", marker="is_fcfs", others={name: name for name in SERVER})
+RECORDING = Format(
+    "qba-gym recording",
+    *CORE,
+    "s",
+    marker="is_fcfs",
+    others={"gave_up": "outcome"} | {name: name for name in SERVER},
+)
 
 FORMATS = (
     RECORDING,

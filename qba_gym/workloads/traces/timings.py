@@ -15,6 +15,7 @@ _FASTEST_TTFT, _SLOWEST_TOKEN = 1e-4, 5.0
 def as_measured(trace: Trace) -> Trace:
     """The columns CORE, `first_token` and `finish`, with arrivals as the server saw them. A `row` is kept."""
     columns, notes = dict(trace.columns), list(trace.notes)
+    columns["response_tokens"] = columns.pop("served_tokens", columns["response_tokens"])
     if trace.format == NO_START_TIMES and {"ttft", "decode_time"} <= set(columns):
         if not trace.at_once:
             raise TraceError(
@@ -38,7 +39,7 @@ def as_measured(trace: Trace) -> Trace:
         )
 
     sent, first, finish = columns["arrival"], columns["first_token"], columns["finish"]
-    is_timed = (first != sent) & (finish != sent)
+    is_timed = (first != sent) & (finish != sent) & (columns["response_tokens"] > 0)
     if (is_wrong := is_timed & ((first < sent) | (finish < first - 1e-6))).any():
         raise TraceError(
             f"{trace.name}: request {is_wrong.argmax() + 1} (in arrival order) has its first token "
@@ -49,7 +50,7 @@ def as_measured(trace: Trace) -> Trace:
     if len(rows) == 0:
         raise TraceError(f"{trace.name}: no request has a first-token time; measure again with streaming on")
     ttft = np.median((first - sent)[rows])
-    per_token = np.median(((finish - first) / columns["response_tokens"])[rows])
+    per_token = np.median((finish - first)[rows] / columns["response_tokens"][rows])
     if ttft < _FASTEST_TTFT or per_token > _SLOWEST_TOKEN:
         raise TraceError(
             f"{trace.name}: it gives {ttft:.2g} s to a first token and {per_token:.2g} s for each later "

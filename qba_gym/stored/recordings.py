@@ -1,0 +1,17 @@
+"""Version 1 of the plug-in's recording, which did not tell a client's hint from the server's own guess."""
+
+import numpy as np
+
+_NEARLY_ALL = 0.9
+
+
+def hints_in_version_1(tokens: np.ndarray, is_long: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Its `predicted_tokens` and `predicted_long`, with NaN for none. Those that say nothing become none."""
+    nothing = np.full(len(tokens), np.nan)
+    has_both_classes = 0 < np.count_nonzero(is_long > 0) < len(is_long)
+    if not has_both_classes or np.isnan(is_long).mean() > 0.5:
+        return nothing, nothing
+    # One max_tokens that nearly all clients send is no prediction.
+    if np.unique_counts(tokens[~np.isnan(tokens)]).counts.max(initial=0) > _NEARLY_ALL * len(tokens):
+        return nothing, nothing
+    return tokens, np.nan_to_num(is_long)  # a request without a class was served as short
