@@ -39,10 +39,10 @@ def send(model, address):
 
 
 def main(model, *further):
-    with tempfile.TemporaryDirectory() as metrics, tempfile.TemporaryDirectory() as folder:
-        os.environ.update(QUIET, PROMETHEUS_MULTIPROC_DIR=metrics)
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(QUIET)
         trace, server = Path(folder, "traffic.jsonl"), Path(folder, "server.toml")
-        options = json.dumps({"qba_gym": {"policy": "fcfs", "fallback": "learned", "record": str(trace)}})
+        options = json.dumps({"qba_gym": {"policy": "fcfs", "record": str(trace)}})
         flags = ["--scheduler-cls", "qba_gym.vllm.Scheduler", "--additional-config", options, *further]
         with serving(model, flags) as (_, host, _, port):
             send(model, f"http://{host}:{port}")

@@ -46,6 +46,13 @@ def recommended_flags(policy, folder):
     return shlex.split(line)[3:]
 
 
+def with_max_tokens_as_hints(flags):
+    """The benchmark's client sends no hints, but each response is as long as its max_tokens."""
+    at = flags.index("--additional-config") + 1
+    options = json.loads(flags[at])["qba_gym"] | {"fallback": "max_tokens"}
+    return [*flags[:at], json.dumps({"qba_gym": options}), *flags[at + 1 :]]
+
+
 @contextlib.contextmanager
 def serving(model, flags):
     with socket.create_server((HOST, 0)) as probe:
@@ -94,14 +101,15 @@ def simulated_order(log, flags):
         "max_wait": options.max_wait,
     }
     workload = {"trace": trace, "max_tokens": None, "long_tokens": options.long_tokens}
-    run = qba_gym.simulate(policy, engine=ENGINE | engine, workload=workload, predictor=options.predictor)
+    predictor = {"long_by": options.long_by, "long_share": options.long_share}
+    run = qba_gym.simulate(policy, engine=ENGINE | engine, workload=workload, predictor=predictor)
     return run.requests["start"].argsort().to_numpy()
 
 
 def main(model, policy, *further):
     os.environ.update(QUIET)
     with tempfile.TemporaryDirectory() as name:
-        flags = recommended_flags(policy, Path(name))
+        flags = with_max_tokens_as_hints(recommended_flags(policy, Path(name)))
         with serving(model, [*flags, *further]) as address:
             log = measured(model, address, Path(name))
     live, expected = log["finish"].argsort().to_numpy(), simulated_order(log, flags)

@@ -20,7 +20,7 @@ from real_scheduler import ModelRunnerOutput, Request, SamplingParams, hasher_fo
 
 from qba_gym.scenario import Engine
 
-POLICIES = ["qba", "hrrn", "deadline", "ppo-k-vllm", "ppo-vllm"]
+POLICIES = ["qba", "hrrn", "deadline", "ppo-k-size", "rollout-vllm"]
 ROUNDS, STEPS = 100, 30
 FOLDER = tempfile.TemporaryDirectory()
 
@@ -30,7 +30,7 @@ class BusyServer:
 
     def __init__(self, policy, running, longest_prompt, longest_response, waiting=1000, shared=0, **settings):
         engine = Engine(server="vllm", max_running=running, **{"kv_capacity": 200_000} | settings)
-        options = {"policy": policy, "ttft": 5, "max_wait": 1e6, "long_by": "size", "fallback": "learned"}
+        options = {"policy": policy, "ttft": 5, "max_wait": 1e6, "fallback": "learned"}
         self.scheduler = scheduler_for(engine, policy and options | {"record": f"{FOLDER.name}/trace.jsonl"})
         self.scheduler.clock = lambda: self.now
         self.random, self.now, self.sent = np.random.default_rng(0), 0.0, 0
@@ -79,7 +79,7 @@ def least_to_compute(waiting, now):
 def behind_a_prefix():
     settings = {"waiting": 59, "shared": 30_000, "kv_capacity": 32_000}
     step_time(
-        ["qba", "least-work:cache_weight=1,fit_weight=2", "ppo-vllm", "__main__:least_to_compute"],
+        ["qba", "least-work:cache_weight=1,fit_weight=2", "rollout-vllm", "__main__:least_to_compute"],
         30,
         **settings,
     )
@@ -98,7 +98,7 @@ def step_time(policies=POLICIES, count=ROUNDS, **settings):
 
 def predictor():
     engine = Engine(server="vllm", kv_capacity=200_000, prefix_caching=False)
-    options = {"policy": "qba", "long_by": "size", "fallback": "learned"}
+    options = {"policy": "qba"}
     follower, random = scheduler_for(engine, options)._follower, np.random.default_rng(0)
     sampling = SamplingParams(max_tokens=500)
     sampling.update_from_generation_config({}, 2)

@@ -7,11 +7,13 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
+from conftest import ROOT
 from scenarios import play
 from scipy.stats import kendalltau
 
 import qba_gym
 from qba_gym.baselines import FCFS, PSF, QBA, ShortestPredicted
+from qba_gym.scenario.sections import labelling_of
 from qba_gym.scheduling.online import OnlineQueue
 from qba_gym.scheduling.state import RECENT_WAITS, Aging, Setting, Terms
 from qba_gym.vllm.cues import turns_of
@@ -26,7 +28,7 @@ BUSY = {"requests": 400, "rate": 45}
 
 def served(prompts, responses, caps=None, turn_ends=(2,), hints=None, **options):
     """The plug-in's predictions, if each request finishes 20 arrivals later."""
-    plan = plan_from({"qba_gym": {"policy": "qba", "fallback": "learned", **options}})
+    plan = plan_from({"qba_gym": {"policy": "qba", "long_by": "response", **options}})
     queue = OnlineQueue(Setting(0), Aging(RECENT_WAITS, 10), Terms(long_share=0.15, learns_lengths=True))
     predictions, made, handles = Predictions(plan, queue), [], []
     caps = caps or [None] * len(prompts)
@@ -203,11 +205,61 @@ def test_a_policy_without_classes_says_so_and_is_given_some_by_size():
     ("cap", "warns"), [(lambda _: None, True), (lambda _: 512, True), (lambda index: index + 1, False)]
 )
 def test_a_server_whose_requests_all_look_alike_says_so_once(cap, warns, caplog):
-    plan = plan_from({"qba_gym": {"policy": "qba"}})
+    plan = plan_from({"qba_gym": {"policy": "qba", "long_by": "response", "fallback": "max_tokens"}})
     predictions = Predictions(plan, OnlineQueue(Setting(0), Aging(RECENT_WAITS, 10), Terms()))
     for index in range(300):
         predictions.predict(10, None, cap(index))
-    assert caplog.text.count('add "fallback": "learned"') == warns
+    assert caplog.text.count('remove "fallback"') == warns
+
+
+def classes_in(options):
+    options = plan_from({"qba_gym": options}).options
+    return labelling_of(options.predictor)
+
+
+@pytest.mark.parametrize(
+    "policy", ["qba", "psf", "aa", "least-work", "hrrn:long_weight=2", "shortest-predicted"]
+)
+def test_the_plug_ins_rules_go_by_size_with_learned_lengths(policy):
+    assert classes_in({"policy": policy}) == (0.6, True, True)
+    assert classes_in({"policy": policy, "long_by": "response"}) == (0.15, False, True)
+
+
+@pytest.mark.parametrize("policy", ["fcfs", "hrrn", "shortest-prompt", "deadline"])
+def test_the_plug_in_learns_no_lengths_for_a_rule_that_reads_none(policy):
+    assert not classes_in({"policy": policy, "ttft": 1}).learns_lengths
+
+
+def test_in_the_plug_in_an_agent_that_was_trained_by_response_stays_so():
+    assert classes_in({"policy": str(ROOT / "tests/fixtures/v1/admission-agent")}) == (0.15, False, True)
+
+
+def test_in_the_plug_in_a_hint_feeds_the_size_or_meets_a_given_cutoff():
+    def are_long(options, hints):
+        plan = plan_from({"qba_gym": {"policy": "qba", **options}})
+        terms = Terms(np.inf, np.inf, 0.0, *labelling_of(plan.options.predictor))
+        predictions = Predictions(plan, OnlineQueue(Setting(0), Aging(RECENT_WAITS, 10), terms))
+        return [predictions.predict(100, hint, None).is_long for hint in hints]
+
+    lengths = [{"predicted_tokens": tokens} for tokens in (20, 30, 10)]
+    assert are_long({}, [*lengths, {"predicted_tokens": 1, "predicted_long": 1}]) == [
+        False,
+        True,
+        False,
+        True,
+    ]
+    assert are_long({"long_tokens": 15}, lengths) == [True, True, False]
+
+
+def test_the_plug_in_takes_a_rules_own_share(monkeypatch):
+    rule = QBA()
+    object.__setattr__(rule, "long_share", 0.3)
+    monkeypatch.setattr("qba_gym.vllm.plan.policy_named", lambda _: rule)
+    assert (
+        classes_in({"policy": "qba"}) == classes_in({"policy": "qba", "long_share": 0.3}) == (0.3, True, True)
+    )
+    with pytest.raises(ValueError, match=r"has its own long_share.*remove one"):
+        classes_in({"policy": "qba", "long_share": 0.5})
 
 
 @pytest.mark.parametrize(

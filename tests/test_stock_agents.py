@@ -259,4 +259,4 @@ def test_the_plug_in_takes_an_agents_terms_even_if_its_scenario_cannot_be_saved(
     qba_gym.agents.save(PPO("MlpPolicy", env), tmp_path / "mine")
     options = plan_from({"qba_gym": {"policy": str(tmp_path / "mine")}}).options
     assert (options.ttft, options.max_wait, options.aging_window) == (2, 10, 200)
-    assert options.time_per_prompt_token == pytest.approx((0.003 + 64 * 2e-5) / 128)
+    assert options.time_per_prompt_token is None, "the server measures its own"

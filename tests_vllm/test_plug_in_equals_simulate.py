@@ -1,18 +1,21 @@
 """vLLM's own scheduler with the plug-in, against `simulate`, request for request."""
 
+import json
 import os
+import shutil
 from collections import Counter
 
 import numpy as np
 import pytest
 from real_scheduler import RealServer
-from scenarios import random_vllm_scenario, with_priorities
+from scenarios import random_vllm_scenario, trace_of, with_priorities
 
 import qba_gym
+from qba_gym.agents.store import SHIPPED
 from qba_gym.scenario import limits_of, resolve
 from qba_gym.vllm.plan import policy_named
 
-CASES = int(os.environ.get("VLLM_CASES", 120)) // 5
+CASES = max(int(os.environ.get("VLLM_CASES", 120)) // 5, 12)  # fewer would miss some kind of event
 POLICIES = [
     *("fcfs", "psf", "qba:k=2,gamma=0.5", "aa:gamma=0.5", "hrrn", "deadline:share=0.9,urgency=2"),
     *(
@@ -21,7 +24,7 @@ POLICIES = [
         "shortest-predicted",
         f"{__name__}:least_to_compute",
     ),
-    *("ppo-k-vllm", "ppo-vllm", "ppo-full", "ppo-admit", "rollout-vllm"),
+    *("ppo-k-size", "ppo-k", "ppo-full", "ppo-admit", "rollout-vllm"),
     *("least-work:fill_weight=1.5", f"{__name__}:fitting_first"),
 ]
 
@@ -100,3 +103,44 @@ def test_every_request_matches(policy):
             seen["reordered"] += not times["start"].dropna().is_monotonic_increasing
     assert all(seen[name] for name in ("preemptions", "timeouts", "prefix_hit_rate", "async"))
     assert (seen["reordered"] == 0) == (policy == "fcfs")
+
+
+ENGINE = {"server": "vllm", "base_time": 0.0171, "time_per_token": 1.03e-4, "kv_capacity": 8192}
+servers = []
+
+
+def oldest(waiting, now, server):
+    servers.append(server)
+    return waiting.wait
+
+
+def test_a_priority_sees_the_same_server_while_last_tokens_are_on_their_way():
+    rows = [(0.0043 * n, 3 + n % 11, 1 + n % 5) for n in range(60)]
+    engine = ENGINE | {"token_budget": 32, "max_running": 32, "async_scheduling": True}
+    scenario, policy = resolve(engine=engine, workload=trace_of(*rows)), f"{__name__}:oldest"
+    servers.clear()
+    qba_gym.simulate(policy_named(policy), scenario=scenario)
+    simulated, servers[:] = [*servers], []
+    RealServer(scenario, {"policy": policy}).run()
+    assert servers == simulated
+    assert min(server.budget_left for server in servers) == 1
+
+
+def test_an_agent_that_was_trained_with_aging_by_the_queue_keeps_it(tmp_path):
+    folder = shutil.copytree(SHIPPED / "ppo-k", tmp_path / "agent")
+    description = json.loads((folder / "agent.json").read_text())
+    description["scenario"].setdefault("engine", {})["aging_reference"] = "queue"
+    (folder / "agent.json").write_text(json.dumps(description))
+    workload = trace_of(*((0.0113 * n, 20, 2 + n % 7) for n in range(300)))
+    workload["trace"]["predicted_long"] = labels = np.arange(300) % 3 == 0
+    agent, engine = policy_named(str(folder)), ENGINE | {"max_running": 2}
+    by_queue, by_history = (
+        qba_gym.simulate(agent, engine=engine | {"aging_reference": each}, workload=workload).requests[
+            "start"
+        ]
+        for each in ("queue", "history")
+    )
+    hints = [{"predicted_long": int(label)} for label in labels]
+    real = RealServer(resolve(engine=engine, workload=workload), {"policy": str(folder)}, hints)
+    np.testing.assert_allclose(real.run()[:, 0], by_queue, atol=1e-9)
+    assert not np.allclose(by_queue, by_history)

@@ -6,9 +6,9 @@ import threading
 import numpy as np
 import pandas as pd
 import pytest
-from prometheus_client import REGISTRY
 from real_scheduler import RealServer
 from scenarios import random_vllm_scenario, trace_of, with_priorities
+from vllm.v1.metrics.prometheus import get_prometheus_registry
 
 import qba_gym
 from qba_gym.baselines import FCFS, QBA
@@ -21,9 +21,14 @@ QUEUE = resolve(
 )
 
 
+@pytest.fixture(autouse=True)
+def _metrics_of_this_test_alone(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path_factory.mktemp("metrics")))
+
+
 def sample(name, **labels):
     """Summed over the labels that are not given."""
-    samples = (each for metric in REGISTRY.collect() for each in metric.samples)
+    samples = (each for metric in get_prometheus_registry().collect() for each in metric.samples)
     return sum(
         each.value
         for each in samples
@@ -50,7 +55,7 @@ def test_the_metrics_count_what_the_simulator_does(logged):
     scenario = resolve(
         QUEUE, engine={"async_scheduling": False, "max_wait": 2.5}, predictor={"long_by": "size"}
     )
-    run, before = qba_gym.simulate(QBA(1, 0.5), scenario=scenario), [*map(sample, names)]
+    run = qba_gym.simulate(QBA(1, 0.5), scenario=scenario)
     options = {"policy": "qba:k=1,gamma=0.5", "long_by": "size", "max_wait": 2.5, "fallback": "none"}
     real = RealServer(scenario, options, has_limits=False)
     while real.clock < 1:
@@ -60,7 +65,7 @@ def test_the_metrics_count_what_the_simulator_does(logged):
     real.run()
 
     start, wait = run.requests["start"], run.requests["start"] - run.requests["arrival"]
-    promotions, reorderings, *others = np.subtract([*map(sample, names)], before)
+    promotions, reorderings, *others = map(sample, names)
     assert promotions == run.metrics["promotions"] > 0
     assert reorderings >= (start < start.cummax()).sum() > 0
     assert others == pytest.approx([(wait >= 2.5).sum(), 100, wait.sum(), 0])
@@ -72,13 +77,11 @@ def test_the_metrics_count_what_the_simulator_does(logged):
 
 def test_the_metrics_give_the_source_and_error_of_predictions_and_a_fall_back():
     names = ("predictions_total", "prediction_log_error_sum")
-    before = [sample(name, source="hints") for name in names]
     hints = [{"predicted_tokens": 2 * tokens} for tokens in QUEUE.workload.trace["response_tokens"]]
-    RealServer(QUEUE, {"policy": "psf"}, hints, has_limits=False).run()
-    assert np.subtract([sample(name, source="hints") for name in names], before) == pytest.approx(
-        [100, 100 * np.log(2)]
-    )
-    RealServer(QUEUE, {"policy": "operator:truediv"}).run()
+    (real := RealServer(QUEUE, {"policy": "psf"}, hints, has_limits=False)).run()
+    assert [sample(name, source="hints") for name in names] == pytest.approx([100, 100 * np.log(2)])
+    real.scheduler.shutdown()
+    (real := RealServer(QUEUE, {"policy": "operator:truediv"})).run()
     assert (
         sample("fallen_back"),
         sample("policy", policy="operator:truediv"),
@@ -119,7 +122,6 @@ def test_a_recording_calibrates_and_gives_advice_with_no_options(tmp_path):
     recorded(
         resolve(engine=ENGINE | truth | limits, workload={"trace": trace, "hash_tokens": 512}),
         path := tmp_path / "trace.jsonl",
-        fallback="none",
     )
     fit = qba_gym.calibrate(path)
     assert {name: getattr(fit.engine, name) for name in limits} == limits
@@ -141,8 +143,30 @@ def test_each_server_has_its_own_file_and_salt_and_says_how_requests_ended(tmp_p
     assert (len(one), {*one["outcome"]}) == (100, {"capped", "aborted"})
     assert {*one["hash_ids"].sum()}.isdisjoint(other["hash_ids"].sum())
     pd.testing.assert_frame_equal(one.drop(columns="hash_ids"), other.drop(columns="hash_ids"))
-    with pytest.warns(UserWarning, match="dropped.*the load was higher"):
-        assert len(qba_gym.load_trace(paths[0])) == (one["response_tokens"] > 0).sum()
+    with pytest.warns(UserWarning, match="were given up"):
+        assert len(qba_gym.load_trace(paths[0])) == 100 > (one["response_tokens"] > 0).sum()
+
+
+def test_requests_that_are_still_there_at_shutdown_are_recorded(tmp_path):
+    real = RealServer(QUEUE, {"policy": "fcfs", "record": str(path := tmp_path / "trace.jsonl")})
+    while real.future:
+        real.step()
+    assert len(real.scheduler.waiting) > 10
+    real.scheduler.shutdown()
+    with pytest.warns(UserWarning, match="were given up"):
+        assert len(qba_gym.load_trace(path)) == 100
+
+
+@pytest.mark.parametrize("hint", [{}, {"predicted_tokens": 7}, {"predicted_long": 1}])
+@pytest.mark.parametrize("policy", ["fcfs", "qba"])
+def test_a_recording_has_only_the_predictions_that_clients_gave(policy, hint, tmp_path):
+    real = RealServer(
+        QUEUE, {"policy": policy, "record": str(path := tmp_path / "trace.jsonl")}, [hint] * 100
+    )
+    real.run()
+    real.scheduler.shutdown()
+    given = qba_gym.load_trace(path).filter(like="predicted")
+    assert {name: {*given[name]} for name in given} == {name: {value} for name, value in hint.items()}
 
 
 @pytest.mark.parametrize("cause", ["record_megabytes", "the disk is full", "does not keep up"])
@@ -163,6 +187,6 @@ def test_only_the_recording_stops_and_its_lines_are_whole(cause, tmp_path, logge
     real = RealServer(QUEUE, options | ({"record_megabytes": 0.005} if "mega" in cause else {}))
     assert not np.isnan(real.run()).any(), "no step waits for the disk"
     may_write.set()
-    real.scheduler.shutdown()
+    real.scheduler._follower.recording.close({}, 0)
     assert 0 < len([*map(json.loads, path.read_text().splitlines())]) < 30
     assert (real.scheduler._follower.has_failed, logged("has stopped"), sample("recording")) == (False, 1, 0)

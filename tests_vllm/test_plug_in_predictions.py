@@ -12,17 +12,15 @@ from test_plug_in_equals_simulate import CASES, options_for, random_case
 
 import qba_gym
 from qba_gym.scenario import Predictor, resolve
-from qba_gym.vllm import predictions
-from qba_gym.vllm.plan import policy_named
+from qba_gym.vllm.plan import AGING_WINDOW, policy_named
 
 ENGINE = {"server": "vllm", "max_running": 2, "kv_capacity": 4096, "base_time": 0.01, "time_per_token": 0}
 
 
-@pytest.mark.parametrize("policy", ["qba:k=2,gamma=0.5", "ppo-k-vllm", "least-work"])
+@pytest.mark.parametrize("policy", ["qba:k=2,gamma=0.5", "ppo-k-size", "least-work"])
 @pytest.mark.parametrize("learns", [False, True])
-def test_classes_by_size_give_the_times_of_simulate(policy, learns, monkeypatch):
+def test_classes_by_size_give_the_times_of_simulate(policy, learns):
     """Async scheduling gives a response that ends by itself one step too many, which is not simulated."""
-    monkeypatch.setattr(predictions, "turns_of", lambda *_: (0, 0, 0, 0))  # a trace of lengths has no cues
     reordered = 0
     for seed in range(CASES // 2):
         case, has_limits = random_case(seed, policy), not learns and seed % 2
@@ -44,6 +42,42 @@ def test_classes_by_size_give_the_times_of_simulate(policy, learns, monkeypatch)
         np.testing.assert_allclose(real.run(), times, atol=1e-9, err_msg=f"case {seed}")
         reordered += not times["start"].dropna().is_monotonic_increasing
     assert reordered
+
+
+def with_the_defaults_of_a_trace(trace, **engine):
+    return resolve(
+        engine=ENGINE | {"aging_window": AGING_WINDOW} | engine,
+        workload={"trace": trace, "max_tokens": None},
+        predictor={"long_by": "size", "learned": True},
+    )
+
+
+def ordinary(count):
+    """Bursts that one request at a time cannot keep up with."""
+    random = np.random.default_rng(0)
+    prompts = random.integers(5, 200, count)
+    arrival = np.arange(count) // 25 * 1.5 + np.arange(count) % 25 * 0.0013
+    responses = 1 + random.poisson(prompts / 30)
+    return pd.DataFrame({"arrival": arrival, "prompt_tokens": prompts, "response_tokens": responses})
+
+
+@pytest.mark.parametrize(
+    ("policy", "count"), [("qba", AGING_WINDOW + 500), ("psf", 300), ("least-work", 300)]
+)
+def test_a_rule_alone_reorders_ordinary_requests_as_simulate_does(policy, count):
+    scenario = with_the_defaults_of_a_trace(ordinary(count), async_scheduling=False)
+    requests = qba_gym.simulate(policy_named(policy), scenario=scenario).requests
+    times = RealServer(scenario, {"policy": policy}, has_limits=False).run()
+    np.testing.assert_allclose(times, requests[["start", "first_token", "finish"]], atol=1e-9)
+    assert (np.diff(times[:, 0]) < 0).mean() > 0.1
+
+
+@pytest.mark.parametrize(
+    "options", [{"policy": "qba"}, {"policy": "qba", "long_by": "response"}, {"policy": "ppo-k"}]
+)
+def test_classes_of_either_kind_reorder_ordinary_requests_under_async_scheduling(options):
+    scenario = with_the_defaults_of_a_trace(ordinary(1500), async_scheduling=True)
+    assert (np.diff(RealServer(scenario, options, has_limits=False).run()[:, 0]) < 0).mean() > 0.05
 
 
 def mean_waits(options):

@@ -28,6 +28,7 @@ ENGINE = {"server": "vllm", "max_running": 1, "kv_capacity": 1024, "base_time": 
 # One request is served at a time, and each of these takes about a tenth of a second.
 QUEUE = resolve(engine=ENGINE, workload=trace_of(*((0.001 * n, 40 - n, 14 - n) for n in range(8))))
 IN_ORDER, SHORTEST_FIRST = list(range(8)), [0, *range(7, 0, -1)]
+BY_MAX_TOKENS = {"policy": "shortest-predicted", "fallback": "max_tokens"}
 calls = []
 
 
@@ -108,13 +109,13 @@ def test_a_changed_interface_fails_at_start_up(change, monkeypatch):
 def test_hints_come_first_then_max_tokens_and_the_log_says_which(logged):
     hints = [{"predicted_tokens": n} for n in range(8)]
     assert order_of(RealServer(QUEUE, {"policy": "shortest-predicted"}, hints)) == IN_ORDER
-    assert order_of(RealServer(QUEUE, {"policy": "shortest-predicted"})) == SHORTEST_FIRST
+    assert order_of(RealServer(QUEUE, BY_MAX_TOKENS)) == SHORTEST_FIRST
     assert order_of(RealServer(QUEUE, {"policy": "shortest-predicted", "fallback": "none"})) == IN_ORDER
     assert [logged(text) for text in ("its vllm_xargs", "its max_tokens", "without a prediction")] == [1] * 3
 
 
 def test_a_max_tokens_that_vllm_filled_in_is_no_prediction(logged):
-    real = RealServer(QUEUE, {"policy": "psf", "long_tokens": 10})
+    real = RealServer(QUEUE, BY_MAX_TOKENS)
     real.scheduler.max_model_len = 40 - 1 + 14 - 1  # all that request 1 could have asked for
     real.run()
     assert logged("without a prediction") == 1
@@ -125,13 +126,13 @@ def test_a_max_tokens_that_vllm_filled_in_is_no_prediction(logged):
     "junk", [math.nan, math.inf, -1, pytest.param(10**400, id="huge"), "7", "%s\n", [1], {"a": 1}]
 )
 def test_junk_hints_are_ignored_and_counted(name, junk, logged):
-    real = RealServer(QUEUE, {"policy": "shortest-predicted"}, [{name: junk}] * 8)
+    real = RealServer(QUEUE, BY_MAX_TOKENS, [{name: junk}] * 8)
     assert order_of(real) == SHORTEST_FIRST
     assert (real.scheduler._follower.predictions.ignored, logged("ignored so far")) == (8, 1)
 
 
 @pytest.mark.parametrize(
-    "policy", ["psf", "shortest-predicted", "least-work", "ppo-vllm", "ppo-k-vllm", "qba"]
+    "policy", ["psf", "shortest-predicted", "least-work", "rollout-vllm", "ppo-k-size", "qba"]
 )
 def test_clients_that_lie_cannot_starve_an_honest_one(policy):
     """The liars send more than the server can take, for twice as long as the default guard allows."""
@@ -177,7 +178,7 @@ def test_a_max_tokens_from_the_models_defaults_is_no_prediction(logged, monkeypa
     monkeypatch.setattr(
         type(base_config().model_config), "get_diff_sampling_param", lambda _: {"max_tokens": 13}
     )
-    RealServer(QUEUE, {"policy": "psf"}).run()
+    RealServer(QUEUE, BY_MAX_TOKENS).run()
     assert logged("without a prediction") == 1
 
 
@@ -217,7 +218,7 @@ def test_a_request_that_vllm_puts_aside_holds_up_nobody(monkeypatch):
     assert order_of(real) == [0, 6, 5, 7, 4, 3, 2, 1]
 
 
-@pytest.mark.parametrize("policy", ["hrrn", "ppo-vllm", "ppo-k-vllm"])
+@pytest.mark.parametrize("policy", ["hrrn", "rollout-vllm", "ppo-k-size"])
 def test_requests_in_vllms_other_queues_are_served(policy):
     real = RealServer(QUEUE, {"policy": policy})
     scheduler, enqueue = real.scheduler, real.scheduler._enqueue_waiting_request
@@ -243,7 +244,7 @@ def test_vllms_tally_of_queued_work_still_counts(monkeypatch):
 
 
 def test_no_request_is_kept_after_it_has_left():
-    real = RealServer(QUEUE, {"policy": "ppo-vllm"})
+    real = RealServer(QUEUE, {"policy": "rollout-vllm"})
     for _ in range(20):
         real.step()
     requests = weakref.WeakSet(real.scheduler.requests.values())
@@ -256,7 +257,7 @@ def test_no_request_is_kept_after_it_has_left():
     assert len(requests) == 0
 
 
-@pytest.mark.parametrize("policy", ["hrrn", "ppo-vllm", "ppo-k-vllm"])
+@pytest.mark.parametrize("policy", ["hrrn", "rollout-vllm", "ppo-k-size"])
 def test_nothing_is_compiled_once_requests_come(policy, monkeypatch):
     monkeypatch.setattr(RealServer, "deliver", lambda self: None)
     real = RealServer(QUEUE, {"policy": policy})
@@ -268,7 +269,7 @@ def test_nothing_is_compiled_once_requests_come(policy, monkeypatch):
 
 
 def test_the_cutoff_is_the_agents_own_unless_given(logged):
-    for options in ({"policy": "ppo-vllm"}, {"policy": "ppo-k"}, {"policy": "ppo-k", "long_tokens": 77}):
+    for options in ({"policy": "qba"}, {"policy": "ppo-k"}, {"policy": "ppo-k", "long_tokens": 77}):
         scheduler_for(Engine(**ENGINE), options)
     cutoff = Source(resolve()).typical_cutoff()
     assert [logged(f'"long_tokens":{float(tokens)}') for tokens in (400, cutoff, 77)] == [1, 1, 1]

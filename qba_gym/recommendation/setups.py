@@ -78,6 +78,8 @@ class Setup(NamedTuple):
             options |= {"long_by": predictor.long_by, "long_share": labelling_of(predictor).long_share}
         elif predictor.enabled:
             options["long_tokens"] = scenario.workload.long_tokens
+        else:
+            options["long_by"] = predictor.long_by
         if predictor.learned or not predictor.enabled:
             options["fallback"] = "learned" if predictor.learned else "none"
         if isinstance(self.policy, Deadline | Agent):  # None overrides an agent's own

@@ -80,6 +80,10 @@ class OnlineQueue:
         self.priorities[handle] = priority
         return handle
 
+    def set_speed(self, time_per_prompt_token: float) -> None:
+        """This ranks the waiting requests anew, so none may be set aside."""
+        self._kernels[_set_speed](self.arrays, time_per_prompt_token)
+
     def begin_batch(self, now: float) -> None:
         self._kernels[_begin_batch](self.arrays, now)
 
@@ -163,6 +167,13 @@ def _arrive(
     return queue.arrive(
         queue_in(queues, 0), number, arrival, prompt, is_long, predicted, cached, cues, priority
     )
+
+
+@kernel(numba.float64)
+def _set_speed(queues: Queue, time_per_prompt_token: float) -> None:
+    own = queue_in(queues, 0)
+    own.state.terms.time_per_prompt_token = time_per_prompt_token
+    queue.change_rule(own, own.state.setting)
 
 
 @kernel(numba.float64)

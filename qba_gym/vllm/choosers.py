@@ -18,7 +18,7 @@ from qba_gym.scenario.sections import labelling_of
 from qba_gym.scheduling.labels import UNKNOWN_RESPONSE
 from qba_gym.scheduling.online import OnlineQueue
 from qba_gym.scheduling.online_agent import Blank, Picker, RuleSetter
-from qba_gym.scheduling.state import RECENT_WAITS, Aging, Setting, Terms, reads_fit
+from qba_gym.scheduling.state import CURRENT_WAITS, RECENT_WAITS, Aging, Setting, Terms, reads_fit
 from qba_gym.scheduling.status import Status
 from qba_gym.vllm.plan import Options, Plan
 
@@ -44,17 +44,16 @@ class Chooser:
     """A compiled rule, which the queue follows by itself. Making one compiles all that it will need."""
 
     def __init__(self, setting: Setting, options: Options, server: Server) -> None:
-        times = options.max_wait or math.inf, options.ttft or math.inf, options.time_per_prompt_token
+        times = options.max_wait or math.inf, options.ttft or math.inf, options.time_per_prompt_token or 0.0
         terms = Terms(
             *times,
             *labelling_of(options.predictor),
             server.is_by_priority,
             options.tier_quota or math.inf,
         )
-        self.queue, self._server = (
-            OnlineQueue(setting, Aging(RECENT_WAITS, options.aging_window), terms),
-            server,
-        )
+        by_queue = options.aging_reference == "queue"
+        aging = Aging(CURRENT_WAITS) if by_queue else Aging(RECENT_WAITS, options.aging_window)
+        self.queue, self._server = OnlineQueue(setting, aging, terms), server
         self.reads_cache, self._favours_fit = setting.cache_weight > 0, reads_fit(setting)
         self.reads_status = self._favours_fit
 

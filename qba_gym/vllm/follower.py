@@ -9,8 +9,9 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
-from qba_gym.baselines import FCFS
-from qba_gym.scheduling.status import Status
+from qba_gym.baselines import FCFS, Deadline
+from qba_gym.policies.agent import Agent
+from qba_gym.scheduling.status import Status, seemingly_decoding
 from qba_gym.vllm.allocations import Allocations
 from qba_gym.vllm.cache import Cache
 from qba_gym.vllm.choosers import chooser_for
@@ -21,6 +22,7 @@ from qba_gym.vllm.passage import Passage
 from qba_gym.vllm.plan import Plan, log
 from qba_gym.vllm.predictions import Predictions
 from qba_gym.vllm.recording import Recording
+from qba_gym.vllm.speed import Speedometer
 from qba_gym.workloads.traces.formats import RECORDING_VERSION
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -31,6 +33,7 @@ _OUTCOMES = {
     "FINISHED_ABORTED": "aborted",
 }
 _LARGEST_PRIORITY = 2**61  # so that the difference of two fits in 64 bits
+_seemingly_decoding = seemingly_decoding.py_func  # type: ignore[attr-defined]
 
 
 def _event(method: Method) -> Method:
@@ -60,6 +63,9 @@ class Follower:
         self._chooser = chooser_for(plan, self)
         self._queue = self._chooser.queue
         self.predictions = Predictions(plan, self._queue)
+        reads_speed = self._options.ttft and isinstance(plan.policy, Deadline | Agent)
+        measures = reads_speed and self._options.time_per_prompt_token is None
+        self._speedometer = Speedometer(scheduler.max_num_scheduled_tokens) if measures else None
         model = scheduler.vllm_config.model_config
         ends = getattr(model.hf_config, "eos_token_id", None)
         self._turn_ends = ends if isinstance(ends, list) else [ends]
@@ -86,7 +92,9 @@ class Follower:
         self._prompts_done: list[Any] = []  # which the queue hears of once no eviction can undo that
         self.status()  # fails now if vLLM has changed
 
-        self._monitor = Monitor(plan.options.policy, scheduler.parallel_config.data_parallel_rank)
+        parallel = scheduler.parallel_config  # in which each engine of a dense model has the rank 0
+        engine = getattr(parallel, "data_parallel_index", parallel.data_parallel_rank)
+        self._monitor = Monitor(plan.options.policy, engine)
         self.recording = self._recording_for(plan)
 
     def _recording_for(self, plan: Plan) -> Recording | None:
@@ -121,7 +129,8 @@ class Follower:
 
     def close(self) -> None:
         if self.recording:
-            self.recording.close()
+            self.recording.close(self._passages, self._read_clock())
+        self._monitor.close()
 
     @_event
     def arrive(self, request: Any) -> None:
@@ -157,12 +166,26 @@ class Follower:
         if self._prefill_left or self._chooser.reads_status:
             self.open_batch()
 
-    def after_step(self) -> None:
+    def after_step(self, step: Any) -> None:
+        """`step` is what vLLM has scheduled."""
         self._is_stepping = False
+        if self._speedometer:
+            self._time(self._speedometer, step)
         if self._now is not None:
             self._now = None
             self._allocations.watch(False)
             self._tell_prompts_done()
+
+    @_event
+    def _time(self, speedometer: Speedometer, step: Any) -> None:
+        prompt_tokens = 0 if self._now is None else sum(self._chunks.values())
+        speedometer.scheduled(id(step), self._clock.now(), step.total_num_scheduled_tokens, prompt_tokens)
+
+    @_event
+    def step_ran(self, step: Any) -> None:
+        if self._speedometer and (seconds := self._speedometer.completed(id(step), self._clock.now())):
+            self._queue.set_speed(seconds)
+            self._monitor.measured(seconds)
 
     @_event
     def open_batch(self) -> None:
@@ -311,15 +334,18 @@ class Follower:
 
     def status(self) -> Status:
         cache, kv_used = self.cache, self.cache.used_tokens()
+        budget = self._scheduler.max_num_scheduled_tokens
+        decodes, prefill = len(self._allocations.decodes), sum(self._chunks.values())
+        left_out = max(len(self._decoding) - len(self._decoding.intersection(self._chunks)) - decodes, 0)
         return Status(
             kv_used=kv_used if self._now is None else self._kv_at_opening,
             kv_capacity=cache.usable_blocks * cache.block_size,
             kv_safe=float(max(cache.usable_blocks - cache.watermark_blocks, 1) * cache.block_size),
             kv_planned=kv_used,
-            token_budget=self._scheduler.max_num_scheduled_tokens,
-            decode_tokens=len(self._allocations.decodes),
-            prefill_tokens=sum(self._chunks.values()),
-            decoding=len(self._allocations.decodes),
+            token_budget=budget,
+            decode_tokens=decodes,
+            prefill_tokens=prefill,
+            decoding=_seemingly_decoding(decodes, left_out, budget - decodes - prefill),
             running=len(self._scheduler.running),
             running_limit=self._running_limit,
             evicted=len(self._evicted),

@@ -1,42 +1,38 @@
 """What an operator sees: Prometheus metrics, and a line in the log each minute."""
 
-import functools
 import math
-import os
 from collections import Counter
-from typing import Any
-
-import prometheus_client as prometheus
 
 from qba_gym.scenario.sections import MAX_TIERS
+from qba_gym.vllm.metrics import COUNTER, GAUGE, HISTOGRAM, Board, Metric
 from qba_gym.vllm.passage import Passage
 from qba_gym.vllm.plan import log
 
 _LOG_EVERY = 60.0  # seconds
-_ONLY_LIVE: dict[str, Any] = {"namespace": "qba_gym", "multiprocess_mode": "livemostrecent"}
-_BY_KIND = ("engine", "class", "tier")
+_BY_KIND = ("class", "tier")
 
-_POLICY = prometheus.Gauge("policy", "1 for the policy in force.", ("engine", "policy"), **_ONLY_LIVE)
-_FALLEN_BACK = prometheus.Gauge("fallen_back", "1 if the policy has failed.", ("engine",), **_ONLY_LIVE)
-_RECORDING = prometheus.Gauge("recording", "1 while a trace is being written.", ("engine",), **_ONLY_LIVE)
-_WAITING = prometheus.Gauge("waiting_requests", "Requests that have not started.", _BY_KIND, **_ONLY_LIVE)
-_WAIT = prometheus.Histogram(
-    "qba_gym_wait_seconds",
+_POLICY = Metric(GAUGE, "policy", "1 for the policy in force.", ("policy",))
+_FALLEN_BACK = Metric(GAUGE, "fallen_back", "1 if the policy has failed.")
+_RECORDING = Metric(GAUGE, "recording", "1 while a trace is being written.")
+_SPEED = Metric(GAUGE, "time_per_prompt_token_seconds", "In a full batch, as measured.")
+_WAITING = Metric(GAUGE, "waiting_requests", "Requests that have not started.", _BY_KIND)
+_WAIT = Metric(
+    HISTOGRAM,
+    "wait_seconds",
     "From arrival to start.",
     _BY_KIND,
     buckets=(0.01, 0.05, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 180),
 )
-_PREDICTIONS = prometheus.Counter(
-    "qba_gym_predictions", "Requests by the source of their prediction.", ("engine", "source")
-)
-_ERROR = prometheus.Histogram(
-    "qba_gym_prediction_log_error",
+_PREDICTIONS = Metric(COUNTER, "predictions", "Requests by the source of their prediction.", ("source",))
+_ERROR = Metric(
+    HISTOGRAM,
+    "prediction_log_error",
     "|log(predicted / true)| of whole responses.",
-    ("engine", "source"),
+    ("source",),
     buckets=(0.1, 0.2, 0.4, 0.7, 1, 1.5, 2, 3),
 )
 _EVENTS = {
-    name: prometheus.Counter(f"qba_gym_{name}", meaning, ("engine",))
+    name: Metric(COUNTER, name, meaning)
     for name, meaning in {
         "reorderings": "Starts while an older request waited.",
         "promotions": "Starts of an aged long request, out of its turn.",
@@ -47,56 +43,57 @@ _EVENTS = {
 
 class Monitor:
     def __init__(self, policy: str, engine: int) -> None:
-        self._policy, self._engine = policy, str(engine)
-        self._kinds: dict[tuple[bool, str], tuple[Any, Any]] = {}
+        self._policy, self._board = policy, Board(engine)
         self._tiers: dict[int, str] = {}
-        self._waiting, self._lately = Counter[tuple[bool, str]](), Counter[str]()
+        self._waiting, self._lately = Counter[tuple[str, str]](), Counter[str]()
         self._longest_wait = self._error = 0.0
         self._last_line: float | None = None
-        self._events = {name: counter.labels(engine) for name, counter in _EVENTS.items()}
-        self._predictions, self._errors = (
-            functools.cache(functools.partial(each.labels, engine)) for each in (_PREDICTIONS, _ERROR)
-        )
-        _POLICY.labels(engine, policy).set(1)
-        _FALLEN_BACK.labels(engine).set(0)
+        for counter in _EVENTS.values():
+            self._board.add(counter, 0)
+        self._board.set(_POLICY, 1, policy)
+        self._board.set(_FALLEN_BACK, 0)
         self.recording(False)
-        if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
-            log.info(
-                "qba-gym: for its metrics to reach /metrics, set PROMETHEUS_MULTIPROC_DIR to an empty folder"
-            )
+
+    def close(self) -> None:
+        self._board.close()
 
     def recording(self, is_on: bool) -> None:
-        _RECORDING.labels(self._engine).set(is_on)
+        self._board.set(_RECORDING, is_on)
+
+    def measured(self, time_per_prompt_token: float) -> None:
+        self._board.set(_SPEED, time_per_prompt_token)
 
     def arrived(self, passage: Passage) -> None:
         self._count_waiting(passage, 1)
         self._lately[passage.prediction.source] += 1
-        self._predictions(passage.prediction.source).inc()
+        self._board.add(_PREDICTIONS, 1, passage.prediction.source)
 
     def gave_up(self, passage: Passage) -> None:
         """While it waited."""
         self._count_waiting(passage, -1)
 
     def started(self, passage: Passage, wait: float, **events: bool) -> None:
-        self._count_waiting(passage, -1).observe(wait)
+        self._board.observe(_WAIT, wait, *self._count_waiting(passage, -1))
         self._longest_wait = max(self._longest_wait, wait)
         self._lately["starts"] += 1
         for name in filter(events.__getitem__, events):
             self._lately[name] += 1
-            self._events[name].inc()
+            self._board.add(_EVENTS[name], 1)
 
     def answered(self, passage: Passage, tokens: int) -> None:
-        if tokens and passage.prediction.source != "none" and not math.isnan(passage.prediction.tokens):
-            error = abs(math.log(max(passage.prediction.tokens, 1) / tokens))
-            self._errors(passage.prediction.source).observe(error)
+        prediction = passage.prediction
+        has_own_length = prediction.source in ("learned", "max_tokens") or prediction.hints.tokens is not None
+        if tokens and has_own_length:
+            error = abs(math.log(max(prediction.tokens, 1) / tokens))
+            self._board.observe(_ERROR, error, prediction.source)
             self._error, self._lately["scored"] = self._error + error, self._lately["scored"] + 1
 
     def failed(self) -> None:
-        for policy, is_in_force in ((self._policy, 0), ("fcfs", 1)):
-            _POLICY.labels(self._engine, policy).set(is_in_force)
-        _FALLEN_BACK.labels(self._engine).set(1)
-        for waiting, _ in self._kinds.values():
-            waiting.set(math.nan)  # they are no longer counted
+        self._board.set(_POLICY, 0, self._policy)
+        self._board.set(_POLICY, 1, "fcfs")
+        self._board.set(_FALLEN_BACK, 1)
+        for kind in self._waiting:
+            self._board.set(_WAITING, math.nan, *kind)  # they are no longer counted
 
     def tick(self, now: float, has_failed: bool) -> None:
         if self._last_line is not None and now - self._last_line < _LOG_EVERY:
@@ -126,23 +123,19 @@ class Monitor:
             f"{self._longest_wait:.1f} s; predictions: {predictions}{error}"
         )
 
-    def _count_waiting(self, passage: Passage, change: int) -> Any:
-        """Returns the histogram of its waits."""
-        key = is_long, tier = passage.prediction.is_long, self._tier_of(passage.priority)
-        if key not in self._kinds:
-            labels = self._engine, "long" if is_long else "short", tier
-            self._kinds[key] = _WAITING.labels(*labels), _WAIT.labels(*labels)
-        self._waiting[key] += change
-        waiting, waits = self._kinds[key]
-        waiting.set(self._waiting[key])
-        return waits
+    def _count_waiting(self, passage: Passage, change: int) -> tuple[str, str]:
+        """Returns its class and tier."""
+        kind = "long" if passage.prediction.is_long else "short", self._tier_of(passage.priority)
+        self._waiting[kind] += change
+        self._board.set(_WAITING, self._waiting[kind], *kind)
+        return kind
 
     def _tier_of(self, priority: int) -> str:
         """Clients choose priorities, and each label is a series that lasts."""
         if priority not in self._tiers and len(self._tiers) < MAX_TIERS:
             self._tiers[priority] = str(priority)
         if priority not in self._tiers and self._waiting.keys().isdisjoint(
-            {(False, "other"), (True, "other")}
+            {("short", "other"), ("long", "other")}
         ):
             log.warning(
                 "qba-gym: requests have had over %d priorities. The later ones are the tier 'other' in "

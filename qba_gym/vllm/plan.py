@@ -10,18 +10,18 @@ from pydantic import Field
 
 from qba_gym._checks import Count, InputError, NonNegative, Positive, Settings, Share
 from qba_gym.agents import store
-from qba_gym.baselines import FCFS, HRRN, QBA, Deadline, Priority, names
-from qba_gym.baselines.base import Baseline
+from qba_gym.baselines import FCFS, HRRN, QBA, Deadline, Priority, ShortestPredicted, names
+from qba_gym.baselines.base import Baseline, setting_of
 from qba_gym.baselines.priority import takes
+from qba_gym.baselines.running import needs_classes
 from qba_gym.policies.agent import Agent, Policy, routes
 from qba_gym.scenario import OrNone, Predictor
-from qba_gym.scenario.sections import ranks_requests
 
 log = logging.getLogger("vllm.qba_gym")  # under vLLM's own, so that the server's log shows it
 
 SECTION = "qba_gym"
 AGING_WINDOW, MAX_WAIT, LONG_TOKENS = 5000, 60.0, 400.0
-_EXAMPLE = """--additional-config '{"qba_gym": {"policy": "qba", "long_by": "size"}}'"""
+_EXAMPLE = """--additional-config '{"qba_gym": {"policy": "qba"}}'"""
 
 
 class Options(Settings):
@@ -30,11 +30,12 @@ class Options(Settings):
     policy: str
     max_wait: OrNone[Positive] = None
     long_tokens: NonNegative = LONG_TOKENS
-    long_by: Literal["response", "size"] = "response"
+    long_by: Literal["response", "size"] = "size"
     long_share: OrNone[Share] = None
-    fallback: Literal["max_tokens", "learned", "none"] = "max_tokens"
+    fallback: Literal["max_tokens", "learned", "none"] = "learned"
     ttft: OrNone[Positive] = None
-    time_per_prompt_token: NonNegative = 0.0
+    time_per_prompt_token: OrNone[NonNegative] = None  # or else it is measured
+    aging_reference: Literal["history", "queue"] = "history"
     aging_window: Annotated[Count, Field(le=1_000_000)] = AGING_WINDOW
     tier_quota: OrNone[Count] = None
     record: OrNone[str] = None
@@ -44,6 +45,11 @@ class Options(Settings):
     def predictor(self) -> Predictor:
         """As a scenario says it."""
         return Predictor(learned=self.fallback == "learned", long_by=self.long_by, long_share=self.long_share)
+
+    @property
+    def has_cutoff(self) -> bool:
+        """Whether a length that a client names is held against `long_tokens`, and not ranked."""
+        return self.long_by == "response" and self.long_share is None
 
 
 class Plan(NamedTuple):
@@ -57,12 +63,36 @@ def plan_from(additional_config: Any) -> Plan:
         raise InputError(f"qba_gym.vllm.Scheduler needs a policy; add {_EXAMPLE}")
     policy = policy_named(given["policy"])
     saved = _saved_with(given["policy"]) if isinstance(policy, Agent) else {}
-    options = Options(**{"max_wait": default_max_wait(policy), **saved, **given})
+    usual = {
+        "max_wait": default_max_wait(policy),
+        "fallback": "learned" if _reads_predictions(policy) else "none",
+        # An agent whose terms name no classes had them by response.
+        "long_by": "response" if isinstance(policy, Agent) or "long_tokens" in given else "size",
+    }
+    options = Options(**{**usual, **saved, **given, **_share_of(policy, given)})
     if isinstance(policy, Deadline) and options.ttft is None:
         raise InputError(f'deadline needs a limit on the time to first token; add "ttft": 5 to "{SECTION}"')
-    if "long_tokens" in given and ranks_requests(options.predictor):
+    if "long_tokens" in given and not options.has_cutoff:
         log.warning("qba-gym: long_tokens has no effect, since a share of recent requests is long; remove it")
     return Plan(policy, options)
+
+
+def _reads_predictions(policy: Policy) -> bool:
+    if not isinstance(policy, Baseline) or isinstance(policy, Priority | ShortestPredicted):
+        return True
+    setting = setting_of(policy)
+    return needs_classes(policy) or setting.long_weight != 1 or setting.work_exponent != 0
+
+
+def _share_of(policy: Policy, given: Mapping[str, Any]) -> dict[str, float]:
+    if (share := getattr(policy, "long_share", None)) is None:
+        return {}
+    if given.get("long_share", share) != share:
+        raise InputError(
+            f'{given["policy"]} has its own long_share, and "{SECTION}" gives {given["long_share"]!r:.40}; '
+            "remove one of the two"
+        )
+    return {"long_share": share}
 
 
 def default_max_wait(policy: Policy) -> float | None:
@@ -100,6 +130,10 @@ def _imported(text: str) -> Baseline:
 
 def _saved_with(name: str) -> dict[str, Any]:
     scenario = store.trained_on(name)
-    if scenario and scenario.engine.aging_reference != "history":
-        log.warning("qba-gym: %s was trained with aging by the queue, but here it goes by recent waits", name)
-    return store.served_with(name)
+    terms = store.served_with(name)
+    terms.pop("time_per_prompt_token", None)  # of the server that it was trained on
+    if scenario:
+        terms["aging_reference"] = scenario.engine.aging_reference
+    if scenario and scenario.predictor.long_by == "size" and not scenario.predictor.enabled:
+        terms["fallback"] = "none"  # its classes went by the prompt alone
+    return terms

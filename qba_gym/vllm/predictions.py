@@ -12,9 +12,8 @@ from qba_gym.baselines import ShortestPredicted
 from qba_gym.baselines.running import needs_classes
 from qba_gym.envs.kinds import kind_of
 from qba_gym.policies.agent import Agent
-from qba_gym.scenario.sections import ranks_requests
 from qba_gym.scheduling.online import OnlineQueue
-from qba_gym.vllm.cues import turns_of
+from qba_gym.vllm.cues import Familiar, turns_of
 from qba_gym.vllm.plan import Plan, log
 
 _MOST_TOKENS = 1_000_000
@@ -27,22 +26,30 @@ _SOURCES = {
 }
 
 
+class Hints(NamedTuple):
+    tokens: float | None
+    is_long: bool | None
+
+
 class Prediction(NamedTuple):
     is_long: bool
     tokens: float  # or NaN
     cues: int
     source: str
+    hints: Hints
 
 
 class Predictions:
     def __init__(self, plan: Plan, queue: OnlineQueue) -> None:
         policy, options = plan
-        self._options, self._queue, self._ranks = options, queue, ranks_requests(options.predictor)
+        self._options, self._queue = options, queue
+        self._openings, self._starts = Familiar(), Familiar()
         sets_rule = (
             isinstance(policy, Agent) and not kind_of(policy.env_id, policy.env_options()).has_candidates
         )
         reads_classes = (needs_classes(policy) or sets_rule) and options.long_by == "response"
-        self._may_warn = reads_classes or isinstance(policy, ShortestPredicted)
+        reads_predictions = reads_classes or isinstance(policy, ShortestPredicted)
+        self._may_warn = reads_predictions and options.fallback != "learned"
         self._guesses = Counter[float | None]()  # of the latest requests without hints
         self.by_source, self.ignored = Counter[str](), 0
 
@@ -56,10 +63,10 @@ class Predictions:
     ) -> Prediction:
         """`max_tokens` is None if the client set no limit. The ids in `turn_ends` may end a turn."""
         fallback, queue = self._options.fallback, self._queue
-        cues = queue.cues_of(*turns_of(ids, turn_ends)) if fallback == "learned" and len(ids) else 0
-        tokens, is_long = self._read(hints)
+        cues = self._cues_of(ids, turn_ends) if fallback == "learned" and len(ids) else 0
+        tokens, is_long = given = self._read(hints)
         source = "hints" if tokens is not None or is_long is not None else fallback
-        if tokens is None and fallback == "learned":
+        if is_learned := tokens is None and fallback == "learned":
             tokens = min(queue.predict(prompt, cues), max_tokens or math.inf)
         elif source == "max_tokens":
             tokens, source = max_tokens, "none" if max_tokens is None else source
@@ -68,20 +75,25 @@ class Predictions:
         length = math.nan if tokens is None else float(tokens)
         has_typical = tokens is None and queue.state["predictions"]  # or it would count as the shortest
         filled = math.expm1(queue.state["log_prediction"]) if has_typical else length
-        if self._ranks:
-            looks_long = queue.classify(prompt, filled if self._options.long_by == "size" else length)
-        else:
+        # Learned lengths are medians, which might never pass a cutoff.
+        if self._options.has_cutoff and not is_learned:
             looks_long = length > self._options.long_tokens
-        return Prediction(bool(looks_long if is_long is None else is_long), filled, cues, source)
+        else:
+            looks_long = queue.classify(prompt, filled if self._options.long_by == "size" else length)
+        return Prediction(bool(looks_long if is_long is None else is_long), filled, cues, source, given)
 
-    def _read(self, hints: Any) -> tuple[Any, Any]:
+    def _cues_of(self, ids: Sequence[int], turn_ends: Sequence[Any]) -> int:
+        opening, start, *sizes = turns_of(ids, turn_ends)
+        return self._queue.cues_of(self._openings.cue(opening), self._starts.cue(start), *sizes)
+
+    def _read(self, hints: Any) -> Hints:
         hints = hints if isinstance(hints, Mapping) else {}
         tokens, is_long = hints.get("predicted_tokens"), hints.get("predicted_long")
         if tokens is not None and not _is_length(tokens):
             tokens = self._ignore("predicted_tokens", f"a number from 0 to {_MOST_TOKENS:,}")
         if is_long is not None and not _is_label(is_long):
             is_long = self._ignore("predicted_long", "0 or 1")
-        return tokens, is_long
+        return Hints(None if tokens is None else float(tokens), None if is_long is None else bool(is_long))
 
     def _ignore(self, name: str, allowed: str) -> Any:
         """The value is a client's, so it stays out of the log, which hears only of 1, 10, 100, ..."""
@@ -103,8 +115,7 @@ class Predictions:
                 self._may_warn = False
                 log.warning(
                     "qba-gym: %s needs predictions, but most requests have no hint and no max_tokens of "
-                    "their "
-                    'own, so the order is nearly FCFS; add "fallback": "learned" or "long_by": "size"',
+                    'their own, so the order is nearly FCFS; remove "fallback"',
                     self._options.policy,
                 )
             self._guesses.clear()

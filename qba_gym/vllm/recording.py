@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import itertools
 import json
-import math
 import secrets
 import threading
 from collections import deque
@@ -39,35 +38,32 @@ class Recording:
     def add(self, request: Any, passage: Passage, outcome: str, now: float) -> None:
         if len(self._rows) > _MOST_UNWRITTEN:
             self._stop("the disk does not keep up")  # a trace with gaps would mislead
-        if not self._is_on:
-            return
-        prediction, tokens = passage.prediction, request.num_output_tokens
+        if self._is_on:
+            self._append(request, passage, outcome, now)
+
+    def _append(self, request: Any, passage: Passage, outcome: str, now: float) -> None:
+        hints, tokens = passage.prediction.hints, request.num_output_tokens
         row = {
-            **{
-                "arrival": request.arrival_time,
-                "prompt_tokens": request.num_prompt_tokens,
-                "response_tokens": tokens,
-            },
-            **{
-                "start": passage.start,
-                "first_token": passage.first_token or (now if tokens else None),
-                "finish": now,
-            },
+            "arrival": request.arrival_time,
+            "prompt_tokens": request.num_prompt_tokens,
+            "response_tokens": tokens,
+            "start": passage.start,
+            "first_token": passage.first_token or (now if tokens else None),
+            "finish": now,
             "outcome": outcome,
             "priority": passage.priority,
             "cached_tokens": passage.cached_tokens,
-            "predicted_tokens": None
-            if prediction.source == "none" or math.isnan(prediction.tokens)
-            else prediction.tokens,
-            "predicted_long": int(prediction.is_long)
-            if prediction.source != "none" or prediction.is_long
-            else None,
+            "predicted_tokens": hints.tokens,
+            "predicted_long": None if hints.is_long is None else int(hints.is_long),
         }
         self._rows.append(
             (row, request.block_hashes[: request.num_prompt_tokens // self._server["block_size"]])
         )
 
-    def close(self) -> None:
+    def close(self, unfinished: Mapping[Any, Passage], now: float) -> None:
+        """The requests that are still in the server were traffic too."""
+        for request, passage in unfinished.items() if self._is_on else ():
+            self._append(request, passage, "aborted", now)
         self._closing.set()
         self._thread.join(timeout=10)
 

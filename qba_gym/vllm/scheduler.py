@@ -24,6 +24,7 @@ except ImportError as error:
 # What is called or replaced only once requests come, with the arguments that it must begin with.
 _RELIED_ON = {
     "schedule": (),
+    "update_from_output": ("scheduler_output",),
     "_free_request": ("request",),
     "kv_cache_manager.allocate_slots": ("request", "num_new_tokens", "num_new_computed_tokens"),
     "kv_cache_manager.block_pool.get_cached_block": ("block_hash", "kv_cache_group_ids"),
@@ -59,8 +60,12 @@ class Scheduler(AsyncScheduler):
         self._policy_queue.choose_again()
         self._follower.before_step()
         output = super().schedule(*arguments, **keywords)
-        self._follower.after_step()
+        self._follower.after_step(output)
         return output
+
+    def update_from_output(self, scheduler_output: Any, *arguments: Any, **keywords: Any) -> Any:
+        self._follower.step_ran(scheduler_output)
+        return super().update_from_output(scheduler_output, *arguments, **keywords)
 
     def _free_request(self, request: Any, *arguments: Any, **keywords: Any) -> Any:
         self._follower.leave(request)
