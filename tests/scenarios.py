@@ -1,4 +1,7 @@
-"""Random small scenarios, and ways to play them."""
+"""Random small scenarios, and ways to play them.
+
+They build on "paper", so that a trace keeps its own classes and the server that is drawn for it.
+"""
 
 import numpy as np
 import pandas as pd
@@ -52,7 +55,7 @@ def random_scenario(seed, kv_overflow=None, most_requests=60, is_knee=False):
     }
     objective = {"tail_power": int(rng.integers(2, 5))}
     engine |= _small_delays(rng) | ({} if is_knee else _any_timing(rng))
-    return {"workload": {"trace": trace}, "engine": engine, "objective": objective}
+    return {"scenario": "paper", "workload": {"trace": trace}, "engine": engine, "objective": objective}
 
 
 def _small_delays(rng):
@@ -102,7 +105,7 @@ def random_vllm_scenario(seed, most_requests=40, is_knee=False):
     if caches:
         trace, workload["hash_tokens"] = trace.assign(hash_ids=hash_ids), hash_tokens
     engine |= _small_delays(rng) | ({} if is_knee else _any_timing(rng))
-    return {"workload": {"trace": trace, **workload}, "engine": engine}
+    return {"scenario": "paper", "workload": {"trace": trace, **workload}, "engine": engine}
 
 
 def with_priorities(scenario, seed):
@@ -129,6 +132,7 @@ def random_fleet(seed):
     if "server" in scenario["engine"] and rng.random() < 0.2:
         engine["max_model_len"] = scenario["engine"]["kv_capacity"] // 2
     return {
+        "scenario": "paper",
         "workload": scenario["workload"] | workload,
         "engine": scenario["engine"] | engine,
         "predictor": [{}, {"learned": True}, {"long_by": "size"}][rng.integers(3)],

@@ -44,7 +44,9 @@ def test_a_dropped_request_costs_more_than_a_served_one_and_misses_the_slo(engin
         "timeout": 1,
     }
     engine = engine | {"max_running": 1, "max_model_len": 5000, "token_budget": 8}
-    run = qba_gym.simulate(FCFS(), workload=workload, engine=engine, objective={"slo": {"latency": 99}})
+    run = qba_gym.simulate(
+        FCFS(), scenario="paper", workload=workload, engine=engine, objective={"slo": {"latency": 99}}
+    )
     assert run.requests["outcome"].tolist() == ["timed_out", "finished", "rejected"]
     counted = {name: run.metrics[name] for name in ("timeouts", "rejections", "slo_attainment")}
     assert counted == {"timeouts": 1, "rejections": 1, "slo_attainment": 1 / 3}
@@ -94,9 +96,9 @@ def test_max_wait_sends_overdue_requests_first_under_any_policy(scenario, max_wa
 def test_a_window_bounds_the_history_of_waits():
     trace = qba_gym.simulate(QBA(), workload={"requests": 300, "rate": 45}).requests.iloc[:, :5]
     trace["arrival"] -= trace["arrival"][0]
-    oracle = Oracle(trace, Engine(aging_window=20)).run("QBA")
+    oracle = Oracle(trace, Engine(aging_window=20, kv_overflow="count")).run("QBA")
     windowed, whole = (
-        qba_gym.simulate(QBA(), workload={"trace": trace}, engine={"aging_window": window})
+        qba_gym.simulate(QBA(), scenario="paper", workload={"trace": trace}, engine={"aging_window": window})
         .requests["start"]
         .tolist()
         for window in (20, None)

@@ -27,6 +27,7 @@ SMALL = {"workload": {"requests": 60, "rate": 200}}
         (IDS[0], {"controls": ["k"], "step_on": "choice"}),
         (IDS[0], {"workload": {"requests": 1}}),
         ("QBATuneK-v0", {}),
+        (IDS[1], {"observation": "bounded"}),
         (IDS[1], {"observation": "scale_free", "reference": "hrrn"}),
     ],
 )
@@ -179,6 +180,7 @@ def test_observations_reveal_neither_responses_nor_the_future(env_id, observatio
     envs = [
         gym.make(
             env_id,
+            scenario="paper",
             workload={"trace": table, "max_tokens": None},
             engine={"kv_capacity": 10**5},
             observation=observation,
@@ -195,7 +197,7 @@ def test_observations_reveal_neither_responses_nor_the_future(env_id, observatio
 
 def test_observation_entries_mean_what_they_are_named():
     workload = trace_of((0, 300, 50), (0, 100, 50), (0, 200, 900), (0, 600, 900)) | {"long_tokens": 100}
-    env = gym.make(IDS[0], workload=workload)
+    env = gym.make(IDS[0], scenario="paper", workload=workload)
     env.reset()
     seen = dict(zip(env.observation_names, env.step([0, 0, 0])[0], strict=True))
     wait = 0.003 + 64 * 2e-5
@@ -220,7 +222,7 @@ def test_observation_entries_mean_what_they_are_named():
 
 
 def test_the_view_is_read_only_and_hides_the_truth_until_a_request_finishes():
-    env = gym.make(IDS[0], workload=trace_of((0, 10, 4), (0, 500, 4), (0, 5, 4)))
+    env = gym.make(IDS[0], scenario="paper", workload=trace_of((0, 10, 4), (0, 500, 4), (0, 5, 4)))
     env.reset()
     env.step([0, 0, 0])
     view = env.view
@@ -238,7 +240,9 @@ def test_the_view_is_read_only_and_hides_the_truth_until_a_request_finishes():
 
 
 def test_an_undefined_metric_is_left_out_of_info():
-    _, metrics, _ = play(gym.make(IDS[0], workload=trace_of((0, 10, 1))), lambda _: [0, 0, 0])
+    _, metrics, _ = play(
+        gym.make(IDS[0], scenario="paper", workload=trace_of((0, 10, 1))), lambda _: [0, 0, 0]
+    )
     assert not {"long_p99_wait", "mean_tpot"} & set(metrics)
     assert np.isfinite(list(metrics.values())).all()
 
@@ -293,7 +297,7 @@ def test_bind_refuses_what_the_actions_cannot_express(policy, env_id, keywords, 
 
 
 def test_an_empty_slot_means_the_oldest_request():
-    env = gym.make(IDS[1], workload=trace_of((0, 9, 9), (0, 5, 9)))
+    env = gym.make(IDS[1], scenario="paper", workload=trace_of((0, 9, 9), (0, 5, 9)))
     env.reset()
     assert np.flatnonzero(env.action_masks()).tolist() == [0, 1]
     env.step(15)
@@ -302,6 +306,7 @@ def test_an_empty_slot_means_the_oldest_request():
 
 def test_a_step_longer_than_one_kernel_call_is_still_one_step():
     scenario = {
+        "scenario": "paper",
         "workload": trace_of((0, 5, 2_500_000), (0, 5, 5)),
         "engine": {"decode_block": 1, "max_running": 1},
     }
@@ -361,6 +366,7 @@ def test_a_reference_says_why_it_is_slow_in_a_long_queue():
 @pytest.mark.parametrize("env_id", IDS)
 def test_an_episode_that_ends_before_its_first_step_still_pays(env_id):
     scenario = {
+        "scenario": "paper",
         "workload": trace_of((0, 10, 5), (1, 10, 5)) | {"timeout": 0.1},
         "engine": {"request_overhead": 0.2},
     }

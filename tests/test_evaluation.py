@@ -14,7 +14,9 @@ SMALL = {"workload": {"requests": 300, "rate": 50}}
 @pytest.mark.parametrize("warmup", [0, 100])
 def test_metrics_are_what_the_requests_say(warmup):
     slo = {"ttft": 1.0, "tpot": 0.00048, "latency": 1.2}
-    run = qba_gym.simulate(QBA(), workload={**SMALL["workload"], "warmup": warmup}, objective={"slo": slo})
+    run = qba_gym.simulate(
+        QBA(), scenario="paper", workload={**SMALL["workload"], "warmup": warmup}, objective={"slo": slo}
+    )
     table = run.requests[warmup:]
     wait, span = table["start"] - table["arrival"], table["finish"].max() - table["arrival"].min()
     times = {
@@ -47,13 +49,13 @@ def test_metrics_are_what_the_requests_say(warmup):
 
 def test_a_warm_up_is_left_out_of_the_batch_counts_too():
     workload = trace_of((0, 3000, 800), (100, 10, 16))
-    metrics = qba_gym.simulate(FCFS(), workload=workload | {"warmup": 1}).metrics
+    metrics = qba_gym.simulate(FCFS(), scenario="paper", workload=workload | {"warmup": 1}).metrics
     assert (metrics["batches"], metrics["kv_peak"]) == (2, 26)
 
 
 def test_n_tokens_have_n_minus_one_gaps_and_one_token_has_none():
     metrics = qba_gym.simulate(
-        FCFS(), workload=trace_of((0, 5, 11), (9, 5, 1)), engine={"decode_block": 1}
+        FCFS(), scenario="paper", workload=trace_of((0, 5, 11), (9, 5, 1)), engine={"decode_block": 1}
     ).metrics
     assert (metrics["mean_tpot"], metrics["p50_tpot"]) == pytest.approx((0.003, 0.003))
 

@@ -116,7 +116,7 @@ def check_serving(scenario, seed):
 
 
 def check_admission(scenario, seed):
-    env, oracle = gym.make("QBAAdmission-v0", **scenario), oracle_for(scenario)
+    env, oracle = gym.make("QBAAdmission-v0", observation="bounded", **scenario), oracle_for(scenario)
     env.action_space.seed(seed)
     observation, _ = env.reset(options={"workload_seed": 42})
     terminated = False
@@ -165,11 +165,11 @@ def test_long_staircases_and_more_arrivals_than_the_slow_rate_counts(check):
         response_tokens=3,
         predicted_long=rows % 3 == 0,
     )
-    check(scenario | {"engine": {}}, 0)
+    check(scenario | {"engine": {"kv_overflow": "count"}}, 0)
 
 
 def scale_free_observations(env_id, steps, **scenario):
-    env = gym.make(env_id, observation="scale_free", **scenario)
+    env = gym.make(env_id, observation="scale_free", scenario="paper", **scenario)
     env.action_space.seed(0)
     observations = [env.reset(options={"workload_seed": 42})[0]]
     observations += [env.step(env.action_space.sample())[0] for _ in range(steps)]
@@ -253,7 +253,7 @@ def test_the_scale_free_observation_is_the_same_on_a_server_with_other_units(env
 
 
 def test_the_scale_free_observation_is_centred_with_a_spread_near_one_on_the_papers_scenario():
-    envs = gym.make_vec("QBATuneK-v0", 32, reference=None)
+    envs = gym.make_vec("QBATuneK-v0", 32, scenario="paper", reference=None)
     envs.reset(seed=0)
     envs.action_space.seed(0)
     observations = np.concatenate([envs.step(envs.action_space.sample())[0] for _ in range(800)])

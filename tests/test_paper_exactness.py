@@ -23,7 +23,7 @@ def test_every_request_matches_the_authors_simulator(shared, case, rule, driver)
     counts, k, gamma = engine.pop("policies")[rule], engine.pop("k"), engine.pop("gamma")
     path = shared / f"reference/{case}.csv"
     policy = {"fcfs": FCFS(), "psf": PSF(), "aa": AA(gamma), "qba": QBA(k, gamma)}[rule]
-    scenario = {"workload": {"trace": path}, "engine": engine}
+    scenario = {"scenario": "paper", "workload": {"trace": path}, "engine": engine}
     if driver == "simulate":
         run = qba_gym.simulate(policy, **scenario)
         metrics, requests = run.metrics, run.requests
@@ -43,7 +43,7 @@ def test_every_request_matches_the_authors_simulator(shared, case, rule, driver)
 
 def test_the_generated_workload_is_the_authors(shared):
     reference = pd.read_csv(shared / "reference/default.csv", dtype=str).astype(float)
-    requests = qba_gym.simulate(QBA(), seed=42, workload={"requests": 1200}).requests
+    requests = qba_gym.simulate(QBA(), seed=42, scenario="paper", workload={"requests": 1200}).requests
     assert (requests.iloc[:, :5] == reference.iloc[:, :5]).all().all()
 
 
@@ -52,7 +52,7 @@ def test_the_papers_rescaling_gives_the_authors_window(shared, azure):
     reference["arrival"] -= reference["arrival"][0]
     workload = {"trace": qba_gym.load_trace(azure).head(1000), "rate": 32, "token_scale": 0.44}
     with pytest.warns(UserWarning, match="raised to 5 prompt tokens"):
-        requests = qba_gym.simulate(QBA(), workload=workload).requests
+        requests = qba_gym.simulate(QBA(), scenario="paper", workload=workload).requests
     np.testing.assert_allclose(requests.iloc[:, :5].astype(float), reference.iloc[:, :5], atol=1e-6)
 
 
@@ -69,7 +69,7 @@ def test_the_generator_follows_numpys_legacy_stream(seed):
 
     errors = {"short_to_long": 0.1, "long_to_short": 0.3}
     requests = qba_gym.simulate(
-        FCFS(), seed, workload={"rate": 30, "requests": 2000}, predictor=errors
+        FCFS(), seed, scenario="paper", workload={"rate": 30, "requests": 2000}, predictor=errors
     ).requests
     expected = [np.cumsum(gaps), prompts, responses, is_long, np.where(is_long, draws < 0.7, draws >= 0.9)]
     for column, values in zip(requests, expected, strict=False):
@@ -92,7 +92,7 @@ def test_the_generator_follows_numpys_legacy_stream(seed):
 )
 def test_published_figures_to_their_last_digit(short_to_long, long_to_short, policy, published):
     table = qba_gym.evaluate(
-        policy, predictor={"short_to_long": short_to_long, "long_to_short": long_to_short}
+        policy, scenario="paper", predictor={"short_to_long": short_to_long, "long_to_short": long_to_short}
     )
     means = table[["mean_wait", "p99_wait", "short_p99_wait", "long_p99_wait"]].mean()
     digits = [len(figure.partition(".")[2]) for figure in published.split()]

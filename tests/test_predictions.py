@@ -98,7 +98,12 @@ def test_the_cues_are_the_first_turn_and_the_sizes_of_the_last_two():
 
 def test_it_ranks_azures_conversations_in_a_simulation(shared):
     workload = {"trace": shared / "traces/azure2023_conv.csv", "requests": 4000, "warmup": 1000, "load": 0.9}
-    run = qba_gym.simulate(FCFS(), scenario="vllm-rtx4090-llama31-8b", workload=workload, predictor=LEARNED)
+    run = qba_gym.simulate(
+        FCFS(),
+        scenario="vllm-rtx4090-llama31-8b",
+        workload=workload,
+        predictor=LEARNED | {"long_by": "response"},
+    )
     later, quality = run.requests[1000:], run.prediction_quality
     assert (
         quality["kendall_tau"]
@@ -115,7 +120,7 @@ def test_an_unfinished_requests_length_changes_no_prediction(engine):
 
     def requests(trace):
         settings = {"workload": {"trace": trace}, "predictor": LEARNED | {"long_by": "size"}}
-        return qba_gym.simulate(QBA(), engine=engine, **settings).requests
+        return qba_gym.simulate(QBA(), scenario="paper", engine=engine, **settings).requests
 
     before = requests(trace)
     now = before["arrival"][200]
@@ -281,7 +286,8 @@ def test_tune_searches_the_share_unless_it_is_given():
     tuned = qba_gym.tune(
         QBA, {"k": [1, 9], "long_share": [0.01, 0.4, 1]}, workload=BUSY, predictor=BY_SIZE, **settings
     )
-    assert (tuned.best, tuned.scenario.predictor.long_share) == (QBA(k=tuned.settings["k"]), 0.4)
+    assert tuned.best == QBA(k=tuned.settings["k"], long_share=0.4)
+    assert tuned.scenario.predictor.long_share == 0.4
     assert qba_gym.evaluate(tuned.best, settings["seeds"], scenario=tuned.scenario)[
         "cost"
     ].mean() == pytest.approx(tuned.score)

@@ -17,7 +17,7 @@ import pytest
 import qba_gym
 from qba_gym.baselines import FCFS, QBA, ShortestPredicted
 from qba_gym.engine.simulator import Simulator
-from qba_gym.sweeps import grid
+from qba_gym.sweeps import plan
 
 SMALL = {"workload": {"requests": 50}}
 
@@ -42,11 +42,15 @@ def one_too_large(tmp_path):
 @pytest.mark.parametrize(
     "run",
     [
-        lambda workload, _: qba_gym.evaluate(QBA(), range(20), workload=workload),
-        lambda workload, _: qba_gym.sweep(QBA(), None, range(20), jobs=1, workload=workload),
-        lambda workload, _: qba_gym.capacity(QBA(), workload=workload, objective={"slo": {"ttft": 1}}),
-        lambda workload, _: gym.make("QBAServing-v0", workload=workload).reset(seed=0),
-        lambda workload, out: qba_gym.agents.train(out=out, workload=workload),
+        lambda workload, _: qba_gym.evaluate(QBA(), range(20), scenario="paper", workload=workload),
+        lambda workload, _: qba_gym.sweep(
+            QBA(), None, range(20), jobs=1, scenario="paper", workload=workload
+        ),
+        lambda workload, _: qba_gym.capacity(
+            QBA(), scenario="paper", workload=workload, objective={"slo": {"ttft": 1}}
+        ),
+        lambda workload, _: gym.make("QBAServing-v0", scenario="paper", workload=workload).reset(seed=0),
+        lambda workload, out: qba_gym.agents.train(out=out, scenario="paper", workload=workload),
     ],
     ids=["evaluate", "sweep", "capacity", "env", "train"],
 )
@@ -57,8 +61,8 @@ def test_a_request_that_cannot_fit_is_named_by_its_row(one_too_large, tmp_path, 
 
 
 def test_a_request_that_no_episode_takes_does_no_harm(one_too_large):
-    qba_gym.evaluate(QBA(), [0], workload=one_too_large)
-    gym.make("QBAServing-v0", workload=one_too_large | {"split": (0, 0.6)}).reset(seed=0)
+    qba_gym.evaluate(QBA(), [0], scenario="paper", workload=one_too_large)
+    gym.make("QBAServing-v0", scenario="paper", workload=one_too_large | {"split": (0, 0.6)}).reset(seed=0)
 
 
 def test_a_last_grid_point_that_cannot_run_is_named_and_leaves_nothing(tmp_path, no_work):
@@ -83,7 +87,7 @@ def test_a_rule_that_lacks_predictions_is_refused_before_any_other_runs(cli, no_
 
 @pytest.mark.parametrize("values", [range(1, 10**12), range(1, 10**30), itertools.count(1)])
 def test_a_vast_grid_is_never_listed(monkeypatch, values):
-    monkeypatch.setattr(grid, "_cell", None)
+    monkeypatch.setattr(plan, "_cell", None)
     with pytest.raises(ValueError, match="smaller grid"):
         qba_gym.sweep(QBA(), {"policy.k": values})
     with pytest.raises(ValueError, match="smaller grid"):

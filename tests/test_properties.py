@@ -27,6 +27,11 @@ def oracle_for(scenario):
     return Oracle(scenario["workload"]["trace"], Engine(**scenario["engine"]), **scenario["objective"])
 
 
+def oracle_after(rule, scenario):
+    settings = {name: getattr(rule, name) for name in ("k", "gamma") if hasattr(rule, name)}
+    return oracle_for(scenario).run(type(rule).__name__, **settings)
+
+
 def assert_matches(oracle, requests, metrics):
     assert requests[TIMES].to_numpy().tolist() == [
         [r.start, r.first_token, r.finish] for r in oracle.requests
@@ -45,14 +50,14 @@ def assert_matches(oracle, requests, metrics):
 @given(scenarios(), paper_rules)
 def test_simulate_follows_the_oracle(scenario, policy):
     run = qba_gym.simulate(policy, **scenario)
-    assert_matches(oracle_for(scenario).run(type(policy).__name__, **vars(policy)), run.requests, run.metrics)
+    assert_matches(oracle_after(policy, scenario), run.requests, run.metrics)
 
 
 @settings(max_examples=12)
 @given(scenarios(most_requests=1500), st.sampled_from([AA(0.3), QBA(2, 0.8)]))
 def test_the_quantile_stays_right_as_its_tree_grows(scenario, policy):
     run = qba_gym.simulate(policy, **scenario)
-    assert_matches(oracle_for(scenario).run(type(policy).__name__, **vars(policy)), run.requests, run.metrics)
+    assert_matches(oracle_after(policy, scenario), run.requests, run.metrics)
 
 
 @pytest.mark.filterwarnings("ignore:QBAServing-v0. hold has no effect")

@@ -11,9 +11,8 @@ from scenarios import trace_of
 import qba_gym
 from qba_gym.baselines import FCFS, QBA
 from qba_gym.calibration import fitting
-from qba_gym.scenario import resolve
 
-TINY_CACHE = {"kv_overflow": "preempt", "kv_capacity": 100, "kv_safety": 1.0, "decode_block": 1}
+TINY_CACHE = {"server": "paper", "kv_capacity": 100, "kv_safety": 1.0, "decode_block": 1}
 LIMITS = {"token_budget": 512, "max_running": 24, "kv_capacity": 9000}
 KNOWN = {"base_time": 0.011, "time_per_token": 1.3e-4, "time_per_kv_token": 6e-7}
 KNOWN["time_per_pair"] = KNOWN["time_per_token"] / 25_000
@@ -90,7 +89,7 @@ def test_calibration_predicts_the_left_out_half_of_real_runs(shared, name, limit
         return {key: simulated[key] / value - 1 for key, value in figures(*np.array(measured)).items()}
 
     assert fit.errors == pytest.approx(errors_of(fit.scenario), abs=1e-6)
-    for scenario in (fit.scenario, name.replace("_", "-")):
+    for scenario in (fit.scenario, "vllm-" + name.replace("_", "-")):
         assert max(map(abs, errors_of(scenario).values())) < 0.05
 
 
@@ -202,21 +201,6 @@ def test_capacity_says_when_there_is_no_such_rate(limit, rate, statement):
     )
     assert found.rate == rate
     assert str(found).startswith(statement)
-
-
-def test_a_calibrated_scenario_still_takes_the_settings_of_the_papers_server():
-    fitted = resolve("vllm-rtx4090-llama31-8b")
-    with pytest.warns(UserWarning, match="kv_safety is a setting of the paper's server"):
-        engine = resolve(fitted, engine={"kv_safety": 0.98}).engine
-    assert (engine.server, engine.kv_safety, engine.kv_overflow, engine.decode_block) == (
-        "paper",
-        0.98,
-        "preempt",
-        1,
-    )
-    assert (engine.token_budget, engine.time_per_token) == (2048, fitted.engine.time_per_token)
-    small = resolve(fitted, engine={"token_budget": 64}).engine
-    assert (small.server, small.max_running) == ("vllm", 64)
 
 
 def test_calibration_names_what_its_engine_got_wrong(simulated_log):

@@ -108,17 +108,17 @@ def test_a_full_disk_gives_an_error_and_keeps_the_earlier_result(tmp_path, optio
     assert not list(tmp_path.glob(".partial*"))
 
 
-@pytest.mark.parametrize("policy", ["qba", "ppo-k"])
+@pytest.mark.parametrize("policy", ["qba", V1 / "run"], ids=["rule", "agent"])
 def test_ctrl_c_stops_a_run_that_would_take_minutes(tmp_path, policy):
     for name, tokens in (("short.csv", 9), ("long.csv", 10**9)):
         (tmp_path / name).write_text("arrival,prompt_tokens,response_tokens\n" + f"0,1,{tokens}\n" * 9)
-    settings = "--workload max_tokens=none --engine decode_block=1,max_running=1,jitter=0.1 --seeds 1,2"
+    settings = "--scenario paper --workload max_tokens=none --engine decode_block=1,max_running=1,jitter=0.1"
     # Both timers count CPU time, which a busy machine does not stretch.
     code = f"""
 import contextlib, resource, signal, sys, time
 from qba_gym.cli import main
 
-sys.argv[1:] = "evaluate {policy} {settings} --trace short.csv".split()
+sys.argv[1:] = ["evaluate", {str(policy)!r}, *"{settings} --seeds 1,2 --trace short.csv".split()]
 with contextlib.suppress(SystemExit):
     main()  # so that the signal meets the engine, not the compiler or an import
 sys.argv[-1] = "long.csv"

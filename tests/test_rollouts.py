@@ -29,7 +29,7 @@ def test_the_forecast_is_the_expected_kv_of_the_responses_that_end():
     trace = trace_of((0, 100, 50), (0.85, 100, 5), (0.85, 400, 5))["trace"].assign(predicted_tokens=20.0)
     engine = ONE_AT_A_TIME | {"max_running": 2, "kv_capacity": 16 * 21}
     trace.loc[2, "prompt_tokens"] = 250
-    env = gym.make(ADMISSION, **FORECAST, workload={"trace": trace}, engine=engine)
+    env = gym.make(ADMISSION, **FORECAST, scenario="paper", workload={"trace": trace}, engine=engine)
     env.reset()
     seen = dict(zip(env.observation_names, env.step(0)[0], strict=True))
 
@@ -82,7 +82,12 @@ def test_a_rollout_costs_each_pick_with_the_rule_after_it():
     """With one slot, the second and third wait for whoever goes first."""
     workload = trace_of((0, 30, 10), (0, 20, 10), (0, 10, 10))
     env = gym.make(
-        ADMISSION, **FORECAST, workload=workload, engine=ONE_AT_A_TIME, objective={"measure": "ttft"}
+        ADMISSION,
+        **FORECAST,
+        scenario="paper",
+        workload=workload,
+        engine=ONE_AT_A_TIME,
+        objective={"measure": "ttft"},
     )
     env.reset(options={"workload_seed": 42})
     ttfts = np.array([0.1, 1.1, 2.1])
@@ -95,7 +100,14 @@ def test_rollouts_average_over_the_responses_of_like_requests():
     rows = [(0, 100, 10), (0, 1000, 2)] + [(900, 90 + at % 20, 10 + at % 2 * 20) for at in range(40)]
     rows += [(900, 990 + at, 2) for at in range(30)]
     trace = trace_of(*rows)["trace"].assign(true_long=False)
-    env = gym.make(ADMISSION, **FORECAST, workload={"trace": trace}, engine=ONE_AT_A_TIME, objective=LINEAR)
+    env = gym.make(
+        ADMISSION,
+        **FORECAST,
+        scenario="paper",
+        workload={"trace": trace},
+        engine=ONE_AT_A_TIME,
+        objective=LINEAR,
+    )
     env.reset(options={"workload_seed": 42})
     teacher = taught(env, LeastWork(), futures=400)
     teacher._arrays = teacher._arrays._replace(arrivals=-6)  # so that no more arrive
@@ -177,7 +189,7 @@ def test_imitation_beats_its_rule_resumes_and_hands_over_to_ppo(tmp_path, monkey
     scenario = {"workload": {"requests": 300, "rate": 42}, "seeds": range(20)}
     costs = qba_gym.evaluate({"agent": agent, "rule": HRRN(0)}, **scenario).groupby("policy")["cost"].mean()
     assert costs["agent"] < 0.8 * costs["rule"]
-    assert json.loads((out / "run.json").read_text())["format_version"] == 3
+    assert json.loads((out / "run.json").read_text())["format_version"] == 4
     assert list((out / "tensorboard/agent").iterdir())
 
     recipe.write_text(

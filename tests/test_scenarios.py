@@ -34,7 +34,7 @@ def requests_of(seed=42, **scenario):
         ({"scenario": "papr"}, "Did you mean 'paper'"),
         ({"scenario": "missing.toml"}, "cannot read missing.toml"),
         ({"seed": -1}, "workload seed"),
-        ({"workload": trace_of(*[(0, 1, 10**9)] * 100)}, "batches, over the limit"),
+        ({"workload": trace_of(*[(0, 1, 10**9)] * 100), "scenario": "paper"}, "batches, over the limit"),
     ],
 )
 def test_a_bad_setting_is_named(keywords, message):
@@ -49,9 +49,10 @@ def test_a_bad_baseline_is_refused(settings):
 
 
 def test_the_largest_admissible_prompt():
-    assert requests_of(workload=trace_of((0, 5726, 100)))["finish"][0] > 0
+    server = {"server": "paper"}
+    assert requests_of(engine=server, workload=trace_of((0, 5726, 100)))["finish"][0] > 0
     with pytest.raises(ValueError, match=r"request 0 \(prompt 5,727.*can never fit"):
-        requests_of(workload=trace_of((0, 5727, 100)))
+        requests_of(engine=server, workload=trace_of((0, 5727, 100)))
 
 
 def test_keywords_and_objects_layer_over_a_preset():
@@ -94,7 +95,7 @@ def test_a_scenario_file_finds_its_trace_beside_itself(tmp_path, encoding):
     [
         ("[engine]\nbudget = 1", "engine setting 'budget'"),
         ("[engine", "not TOML"),
-        ("format_version = 2", "upgrade"),
+        ("format_version = 99", "upgrade"),
         ("", "is empty"),
         ('scenario = "mine.toml"', "unknown preset"),
     ],
@@ -132,7 +133,7 @@ def test_ranges_are_drawn_for_each_episode():
 
 
 def test_without_max_tokens_generated_lengths_stop_only_at_what_fits():
-    requests = requests_of(workload={"max_tokens": None, "requests": 20_000})
+    requests = requests_of(scenario="paper", workload={"max_tokens": None, "requests": 20_000})
     assert requests["prompt_tokens"].max() == 5726
     assert requests["response_tokens"].max() > 4096
 
@@ -145,7 +146,8 @@ def test_numeric_predictions_decide_the_label():
     own = requests_of(predictor={"function": lambda prompt: 9 * prompt}, workload={"long_tokens": 900})
     assert own["predicted_long"].equals(own["prompt_tokens"] > 100)
     column = requests_of(
-        workload={"trace": own.drop(columns=["true_long", "predicted_long"]), "long_tokens": 450}
+        workload={"trace": own.drop(columns=["true_long", "predicted_long"]), "long_tokens": 450},
+        predictor={"long_by": "response"},
     )
     assert column["predicted_long"].equals(own["prompt_tokens"] > 50)
 

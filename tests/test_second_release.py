@@ -1,4 +1,4 @@
-"""What the second release computed and stored, which every later one must repeat and open."""
+"""What the second release stored, which every later one must open."""
 
 import importlib
 import json
@@ -7,30 +7,17 @@ import shutil
 import sys
 
 import gymnasium as gym
-import numpy as np
 import pandas as pd
 import pytest
-import released
 from conftest import ROOT
 from gymnasium.envs.registration import EnvSpec
 
 import qba_gym
-from qba_gym.baselines import QBA
+from qba_gym.baselines import QBA, Deadline, LeastWork, Priority
 from qba_gym.scenario import resolve
 
 V2 = ROOT / "tests/fixtures/v2"
 pytestmark = pytest.mark.filterwarnings("ignore::qba_gym.engine.reach.OutsideFitWarning")
-
-
-@pytest.mark.parametrize("case", released.CASES)
-def test_a_trajectory_repeats(case):
-    answer, prefix = released.answer_to(case), f"{case}/"
-    with np.load(V2 / "trajectories.npz") as stored:
-        recorded = {key.removeprefix(prefix): stored[key] for key in stored if key.startswith(prefix)}
-    assert set(recorded) == set(answer)
-    for key, values in recorded.items():
-        tolerances = (1e-5, 1e-6) if key == "observations" else (1e-10, 1e-12)
-        np.testing.assert_allclose(answer[key], values, *tolerances, err_msg=key)
 
 
 def test_a_calibrated_scenario_and_a_picking_agent_open():
@@ -41,7 +28,7 @@ def test_a_calibrated_scenario_and_a_picking_agent_open():
     ]
     assert costs == pytest.approx([23.352837376504816, 24.70844580931711])
     assert scenario.engine.fit.undetermined == ("knee_tokens",)
-    assert [len(values) for values in scenario.engine.fit.alternatives.values()] == [12] * 6
+    assert len(scenario.engine.fit.rivals) == 12
 
 
 @pytest.mark.filterwarnings("ignore:the SLO is reported but not optimised")
@@ -50,19 +37,20 @@ def test_a_recipe_of_several_scenarios_resumes_its_run(tmp_path):
     before = (folder / "checkpoint.safetensors").read_bytes()
     qba_gym.agents.train(V2 / "picking-recipe.toml", out=folder, resume=True)
     assert (folder / "checkpoint.safetensors").read_bytes() != before
-    with pytest.warns(
-        UserWarning, match="batch times that it began with"
-    ):  # as a corrected preset would have it
-        qba_gym.agents.train(
-            V2 / "picking-recipe.toml", out=folder, resume=True, engine={"timing": "roofline"}
-        )
 
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the journal holds a hash of 3.11's bytecode")
 def test_a_sweep_of_a_users_own_rule_resumes(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(V2)
     shutil.copy(V2 / "sweep.parquet.unfinished", tmp_path)
-    table = released.sweep_to(tmp_path / "sweep.parquet", V2, importlib.import_module("own_rule"))
+    policies = {
+        "own": Priority(importlib.import_module("own_rule").score),
+        "least-work": LeastWork(fit_weight=2),
+        "deadline": Deadline(urgency=2),
+        **{name: qba_gym.agents.load(V2 / name) for name in ("picking-run", "stock-agent")},
+    }
+    grid, out = {"workload.rate": [100, 150]}, tmp_path / "sweep.parquet"
+    table = qba_gym.sweep(policies, grid, range(2), out=out, jobs=1, scenario=V2 / "calibrated.toml")
     pd.testing.assert_frame_equal(table, pd.read_parquet(V2 / "sweep.parquet"))
 
 

@@ -18,12 +18,19 @@ V3 = ROOT / "tests/fixtures/v3"
         ("routing", [0.009584292431657326, 0.007980454811553865]),
     ],
 )
-def test_a_scenario_and_its_agent_give_the_same_costs(name, costs):
-    runs = [
-        qba_gym.simulate(policy, scenario=V3 / f"{name}.toml")
-        for policy in (qba_gym.agents.load(V3 / f"{name}-run"), QBA())
-    ]
-    assert [run.metrics["cost"] for run in runs] == pytest.approx(costs)
+def test_an_agent_and_a_rule_give_the_same_costs_on_its_stored_scenario(name, costs):
+    table = qba_gym.evaluate({"agent": qba_gym.agents.load(V3 / f"{name}-run"), "qba": QBA()}, [42])
+    assert table["cost"].tolist() == pytest.approx(costs)
+
+
+@pytest.mark.parametrize(
+    ("name", "timing", "cost"),
+    [("picking", {}, 0.8464953989815308), ("routing", {"base_time": 0.003}, 0.007980454811553865)],
+)
+def test_a_scenario_gives_the_same_cost(name, timing, cost):
+    """The routing file names no timing, and then had the paper's."""
+    run = qba_gym.simulate(QBA(), scenario=V3 / f"{name}.toml", engine=timing)
+    assert run.metrics["cost"] == pytest.approx(cost)
 
 
 @pytest.mark.release

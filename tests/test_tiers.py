@@ -12,7 +12,7 @@ from qba_gym.scenario import resolve
 
 BY_PRIORITY = ONE_AT_A_TIME | {"scheduling_policy": "priority"}
 TWO_TIERS = {"requests": 300, "rate": 30, "priorities": {0: 0.7, 10: 0.3}}
-SERVER = {"server": "vllm", "kv_capacity": 20_000, "scheduling_policy": "priority"}
+SERVER = {"server": "vllm", "base_time": 0.003, "kv_capacity": 20_000, "scheduling_policy": "priority"}
 
 
 def workload_of(priorities, gap=0.0, prompts=None):
@@ -128,7 +128,12 @@ def test_tiers_survive_a_file_and_the_command_prints_each(cli, tmp_path):
     scenario.save(tmp_path / "tiers.toml")
     assert resolve("tiers.toml") == scenario
     table = qba_gym.evaluate({"hrrn": HRRN()}, [42, 43], scenario=scenario)
-    flags = ["--engine", "server=vllm,kv_capacity=20000,scheduling_policy=priority", "--seeds", "42-43"]
+    flags = [
+        "--engine",
+        "server=vllm,base_time=0.003,kv_capacity=20000,scheduling_policy=priority",
+        "--seeds",
+        "42-43",
+    ]
     flags += ["--workload", "requests=300,rate=30,priorities.0=0.7,priorities.10=0.3"]
     done = cli(
         "evaluate",

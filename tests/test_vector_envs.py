@@ -219,6 +219,7 @@ def test_an_interrupted_autoreset_needs_a_reset(env_id, shell, place, monkeypatc
 @pytest.mark.parametrize("env_id", [ADMISSION, TUNE_K])
 def test_an_interrupted_long_step_needs_a_reset(env_id, shell, monkeypatch):
     scenario = {
+        "scenario": "paper",
         "workload": trace_of((0, 5, 2_100_000)),
         "engine": {"decode_block": 1, "max_running": 1},
     }

@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
+from conftest import ROOT
 from scenarios import play, random_vllm_scenario, trace_of
 
 import qba_gym
@@ -13,7 +14,7 @@ from qba_gym.baselines import AA, FCFS, HRRN, QBA, Deadline, LeastWork, Priority
 from qba_gym.scenario import Engine, resolve
 
 TIMES = ["start", "first_token", "finish"]
-VLLM = {"server": "vllm"}
+VLLM = {"server": "vllm", "base_time": 0.003}  # with the paper's timing and cache
 
 
 @pytest.mark.parametrize("line", range(34))
@@ -89,7 +90,7 @@ def test_all_drivers_agree():
             assert direct.metrics | {"promotions": 0} == driven.metrics | {"promotions": 0}  # a pick is none
 
 
-def test_vector_envs_references_and_shipped_agents_run_on_it():
+def test_vector_envs_references_and_saved_agents_run_on_it():
     scenario = {
         "engine": VLLM | {"kv_capacity": 6000},
         "workload": {"requests": 200, "rate": 8, "shared_prefix": 48},
@@ -103,7 +104,7 @@ def test_vector_envs_references_and_shipped_agents_run_on_it():
         rewards.append(total)
     assert rewards[0] == 0 != rewards[1]
     assert metrics["prefix_hit_rate"] > 0.3
-    agent = qba_gym.agents.load("ppo-k")
+    agent = qba_gym.agents.load(ROOT / "tests/fixtures/v3/k-agent")
     alone = play(agent.make_env(**scenario), lambda observation: agent.predict(observation)[0])[1]
     assert qba_gym.evaluate(agent, [42, 43], **scenario)["cost"][0] == alone["cost"]
     env = gym.make("QBAServing-v0", render_mode="ansi", **scenario)
@@ -123,7 +124,9 @@ def test_with_ample_kv_and_no_async_it_is_the_papers_server_with_one_token_a_bat
         assert paper[TIMES].equals(vllm[TIMES])
 
 
-@pytest.mark.parametrize("server", [VLLM, {"kv_safety": 1, "decode_block": 1, "kv_overflow": "preempt"}])
+@pytest.mark.parametrize(
+    "server", [VLLM, {"server": "paper", "kv_safety": 1, "decode_block": 1, "kv_overflow": "preempt"}]
+)
 def test_a_request_that_fits_goes_first_only_if_its_weight_makes_up_its_score(server):
     """Request 1 cannot fit beside request 0. By the time that one ends, it has waited twice as long as 2."""
     engine = server | {"kv_capacity": 320, "token_budget": 512, "base_time": 0.01, "time_per_token": 0}
@@ -169,7 +172,7 @@ def test_mooncakes_hits_match_a_count_of_its_ids(shared):
     workload = {"max_tokens": None, "split": (0, 300 / 12031)}
     assert hit_rate(path, {"kv_capacity": 10**7}, **workload) == pytest.approx(hits / tokens, rel=1e-3)
     with pytest.warns(UserWarning, match="hash_ids are used only"):
-        gym.make("QBAServing-v0", workload={"trace": path})
+        gym.make("QBAServing-v0", engine={"server": "paper"}, workload={"trace": path})
 
 
 def test_a_priority_sees_how_much_of_a_prompt_is_cached():
@@ -187,7 +190,7 @@ def test_it_has_vllms_defaults_and_keeps_what_a_preset_measured(tmp_path):
     engine = resolve(engine=VLLM).engine
     assert (engine.token_budget, engine.max_running, engine.block_size) == (2048, 256, 16)
     assert engine.prefix_caching is engine.async_scheduling is True
-    scenario = resolve("rtx4090-llama31-8b", engine=VLLM | {"token_budget": 128, "max_running": 64})
+    scenario = resolve("vllm-rtx4090-llama31-8b", engine={"token_budget": 128, "max_running": 64})
     assert (scenario.engine.kv_capacity, scenario.engine.token_budget) == (41408, 128)
     scenario.save(tmp_path / "server.toml")
     assert resolve(tmp_path / "server.toml") == scenario

@@ -82,7 +82,9 @@ def test_an_edited_file_is_read_again(tmp_path):
 def test_envs_and_workers_share_one_copy_of_a_large_trace(tmp_path, monkeypatch):
     numbered(600_000).to_csv(tmp_path / "large.csv")
     envs = [
-        gym.make("QBAServing-v0", workload={"trace": tmp_path / "large.csv", "requests": 100})
+        gym.make(
+            "QBAServing-v0", scenario="paper", workload={"trace": tmp_path / "large.csv", "requests": 100}
+        )
         for _ in range(2)
     ]
     first, second = (env._episodes.source.windows.trace.columns["arrival"] for env in envs)

@@ -19,7 +19,7 @@ fleets.reset(seed=0)
 for replica in (0, 0):
     fleets.step([replica])
 for env_id in ("QBAServing-v0", "QBAAdmission-v0"):
-    for options in ({}, {"observation": "scale_free", "reference": "qba"}):
+    for options in ({"observation": "bounded"}, {"observation": "scale_free", "reference": "qba"}):
         envs = gym.make_vec(env_id, 1, **scenario, **options)
         envs.reset(seed=0)
         envs.step(envs.action_space.sample())
