@@ -15,10 +15,13 @@ from qba_gym.agents.store import SHIPPED
 from qba_gym.baselines import FCFS, HRRN, QBA, Deadline, Priority, ShortestPrompt, names
 from qba_gym.evaluation.capacity import searches
 from qba_gym.evaluation.load_curve import saturations_of
+from qba_gym.policies.agent import note_training
 from qba_gym.recommendation.deploying import commands_for
-from qba_gym.recommendation.setups import policies_to_try
+from qba_gym.recommendation.setups import Setup, labels_to_try, policies_to_try
 from qba_gym.recommendation.traffic import at_own_pace, parts_of
 from qba_gym.scenario import resolve
+from qba_gym.scenario.fit import COEFFICIENTS
+from qba_gym.scenario.sections import labelling_of
 from qba_gym.supply.source import Source
 from qba_gym.vllm.plan import plan_from
 
@@ -67,9 +70,7 @@ def test_the_recommended_rate_holds_under_its_flags_on_the_later_traffic(advice)
 
     settings = keywords(split=(0.4, 1), requests=180, rate=best.capacity.rate)
     settings["engine"] = ENGINE | {"token_budget": best.token_budget, "max_wait": options.max_wait}
-    runs = [
-        qba_gym.simulate(policy, seed, predictor={"enabled": False}, **settings) for seed in range(42, 50)
-    ]
+    runs = [qba_gym.simulate(policy, seed, predictor=options.predictor, **settings) for seed in range(42, 50)]
     assert (
         0.9
         <= np.mean([run.metrics["slo_attainment"] for run in runs])
@@ -137,14 +138,76 @@ def test_the_advice_claims_no_peak_for_traffic_without_real_times():
 
 
 @pytest.mark.release
-def test_no_predictor_is_assumed_unless_one_is_given(advice):
-    assert options_in(advice.flags)["qba_gym"]["fallback"] == "none"
+def test_lengths_are_learned_unless_a_predictor_is_given(advice):
+    assert options_in(advice.flags)["qba_gym"]["fallback"] == "learned"
     assert not advice.needs_hints
+    assert "Clients need send no predictions" in str(advice)
     noisy = qba_gym.recommend("qba:k=3", predictor={"log_error": 0.5}, **keywords())
     assert noisy.needs_hints
-    assert "fallback" not in options_in(noisy.options[-1].flags)["qba_gym"]
-    told = qba_gym.recommend("shortest-predicted", predictor={"log_error": 0.5}, **keywords(traffic(600)))
+    assert options_in(noisy.options[-1].flags)["qba_gym"]["fallback"] == "none"
+    by_response = {"log_error": 0.5, "long_by": "response"}
+    told = qba_gym.recommend("shortest-predicted", predictor=by_response, **keywords(traffic(600)))
     assert options_in(told.options[-1].flags)["qba_gym"]["long_tokens"] == 25
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "long_by", "long_share", "fallback"),
+    [
+        ("qba", {}, "size", 0.6, "learned"),
+        ("qba:long_share=0.25", {}, "size", 0.25, "learned"),
+        ("qba", {"predictor": {"enabled": False}}, "size", 0.6, "none"),
+        ("qba", {"predictor": {"log_error": 0.5}}, "size", 0.6, "none"),
+        ("qba", {"predictor": {"long_by": "response"}}, "response", math.nan, "none"),
+        ("qba", keywords(traffic(600).assign(predicted_long=True)), "response", math.nan, "none"),
+        ("ppo-k", {}, "size", 0.6, "learned"),
+        (
+            "ppo-k-size",
+            {"predictor": {"log_error": 0.5, "long_by": "response"}},
+            "response",
+            math.nan,
+            "none",
+        ),
+    ],
+)
+def test_the_flags_give_the_plug_in_the_simulated_classes(name, settings, long_by, long_share, fallback):
+    scenario = parts_of(resolve(**keywords(traffic(600)) | settings))[1].scenario
+    setup = Setup(*next(policies_to_try(name)), 2048, 0)
+    served = plan_from(options_in(setup.flags(scenario))).options
+    expected = pytest.approx((long_share, long_by == "size", fallback == "learned"), nan_ok=True)
+    assert tuple(labelling_of(served.predictor)) == expected
+    assert tuple(labelling_of(setup.scenario(scenario).predictor)) == expected
+    assert served.fallback == fallback
+
+
+def test_the_flags_keep_the_classes_that_an_agent_brings_to_generated_traffic():
+    agent = note_training(qba_gym.agents.load("ppo-k"), resolve(predictor={"long_by": "size"}), False, None)
+    flags = Setup("ppo-k", agent, 2048, 0).flags(parts_of(resolve(engine=ENGINE))[1].scenario)
+    served = plan_from(options_in(flags)).options
+    assert (served.long_by, served.long_share, served.fallback) == ("size", 0.6, "none")
+
+
+@pytest.mark.parametrize(
+    ("predictor", "kinds"),
+    [
+        ({}, {"size"}),
+        ({"log_error": 0.5}, {"size", "response"}),
+        ({"log_error": 0.5, "long_by": "size"}, {"size"}),
+    ],
+)
+def test_a_users_own_predictions_are_tried_by_response_too(predictor, kinds):
+    source = Source(parts_of(resolve(predictor=predictor, **keywords()))[0].scenario)
+    assert {dict(labels)["long_by"] for labels in labels_to_try(source)} == kinds
+
+
+@pytest.mark.parametrize("workload", [{}, {"trace": traffic()}], ids=["generated", "trace"])
+def test_with_no_timing_it_advises_on_the_measured_server_and_says_so(workload):
+    with pytest.warns(UserWarning, match="this advice is for vllm-rtxpro6000x2-qwen3-32b"):
+        parts = parts_of(resolve(workload=workload))
+    measured = resolve("vllm-rtxpro6000x2-qwen3-32b").engine
+    for key in ("server", "kv_capacity", *COEFFICIENTS):
+        assert {getattr(part.scenario.engine, key) for part in parts} == {getattr(measured, key)}
+    with pytest.warns(UserWarning, match="its timing is run on vLLM's"):
+        parts_of(resolve("paper", workload=workload))
 
 
 @pytest.mark.parametrize("rule", [QBA(k=1_000_000), HRRN(exponent=1.23456789), HRRN(exponent=2.0)])
@@ -154,7 +217,7 @@ def test_a_rules_text_reads_back_as_that_rule(rule):
 
 @pytest.mark.release
 def test_a_folders_name_stays_text_in_the_flags(tmp_path):
-    folder = shutil.copytree(SHIPPED / "ppo-vllm", tmp_path / "it's $(mine)")
+    folder = shutil.copytree(SHIPPED / "rollout-vllm", tmp_path / "it's $(mine)")
     option = qba_gym.recommend(folder, **keywords(traffic(600))).options[-1]
     assert options_in(option.flags)["qba_gym"]["policy"] == str(folder)
 
@@ -174,7 +237,7 @@ def test_it_warns_where_the_calibration_does_not_reach():
         (None, keywords(traffic(200)), "takes 334 requests, and the trace has 200; give a longer log"),
         (None, keywords(requests=2000), "lower workload.requests"),
         ("oracle-sjf", {}, "is an oracle"),
-        ("shortest-predicted", {}, "needs predicted lengths"),
+        ("shortest-predicted", {"predictor": {"enabled": False}}, "needs predicted lengths"),
         (Priority(len), {}, "module:function"),
     ],
 )
@@ -290,7 +353,7 @@ def test_an_unmeasured_budget_is_not_advised_if_it_loses_under_one_good_fit():
 def test_qba_is_tried_by_size_at_several_shares_and_needs_no_hints():
     by_size = qba_gym.recommend("qba:k=20", **keywords(traffic(1200)))
     options = options_in(by_size.options[-1].flags)["qba_gym"]
-    assert (options["long_by"], options["fallback"], by_size.needs_hints) == ("size", "none", False)
+    assert (options["long_by"], options["fallback"], by_size.needs_hints) == ("size", "learned", False)
     assert by_size.options[-1].over_fcfs.gain > 0.1
     learned = qba_gym.recommend(
         "qba:k=20", predictor={"learned": True, "long_share": 0.2}, **keywords(traffic(600))
@@ -333,10 +396,10 @@ def test_it_finds_the_fewest_replicas_as_things_are_and_behind_the_best_router()
 
 @pytest.mark.release
 def test_the_count_of_replicas_says_that_it_leaves_an_agent_out():
-    advice = qba_gym.recommend("ppo-vllm", progress=False, **keywords())
+    advice = qba_gym.recommend("rollout-vllm", progress=False, **keywords())
     words = " ".join(str(advice).split())
-    assert advice.best.policy == "ppo-vllm"
-    assert "so this leaves out ppo-vllm" in words
+    assert advice.best.policy == "rollout-vllm"
+    assert "so this leaves out rollout-vllm" in words
     assert "the advice for one server" not in words
     assert "was not sure" not in words
 

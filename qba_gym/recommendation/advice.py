@@ -94,8 +94,9 @@ class Recommendation:
             parts += [_paragraph(self._doubt(self.to_measure)), self.benchmark]
         if best.policy == "fcfs" and rival.policy != "fcfs" and not rival.over_fcfs.gain <= 0:
             parts += [f"To try {rival.policy} all the same:", f"vllm serve MODEL {rival.flags}"]
-        if rival.policy != "fcfs" and not self._learns:
-            parts.append(_paragraph(_WITH_HINTS if self.needs_hints else _WITHOUT_HINTS))
+        if rival.policy != "fcfs":
+            assumed = _LEARNED if self._learns else _WITH_HINTS if self.needs_hints else _WITHOUT_HINTS
+            parts.append(_paragraph(assumed))
         parts += _on_replicas(self._sizing, best) if self._sizing else []
         return "\n\n".join(parts)
 
@@ -134,6 +135,10 @@ def _limits(option: Option | Setup) -> str:
     return f"a token budget of {option.token_budget}" + threshold * bool(option.long_prefill_tokens)
 
 
+_LEARNED = (
+    "Clients need send no predictions. Where an order uses response lengths, these figures assume those that "
+    "the plug-in learns from finished requests."
+)
 _WITH_HINTS = (
     "These figures assume that clients send predicted_tokens or predicted_long in vllm_xargs, as good as "
     "those of the trace or the scenario's predictor."

@@ -10,8 +10,8 @@ from qba_gym._checks import InputError
 from qba_gym._files import as_path
 from qba_gym.agents import store
 from qba_gym.baselines import FCFS, Deadline, names
-from qba_gym.baselines.base import Baseline
-from qba_gym.policies.agent import Agent, Policy
+from qba_gym.baselines.base import Baseline, labels_of
+from qba_gym.policies.agent import Agent, Policy, labels_for
 from qba_gym.scenario import Scenario, limits_of, resolve
 from qba_gym.scenario.sections import labelling_of, ranks_requests
 from qba_gym.supply.source import Source
@@ -52,7 +52,8 @@ class Setup(NamedTuple):
             "max_running": min(limits_of(base.engine).running, self.token_budget),
             "max_wait": base.engine.max_wait or default_max_wait(self.policy),
         }
-        return resolve(base, engine=engine, predictor=dict(self.labels))
+        own = labels_for(self.policy, base) if isinstance(self.policy, Agent) else labels_of(self.policy)
+        return resolve(base, engine=engine, predictor=dict(self.labels) | own)
 
     def flags(self, base: Scenario) -> str:
         """Every limit that was simulated, since vLLM's defaults depend on the GPU."""
@@ -74,14 +75,13 @@ class Setup(NamedTuple):
             options["max_wait"] = engine.max_wait
         if engine.tier_quota:
             options["tier_quota"] = engine.tier_quota
+        options |= {"long_by": predictor.long_by, "fallback": "learned" if predictor.learned else "none"}
         if ranks_requests(predictor):
-            options |= {"long_by": predictor.long_by, "long_share": labelling_of(predictor).long_share}
+            options["long_share"] = labelling_of(predictor).long_share
         elif predictor.enabled:
             options["long_tokens"] = scenario.workload.long_tokens
-        else:
-            options["long_by"] = predictor.long_by
-        if predictor.learned or not predictor.enabled:
-            options["fallback"] = "learned" if predictor.learned else "none"
+        if isinstance(self.policy, Agent):
+            options.setdefault("long_share", None)
         if isinstance(self.policy, Deadline | Agent):  # None overrides an agent's own
             options["ttft"] = slo and slo.ttft
             options["time_per_prompt_token"] = float(f"{limits_of(engine).time_per_prompt_token:.4g}")
@@ -107,7 +107,10 @@ def labels_to_try(source: Source) -> list[tuple[tuple[str, Any], ...]]:
     predictor = source.scenario.predictor
     if predictor.long_share is not None:
         return [()]
-    kinds = ["size", "response"] if source.has_lengths and predictor.long_by != "size" else ["size"]
+    is_by_size = predictor.long_by == "size" and (
+        predictor.learned or "long_by" in predictor.model_fields_set
+    )
+    kinds = ["size", "response"] if source.has_lengths and not is_by_size else ["size"]
     own = [()] if predictor.enabled and not ranks_requests(predictor) else []
     return [*own, *((("long_by", kind), ("long_share", share)) for kind in kinds for share in _SHARES)]
 

@@ -4,8 +4,10 @@ import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from qba_gym._checks import InputError
+from qba_gym._checks import InputError, spelled
 from qba_gym.scenario import Predictor, Scenario, resolve
+from qba_gym.scenario.engine import needs_measured_server
+from qba_gym.scenario.resolving import MEASURED_SERVER
 from qba_gym.supply.source import Source
 from qba_gym.vllm.plan import AGING_WINDOW
 from qba_gym.workloads.requests import REPORTING_SEEDS, VALIDATION_SEEDS
@@ -83,13 +85,16 @@ def parts_of(given: Scenario) -> tuple[Part, Part]:
 
 
 def _on_vllm(scenario: Scenario) -> Scenario:
-    if scenario.engine.server != "vllm":
+    moved = resolve(scenario, engine={"server": "vllm", "aging_reference": "history"})
+    remedy = "for advice on your own server, give the scenario that `qba-gym calibrate --out` writes"
+    if needs_measured_server(spelled(moved.engine), scenario.workload.trace is not None):
+        warnings.warn(f"no timing was given, so this advice is for {MEASURED_SERVER}; {remedy}", stacklevel=4)
+    elif scenario.engine.server != "vllm":
         warnings.warn(
-            "this scenario is on the paper's server, so its timing is run on vLLM's instead; for advice on "
-            "your own server, give the scenario that `qba-gym calibrate --out` writes",
+            f"this scenario is on the paper's server, so its timing is run on vLLM's instead; {remedy}",
             stacklevel=4,
         )
-    return resolve(scenario, engine={"server": "vllm", "aging_reference": "history"})
+    return moved
 
 
 def _has_predictor(source: Source) -> bool:
