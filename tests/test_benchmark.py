@@ -1,6 +1,7 @@
 """The benchmark's tasks, the parts of a trace, and the table of scores."""
 
 import math
+import shutil
 import warnings
 
 import gymnasium as gym
@@ -10,12 +11,13 @@ import pytest
 from conftest import ROOT
 
 import qba_gym
-from qba_gym.baselines import FCFS, HRRN, Deadline, LeastWork, OracleSJF, Priority
-from qba_gym.baselines.bars import BARS, EDITIONS
+from qba_gym.baselines import FCFS, HRRN, QBA, Deadline, LeastWork, OracleSJF, Priority
+from qba_gym.baselines.bars import BARS
 from qba_gym.scenario import resolve
+from qba_gym.stored.sweeps import as_it_was
 from qba_gym.supply.source import Source
 from qba_gym.sweeps.fingerprint import fingerprint_of
-from qba_gym.tasks import bars, score_table
+from qba_gym.tasks import bars, score_table, scoring
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*seeds repeat the same")
 
@@ -69,11 +71,9 @@ def test_parts_that_cannot_work_are_refused(workload, message):
 
 
 def test_the_tasks_never_change():
-    assert {task: fingerprint_of(resolve(task))[:12] for task in BARS} == {
+    """As the third release identified them."""
+    assert {task: fingerprint_of(resolve(task), as_it_was)[:12] for task in BARS} == {
         "paper-hard": "e54469c28eca",
-        "chat": "646f9bf0b2a3",
-        "code": "8acfb38ee126",
-        "long-context": "f12f0bfe06b1",
         "chat-v2": "012690c11812",
         "code-v2": "2eba624d4f36",
         "long-context-v2": "22058ac7c471",
@@ -82,7 +82,25 @@ def test_the_tasks_never_change():
     }
 
 
-@pytest.mark.parametrize("task", EDITIONS["v1"])
+@pytest.mark.parametrize(
+    ("task", "costs"),
+    [
+        ("paper-hard", [21.31730102986762, 15.726477053386464, 5.127797525081528, 5.332421716537756]),
+        ("chat-v2", [7.825336500307233, 5.8757324442017, 4.776588807044621, 4.586265456434185]),
+        ("code-v2", [0.5666666666666667, 0.3277777777777778, 0.20555555555555555, 0.075]),
+        ("long-context-v2", [6.89470547281319, 4.701597646041913, 2.623859990149461, 2.6274099465827594]),
+        ("tiers-v2", [3.611816824214871, 2.9698837659901263, 2.3103873991800623, 2.1985026190774515]),
+        ("fleet-v2", [18.28734549450987, 18.079829970656032, 17.702791600635667, 15.001725563182378]),
+    ],
+)
+def test_the_rules_cost_what_they_did_in_the_third_release(task, costs, downloaded):
+    rules = FCFS(), QBA(), HRRN(), BARS[task]
+    assert [qba_gym.simulate(rule, 42, scenario=task).metrics["cost"] for rule in rules] == pytest.approx(
+        costs
+    )
+
+
+@pytest.mark.parametrize("task", [task for task in BARS if task != "fleet-v2"])  # whose bar is a router
 def test_the_bar_is_well_below_fcfs(task, downloaded):
     table = qba_gym.evaluate({"fcfs": FCFS(), "bar": BARS[task]}, range(1000, 1007), scenario=task)
     cost = table.groupby("policy")["cost"].mean()
@@ -149,7 +167,7 @@ def test_a_pick_that_does_not_fit_can_stand_until_the_next_arrival():
         while "metrics" not in info:
             before = len(env.view.waiting)
             seen = zip(env.observation_names, observation, strict=True)
-            none_fits = not any(value for name, value in seen if name.endswith("_fits"))
+            none_fits = not any(value > 0 for name, value in seen if name.endswith("_fits"))
             observation, *_, info = env.step(policy.predict(observation)[0])
             steps.append(len(env.view.started) > 0 or len(env.view.waiting) > before or none_fits)
         return info["metrics"], steps
@@ -175,25 +193,31 @@ def test_the_backlog_counts_the_prompts_that_can_still_be_in_time():
 
 def test_wide_candidates_need_the_scale_free_observation():
     with pytest.raises(ValueError, match="scale_free"):
-        gym.make("QBAAdmission-v0", candidates="wide")
+        gym.make("QBAAdmission-v0", observation="bounded", candidates="wide")
 
 
 def test_scores_are_the_paired_comparison_with_each_tasks_bar(downloaded):
     seeds = range(42, 46)
-    policies = {"own": {"chat": HRRN(), "code": Deadline(0.5)}, "deadline": Deadline(), "sjf": OracleSJF()}
-    with pytest.warns(UserWarning, match="deadline is left out of chat: Deadline needs"):
-        scores = qba_gym.score(policies, ["chat", "code"], seeds=seeds).set_index(["task", "policy"])
+    policies = {
+        "own": {"chat-v2": HRRN(), "code-v2": Deadline(0.5)},
+        "deadline": Deadline(),
+        "sjf": OracleSJF(),
+    }
+    with pytest.warns(UserWarning, match="deadline is left out of chat-v2: Deadline needs"):
+        scores = qba_gym.score(policies, ["chat-v2", "code-v2"], seeds=seeds).set_index(["task", "policy"])
 
-    table = qba_gym.evaluate({"bar": BARS["chat"], "own": HRRN()}, seeds, scenario="chat")
+    table = qba_gym.evaluate({"bar": BARS["chat-v2"], "own": HRRN()}, seeds, scenario="chat-v2")
     summary = qba_gym.compare(table, "bar").set_index(["policy", "metric"])
-    row, cost = scores.loc["chat", "own"], summary.loc["own", "cost"]
+    row, cost = scores.loc["chat-v2", "own"], summary.loc["own", "cost"]
     assert (row["cost"], row["change"], row["samples"]) == (cost["mean"], cost["change"], 4)
     assert row["high"] == cost["difference_high"] / summary["mean"]["bar", "cost"]
     assert row["p99_ttft"] == summary["mean"]["own", "p99_ttft"]
 
-    untuned = qba_gym.evaluate(FCFS(), seeds, scenario="chat", engine={"token_budget": 2048})
-    assert scores["cost"]["chat", "FCFS on vLLM's defaults"] == pytest.approx(untuned["cost"].mean())
-    ratios = [1 + scores["change"][task, "own"] for task in ("chat", "code")]
+    untuned = qba_gym.evaluate(
+        FCFS(), seeds, scenario="chat-v2", engine={"token_budget": 2048, "watermark": 0}
+    )
+    assert scores["cost"]["chat-v2", "FCFS on vLLM's defaults"] == pytest.approx(untuned["cost"].mean())
+    ratios = [1 + scores["change"][task, "own"] for task in ("chat-v2", "code-v2")]
     assert scores["change"]["all", "own"] == pytest.approx(math.sqrt(math.prod(ratios)) - 1)
     assert scores["low"]["all", "own"] < scores["change"]["all", "own"] < scores["high"]["all", "own"]
     assert ("all", "deadline") not in scores.index
@@ -201,7 +225,7 @@ def test_scores_are_the_paired_comparison_with_each_tasks_bar(downloaded):
 
 
 @pytest.mark.filterwarnings("ignore:seeds outside")
-def test_a_scenario_of_ones_own_gets_a_tuned_bar_but_never_from_its_test_part(tmp_path, monkeypatch, azure):
+def test_a_scenario_of_ones_own_gets_a_tuned_bar_but_never_from_its_test_part(tmp_path, monkeypatch):
     monkeypatch.setattr(bars, "VALIDATION_SEEDS", range(1000, 1002))
     monkeypatch.setattr(bars, "_GRID_SEEDS", range(1000, 1001))
     resolve(workload={"requests": 100, "rate": 80}).save(tmp_path / "own.toml")
@@ -209,9 +233,22 @@ def test_a_scenario_of_ones_own_gets_a_tuned_bar_but_never_from_its_test_part(tm
     defaults = qba_gym.evaluate([HRRN(), LeastWork()], range(1000, 1002), scenario=tmp_path / "own.toml")
     assert scores["cost"]["bar"] < defaults.groupby("policy")["cost"].mean().min()
 
-    resolve(workload={"trace": azure, "max_tokens": 15_000}).save(tmp_path / "leaky.toml")
-    with pytest.raises(ValueError, match=r"set workload\.parts"):
-        qba_gym.score(None, tmp_path / "leaky.toml")
+    read, draw = [], Source.draw
+    monkeypatch.setattr(Source, "draw", lambda *given: read.append(draw(*given)) or read[-1])
+    NUMBERED.to_csv(tmp_path / "log.csv", index=False)
+    resolve(workload={"trace": tmp_path / "log.csv", "requests": 10}).save(tmp_path / "uncut.toml")
+    tuned_on = set()
+
+    def bar_of(*given):
+        read.clear()
+        found = bars.bar_of(*given)
+        tuned_on.update(prompt for each in read for prompt in each.prompt_tokens)
+        read.clear()
+        return found
+
+    monkeypatch.setattr(scoring, "bar_of", bar_of)
+    qba_gym.score(None, tmp_path / "uncut.toml")
+    assert max(tuned_on) < min(prompt for each in read for prompt in each.prompt_tokens)
 
 
 def test_a_name_stays_text_in_every_format(tmp_path):
@@ -228,8 +265,8 @@ def test_a_name_stays_text_in_every_format(tmp_path):
 
 
 def test_the_command_finds_each_tasks_own_runs_and_keeps_what_exists(cli, tmp_path):
-    (tmp_path / "runs/paper-hard").mkdir(parents=True)
-    (tmp_path / "runs/paper-hard/mine").symlink_to(ROOT / "agents/trained/ppo-k")
+    for seed in range(3):
+        shutil.copytree(ROOT / "qba_gym/agents/shipped/ppo-k", tmp_path / f"runs/paper-hard/mine/{seed}")
     arguments = ("score", "runs/{task}/mine", "--task", "paper-hard", "--seeds", "42-43", "--out", "s.csv")
     assert "time-outs" in cli(*arguments).stdout
     assert pd.read_csv("s.csv").set_index("policy")["runs"].to_dict() == {"FCFS": 1, "bar": 1, "mine": 3}

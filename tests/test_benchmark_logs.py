@@ -267,7 +267,8 @@ def test_the_cache_file_is_closed_before_it_is_renamed(monkeypatch):
 
 def test_trace_names_its_engine_and_trusts_a_logs_timings(cli, shared, faults):
     overloaded = cli("trace", shared / "vllm-runs/rtx4090_llama31_8b.jsonl").stdout
-    assert all(text in overloaded for text in ("LLMServingSim request log", "overloaded", "paper (assumed"))
+    assumed = "vllm-rtxpro6000x2-qwen3-32b (assumed"
+    assert all(text in overloaded for text in ("LLMServingSim request log", "overloaded", assumed))
     assert "offered load" not in overloaded
     light = json.loads(
         cli("trace", faults / "open_loop_cold_first_request.csv", "--scenario=paper", "--json").stdout

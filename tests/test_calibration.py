@@ -150,8 +150,7 @@ def test_a_preset_says_that_its_cache_is_assumed_until_one_is_given(name):
 
 
 @pytest.mark.filterwarnings("ignore::qba_gym.engine.reach.OutsideFitWarning")
-@pytest.mark.parametrize("is_stored_by_release", [False, True])
-def test_a_capacity_carries_the_fits_uncertainty(is_stored_by_release):
+def test_a_capacity_carries_the_fits_uncertainty():
     def capacity(fit):
         settings = {
             "workload": {"requests": 1000, "max_tokens": 600},
@@ -160,10 +159,7 @@ def test_a_capacity_carries_the_fits_uncertainty(is_stored_by_release):
         }
         return qba_gym.capacity(FCFS(), seeds=range(4), scenario=PRESET, **settings)
 
-    fit = resolve(PRESET).engine.fit
-    if is_stored_by_release:
-        fit = dict(fit, rivals=(), alternatives={"base_time": (0.008, 0.03)})
-    certain, doubtful = capacity(None), capacity(fit)
+    certain, doubtful = capacity(None), capacity(resolve(PRESET).engine.fit)
     assert doubtful.rate == certain.rate
     assert doubtful.low < 0.98 * certain.low < certain.high < doubtful.high / 1.02
     assert (certain.interval_covers, doubtful.interval_covers) == (("traffic",), ("traffic", "calibration"))

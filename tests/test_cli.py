@@ -15,6 +15,8 @@ QUICK = ["--requests", "200", "--seeds", "1-4"]
 
 def test_evaluate_prints_saves_and_keeps_existing_files(cli, tmp_path):
     scenario = [
+        "--scenario",
+        "paper-hard",
         "--rate",
         "60",
         "--predictor",
@@ -171,11 +173,13 @@ def test_tuned_holds_given_settings_and_stays_out_of_the_scored_split(cli, azure
 
 def test_trace_judges_the_load_of_unclipped_requests(cli, shared):
     path = shared / "traces/mooncake_conversation.jsonl"
-    assert json.loads(cli("trace", path, "--json").stdout)["offered_load"] is None
-    assert (
-        json.loads(cli("trace", path, "--engine", "kv_capacity=200000", "--json").stdout)["offered_load"]
-        > 1.3
-    )
+
+    def load(*options):
+        return json.loads(cli("trace", path, *options, "--json").stdout)["offered_load"]
+
+    assert load("--scenario", "paper") is None
+    assert load("--scenario", "paper", "--engine", "kv_capacity=200000") > 1.3
+    assert load() > 10  # the measured server holds every request, and is far slower
 
 
 def test_tune_sweep_and_capacity(cli):
@@ -208,13 +212,18 @@ def test_paper_writes_every_figure_and_table(cli, azure, tmp_path):
     assert done.returncode == 0
     assert len(list((tmp_path / "paper").glob("figure[2-5].p*"))) == 8
     curves = pd.read_csv("paper/curves.csv").set_index(["axis", "policy", "value", "metric"])
-    expected = qba_gym.evaluate(QBA(k=8), range(1, 5), workload={"requests": 200})["p99_wait"].mean()
-    assert curves.loc["policy.k", "QBA", 8, "p99_wait"]["mean"] == pytest.approx(expected, rel=1e-5)
+    expected = qba_gym.evaluate(QBA(k=8), range(1, 5), scenario="paper", workload={"requests": 200})[
+        "p99_wait"
+    ]
+    assert curves.loc["policy.k", "QBA", 8, "p99_wait"]["mean"] == pytest.approx(expected.mean(), rel=1e-5)
 
     row = pd.read_csv("paper/table2.csv").set_index("policy").loc["QBA"]
     with pytest.warns(UserWarning, match="clipped|raised"):
         windows = qba_gym.evaluate(
-            QBA(), range(1, 5), workload={"trace": azure, "requests": 200, "rate": 32, "token_scale": 0.44}
+            QBA(),
+            range(1, 5),
+            scenario="paper",
+            workload={"trace": azure, "requests": 200, "rate": 32, "token_scale": 0.44},
         )
     assert (row["mean_wait"], row["p99_ttft"]) == pytest.approx(
         (windows["mean_wait"].mean(), windows["p99_ttft"].median()), rel=1e-5

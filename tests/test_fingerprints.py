@@ -1,18 +1,21 @@
 """A sweep that release 0.1.0 began must resume under every later one, and no other sweep may resume it."""
 
 import dataclasses
+import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
+from conftest import ROOT
 
 import qba_gym
 from qba_gym.baselines import QBA, Priority
 from qba_gym.baselines.names import BASELINES
 from qba_gym.envs import BoxAction, FlatAction
-from qba_gym.scenario import Engine, resolve
+from qba_gym.scenario import Engine
+from qba_gym.scenario.resolving import as_released
+from qba_gym.stored.sweeps import as_it_was, replaced_agents
 from qba_gym.supply.source import Source
-from qba_gym.sweeps import fingerprint
 from qba_gym.sweeps.fingerprint import fingerprint_of
 
 # Recorded with release 0.1.0. Never record them again.
@@ -36,6 +39,20 @@ RELEASED = {
 }
 
 
+def version_1(value):
+    return fingerprint_of(value, as_it_was)
+
+
+class FirstPpoK:
+    """An array counts by its checksum, so the checksums stand for that agent's old weights."""
+
+    def __init__(self):
+        self.weights = dict(dict(replaced_agents()["ppo-k"][1])["policy"])
+
+    def __call__(self, observation):
+        return 0
+
+
 def cases():
     trace = pd.DataFrame(
         {
@@ -47,15 +64,15 @@ def cases():
             "predicted_tokens": [40.0, 45.0, 6.0],
         }
     )
-    shipped = qba_gym.agents.load("ppo-k")
+    options = {"controls": ["k"], "step_on": "choice"}
     return {
         **{name: (baseline, {}) for name, baseline in BASELINES.items()},
         "qba:k=3": (QBA(3, 0.5), {}),
         "priority": (Priority(np.add, oracle=True), {}),
-        "ppo-k": (shipped, {}),
+        "ppo-k": (qba_gym.agents.load("ppo-k"), {}),
         "ppo-admit": (qba_gym.agents.load("ppo-admit"), {}),
-        "flat": (qba_gym.Agent(shipped.policy, env_kwargs=shipped.env_kwargs, wrappers=[FlatAction]), {}),
-        "box": (qba_gym.Agent(shipped.policy, env_kwargs=shipped.env_kwargs, wrappers=[BoxAction]), {}),
+        "flat": (qba_gym.Agent(FirstPpoK(), env_kwargs=options, wrappers=[FlatAction]), {}),
+        "box": (qba_gym.Agent(FirstPpoK(), env_kwargs=options, wrappers=[BoxAction]), {}),
         "preset": (QBA(), {"scenario": "randomized", "objective": {"slo": {"ttft": 2}}}),
         "trace": (QBA(), {"workload": {"trace": trace}}),
     }
@@ -64,30 +81,30 @@ def cases():
 @pytest.mark.parametrize("name", RELEASED)
 def test_fingerprints_are_the_released_ones(name):
     policy, scenario = cases()[name]
-    assert fingerprint_of([policy, Source(resolve(**scenario))]) == RELEASED[name]
+    assert version_1([policy, Source(as_released("0.2", **scenario))]) == RELEASED[name]
 
 
 @pytest.mark.parametrize("default", [{"default": ()}, {"default_factory": tuple}])
-def test_a_later_baseline_field_counts_only_away_from_its_default(monkeypatch, default):
+def test_a_later_baseline_field_counts_only_away_from_its_default(default):
     later = dataclasses.make_dataclass(
         "QBA", [("window", tuple, dataclasses.field(**default))], bases=(QBA,), frozen=True
     )
-    assert fingerprint_of(later()) != fingerprint_of(QBA())  # a user's own fields always count
+    assert version_1(later()) != version_1(QBA())  # a user's own fields always count
     later.__module__ = QBA.__module__
-    monkeypatch.setitem(fingerprint._V1_ARGUMENTS, later, fingerprint._V1_ARGUMENTS[QBA])
-    assert fingerprint_of(later()) == fingerprint_of(QBA()) != fingerprint_of(later(window=(9,)))
+    assert version_1(later()) == version_1(QBA()) != version_1(later(window=(9,)))
 
 
-def test_a_later_agent_argument_counts_only_away_from_its_default(monkeypatch):
-    released, construct = fingerprint_of(qba_gym.Agent(abs)), qba_gym.Agent.__init__
+@pytest.mark.parametrize("of", [version_1, fingerprint_of])
+def test_a_later_agent_argument_counts_only_away_from_its_default(monkeypatch, of):
+    released, construct = of(qba_gym.Agent(abs)), qba_gym.Agent.__init__
 
     def later(self, policy, offset=None, normalizer=None, batched=False):
         construct(self, policy)
         self.offset, self._cache = offset, {}
 
     monkeypatch.setattr(qba_gym.Agent, "__init__", later)
-    assert fingerprint_of(qba_gym.Agent(abs)) == released
-    assert len({released, *(fingerprint_of(qba_gym.Agent(abs, np.full(3, mean))) for mean in (0, 1))}) == 3
+    assert of(qba_gym.Agent(abs)) == released
+    assert len({released, *(of(qba_gym.Agent(abs, np.full(3, mean))) for mean in (0, 1))}) == 3
 
 
 def test_a_later_trace_column_counts_only_under_a_later_setting():
@@ -95,10 +112,23 @@ def test_a_later_trace_column_counts_only_under_a_later_setting():
         later_setting: bool = False
 
     def of(hash_ids, **settings):
-        scenario = resolve(**cases()["trace"][1]).model_copy(update={"engine": LaterEngine(**settings)})
-        source = Source(scenario)
+        source = Source(as_released("0.2", **cases()["trace"][1]))
+        engine = LaterEngine(kv_overflow="count", **settings)
+        source.scenario = source.scenario.model_copy(update={"engine": engine})
         source.windows.trace.columns["hash_ids"] = np.array(hash_ids)
-        return fingerprint_of([QBA(), source])
+        return version_1([QBA(), source])
 
     assert of([1, 2, 3]) == RELEASED["trace"]
     assert of([1, 2, 3], later_setting=True) != of([1, 1, 1], later_setting=True)
+
+
+@pytest.mark.filterwarnings("ignore::qba_gym.engine.reach.OutsideFitWarning", "ignore:this server's KV")
+def test_a_sweep_of_the_second_release_resumes_on_its_presets_old_timing(tmp_path):
+    """The journal holds the first of two tasks, and the table is that release's whole sweep."""
+    stored, out = ROOT / "tests/fixtures/v2/gb10-sweep.csv", tmp_path / "gb10-sweep.csv"
+    shutil.copy(f"{stored}.unfinished", tmp_path)
+    settings = {"scenario": "vllm-gb10", "workload": {"requests": 50}}
+    qba_gym.sweep(QBA(), {"workload.rate": [0.5, 1]}, [42], out=out, jobs=1, **settings)
+    expected = pd.read_csv(stored)
+    pd.testing.assert_frame_equal(pd.read_csv(out)[expected.columns], expected)
+    assert not (tmp_path / f"{out.name}.unfinished").exists()

@@ -48,7 +48,7 @@ def test_the_bar_is_a_reference_where_it_is_known():
     assert env._episodes.reference.baseline == BARS["paper-hard"]
     assert json.loads(env.spec.to_json())["kwargs"]["reference"] == "bar"
     with pytest.raises(ValueError, match=r"reference=qba_gym\.bar"):
-        gym.make("QBAAdmission-v0", reference="bar")
+        gym.make("QBAAdmission-v0", scenario="paper", reference="bar")
 
 
 def slowest(requests):
@@ -76,9 +76,13 @@ def test_tune_minimises_a_metric_of_the_users_own():
         "progress": False,
         "workload": {"requests": 600},
     }
-    own, known = (qba_gym.tune(QBA(), metric=metric, **settings) for metric in (slowest, "max_wait"))
-    assert (own.best, own.score) == (known.best, known.score)
-    assert qba_gym.tune(QBA(), metric=lambda requests: -slowest(requests), **settings).best != own.best
+
+    def waited(requests):
+        return (requests["start"] - requests["arrival"]).mean()
+
+    own, known = (qba_gym.tune(QBA(), metric=metric, **settings) for metric in (waited, "mean_wait"))
+    assert (own.best, own.score) == (known.best, pytest.approx(known.score, rel=1e-12))
+    assert qba_gym.tune(QBA(), metric=lambda requests: -waited(requests), **settings).best != own.best
 
 
 @pytest.mark.release

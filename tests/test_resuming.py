@@ -120,7 +120,12 @@ def test_training_resumes_only_on_the_same_requests(tmp_path):
     with pytest.raises(ValueError, match=r"log\.csv has changed"):
         qba_gym.agents.train(out=run, resume=True)
     log(60).to_csv(trace, index=False, sep=";")
-    qba_gym.agents.train(out=run, resume=True)
+    agent = qba_gym.agents.train(out=run, resume=True)
+
+    moved = trace.rename(tmp_path / "moved.csv")
+    with pytest.raises(ValueError, match=r"trained on, and .*log\.csv has gone"):
+        qba_gym.simulate(agent)
+    assert len(qba_gym.simulate(agent, workload={"trace": moved}).requests) > 0
 
 
 @pytest.mark.filterwarnings("ignore:the SLO is reported but not optimised")

@@ -103,6 +103,7 @@ def test_a_loaded_model_needs_its_env_named(tmp_path):
 
 def test_an_agent_takes_the_env_that_its_policy_knows():
     venv = qba_gym.agents.make_vec_env("QBAServing-v0", 2, step_on="choice")
-    assert qba_gym.Agent(PPO("MlpPolicy", venv, **QUICK)).env_kwargs == {"step_on": "choice"}
+    agent = qba_gym.Agent(PPO("MlpPolicy", venv, **QUICK))
+    assert agent.env_kwargs == {"step_on": "choice", "observation": "bounded"}
     bound = QBA().bind(FlatAction(gym.make("QBAServing-v0", k_values=range(5, 15))))
     assert qba_gym.simulate(qba_gym.Agent(bound), **SMALL).metrics == qba_gym.simulate(QBA(), **SMALL).metrics

@@ -21,16 +21,16 @@ def test_the_description_names_the_server_the_traffic_and_the_predictor():
         "predictor: the true classes",
     ]
     scenario = resolve(
-        "rtx4090-llama31-8b",
-        engine={"max_running": None},
+        "vllm-rtx4090-llama31-8b",
+        engine={"max_running": 64},
         workload={"trace": "azure2023-conv", "rate": 2},
         predictor={"log_error": 0.5},
         objective={"slo": {"ttft": 2}},
     )
     assert describe([scenario]).splitlines() == [
-        "server: rtx4090-llama31-8b, max_running=none",
-        "traffic: trace=azure2023-conv, rate=2, max_tokens=none",
-        "predictor: log_error=0.5",
+        "server: vllm-rtx4090-llama31-8b, max_running=64",
+        "traffic: trace=azure2023-conv, rate=2, shared_prefix=16",
+        "predictor: log_error=0.5, long_by=size",
         "objective: slo.ttft=2",
     ]
 
@@ -39,10 +39,10 @@ def test_a_server_is_not_named_after_a_preset_that_it_only_resembles():
     def server(*scenario, **engine):
         return describe([resolve(*scenario, engine=engine)]).splitlines()[0]
 
-    assert server("chat") == "server: chat"
+    assert server("chat-v2") == "server: chat-v2"
     assert server("vllm-gb10", max_wait=60) == "server: vllm-gb10, max_wait=60"
-    assert server("chat", max_wait=60).startswith("server: vLLM's, ")
-    assert server("chat", base_time=0.005).startswith("server: vLLM's, ")
+    assert server("chat-v2", max_wait=60).startswith("server: vllm-rtx4090-llama31-8b, ")  # its timing
+    assert server("chat-v2", base_time=0.005).startswith("server: vLLM's, ")
 
 
 def test_a_new_setting_is_described_too():
@@ -75,14 +75,16 @@ def test_a_resumed_run_says_the_scenario_that_it_began_with(cli, tmp_path):
 @pytest.mark.parametrize(
     ("command", "difference"),
     [
-        ("evaluate ppo-k --rate 32 --objective slo.ttft=1", None),
-        ("evaluate ppo-robust --rate 30 --predictor long_to_short=0.2", None),
-        ("evaluate ppo-robust --rate 50", "workload.rate was (26, 40), and is 50"),
-        ("evaluate ppo-k --engine kv_overflow=preempt", "engine.kv_overflow was count, and is preempt"),
-        ("sweep ppo-k --jobs 1 --grid workload.rate=32,40", "workload.rate was 32, and is 40"),
+        ("evaluate fixed --rate 32 --objective slo.ttft=1", None),
+        ("evaluate ranged --rate 60", None),
+        ("evaluate ranged --rate 80", "workload.rate was (50, 70), and is 80"),
+        ("evaluate fixed --engine kv_overflow=preempt", "engine.kv_overflow was count, and is preempt"),
+        ("sweep fixed --jobs 1 --grid workload.rate=32,40", "workload.rate was 32, and is 40"),
     ],
 )
 def test_an_agent_that_is_scored_on_another_scenario_brings_a_warning(cli, command, difference):
+    shutil.copytree(ROOT / "tests/fixtures/v3/k-agent", "fixed")
+    shutil.copytree(ROOT / "tests/fixtures/v2/run", "ranged")
     warned = [line for line in cli(*command.split(), *QUICK).stderr.splitlines() if "trained on" in line]
     assert [line.split("scenario: ")[1] for line in warned] == ([difference] if difference else [])
 

@@ -94,7 +94,8 @@ def test_an_export_runs_without_torch_and_on_the_command_line(tmp_path, cli):
     model = ppo(VecNormalize(DummyVecEnv([lambda: gym.make(SERVING, **K, **SMALL)]))).learn(32)
     agents.save(model, tmp_path / "mine")
     saved = described(tmp_path / "mine")
-    assert (saved["format_version"], saved["env_kwargs"], saved["steps"]) == (2, K, 32)
+    assert (saved["format_version"], saved["steps"]) == (4, 32)
+    assert saved["env_kwargs"] == K | {"observation": "bounded"}
     assert saved["scenario"]["workload"]["requests"] == 80
     code = (
         "import sys; sys.modules['torch'] = None; import qba_gym; from qba_gym.agents import *; "

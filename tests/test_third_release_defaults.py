@@ -49,9 +49,11 @@ SWEEPS = {
     "other-trace": (
         "fcfs qba --scenario chat-v2 --trace azure2023-code --grid engine.token_budget=384,512 --seeds 42-43"
     ),
+    "tuned": "qba:tuned --requests 200 --rate 40 --grid engine.token_budget=512,1024 --seeds 42-43",
+}
+SWEEPS_OF_REPLACED_AGENTS = {
     "ppo-k": "ppo-k qba --requests 200 --grid workload.rate=32,40 --seeds 42-43",
     "ppo-robust": "ppo-robust --requests 200 --grid workload.rate=32,40 --seeds 42-43",
-    "tuned": "qba:tuned --requests 200 --rate 40 --grid engine.token_budget=512,1024 --seeds 42-43",
 }
 
 
@@ -126,11 +128,30 @@ def test_a_sweep_of_the_command_resumes(cli, tmp_path, name, request):
     assert not (tmp_path / f"{out}.unfinished").exists()
 
 
+@pytest.mark.parametrize("name", SWEEPS_OF_REPLACED_AGENTS)
+def test_a_sweep_of_a_replaced_agent_says_so_and_gives_its_finished_rows(cli, tmp_path, name):
+    out, kept = f"{name}-sweep.csv", tmp_path / f"{name}-sweep-finished.csv"
+    journal = shutil.copy(V3 / f"{out}.unfinished", tmp_path / f"{out}.unfinished")
+    arguments = ("sweep", *SWEEPS_OF_REPLACED_AGENTS[name].split(), "--jobs", 1, "--out", out)
+    result = cli(*arguments)
+    assert result.returncode == 1
+    assert f"began with {name} of an earlier release, which this one has changed" in result.stderr
+    assert f"Its finished rows are in {kept.name}" in result.stderr
+    pd.testing.assert_frame_equal(pd.read_csv(kept), pd.read_csv(V3 / out).query("`workload.rate` == 32"))
+    assert journal.read_bytes() == (V3 / journal.name).read_bytes()
+    assert not (tmp_path / out).exists()
+
+    kept.write_text("mine")
+    assert f"{kept.name}, which exists already" in cli(*arguments).stderr
+    assert kept.read_text() == "mine"
+
+
 def test_a_sweep_of_a_trace_with_no_server_resumes(downloaded, tmp_path):
     """The journal holds the first of eight tasks."""
     out, workload = tmp_path / "trace-sweep.parquet", {"trace": "azure2023-conv", "requests": 50}
     shutil.copy(V3 / f"{out.name}.unfinished", tmp_path)
     table = qba_gym.sweep(QBA(), {"workload.rate": [5, 8]}, out=out, jobs=1, workload=workload)
+    assert table.pop("oracle").all()  # it ran on the true classes
     pd.testing.assert_frame_equal(table, pd.read_parquet(V3 / out.name))
     assert not (tmp_path / f"{out.name}.unfinished").exists()
 
@@ -140,6 +161,8 @@ def test_a_recording_of_clients_that_gave_up_opens():
 
     Of 20 requests, 8 finished, 4 gave up after their first token, and the last 8 before it.
     """
-    with pytest.warns(UserWarning, match="dropped 8 of 20 requests"):
+    with pytest.warns(UserWarning, match="12 of 20 requests were given up"):
         trace = qba_gym.load_trace(V3 / "gave-up.jsonl")
-    assert (len(trace), trace["prompt_tokens"].sum(), trace["response_tokens"].sum()) == (12, 702, 89)
+    assert (len(trace), trace["prompt_tokens"].sum()) == (20, 1310)
+    assert trace["response_tokens"][:8].tolist() == [3, 8, 13, 4, 9, 14, 5, 10]
+    assert trace["response_tokens"].min() > 0

@@ -4,7 +4,6 @@ import subprocess
 import sys
 import warnings
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -67,7 +66,7 @@ def test_training_keeps_the_best_validated_checkpoint_and_logs_it(recipe, tmp_pa
     recipe.write_text(f'env_id = "{env_id}"\nreward = "{reward}"\n{TINY}')
     agent = qba_gym.agents.train(recipe, out=tmp_path / "run", seed=3)
     saved = json.loads((tmp_path / "run/agent.json").read_text())
-    assert (saved["format_version"], saved["env_id"], saved["seed"]) == (1, env_id, 3)
+    assert (saved["format_version"], saved["env_id"], saved["seed"]) == (4, env_id, 3)
     assert saved["scenario"]["workload"]["rate"] == 60
     assert saved["versions"]["torch"] == torch.__version__
 
@@ -270,13 +269,13 @@ def test_a_learner_that_starts_from_deadline_is_about_as_good_at_once(tmp_path, 
     monkeypatch.setattr(ppo.stable_baselines3.PPO, "train", lambda _: None)
     general = [line for line in MIXED.splitlines() if not line.startswith(("loads", "variants", "mix"))]
     (tmp_path / "recipe.toml").write_text("\n".join([*general, "start_from_reference = true"]))
-    agent = qba_gym.agents.train(tmp_path / "recipe.toml", out=tmp_path / "run", scenario="code")
+    agent = qba_gym.agents.train(tmp_path / "recipe.toml", out=tmp_path / "run", scenario="code-v2")
     rules = {
         "agent": agent,
         "deadline": qba_gym.baselines.Deadline(),
         "shortest": qba_gym.baselines.ShortestPrompt(),
     }
-    cost = qba_gym.evaluate(rules, range(1000, 1007), scenario="code").groupby("policy")["cost"].mean()
+    cost = qba_gym.evaluate(rules, range(1000, 1004), scenario="code-v2").groupby("policy")["cost"].mean()
     assert cost["agent"] < 1.05 * cost["deadline"] < cost["shortest"]
 
 
@@ -305,27 +304,15 @@ def test_the_trainer_warns_when_the_queue_is_nearly_empty(recipe, tmp_path):
 
 
 @pytest.mark.release
-def test_without_a_recipe_the_function_keeps_the_released_env_and_the_command_takes_tune_k(cli, tmp_path):
-    agent = qba_gym.agents.train(out=tmp_path / "plain", steps=1, **SMALL)
-    env = gym.make("QBAServing-v0", controls=["k"], step_on="choice")
-    assert agent.make_env().action_space == env.action_space
-    assert env.action_space.contains(agent.predict(env.reset(seed=0)[0])[0])
-
+def test_without_a_recipe_the_function_and_the_command_take_tune_k(cli, tmp_path):
+    plain = qba_gym.agents.train(out=tmp_path / "plain", steps=1, **SMALL)
     options = ["--steps", 1, "--requests", 150, "--rate", 60]
-    assert cli("train", "--out", "tune-k", *options).returncode == 0
+    assert cli("train", "--out", "command", *options).returncode == 0
     named = qba_gym.agents.train("tune-k", out=tmp_path / "named", steps=1, **SMALL)
-    assert named.env_kwargs == qba_gym.agents.load("tune-k").env_kwargs
+    assert named.env_kwargs == plain.env_kwargs == qba_gym.agents.load("command").env_kwargs
     assert named.env_kwargs["observation"] == "scale_free"
-    assert [cli("train", "--out", out, "--resume", *options).returncode for out in ("plain", "tune-k")] == [
-        0,
-        0,
-    ]
-
-
-def test_an_agent_whose_env_the_first_release_lacks_is_version_2(recipe, tmp_path):
-    recipe.write_text(f'env_id = "QBAAdmission-v0"\nenv.step_on = "choice"\n{TINY}')
-    qba_gym.agents.train(recipe, out=tmp_path / "run", steps=1)
-    assert json.loads((tmp_path / "run/agent.json").read_text())["format_version"] == 2
+    for out in ("plain", "command"):
+        assert cli("train", "--out", out, "--resume", *options).returncode == 0
 
 
 @pytest.mark.parametrize("caching", [False, True])

@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from qba_gym._checks import InputError
 from qba_gym.evaluation.differences import differences_between
 from qba_gym.policies.agent import Policy, own_scenario
-from qba_gym.scenario import resolve
+from qba_gym.scenario import given_settings, resolve
+from qba_gym.scenario.combined import names_files
 from qba_gym.supply.holdout import unseen_by
 from qba_gym.supply.source import Source
 from qba_gym.workloads.requests import REPORTING_SEEDS, check_seed
@@ -24,7 +26,20 @@ def with_own_scenario(policies: Iterable[Policy], keywords: Mapping[str, Any]) -
                 f"these agents were trained on different scenarios ({differences[0]}); name the one to "
                 "compare them on, with scenario= or --scenario"
             )
-    return {**keywords, "scenario": own[0]} if own else dict(keywords)
+    if not own:
+        return dict(keywords)
+    trace = own[0].workload.trace
+    is_its_file = isinstance(trace, str) and Path(trace).is_absolute()
+    if (
+        is_its_file
+        and not names_files(trace, Path())
+        and "trace" not in given_settings("workload", keywords.get("workload"))
+    ):
+        raise InputError(
+            f"an agent runs on the trace that it was trained on, and {trace} has gone; give a trace "
+            "(workload.trace or --trace), or another scenario"
+        )
+    return {**keywords, "scenario": own[0]}
 
 
 def source_for(policies: Sequence[Policy], keywords: Mapping[str, Any]) -> Source:

@@ -9,6 +9,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from qba_gym._checks import Settings
 from qba_gym._files import read_json
 
@@ -140,10 +142,16 @@ def _attributes(policy: Any) -> dict[str, Any]:
     is_ours = type(policy) is ours
     attributes = {name: value for name, value in vars(policy).items() if not (is_ours and name[0] == "_")}
     for name, parameter in inspect.signature(ours).parameters.items():
-        if name not in _ARGUMENTS.get(ours.__name__, ()) and getattr(policy, name) == parameter.default:
+        if name not in _ARGUMENTS.get(ours.__name__, ()) and _is_at_default(policy, parameter):
             attributes.pop(name, None)
     if options := attributes.get("env_kwargs"):
         attributes["env_kwargs"] = dict(
             item for item in options.items() if item != ("observation", "bounded")
         )
     return dict(sorted(attributes.items()))
+
+
+def _is_at_default(policy: Any, parameter: inspect.Parameter) -> bool:
+    field = getattr(policy, "__dataclass_fields__", {}).get(parameter.name)
+    default = field.default_factory() if field and callable(field.default_factory) else parameter.default
+    return np.array_equal(getattr(policy, parameter.name), default)

@@ -58,11 +58,13 @@ def _refuse_replaced_agents(plan: Plan, out: Path, finished: Mapping[int, Any]) 
     if not (names := sorted({*filter(None, map(stored.replaced_name, plan.runnable))})):
         return
     kept = out.with_stem(f"{out.stem}-finished")
+    rows = f"Its finished rows belong in {kept}, which exists already and is left as it is. "
     if finished and not kept.exists():
         write_table(plan.table(finished), check_new(kept))
+        rows = f"Its finished rows are in {kept}. "
     raise InputError(
         f"{journal_of(out)} began with {' and '.join(names)} of an earlier release, which this one has "
         f"changed or withdrawn, so it cannot go on. "
-        + (f"Its finished rows are in {kept}. " if finished else "")
-        + "Delete it to start again, or choose another output"
+        + (rows if finished else "")
+        + f"Delete {journal_of(out)} to start again, or choose another output"
     )
