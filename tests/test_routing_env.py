@@ -228,7 +228,7 @@ def test_our_trainer_learns_a_scorer_for_any_fleet(tmp_path):
         "validation_episodes = 4\n[ppo]\nenvs = 8\nbatch_size = 128\nactor_layers = [8]\ndiscount = 0"
     )
     agent = qba_gym.agents.train(recipe, out=tmp_path / "run", **SMALL)
-    assert json.loads((tmp_path / "run/agent.json").read_text())["format_version"] == 3
+    assert json.loads((tmp_path / "run/agent.json").read_text())["format_version"] == 4
     for replicas in (1, 3, 9):
         assert_scores_one_by_one(agent, replicas)
     large = {"engine": {"server": "vllm", "kv_capacity": 2_000_000}, "fleet": {"replicas": 256}}
