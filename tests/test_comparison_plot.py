@@ -84,7 +84,11 @@ def test_the_command_plots_the_chosen_metrics(cli, tmp_path):
     quick = ["--requests", "200", "--seeds", "1-4"]
     cli("evaluate", "psf", "qba", *quick, "--plot", "p.svg", "--plot-metrics", "p99_ttft,throughput")
     picture = (tmp_path / "p.svg").read_text()
-    for text in ("Change from QBA", "P99 time to first token (s); lower", "Throughput (tokens/s); higher"):
+    for text in (
+        "Change from QBA",
+        "Mean P99 time to first token (s); lower",
+        "Throughput (tokens/s); higher",
+    ):
         assert text in picture
 
 

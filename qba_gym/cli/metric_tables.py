@@ -8,11 +8,11 @@ from qba_gym.evaluation.wording import change
 
 HEADINGS = {
     "mean_wait": "mean\nwait",
-    "p99_wait": "P99\nwait",
-    "short_p99_wait": "short\nP99",
-    "long_p99_wait": "long\nP99",
-    "max_wait": "max\nwait",
-    "p99_latency": "P99\nlatency",
+    "p99_wait": "mean\nP99\nwait",
+    "short_p99_wait": "mean\nshort\nP99",
+    "long_p99_wait": "mean\nlong\nP99",
+    "max_wait": "longest\nwait",
+    "p99_latency": "mean\nP99\nlatency",
     "kv_overflow_rate": "KV over-\nflow",
     "preemptions": "pre-\nemptions",
     "prefix_hit_rate": "prefix\nhits",
@@ -36,9 +36,12 @@ def shown_metrics(available: Collection[str], scenarios: Sequence[Any]) -> list[
 
 def print_comparison(summary: Any, against: str | None, scenarios: Sequence[Any]) -> None:
     """A `compare` table, with a row for each policy and setting."""
+    from qba_gym.evaluation.comparison import shown_values
     from qba_gym.evaluation.tables import display_names
 
-    summary = summary.assign(policy=display_names(summary), is_reference=summary["policy"] == against)
+    summary = summary.assign(
+        policy=display_names(summary), is_reference=summary["policy"] == against, shown=shown_values(summary)
+    )
     labels = [name for name in summary.columns if name in ("policy", "scenario") or "." in name]
     shown, rows = shown_metrics(set(summary["metric"]), scenarios), []
     for key, group in summary.groupby(labels, sort=False, dropna=False):
@@ -46,7 +49,7 @@ def print_comparison(summary: Any, against: str | None, scenarios: Sequence[Any]
         cost = by_metric.loc["cost"]
         cells = [*map(_label, key)]
         cells += [number(cost["mean"]), *([_change(cost)] if against else [])]
-        rows.append([*cells, *(_mean(by_metric.loc[name], name) for name in shown)])
+        rows.append([*cells, *(_cell(by_metric.loc[name], name) for name in shown)])
     header = [
         *labels,
         "cost",
@@ -57,8 +60,8 @@ def print_comparison(summary: Any, against: str | None, scenarios: Sequence[Any]
     fewest, samples = summary.loc[summary["metric"] == "cost", "samples"].agg(["min", "max"])
     counted = str(samples) if fewest == samples else f"{fewest} to {samples}"
     note = (
-        f"Means over {counted} workload{'s' * (int(samples) > 1)}; times in seconds; short and long "
-        "are the true classes."
+        f"Means over {counted} workload{'s' * (int(samples) > 1)}, but the longest wait is the worst of "
+        "all episodes. Times are in seconds, and short and long are the true classes."
     )
     if samples > 1 and (against or "slo_attainment" in shown):
         note += f" Brackets hold 95% intervals{', which are paired for the cost' * bool(against)}."
@@ -73,16 +76,17 @@ def _print_tiers(summary: Any, labels: list[str]) -> None:
     for row in summary.to_dict("records"):
         if found := split_tier_metric(row["metric"]):
             key = (*(_label(row[name]) for name in labels), str(found[0]))
-            rows.setdefault(key, {})[found[1]] = number(row["mean"], found[1])
+            rows.setdefault(key, {})[found[1]] = number(row["shown"], found[1])
     if rows:
         shown = list(dict.fromkeys(name for cells in rows.values() for name in cells))
         header = [
             *labels,
             "priority",
-            *({**HEADINGS, "p99_ttft": "P99 TTFT"}.get(name, name) for name in shown),
+            *({**HEADINGS, "p99_ttft": "mean\nP99 TTFT"}.get(name, name) for name in shown),
         ]
         table = [[*key, *(cells.get(name, "") for name in shown)] for key, cells in rows.items()]
-        print_table(header, table, "Each tier's own means. A lower priority goes first.", len(labels) + 1)
+        note = "Each tier's own means, and its longest wait in any episode. A lower priority goes first."
+        print_table(header, table, note, len(labels) + 1)
 
 
 def _label(value: Any) -> str:
@@ -93,8 +97,8 @@ def _change(cost: Any) -> str:
     return "" if cost["is_reference"] else change(cost["change"], cost["change_low"], cost["change_high"])
 
 
-def _mean(row: Any, metric: str) -> str:
+def _cell(row: Any, metric: str) -> str:
     if metric not in _UNDER_AN_SLO or row["low"] != row["low"]:
-        return number(row["mean"], metric)
+        return number(row["shown"], metric)
     low, high = max(row["low"], 0), min(row["high"], 1) if metric == "slo_attainment" else row["high"]
     return f"{number(row['mean'], metric)} [{number(low, metric)}, {number(high, metric)}]"

@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.special import stdtrit
 
 from qba_gym._checks import InputError, real_number, unknown
-from qba_gym.engine.metrics import ALL_METRICS, untiered
+from qba_gym.engine.metrics import ALL_METRICS, HIGHER_IS_BETTER, untiered
 from qba_gym.evaluation.summary import Summary
 from qba_gym.scenario import SECTIONS
 
@@ -21,8 +21,9 @@ def compare(table: pd.DataFrame, against: str | None = None, *, confidence: floa
     `mean` has the t interval `low` to `high` over `samples` independent workloads. With `against`,
     `difference` is the mean paired difference from that policy, with `difference_low` and `difference_high`,
     and `change`, `change_low` and `change_high` are their ratios to that policy's mean. A policy with several
-    training `runs` gets intervals that also cover the spread between them. The result prints whole, whatever
-    pandas' display options.
+    training `runs` gets intervals that also cover the spread between them. `worst` is the highest value in
+    any episode of any run, or the lowest where more is better, as for `goodput`. The result prints whole,
+    whatever pandas' display options.
     """
     real_number("confidence", confidence, 0.5, 0.9999)
     check_table(table, "compare")
@@ -48,6 +49,16 @@ def compare(table: pd.DataFrame, against: str | None = None, *, confidence: floa
             labels = {name: group[name].iloc[0] for name in ("policy", "oracle", *settings) if name in group}
             rows += [labels | row for row in _summarise(group, reference, metrics, confidence)]
     return Summary(rows)
+
+
+def is_shown_at_worst(metric: str) -> bool:
+    """A mean of each episode's longest wait would hide how long a request really waited."""
+    return untiered(metric) == "max_wait"
+
+
+def shown_values(summary: pd.DataFrame) -> pd.Series:
+    """The figure that stands for each row of `compare` in a table or a plot."""
+    return summary["mean"].mask(summary["metric"].map(is_shown_at_worst), summary["worst"])
 
 
 def check_table(table: Any, caller: str) -> None:
@@ -121,6 +132,7 @@ def _summarise(
         row = {
             "metric": metric,
             **dict(zip(("mean", "low", "high"), interval(values, confidence, (runs,)), strict=True)),
+            "worst": _worst(group[metric].astype(float), metric),
         }
         if reference is not None:
             base = base_by_sample[metric].to_numpy(float)
@@ -135,6 +147,10 @@ def _summarise(
             row |= dict(zip(("change", "change_low", "change_high"), changes.clip(floor), strict=True))
         rows.append(row | {"samples": int((~np.isnan(values)).sum()), "runs": len(runs)})
     return rows
+
+
+def _worst(episodes: pd.Series, metric: str) -> float:
+    return episodes.min() if untiered(metric) in HIGHER_IS_BETTER else episodes.max()
 
 
 def _means(group: pd.DataFrame, metrics: list[str]) -> tuple[pd.DataFrame, pd.DataFrame]:

@@ -1,6 +1,6 @@
 """What a figure calls each metric."""
 
-from qba_gym.engine.metrics import HIGHER_IS_BETTER
+from qba_gym.engine.metrics import HIGHER_IS_BETTER, split_tier_metric
 
 _STATISTICS = {"mean": "Mean", "p50": "Median", "p90": "P90", "p99": "P99", "max": "Max"}
 _TIMES = {
@@ -33,11 +33,26 @@ AXIS_LABELS = {
     "slo_attainment": "Requests that meet the SLO (share)",
     "goodput": "Goodput (requests/s)",
 }
+# A comparison has many episodes, so its labels say how their percentiles and peaks were combined.
+_OVER_EPISODES = {
+    **AXIS_LABELS,
+    **{
+        f"{percentile}_{time}": f"Mean {percentile.upper()} {noun} (s)"
+        for percentile in ("p50", "p90", "p99")
+        for time, noun in _TIMES.items()
+    },
+    "short_p99_wait": "Mean true-short P99 wait (s)",
+    "long_p99_wait": "Mean true-long P99 wait (s)",
+    "max_wait": "Longest wait in any episode (s)",
+    "kv_peak": "Mean peak KV in use (tokens)",
+}
 _NEITHER_IS_BETTER = ("promotions", "batches")
 
 
 def label_with_direction(metric: str) -> str:
-    """A column of the user's own keeps its name, and claims no direction."""
-    if metric not in AXIS_LABELS or metric in _NEITHER_IS_BETTER:
-        return AXIS_LABELS.get(metric, metric)
-    return f"{AXIS_LABELS[metric]}; {'higher' if metric in HIGHER_IS_BETTER else 'lower'} is better"
+    """For a comparison. A column of the user's own keeps its name, and claims no direction."""
+    if (tier := split_tier_metric(metric)) and tier[1] in AXIS_LABELS:
+        return f"Priority {tier[0]}\n{label_with_direction(tier[1])}"
+    if metric not in _OVER_EPISODES or metric in _NEITHER_IS_BETTER:
+        return _OVER_EPISODES.get(metric, metric)
+    return f"{_OVER_EPISODES[metric]}; {'higher' if metric in HIGHER_IS_BETTER else 'lower'} is better"

@@ -14,8 +14,8 @@ from qba_gym.evaluation.wording import change, figure
 SUFFIXES = (".md", ".csv", ".tex")
 AGGREGATE = "all"
 BESIDE_COST = {
-    "p99_ttft": "P99 TTFT",
-    "max_wait": "max wait",
+    "p99_ttft": "mean P99 TTFT",
+    "max_wait": "longest wait",
     "preemptions": "preemptions",
     "timeouts": "time-outs",
 }

@@ -15,7 +15,7 @@ from qba_gym._progress import progress_bar
 from qba_gym.baselines import FCFS
 from qba_gym.baselines.bars import BAR, BARS, EDITIONS
 from qba_gym.baselines.names import label_of
-from qba_gym.evaluation.comparison import compare
+from qba_gym.evaluation.comparison import compare, shown_values
 from qba_gym.evaluation.differences import warn_if_other
 from qba_gym.evaluation.own_metrics import OwnMetrics, named_metrics
 from qba_gym.evaluation.playing import check_runnable
@@ -149,7 +149,9 @@ def _task_rows(
         episodes = pd.concat([run({_UNTUNED: [FCFS()]}, source=_untuned(source)), episodes])
     with warnings.catch_warnings(action="ignore"):  # several seeds to a window are what a task intends
         summary = compare(episodes, BAR)
-    means = summary.pivot(index="policy", columns="metric", values="mean")
+    shown = summary.assign(shown=shown_values(summary)).pivot(
+        index="policy", columns="metric", values="shown"
+    )
     costs = summary[summary["metric"] == (own[0][0] if own else "cost")].set_index("policy")
     rows = pd.DataFrame(
         {
@@ -162,7 +164,7 @@ def _task_rows(
             "high": costs["change_high"],
         }
     )
-    beside = means.reindex(columns=list(BESIDE_COST)).fillna({"timeouts": 0})
+    beside = shown.reindex(columns=list(BESIDE_COST)).fillna({"timeouts": 0})
     return rows.join(beside).join(costs[["samples", "runs"]])
 
 
