@@ -1,24 +1,22 @@
 """Write agents/benchmark.md and agents/benchmark.png: the rules and every trained run, on the benchmark.
 
-Usage: python agents/benchmark.py
+Usage: python agents/benchmark.py RUNS, where RUNS holds a folder <recipe>/seed-<n> for each run.
 """
 
+import sys
 import warnings
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import pandas as pd
+from common import HERE, markdown, runs
 from matplotlib import ticker
 
 import qba_gym
 from qba_gym.baselines import HRRN, QBA, ShortestPrompt
-from qba_gym.baselines.bars import EDITIONS
 from qba_gym.evaluation.plots import new_figure
 from qba_gym.evaluation.wording import figure
 from qba_gym.routers import CacheAware, LMetric, RoundRobin
-from qba_gym.tasks.score_table import markdown
+from qba_gym.tasks import score_table
 
-HERE = Path(__file__).parent
 FLEET = "fleet-v2"
 IN_WORDS = {
     "paper-hard": "The paper's generated requests",
@@ -45,27 +43,24 @@ MARKS = {
 GENERAL = ("ppo-k-size", "rollout-vllm", "router-vllm")
 
 
-def runs(recipe):
-    return [qba_gym.agents.load(run) for run in sorted((HERE / "trained" / recipe).glob("seed-*"))]
-
-
-def scores_on(task):
+def policies_on(task, folder):
     rules = [RoundRobin(), CacheAware(), LMetric()] if task == FLEET else [QBA(), HRRN(), ShortestPrompt()]
-    agents = {name: runs(name) for name in (GENERAL[2:] if task == FLEET else GENERAL[:2])}
+    agents = {name: runs(folder, name) for name in (GENERAL[2:] if task == FLEET else GENERAL[:2])}
     policies = {type(rule).__name__: rule for rule in rules} | agents
-    return qba_gym.score(policies | {"specialist": runs(f"specialist-{task}")}, task, progress=False)
+    return policies | {"specialist": runs(folder, f"specialist-{task}")}
 
 
 def overview(scores):
     """The README's table."""
     titles = ["traffic", "FCFS", "QBA", "best tuned rule", "trained agent", "longest wait, FCFS → agent"]
-    rows = [titles, ["---", *["--:"] * 5]]
+    rows = []
     for task, words in IN_WORDS.items():
         own = scores[scores["task"] == task].set_index("policy")
         costs = 100 * own.loc[["FCFS", "QBA", "bar", "specialist"], "cost"] / own.loc["FCFS", "cost"]
         waits = (f"{figure(own.loc[name, 'max_wait'])} s" for name in ("FCFS", "specialist"))
-        rows.append([words, *(f"{cost:.0f}" for cost in costs), " → ".join(waits)])
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+        cells = [words, *(f"{cost:.0f}" for cost in costs), " → ".join(waits)]
+        rows.append(dict(zip(titles, cells, strict=True)))
+    return markdown(rows)
 
 
 def draw(scores):
@@ -79,7 +74,13 @@ def draw(scores):
                 {"facecolors": "none", "edgecolors": colour, "s": 110} if is_agent else {"c": colour, "s": 45}
             )
             handles[row.policy] = axis.scatter(row.max_wait, row.cost, marker=marker, **look)
-        axis.set(title=task, xlabel="Maximum wait (s)", ylabel="Cost", xscale="log", yscale="log")
+        axis.set(
+            title=task,
+            xlabel="Longest wait in any episode (s)",
+            ylabel="Mean cost",
+            xscale="log",
+            yscale="log",
+        )
         axis.margins(0.12)
         for scale in (axis.xaxis, axis.yaxis):
             scale.set_major_locator(ticker.LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
@@ -91,16 +92,21 @@ def draw(scores):
     picture.savefig(HERE / "benchmark.png", dpi=130)
 
 
-def main():
-    with ProcessPoolExecutor(2, initializer=warnings.simplefilter, initargs=("ignore",)) as pool:
-        scores = pd.concat(pool.map(scores_on, EDITIONS["v2"]), ignore_index=True)
+def main(folder):
+    warnings.filterwarnings("ignore", ".*trained on another scenario")  # true of every general agent
+    entered = {task: policies_on(task, folder) for task in (*IN_WORDS, FLEET)}
+    scores = pd.concat(
+        [qba_gym.score(policies, task) for task, policies in entered.items()], ignore_index=True
+    )
     (HERE / "benchmark.md").write_text(
-        "# The benchmark's results\n\n`python agents/benchmark.py` writes this page, and "
-        "[the manual](../docs/benchmark.md) explains it. Each agent's row covers three training seeds.\n\n"
-        f"## Overview\n\n{overview(scores)}\n## Every task\n\n{markdown(scores)}"
+        "# The benchmark's results\n\n`python agents/benchmark.py RUNS` writes this page, and "
+        "[the manual](../docs/benchmark.md) explains it. Each agent's row covers "
+        f"{scores['runs'].max()} training runs. The longest wait is the worst in any episode of any run, "
+        "and the other figures are means over episodes.\n\n"
+        f"## Overview\n\n{overview(scores)}\n## Every task\n\n{score_table.markdown(scores)}"
     )
     draw(scores)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1]) if len(sys.argv) == 2 else sys.exit(__doc__)

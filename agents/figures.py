@@ -1,30 +1,22 @@
 """Draw agents/trade-off.png and agents/ppo-k.png. Usage: python agents/figures.py"""
 
-from pathlib import Path
-
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from common import HERE
+from matplotlib.colors import LogNorm
+from results import RULES, SCENARIO
 
 import qba_gym
-from qba_gym.baselines import AA, FCFS, HRRN, PSF, QBA
+from qba_gym.evaluation.plots import STYLES
 
-HERE = Path(__file__).parent
-RULES = {
-    "FCFS": ("#000000", "s"),
-    "PSF": ("#E69F00", "^"),
-    "AA": ("#009E73", "D"),
-    "QBA": ("#0072B2", "o"),
-    "HRRN": ("#777777", "v"),
-}
 # Where each agent's label goes, in points from its star.
 AGENTS = {
-    "ppo-k": (5, -60),
-    "ppo-k-gamma": (-12, -62),
-    "ppo-full": (-35, -22),
-    "ppo-robust": (-40, -12),
+    "ppo-k": (-60, 20),
+    "ppo-k-gamma": (-5, -62),
+    "ppo-full": (-15, -42),
     "ppo-admit": (-20, -12),
-    "ppo-admit-fair": (-80, 0),
+    "ppo-admit-fair": (-50, -5),
 }
 plt.rcParams.update(
     {
@@ -38,18 +30,19 @@ plt.rcParams.update(
 
 def trade_off():
     grid = {
-        "policy.k": [1, 2, 3, 4, 5, 6, 8, 10, 12, 14],
+        "policy.k": [1, 2, 3, 4, 5, 6, 8, 10, 14, 30, 1000],
         "policy.gamma": [0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 1.0],
         "policy.exponent": [0.25, 0.5, 0.75, 1.0, 1.25, 1.5],
         "policy.long_weight": [0.5, 1.0, 2.0, 4.0],
     }
-    policies = {"FCFS": FCFS(), "PSF": PSF(), "AA": AA(), "QBA": QBA(), "HRRN": HRRN()}
-    table = qba_gym.sweep(policies | {name: qba_gym.agents.load(name) for name in AGENTS}, grid)
+    table = qba_gym.sweep(
+        RULES | {name: qba_gym.agents.load(name) for name in AGENTS}, grid, scenario=SCENARIO
+    )
     means = table.groupby(["policy", *grid], dropna=False)[["mean_wait", "long_p99_wait"]].mean()
 
     figure, axis = plt.subplots(figsize=(8, 4.8))
-    for name, (colour, marker) in RULES.items():
-        points = means.loc[name]
+    for name in RULES:
+        points, (colour, marker, _) = means.loc[name], STYLES[name]
         label = f"{name}, {len(points)} settings" if len(points) > 1 else name
         axis.scatter(
             *points.to_numpy().T,
@@ -69,21 +62,21 @@ def trade_off():
         axis.annotate(
             name, star, offset, textcoords="offset points", ha="right", color="#A04700", arrowprops=leader
         )
-    axis.set(xlabel="Mean wait (s)", ylabel="True-long P99 wait (s)", xlim=0, ylim=0)
-    axis.set_title("Every fixed setting and the agents; lower left is better", fontsize=11)
+    axis.set(xlabel="Mean wait (s)", ylabel="Mean true-long P99 wait (s)", xlim=0, ylim=0)
+    axis.set_title("Fixed settings and the agents on paper-hard; lower left is better", fontsize=11)
     axis.legend(frameon=False, loc="upper right")
     figure.savefig(HERE / "trade-off.png")
 
 
 def decisions(agent, seed):
-    env = agent.make_env()
+    env = agent.make_env(scenario=SCENARIO)
     observation, _ = env.reset(options={"workload_seed": seed})
     terminated = False
     while not terminated:
         view, (action, _) = env.unwrapped.view, agent.predict(observation)
         short, long = view.waiting[~view.waiting.predicted_long], view.waiting[view.waiting.predicted_long]
         if len(short) and len(long):
-            k = (1, 2, 3, 4, 5, 6, 8, 10, 12, 14)[action]
+            k = agent.env_kwargs["k_values"][action]
             yield {
                 "seed": seed,
                 "time": view.time,
@@ -106,8 +99,8 @@ def what_ppo_k_does():
         "gridsize": 26,
         "mincnt": 5,
         "cmap": "viridis",
-        "vmin": 1,
-        "vmax": 14,
+        "reduce_C_function": np.median,
+        "norm": LogNorm(1, 1000),
         "linewidths": 0.2,
     }
     axes["waits"].hexbin(steps["short_wait"], steps["long_wait"], extent=(0, 6, 0, 16), **shading)
@@ -118,7 +111,7 @@ def what_ppo_k_does():
         steps["long_prompt"], steps["long_wait"], xscale="log", extent=(1.7, 3.62, 0, 16), **shading
     )
     axes["prompt"].set(xlabel="Prompt of the oldest long request (tokens)")
-    figure.colorbar(cells, ax=axes["prompt"], label="Mean k chosen")
+    figure.colorbar(cells, ax=axes["prompt"], label="Median k chosen", format="%g")
 
     episode = steps[steps["seed"] == 42]
     axes["time"].plot(episode["time"], episode["long_wait"], color="#D55E00", label="oldest long")
@@ -127,7 +120,8 @@ def what_ppo_k_does():
     axes["time"].legend(frameon=False, loc="upper left")
     axes["k"].sharex(axes["time"])
     axes["k"].plot(episode["time"], episode["k"], "k.", markersize=3)
-    axes["k"].set(xlabel="Time on seed 42 (s)", ylabel="k chosen", yticks=[1, 5, 10, 14])
+    axes["k"].set(xlabel="Time on seed 42 (s)", ylabel="k chosen", yscale="log")
+    axes["k"].yaxis.set_major_formatter("{x:g}")
     figure.savefig(HERE / "ppo-k.png")
 
 

@@ -1,28 +1,30 @@
 """Write agents/held-out.md: the general agents on a server and traffic that they were not trained on.
 
-Usage: python agents/held_out.py LENGTHS_CSV
+Usage: python agents/held_out.py RUNS LENGTHS_CSV
 
-That file holds the lengths of arXiv summaries that microsoft/vidur (MIT) publishes.
+RUNS holds a folder <recipe>/seed-<n> for each run. The file holds the lengths of arXiv summaries that
+microsoft/vidur (MIT) publishes.
 """
 
+import itertools
 import sys
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pandas as pd
-from benchmark import HERE, runs
+from common import HERE, cost_change, markdown, runs, summaries
 
 import qba_gym
 from qba_gym import routers
 from qba_gym.agents.training.recipe import read_recipe
 from qba_gym.baselines import FCFS, QBA
 from qba_gym.baselines.names import label_of, parse_baseline
-from qba_gym.evaluation.wording import change, figure
+from qba_gym.evaluation.wording import figure
 from qba_gym.scenario import resolve
 from qba_gym.sweeps.tuning import default_grid
 from qba_gym.tasks.score_table import BESIDE_COST
 
+SHAPES = ("summaries", "bursts", "documents", "mostly documents")
 REPLICAS = (4, 8, 32)
 ROUTERS = [getattr(routers, name)() for name in routers.__all__ if name != "Score"]
 GRID_SEEDS = range(1000, 1010)
@@ -63,85 +65,77 @@ def scenario_of(traffic, lengths, replicas=1):
     )
 
 
-def rows(title, scenario, rival, others, seeds=range(42, 142)):
-    table = qba_gym.evaluate({label_of(rival): rival, **others}, seeds, scenario=scenario)
-    for name, results in qba_gym.compare(table, label_of(rival)).groupby("policy", sort=False):
-        results = results.set_index("metric")
-        cost = results.loc["cost"]
-        against = change(*cost[["change", "change_low", "change_high"]]) if cost["difference"] else ""
-        beside = (figure(results["mean"].get(metric, 0)) for metric in SHOWN)
-        yield f"| {' | '.join([title, name, figure(cost['mean']), against.replace('-', '−'), *beside])} |\n"
+def rows(title, scenario, first, others):
+    table = qba_gym.evaluate({label_of(first): first, **others}, scenario=scenario)
+    return [
+        {
+            "traffic": title,
+            "policy": name,
+            "cost": figure(summary["shown"]["cost"]),
+            "against the first": cost_change(summary),
+            **{heading: figure(summary["shown"][metric]) for metric, heading in SHOWN.items()},
+        }
+        for name, summary in summaries(table, label_of(first)).items()
+    ]
 
 
-def shipped_and_runs(name):
-    return {name: qba_gym.agents.load(name), f"{name}, all runs": runs(name)}
+def shipped_and_runs(folder, name):
+    return {name: qba_gym.agents.load(name), f"{name}, all runs": runs(folder, name)}
 
 
-def picking(traffic, lengths):
-    scenario = scenario_of(traffic, lengths)
+def picking(lengths, agents):
     recipe, _ = read_recipe(HERE / "rollout-vllm.toml", changes={}, keywords={})
-    others = {
-        "FCFS": FCFS(),
-        "ppo-vllm": qba_gym.agents.load("ppo-vllm"),
-        "the LeastWork that rollout-vllm starts from": parse_baseline(recipe.reference),
-        **shipped_and_runs("rollout-vllm"),
-    }
-    return "".join(rows(traffic, scenario, qba_gym.bar(scenario), others))
+    others = {"FCFS": FCFS(), "the LeastWork that rollout-vllm starts from": parse_baseline(recipe.reference)}
+    for traffic in SHAPES[:3]:
+        scenario = scenario_of(traffic, lengths)
+        yield from rows(traffic, scenario, qba_gym.bar(scenario), others | agents)
 
 
-def adapting_k(traffic, lengths):
-    scenario = scenario_of(traffic, lengths)
-    return "".join(rows(traffic, scenario, QBA(), shipped_and_runs("ppo-k-size")))
+def adapting_k(lengths, agents, **changes):
+    for traffic in SHAPES:
+        yield from rows(traffic, resolve(scenario_of(traffic, lengths), **changes), QBA(), agents)
 
 
-def adapting_k_by_response(traffic, lengths):
-    papers = {"predictor": {"learned": False, "long_by": "response"}, "workload": {"long_tokens": None}}
-    scenario = resolve(scenario_of(traffic, lengths), **papers)
-    others = {name: qba_gym.agents.load(name) for name in ("ppo-k-vllm", "ppo-k-size")}
-    return "".join(rows(traffic, scenario, QBA(), others))
-
-
-def routing(traffic, lengths, replicas):
-    scenario = scenario_of(traffic, lengths, replicas)
-    options = {"seeds": GRID_SEEDS, "jobs": 1, "progress": False, "scenario": scenario}
+def best_router(scenario):
+    options = {"seeds": GRID_SEEDS, "progress": False, "scenario": scenario}
     tuned = {
         label_of(rule): qba_gym.tune(rule, **options).best if default_grid(rule, scenario.predictor) else rule
         for rule in ROUTERS
     }
     costs = qba_gym.evaluate(tuned, range(1000, 1050), scenario=scenario).groupby("policy")["cost"].mean()
-    best = tuned[costs.idxmin()]
-    others = {"RoundRobin": routers.RoundRobin(), **shipped_and_runs("router-vllm")}
-    return "".join(rows(f"{traffic}, {replicas} replicas", scenario, best, others))
+    return tuned[costs.idxmin()]
 
 
-def main(lengths):
-    shapes = ("summaries", "bursts", "documents", "mostly documents")
-    with ProcessPoolExecutor(2, initializer=warnings.simplefilter, initargs=("ignore",)) as pool:
-        sections = {
-            "Picking requests, against the best tuned rule": [
-                pool.submit(picking, traffic, lengths) for traffic in shapes[:3]
-            ],
-            "Routing, against the best tuned router": [
-                pool.submit(routing, traffic, lengths, count) for traffic in shapes[:2] for count in REPLICAS
-            ],
-            "Adapting k with classes by size, against default QBA": [
-                pool.submit(adapting_k, traffic, lengths) for traffic in shapes
-            ],
-            "Adapting k where the 15% longest responses are long, against default QBA": [
-                pool.submit(adapting_k_by_response, traffic, lengths) for traffic in shapes
-            ],
-        }
-    titles = ["traffic", "policy", "cost", "against the first", *SHOWN.values()]
-    header = f"| {' | '.join(titles)} |\n|---|---|{'--:|' * (len(titles) - 2)}\n"
+def routing(lengths, agents):
+    others = {"RoundRobin": routers.RoundRobin(), **agents}
+    for traffic, replicas in itertools.product(SHAPES[:2], REPLICAS):
+        scenario = scenario_of(traffic, lengths, replicas)
+        yield from rows(f"{traffic}, {replicas} replicas", scenario, best_router(scenario), others)
+
+
+def main(folder, lengths):
+    warnings.simplefilter("ignore")  # seeds share windows, and the agents trained elsewhere, both by design
+    pickers, routing_agents, k_agents = (
+        shipped_and_runs(folder, name) for name in ("rollout-vllm", "router-vllm", "ppo-k-size")
+    )
+    by_response = {"predictor": {"learned": False, "long_by": "response"}, "workload": {"long_tokens": None}}
+    sections = {
+        "Picking requests, against the best tuned rule": picking(lengths, pickers),
+        "Routing, against the best tuned router": routing(lengths, routing_agents),
+        "Adapting k with classes by size, against default QBA": adapting_k(lengths, k_agents),
+        "Adapting k where the 15% longest responses are long, against default QBA": adapting_k(
+            lengths, {name: qba_gym.agents.load(name) for name in ("ppo-k-size", "ppo-k")}, **by_response
+        ),
+    }
     heading = (
-        "# On a server and traffic kept out of training\n\n`python agents/held_out.py LENGTHS_CSV` writes "
-        "this page, and [the manual](../docs/benchmark.md#on-other-servers) explains it.\n"
+        "# On a server and traffic kept out of training\n\n`python agents/held_out.py RUNS LENGTHS_CSV` "
+        "writes this page, and [the manual](../docs/benchmark.md#on-other-servers) explains it. An agent's "
+        f"name stands for its shipped run, and all runs are {len(pickers['rollout-vllm, all runs'])}. The "
+        "longest wait is the worst in any episode, and the other figures are means over episodes.\n"
     )
-    tables = (
-        f"## {title}\n\n{header}{''.join(job.result() for job in jobs)}" for title, jobs in sections.items()
-    )
+    tables = (f"## {title}\n\n{markdown(list(lines), labels=2)}" for title, lines in sections.items())
     (HERE / "held-out.md").write_text("\n".join([heading, *tables]))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1]) if len(sys.argv) == 2 else sys.exit(__doc__)
+    main(*sys.argv[1:]) if len(sys.argv) == 3 else sys.exit(__doc__)

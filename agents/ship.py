@@ -1,4 +1,4 @@
-"""Copy finished training runs into agents/trained, and ship each recipe's best by validation cost.
+"""Ship each recipe's best run by validation cost.
 
 Usage: python agents/ship.py RUNS, where RUNS holds a folder <recipe>/seed-<n> for each run.
 """
@@ -12,29 +12,20 @@ HERE = Path(__file__).parent
 SHIPPED = HERE.parent / "qba_gym" / "agents" / "shipped"
 
 
-def copy_agent(run: Path, target: Path) -> None:
-    shutil.rmtree(target, ignore_errors=True)
-    target.mkdir(parents=True)
-    for file in (run / "agent.json", *run.glob("weights-*.safetensors")):
-        shutil.copy(file, target)
-
-
-def validation_cost(run: Path) -> float:
+def validation_cost(run):
     return json.loads((run / "agent.json").read_text())["validation_cost"]
 
 
-def main(runs_folder: Path) -> None:
-    if HERE.resolve() / "trained" in (runs_folder.resolve(), *runs_folder.resolve().parents):
-        sys.exit("give the folder that the runs were trained into, not agents/trained")
-    for recipe in sorted(folder for folder in runs_folder.iterdir() if any(folder.glob("seed-*"))):
-        runs = sorted(recipe.glob("seed-*"))
-        for run in runs:
-            copy_agent(run, HERE / "trained" / recipe.name / run.name)
-        if (HERE / f"{recipe.name}.toml").exists():  # the others are kept, but not shipped
-            best = min(runs, key=validation_cost)
-            copy_agent(best, SHIPPED / recipe.name)
-            print(f"{recipe.name}: {best.name}, validation cost {validation_cost(best):.4g}")
+def main(folder):
+    for recipe in sorted(HERE.glob("*.toml")):
+        if runs := sorted(Path(folder, recipe.stem).glob("seed-*")):
+            best, target = min(runs, key=validation_cost), SHIPPED / recipe.stem
+            shutil.rmtree(target, ignore_errors=True)
+            target.mkdir()
+            for file in (best / "agent.json", *best.glob("weights-*.safetensors")):
+                shutil.copy(file, target)
+            print(f"{recipe.stem}: {best.name} of {len(runs)}, validation cost {validation_cost(best):.4g}")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1])) if len(sys.argv) == 2 else sys.exit(__doc__)
+    main(sys.argv[1]) if len(sys.argv) == 2 else sys.exit(__doc__)
