@@ -45,9 +45,15 @@ def test_evaluate_prints_saves_and_keeps_existing_files(cli, tmp_path):
     assert cli("evaluate", *QUICK, "--csv", "t.csv", "--overwrite").stdout.count("% [") == 3
 
 
+def three_runs(folder):
+    for name in ("ppo-k", "ppo-k-gamma", "ppo-full"):
+        shutil.copytree(ROOT / "qba_gym/agents/shipped" / name, folder / name)
+    return folder
+
+
 def test_a_users_name_stays_text(cli, tmp_path):
     name = r"_[bold]$\frac$"
-    shutil.copytree(ROOT / "agents/trained/ppo-k", tmp_path / name)
+    three_runs(tmp_path / name)
     done = cli("evaluate", "qba", name, *QUICK, "--plot", "p.svg", "--csv", "t.csv")
     assert name in done.stdout
     assert "[bold]" in (tmp_path / "p.svg").read_text()
@@ -148,8 +154,17 @@ def test_evaluate_and_train_on_a_real_trace(cli, azure):
     assert done.stderr.count("repeat the same 11 window") == 1
 
 
-def test_typed_policies_keep_their_identity(cli):
-    arguments = ["qba", "qba:k=5", "fcfs", "psf", ROOT / "agents/trained/ppo-k", "ppo-k", "--against", "fcfs"]
+def test_typed_policies_keep_their_identity(cli, tmp_path):
+    arguments = [
+        "qba",
+        "qba:k=5",
+        "fcfs",
+        "psf",
+        three_runs(tmp_path / "ppo-k-runs"),
+        "ppo-k",
+        "--against",
+        "fcfs",
+    ]
     costs = pd.DataFrame(json.loads(cli("evaluate", *arguments, *QUICK, "--json").stdout)).query(
         "metric == 'cost'"
     )

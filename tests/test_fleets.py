@@ -273,7 +273,7 @@ def test_a_router_before_oracles_is_marked_and_one_replica_brings_a_warning():
         (FCFS(), {"scheduler": "lmetric"}, "lmetric is a router; set fleet.router"),
         (FCFS(), {"router": "kv-cost:scale=2"}, "fleet.router: unknown KvCost setting 'scale'"),
         (FCFS(), {"router": Score(max)}, "must be the policy under test"),
-        (LMetric(), {"scheduler": "ppo-vllm"}, "An agent can only be the policy under test"),
+        (LMetric(), {"scheduler": "ppo-k"}, "An agent can only be the policy under test"),
         (LMetric(), {"scheduler": "deadline"}, "Deadline needs a limit"),
         (Score(lambda replicas, request: 1), {}, r"one number per replica, shape \(2,\)"),
         (Score(lambda replicas, request: replicas.in_flight * request.predicted_tokens), {}, "NaN score"),

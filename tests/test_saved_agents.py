@@ -15,8 +15,6 @@ from qba_gym.routers import RoundRobin
 from qba_gym.scenario import resolve
 
 CONTESTS = {
-    "ppo-vllm": ("paper-hard", QBA(), 20),  # a real cache cannot be overfilled
-    "ppo-k-vllm": ("paper-hard", QBA(), 20),
     "ppo-k-size": ("long-context-v2", FCFS(), 12),
     "rollout-vllm": ("chat-v2", QBA(), 13),
     "router-vllm": ("fleet-v2", RoundRobin(), 10),
@@ -24,18 +22,13 @@ CONTESTS = {
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "agents").glob("*.toml")), ids=lambda path: path.stem)
-def test_each_shipped_agent_is_its_recipes_best_run_and_beats_a_simple_rule(path, request):
+def test_each_shipped_agent_follows_its_recipe_and_beats_a_simple_rule(path, request):
     recipe, _ = read_recipe(path, {}, {})
     shipped = ROOT / "qba_gym/agents/shipped" / path.stem
-    runs = [json.loads(run.read_text()) for run in (path.parent / "trained" / path.stem).glob("*/agent.json")]
-    assert len(runs) == 3
-    assert json.loads((shipped / "agent.json").read_text()) == min(
-        runs, key=lambda run: run["validation_cost"]
-    )
     assert sum(file.stat().st_size for file in shipped.iterdir()) < 1e6
     agent = qba_gym.agents.load(path.stem)
     assert (agent.env_id, agent.env_kwargs) == (recipe.env_id, recipe.env)
-    scenario, rule, episodes = CONTESTS.get(path.stem, ("paper", QBA(), 20))
+    scenario, rule, episodes = CONTESTS.get(path.stem, ("paper-hard", QBA(), 20))
     if resolve(scenario).workload.trace:
         request.getfixturevalue("downloaded")
     table = qba_gym.evaluate({"agent": agent, "rule": rule}, range(42, 42 + episodes), scenario=scenario)

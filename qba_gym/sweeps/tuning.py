@@ -18,6 +18,7 @@ from qba_gym.baselines.running import needs_classes
 from qba_gym.engine.metrics import ALL_METRICS, HIGHER_IS_BETTER, check_metric, untiered
 from qba_gym.envs.controls import GAMMA_VALUES, K_VALUES
 from qba_gym.evaluation.choosing import check_seeds
+from qba_gym.evaluation.comparison import is_shown_at_worst
 from qba_gym.evaluation.own_metrics import OwnMetrics, named_metrics
 from qba_gym.evaluation.playing import warn_if_nothing_to_route
 from qba_gym.scenario import Predictor, Scenario, resolve
@@ -150,7 +151,7 @@ def tune_on(
     episodes = sweep(named, None, seeds, jobs=jobs, progress=progress, metrics=dict(own), scenario=resolved)
     place = episodes["policy"].astype(int)
     metrics = [name for name in episodes if untiered(name) in (*ALL_METRICS, *dict(own))]
-    how = {name: "max" if untiered(name) == "max_wait" else "mean" for name in metrics}
+    how = {name: "max" if is_shown_at_worst(name) else "mean" for name in metrics}
     by_sample = episodes.groupby([place, "window" if "window" in episodes else "seed"]).agg(how)
     table = pd.DataFrame(points).join(by_sample.groupby(level=0).agg(how))
     if metric not in table:

@@ -134,6 +134,8 @@ def _saved_with(name: str) -> dict[str, Any]:
     terms.pop("time_per_prompt_token", None)  # of the server that it was trained on
     if scenario:
         terms["aging_reference"] = scenario.engine.aging_reference
+    if scenario and scenario.workload.trace is None and scenario.predictor == Predictor():
+        terms["long_by"] = "size"  # it was told the true classes, and meets a trace in this way too
     if scenario and scenario.predictor.long_by == "size" and not scenario.predictor.enabled:
         terms["fallback"] = "none"  # its classes went by the prompt alone
     return terms

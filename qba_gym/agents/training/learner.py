@@ -1,6 +1,7 @@
 """What every way of learning shares: its scenarios, its progress, validation and checkpoints."""
 
 import abc
+import itertools
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -58,7 +59,7 @@ class Learner(abc.ABC):
             "actor_layers": recipe.learner.actor_layers,
             "scenario": as_plain_data(sources[0].scenario),
             "is_general": bool(recipe.mix),
-            "seen": [each._asdict() for source in given for each in seen_in(source)],
+            "seen": [each._asdict() for each in dict.fromkeys(itertools.chain(*map(seen_in, given)))],
             "long_tokens": sources[0].typical_cutoff(),
             "terms": store.shared_terms([source.scenario for source in given]),
             "seed": recipe.seed,
