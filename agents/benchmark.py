@@ -11,11 +11,11 @@ from common import HERE, markdown, runs
 from matplotlib import ticker
 
 import qba_gym
+from qba_gym._display import figure
 from qba_gym.baselines import HRRN, QBA, ShortestPrompt
-from qba_gym.evaluation.plots import new_figure
-from qba_gym.evaluation.wording import figure
+from qba_gym.experiments import scoring
+from qba_gym.experiments.plots import new_figure
 from qba_gym.routers import CacheAware, LMetric, RoundRobin
-from qba_gym.tasks import score_table
 
 FLEET = "fleet-v2"
 IN_WORDS = {
@@ -103,7 +103,7 @@ def main(folder):
         "[the manual](../docs/benchmark.md) explains it. Each agent's row covers "
         f"{scores['runs'].max()} training runs. The longest wait is the worst in any episode of any run, "
         "and the other figures are means over episodes.\n\n"
-        f"## Overview\n\n{overview(scores)}\n## Every task\n\n{score_table.markdown(scores)}"
+        f"## Overview\n\n{overview(scores)}\n## Every task\n\n{scoring.markdown(scores)}"
     )
     draw(scores)
 

@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 import qba_gym
-from qba_gym.evaluation import wording
-from qba_gym.evaluation.comparison import shown_values
+from qba_gym import _display
+from qba_gym.experiments.comparison import shown_values
 
 HERE = Path(__file__).parent
 
@@ -27,7 +27,7 @@ def summaries(table, against):
 
 def cost_change(summary):
     cost = summary.loc["cost"]
-    change = wording.change(*cost[["change", "change_low", "change_high"]])
+    change = _display.change(*cost[["change", "change_low", "change_high"]])
     return change.replace("-", "−") if cost["difference"] else ""
 
 

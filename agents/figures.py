@@ -8,7 +8,7 @@ from matplotlib.colors import LogNorm
 from results import RULES, SCENARIO
 
 import qba_gym
-from qba_gym.evaluation.plots import STYLES
+from qba_gym.experiments.plots import STYLES
 
 # Where each agent's label goes, in points from its star.
 AGENTS = {

@@ -16,13 +16,13 @@ from common import HERE, cost_change, markdown, runs, summaries
 
 import qba_gym
 from qba_gym import routers
+from qba_gym._display import figure
 from qba_gym.agents.training.recipe import read_recipe
 from qba_gym.baselines import FCFS, QBA
 from qba_gym.baselines.names import label_of, parse_baseline
-from qba_gym.evaluation.wording import figure
+from qba_gym.experiments.scoring import BESIDE_COST
+from qba_gym.experiments.tuning import default_grid
 from qba_gym.scenario import resolve
-from qba_gym.sweeps.tuning import default_grid
-from qba_gym.tasks.score_table import BESIDE_COST
 
 SHAPES = ("summaries", "bursts", "documents", "mostly documents")
 REPLICAS = (4, 8, 32)

@@ -10,9 +10,9 @@ import pandas as pd
 from common import HERE, cost_change, markdown, runs, summaries
 
 import qba_gym
+from qba_gym._display import figure
 from qba_gym.baselines import AA, FCFS, HRRN, PSF, QBA
 from qba_gym.baselines.names import label_of
-from qba_gym.evaluation.wording import figure
 
 SCENARIO = "paper-hard"
 RULES = {"FCFS": FCFS(), "PSF": PSF(), "AA": AA(), "QBA": QBA(), "HRRN": HRRN()}

@@ -14,8 +14,8 @@ import sys
 from pathlib import Path
 
 from qba_gym.baselines.names import parse_baseline
-from qba_gym.recommendation.deploying import commands_for
 from qba_gym.scenario import Engine
+from qba_gym.sizing.fleets import commands_for
 
 sys.path.append(str(Path(__file__).parent.with_name("tests")))
 from router_replay import Replay

@@ -12,10 +12,10 @@ import warnings
 import numpy as np
 
 from qba_gym.baselines import HRRN, Deadline, LeastWork
-from qba_gym.evaluation.playing import mean_metrics
+from qba_gym.experiments.playing import mean_metrics
+from qba_gym.experiments.tuning import tuned_rules
 from qba_gym.scenario import resolve
-from qba_gym.supply.source import Source
-from qba_gym.tasks.bars import tuned_rules
+from qba_gym.traffic.source import Source
 
 SEEDS = range(1000, 1028)
 BUDGETS = [128, 192, 256, 320, 384, 512, 640, 768, 1024, 2048, 4096, 8192, 16384, 32768]

@@ -15,7 +15,7 @@ import tomli_w
 import qba_gym
 from qba_gym.baselines import FCFS
 from qba_gym.scenario import resolve
-from qba_gym.scenario.fit import COEFFICIENTS
+from qba_gym.scenario.timing import COEFFICIENTS
 
 _KEYS = [
     *("model_type", "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads"),

@@ -12,13 +12,13 @@ import warnings
 import pandas as pd
 
 import qba_gym
+from qba_gym._display import change, figure
 from qba_gym.baselines.names import ROUTERS
-from qba_gym.evaluation.capacity import searches
-from qba_gym.evaluation.wording import change, figure
+from qba_gym.engine.requests import REPORTING_SEEDS, VALIDATION_SEEDS
 from qba_gym.routers import RoundRobin
 from qba_gym.scenario import resolve
-from qba_gym.supply.source import Source
-from qba_gym.workloads.requests import REPORTING_SEEDS, VALIDATION_SEEDS
+from qba_gym.sizing.capacity import searches
+from qba_gym.traffic.source import Source
 
 ORDERS = ("shortest-prompt", "hrrn", "least-work:cache_weight=1", "deadline:urgency=2,cache_weight=1")
 BUDGETS = (256, 512, 1024, 2048, 4096)

@@ -10,8 +10,8 @@ import gymnasium as gym
 import pandas as pd
 
 import qba_gym
+from qba_gym._display import change, figure
 from qba_gym.baselines import FCFS, HRRN, QBA
-from qba_gym.evaluation.wording import change, figure
 from qba_gym.scenario import resolve
 
 SERVERS = {

@@ -22,11 +22,10 @@ from scipy.optimize import least_squares
 import qba_gym
 from qba_gym._compile import inlined
 from qba_gym.baselines import FCFS
-from qba_gym.calibration.estimating import Efficiency, kv_capacity_of, timing_of
-from qba_gym.calibration.hardware import machine_of
 from qba_gym.engine.timing import time_for_tokens
-from qba_gym.engine.vllm_server import batch, coasting
+from qba_gym.engine.vllm_server import batch, skipping
 from qba_gym.scenario import Engine, resolve, step_time
+from qba_gym.sizing.estimating import Efficiency, kv_capacity_of, machine_of, timing_of
 
 # The manual's recipe: the token budget, clients, requests, and mean prompt and response tokens.
 RECIPE = [
@@ -98,7 +97,7 @@ def use_curves(curves):
             return curves[int(config.knee_tokens - 1e8), tokens]
         return time_for_tokens(config, tokens)
 
-    batch.time_for_tokens = coasting.time_for_tokens = from_curve
+    batch.time_for_tokens = skipping.time_for_tokens = from_curve
 
 
 def true_server(index, machine, table):

@@ -16,7 +16,7 @@ import torch
 from stable_baselines3 import PPO
 
 import qba_gym
-from qba_gym.evaluation.wording import change
+from qba_gym._display import change
 from qba_gym.routers import LMetric, RoundRobin
 
 SCENARIO = {

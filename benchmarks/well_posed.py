@@ -10,11 +10,11 @@ import sys
 import warnings
 
 from qba_gym.baselines.bars import BARS
-from qba_gym.evaluation.playing import mean_metrics
+from qba_gym.engine.requests import REPORTING_SEEDS, TRAINING_SEEDS, VALIDATION_SEEDS
+from qba_gym.experiments.playing import mean_metrics
+from qba_gym.experiments.scoring import windows_of
 from qba_gym.scenario import resolve
-from qba_gym.supply.source import Source
-from qba_gym.tasks.windows import windows_of
-from qba_gym.workloads.requests import REPORTING_SEEDS, TRAINING_SEEDS, VALIDATION_SEEDS
+from qba_gym.traffic.source import Source
 
 PARTS = {"training": TRAINING_SEEDS[::21_474_837], "validation": VALIDATION_SEEDS, "test": REPORTING_SEEDS}
 

@@ -1,7 +1,11 @@
 """Gymnasium environments for request scheduling in LLM serving. Importing this registers them."""
 
+import sys
+
 import gymnasium
 import lazy_loader
+
+from qba_gym.stored.modules import MovedModules
 
 __version__ = "0.3.0"
 
@@ -9,11 +13,11 @@ __version__ = "0.3.0"
 # for pandas and SciPy.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
-_MODULES = {"Serving": "envs", "Admission": "envs", "TuneK": "envs.tune_k", "Routing": "envs"}
-for _name, _module in _MODULES.items():
+sys.meta_path.append(MovedModules())
+for _name in ("Serving", "Admission", "TuneK", "Routing"):
     gymnasium.register(
         f"QBA{_name}-v0",
-        entry_point=f"qba_gym.{_module}:{_name}Env",
+        entry_point=f"qba_gym.envs:{_name}Env",
         vector_entry_point=f"qba_gym.envs.vector:make_{_name.lower()}",
         # The envs check their own order and actions, and each wrapper would cost a tenth of a step.
         order_enforce=False,

@@ -5,20 +5,20 @@ from . import envs as envs
 from . import routers as routers
 from . import scenario as scenario
 from . import surrogate as surrogate
-from .calibration.estimating import estimate as estimate
-from .calibration.measured_run import calibrate as calibrate
-from .evaluation.capacity import capacity as capacity
-from .evaluation.comparison import compare as compare
-from .evaluation.comparison_plot import plot_comparison as plot_comparison
-from .evaluation.simulation import evaluate as evaluate
-from .evaluation.simulation import simulate as simulate
-from .policies.agent import Agent as Agent
-from .recommendation.search import recommend as recommend
-from .sweeps.grid import sweep as sweep
-from .sweeps.tuning import tune as tune
-from .tasks.bars import bar as bar
-from .tasks.scoring import score as score
-from .workloads.traces.errors import TraceError as TraceError
-from .workloads.traces.load import load_trace as load_trace
+from .envs.agent import Agent as Agent
+from .experiments.comparison import compare as compare
+from .experiments.evaluation import evaluate as evaluate
+from .experiments.evaluation import simulate as simulate
+from .experiments.plots import plot_comparison as plot_comparison
+from .experiments.scoring import score as score
+from .experiments.sweeps import sweep as sweep
+from .experiments.tuning import bar as bar
+from .experiments.tuning import tune as tune
+from .sizing.calibrating import calibrate as calibrate
+from .sizing.capacity import capacity as capacity
+from .sizing.estimating import estimate as estimate
+from .sizing.recommending import recommend as recommend
+from .traffic.traces.errors import TraceError as TraceError
+from .traffic.traces.reading import load_trace as load_trace
 
 __version__: str

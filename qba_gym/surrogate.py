@@ -11,7 +11,7 @@ from scipy.special import gammaincc, gammaln, xlogy
 
 from qba_gym._checks import InputError, real_number, whole_number
 from qba_gym.baselines import AA, FCFS, PSF, QBA
-from qba_gym.evaluation.simulation import simulate
+from qba_gym.experiments.evaluation import simulate
 from qba_gym.scenario import limits_of, resolve
 from qba_gym.scheduling.state import DEFAULT_GAMMA, DEFAULT_K
 

@@ -41,18 +41,18 @@ def azure(shared):
 @pytest.fixture(autouse=True)
 def _private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("QBA_GYM_CACHE", str(tmp_path_factory.mktemp("cache")))
-    monkeypatch.setattr("qba_gym.workloads.traces.public.BASE_URL", "offline://")  # no test may download
-    monkeypatch.setattr("qba_gym.workloads.traces.public._RETRIES", 0)
+    monkeypatch.setattr("qba_gym.traffic.traces.files.BASE_URL", "offline://")  # no test may download
+    monkeypatch.setattr("qba_gym.traffic.traces.files._RETRIES", 0)
 
 
 @pytest.fixture
 def downloaded(shared, _private_cache):
     """The public traces are in the cache already, so that nothing is fetched."""
-    from qba_gym.workloads.traces import public
+    from qba_gym.traffic.traces import files
 
-    for name, published in public.PUBLIC.items():
+    for name, published in files.PUBLIC.items():
         [copy] = shared.glob(f"traces/{name.replace('-', '_')}.*")
-        shutil.copy(copy, public.cache_folder() / published.file)
+        shutil.copy(copy, files.cache_folder() / published.file)
 
 
 @pytest.fixture

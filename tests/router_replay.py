@@ -6,8 +6,8 @@ import numpy as np
 from qba_gym._compile import by_reference, row_of
 from qba_gym._compile.linking import KERNEL_OPTIONS
 from qba_gym.baselines.routers import routing_of
-from qba_gym.routing import ledger, rules, state
-from qba_gym.workloads.prefixes import named_runs
+from qba_gym.engine.requests import named_runs
+from qba_gym.scheduling import ledger, routing_rules
 
 BLOCK = 16
 OPEN, CONSIDER, CHOOSE, DISPATCH, FIRST_TOKEN, LEAVE = range(6)
@@ -16,9 +16,9 @@ OPEN, CONSIDER, CHOOSE, DISPATCH, FIRST_TOKEN, LEAVE = range(6)
 @numba.njit(**KERNEL_OPTIONS)
 def _tell(routers, event, replica, names, tokens):
     router = by_reference(row_of(routers, 0))
-    prompt = state.Prompt(BLOCK * len(names), BLOCK * len(names), names, np.nan)
+    prompt = ledger.Prompt(BLOCK * len(names), BLOCK * len(names), names, np.nan)
     if event == CHOOSE:
-        return rules.choose(router, prompt)
+        return routing_rules.choose(router, prompt)
     if event == DISPATCH:
         return ledger.dispatch(router, replica, prompt)
     if event == OPEN:
@@ -34,8 +34,8 @@ def _tell(routers, event, replica, names, tokens):
 
 class Replay:
     def __init__(self, router, replicas, kv_capacity=10**6):
-        terms = state.Terms(kv_capacity, 0.01, 1e-4, 1e-7, np.inf, BLOCK)
-        self.routers = state.with_room(state.allocate(1, routing_of(router), terms, replicas, 256), 50_000)
+        terms = ledger.Terms(kv_capacity, 0.01, 1e-4, 1e-7, np.inf, BLOCK)
+        self.routers = ledger.with_room(ledger.allocate(1, routing_of(router), terms, replicas, 256), 50_000)
         self.loads, self.sent = self.routers.loads[0], {}
         self._tell(OPEN)
 

@@ -98,7 +98,7 @@ def test_limits_go_over_the_measured_server_but_a_timing_replaces_it():
     assert engine(kv_safety=0.5) == Engine(kv_safety=0.5)
 
 
-@pytest.mark.filterwarnings("ignore:this server", "ignore::qba_gym.engine.reach.OutsideFitWarning")
+@pytest.mark.filterwarnings("ignore:this server", "ignore::qba_gym.engine.metrics.OutsideFitWarning")
 @pytest.mark.parametrize("server", [MEASURED, V3 / "estimated.toml"], ids=["preset", "file of 0.3"])
 @pytest.mark.parametrize("trace", PUBLIC)
 def test_qba_beats_fcfs_on_a_public_trace(downloaded, server, trace):

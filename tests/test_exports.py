@@ -16,7 +16,7 @@ def printed_by(code):
 
 def test_the_public_names_are_listed_and_no_submodule_shadows_one():
     code = """
-import qba_gym, qba_gym.calibration.measured_run, qba_gym.evaluation.capacity, qba_gym.sweeps.tuning
+import qba_gym, qba_gym.sizing.calibrating, qba_gym.sizing.capacity, qba_gym.experiments.tuning
 from qba_gym import *
 print(qba_gym.__all__, dir(qba_gym), [name for name in qba_gym.__all__ if not callable(globals()[name])])
 """
@@ -28,7 +28,7 @@ print(qba_gym.__all__, dir(qba_gym), [name for name in qba_gym.__all__ if not ca
 
 def test_envs_and_sweep_workers_load_neither_pandas_nor_torch():
     code = """
-import sys, gymnasium, qba_gym.sweeps.workers, qba_gym.evaluation.playing
+import sys, gymnasium, qba_gym.experiments.workers, qba_gym.experiments.playing
 gymnasium.make("QBAServing-v0")
 print({"pandas", "torch"} & set(sys.modules))
 """

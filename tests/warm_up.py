@@ -10,7 +10,7 @@ from qba_gym.baselines import QBA
 from qba_gym.baselines.running import loaded
 from qba_gym.engine import hindsight
 from qba_gym.scenario import resolve
-from qba_gym.supply.source import Source
+from qba_gym.traffic.source import Source
 
 scenario = {"engine": {"server": sys.argv[1]}, "workload": {"requests": 20}}
 qba_gym.simulate(QBA(), **scenario)

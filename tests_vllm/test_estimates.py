@@ -13,7 +13,7 @@ from vllm.engine import arg_utils
 from vllm.usage.usage_lib import UsageContext
 
 import qba_gym
-from qba_gym.calibration.hardware import GPUS, MODEL_TYPES, machine_of
+from qba_gym.sizing.estimating import GPUS, MODEL_TYPES, machine_of
 
 
 @pytest.mark.parametrize("kind", MODEL_TYPES)

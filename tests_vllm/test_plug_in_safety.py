@@ -21,7 +21,7 @@ import qba_gym
 import qba_gym.vllm
 from qba_gym.baselines import FCFS
 from qba_gym.scenario import Engine, resolve
-from qba_gym.supply.source import Source
+from qba_gym.traffic.source import Source
 from qba_gym.vllm.plan import policy_named
 
 ENGINE = {"server": "vllm", "max_running": 1, "kv_capacity": 1024, "base_time": 0.01, "time_per_token": 0}

@@ -7,7 +7,7 @@ from qba_gym._files import PathLike
 from qba_gym.agents.export import save
 from qba_gym.agents.store import load
 from qba_gym.agents.training import require_train_extra
-from qba_gym.policies.agent import Agent
+from qba_gym.envs.agent import Agent
 
 __all__ = ["load", "make_vec_env", "save", "train", "validation_callback"]
 
@@ -66,6 +66,6 @@ def validation_callback(
     such as one with your own wrappers.
     """
     require_train_extra()
-    from qba_gym.agents.training.callback import ValidationCallback
+    from qba_gym.agents.training.validation import ValidationCallback
 
     return ValidationCallback(every, episodes, baselines, as_agent, scenario)

@@ -16,6 +16,9 @@ from qba_gym._checks import InputError
 from qba_gym._files import PathLike, as_path, check_new, writing
 from qba_gym._layers import layers_of
 from qba_gym.agents import store
+from qba_gym.agents.actors import ACTIVATIONS, StockActor
+from qba_gym.envs import sb3_models
+from qba_gym.envs.agent import Agent
 from qba_gym.envs.kinds import (
     SERVING,
     Admission,
@@ -25,13 +28,10 @@ from qba_gym.envs.kinds import (
     observation_in,
     with_observation,
 )
+from qba_gym.envs.sb3_models import Normalizer
 from qba_gym.envs.shell import plain
-from qba_gym.policies import sb3_models
-from qba_gym.policies.actors import ACTIVATIONS, StockActor
-from qba_gym.policies.agent import Agent
-from qba_gym.policies.normalizer import Normalizer
 from qba_gym.scenario import KEYWORDS, Scenario, as_plain_data, resolve
-from qba_gym.supply.source import Source
+from qba_gym.traffic.source import Source
 
 _OTHERWISE = "keep it with model.save, and evaluate it with qba_gym.Agent(model, ...)"
 

@@ -15,16 +15,15 @@ import safetensors.numpy
 
 from qba_gym._checks import InputError, real_number, unknown
 from qba_gym._files import PathLike, as_path, check_version, read_json, write_file
-from qba_gym.agents.actor import Actor, weight_shapes
+from qba_gym.agents.actors import Actor, GreedyActor, StockActor, weight_shapes
 from qba_gym.baselines import names
+from qba_gym.envs.agent import Agent, Policy, note_training
 from qba_gym.envs.kinds import kind_of
-from qba_gym.policies.actors import GreedyActor, StockActor
-from qba_gym.policies.agent import Agent, Policy, note_training
 from qba_gym.scenario import Scenario, limits_of, resolve
 from qba_gym.scenario.sections import labelling_of, ranks_requests
 from qba_gym.stored.agents import agent_from_version_3
-from qba_gym.supply.holdout import Seen, remembering
-from qba_gym.supply.source import Source
+from qba_gym.traffic.holdout import Seen, remembering
+from qba_gym.traffic.source import Source
 
 FORMAT_VERSION = 4
 SHIPPED = Path(__file__).with_name("shipped")

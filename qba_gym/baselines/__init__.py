@@ -1,8 +1,18 @@
 """Fixed schedulers: the paper's four, stronger ones that rank the whole queue, and your own."""
 
-from qba_gym.baselines.paper_rules import AA, FCFS, PSF, QBA
 from qba_gym.baselines.priority import Priority
-from qba_gym.baselines.ranked import HRRN, Deadline, LeastWork, OracleSJF, ShortestPredicted, ShortestPrompt
+from qba_gym.baselines.rules import (
+    AA,
+    FCFS,
+    HRRN,
+    PSF,
+    QBA,
+    Deadline,
+    LeastWork,
+    OracleSJF,
+    ShortestPredicted,
+    ShortestPrompt,
+)
 
 __all__ = [
     "AA",

@@ -1,8 +1,8 @@
 """The benchmark's tasks, each with its bar: the fixed rule that does best on its validation part."""
 
 from qba_gym.baselines.base import Baseline
-from qba_gym.baselines.ranked import Deadline, LeastWork
 from qba_gym.baselines.routers import KvCost
+from qba_gym.baselines.rules import Deadline, LeastWork
 from qba_gym.scenario import Scenario, resolve
 
 BAR = "bar"

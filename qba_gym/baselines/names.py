@@ -7,8 +7,18 @@ from typing import Any
 from qba_gym._checks import InputError, assignments, unknown
 from qba_gym.baselines import routers
 from qba_gym.baselines.base import Baseline
-from qba_gym.baselines.paper_rules import AA, FCFS, PSF, QBA
-from qba_gym.baselines.ranked import HRRN, Deadline, LeastWork, OracleSJF, ShortestPredicted, ShortestPrompt
+from qba_gym.baselines.rules import (
+    AA,
+    FCFS,
+    HRRN,
+    PSF,
+    QBA,
+    Deadline,
+    LeastWork,
+    OracleSJF,
+    ShortestPredicted,
+    ShortestPrompt,
+)
 from qba_gym.scenario.sections import policy_text
 
 PAPER_RULES: dict[str, FCFS | PSF | AA | QBA] = {"FCFS": FCFS(), "PSF": PSF(), "AA": AA(), "QBA": QBA()}

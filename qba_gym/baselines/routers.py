@@ -8,8 +8,8 @@ import numpy as np
 
 from qba_gym._checks import InputError, real_number, whole_number
 from qba_gym.baselines.base import Baseline
-from qba_gym.routing import state as rules
-from qba_gym.routing.state import SCRAPE_INTERVAL, Routing
+from qba_gym.scheduling import ledger as rules
+from qba_gym.scheduling.ledger import SCRAPE_INTERVAL, Routing
 
 _MOST, _SHORTEST_INTERVAL = 1e6, 0.001
 

@@ -9,8 +9,8 @@ import typer
 
 import qba_gym
 from qba_gym._checks import CompileError, InputError, MissingExtraError
-from qba_gym.cli import calibrate, capacity, experiments, policies, score, timeline, traffic
-from qba_gym.workloads.traces.errors import OptionNeededError
+from qba_gym.cli import experiments, policies, sizing, traffic
+from qba_gym.traffic.traces.errors import OptionNeededError
 
 _READING_OPTIONS = (
     ". On the command line, write that as in --workload columns.arrival=NAME,time_unit=ms; trace and "
@@ -25,9 +25,16 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for _command in (
-    *(policies.evaluate, score.score, score.task, timeline.timeline, policies.tune, policies.train),
+    *(
+        policies.evaluate,
+        experiments.score,
+        experiments.task,
+        policies.timeline,
+        policies.tune,
+        policies.train,
+    ),
     *(experiments.sweep, experiments.paper, experiments.bench),
-    *(traffic.trace, calibrate.estimate, calibrate.calibrate, capacity.capacity, capacity.recommend),
+    *(traffic.trace, sizing.estimate, sizing.calibrate, sizing.capacity, sizing.recommend),
 ):
     app.command()(_command)
 

@@ -1,5 +1,6 @@
-"""Commands that run many episodes: sweeps, the paper and the benchmark."""
+"""Commands that run many episodes: sweeps, the benchmark and the paper."""
 
+import itertools
 import sys
 import warnings
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from qba_gym.cli import metric_tables, options, output
+from qba_gym.cli import options, output
 from qba_gym.cli.options import Jobs, Json, Overwrite, Policies, Seeds, with_scenario
 
 Cluster = Annotated[
@@ -39,13 +40,13 @@ def sweep(
     """Run policies over a grid of scenario or policy settings."""
     from qba_gym.baselines.names import PAPER_RULES
     from qba_gym.cli.policy_names import TypedPolicies
-    from qba_gym.evaluation import comparison
-    from qba_gym.evaluation.tables import check_table_path
+    from qba_gym.engine.requests import REPORTING_SEEDS
+    from qba_gym.experiments import comparison
+    from qba_gym.experiments import sweeps as grids
+    from qba_gym.experiments.grid import check_grid, sources_at
+    from qba_gym.experiments.sweeps import began_earlier
+    from qba_gym.experiments.tables import check_table_path
     from qba_gym.stored.scenarios import RELEASES
-    from qba_gym.sweeps import grid as grids
-    from qba_gym.sweeps.plan import check_grid, sources_at
-    from qba_gym.sweeps.resuming import began_earlier
-    from qba_gym.workloads.requests import REPORTING_SEEDS
 
     out = out and check_table_path(out, overwrite)
     checked_seeds = options.parse_seeds(seeds)
@@ -69,7 +70,7 @@ def sweep(
     with warnings.catch_warnings(action="ignore"):  # repeated windows have just been reported
         summary = comparison.compare(table)
     scenarios = [source.scenario for source in sources]
-    output.print_json(summary) if as_json else metric_tables.print_comparison(summary, None, scenarios)
+    output.print_json(summary) if as_json else output.print_comparison(summary, None, scenarios)
     if out:
         output.say_saved(out)
 
@@ -93,11 +94,10 @@ def paper(
 ) -> None:
     """Reproduce the paper: the surrogate, Figures 2–5 and Table II."""
     from qba_gym.cli.policy_names import TypedPolicies
-    from qba_gym.reproduction.experiments import AXES
-    from qba_gym.reproduction.report import reproduce
+    from qba_gym.engine.requests import REPORTING_SEEDS
+    from qba_gym.reproduction import AXES, reproduce
     from qba_gym.scenario import resolve
-    from qba_gym.supply.source import Source
-    from qba_gym.workloads.requests import REPORTING_SEEDS
+    from qba_gym.traffic.source import Source
 
     checked_seeds, typed = (
         options.parse_seeds(seeds) or REPORTING_SEEDS,
@@ -118,8 +118,8 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Measure speed on one core, against CartPole-v1 in the same run."""
-    from qba_gym.cli.scenario_note import say_scenario
-    from qba_gym.evaluation import bench as benchmark
+    from qba_gym.cli.policy_names import say_scenario
+    from qba_gym.experiments import speed as benchmark
     from qba_gym.scenario import resolve
 
     say_scenario([resolve()])
@@ -144,3 +144,76 @@ def bench(
         f"{figures['bytes_per_request']:.0f} bytes a request."
     )
     output.print_table(["", "per second", "CartPole steps", "ratio"], rows, note)
+
+
+def score(
+    policies: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="Baselines, shipped agents or folders, as in evaluate. In a folder's path, {task} stands "
+            "for each task's name.",
+            show_default=False,
+        ),
+    ] = None,
+    task: Annotated[
+        list[str] | None,
+        typer.Option(help="A task, or a scenario of your own. Repeatable.  [default: the benchmark's six]"),
+    ] = None,
+    seeds: Seeds = None,
+    out: Annotated[Path | None, typer.Option(help="Save the table (.md, .csv or .tex).")] = None,
+    as_json: Json = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Score policies on the benchmark's tasks, against the best tuned rule of each."""
+    from qba_gym.baselines.bars import BARS
+    from qba_gym.cli.policy_names import is_bar, on_each_task, say_scenario
+    from qba_gym.experiments import scoring
+    from qba_gym.experiments.tables import check_table_path
+    from qba_gym.scenario import resolve
+
+    tasks = [*map(str, scoring.tasks_in(task or BARS))]
+    out = out and check_table_path(out, overwrite, scoring.SUFFIXES)
+    for own in (name for name in tasks if name not in BARS):
+        say_scenario([resolve(own)])
+    checked_seeds, named = options.parse_seeds(seeds), dict[str, Any]()
+    for text in itertools.filterfalse(is_bar, policies or ()):  # every table has the bar
+        label, by_task = on_each_task(text, tasks)
+        named[text if label in named else label] = by_task
+    table = scoring.score(named, tasks, seeds=checked_seeds)
+    if as_json:
+        output.print_json(table)
+    else:
+        note = "Times are in seconds, counts are per episode, and brackets hold the paired 95% interval."
+        header = [name.replace(" ", "\n", 1) for name in scoring.HEADER]
+        output.print_table(header, scoring.cells(table), f"{note} {scoring.bars_note(table)}", labels=2)
+    if out:
+        scoring.write(table, out)
+        output.say_saved(out)
+
+
+def task(
+    name: Annotated[str, typer.Argument(help="A task, or a scenario of your own on a trace.")],
+    as_json: Json = False,
+) -> None:
+    """Show a task's windows: how fast each arrives, how hard that loads the server, and what the bar pays."""
+    from qba_gym.baselines.bars import frozen_bar
+    from qba_gym.baselines.names import label_of
+    from qba_gym.baselines.rules import FCFS
+    from qba_gym.cli.policy_names import say_scenario
+    from qba_gym.experiments.scoring import HEADINGS, windows_of
+    from qba_gym.scenario import resolve
+    from qba_gym.traffic.source import Source
+
+    source = Source(resolve(name))
+    say_scenario([source.scenario])
+    rule = frozen_bar(source.scenario) or FCFS()
+    table = windows_of(source, rule)
+    if as_json:
+        output.print_json(table)
+        return
+    rows = [
+        [row["part"], f"{row['first']:,}", *(output.number(row[column]) for column in list(HEADINGS)[2:])]
+        for row in table.to_dict("records")
+    ]
+    note = f"The load is the rate over the saturation. The cost is that of {label_of(rule)}."
+    output.print_table(list(HEADINGS.values()), rows, note, labels=2)

@@ -177,7 +177,7 @@ def _expand(item: str) -> list[Any]:
 
 
 def parse_seeds(text: str | None) -> list[int] | None:
-    from qba_gym.evaluation.choosing import check_seeds
+    from qba_gym.experiments.evaluation import check_seeds
 
     if text is None:
         return None

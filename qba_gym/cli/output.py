@@ -6,7 +6,7 @@ import math
 import sys
 import textwrap
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from qba_gym.evaluation.wording import figure
+from qba_gym._display import change, figure
 
 _SHARES = ("prefix_hit_rate", "kv_overflow_rate", "slo_attainment", "timed_out")
 _NARROWEST = 80
@@ -99,3 +99,101 @@ def number(value: float, metric: str = "") -> str:
     if math.isnan(value):
         return "–"
     return f"{value:.1%}" if metric in _SHARES else figure(value)
+
+
+HEADINGS = {
+    "mean_wait": "mean\nwait",
+    "p99_wait": "mean\nP99\nwait",
+    "short_p99_wait": "mean\nshort\nP99",
+    "long_p99_wait": "mean\nlong\nP99",
+    "max_wait": "longest\nwait",
+    "p99_latency": "mean\nP99\nlatency",
+    "kv_overflow_rate": "KV over-\nflow",
+    "preemptions": "pre-\nemptions",
+    "prefix_hit_rate": "prefix\nhits",
+    "imbalance": "im-\nbalance",
+    "timeouts": "time-\nouts",
+    "rejections": "rejected",
+    "goodput": "goodput\n(req/s)",
+    "mean_ttft": "mean TTFT",
+    "mean_tpot": "mean time\nper token",
+    "slo_attainment": "meet SLO",
+}
+_UNDER_AN_SLO = ("mean_ttft", "mean_tpot", "slo_attainment")
+_BY_OVERFLOW = {"count": "kv_overflow_rate", "preempt": "preemptions"}
+
+
+def shown_metrics(available: Collection[str], scenarios: Sequence[Any]) -> list[str]:
+    hidden = {*_BY_OVERFLOW.values()} - {_BY_OVERFLOW[each.engine.kv_overflow] for each in scenarios}
+    hidden |= set() if "slo_attainment" in available else {*_UNDER_AN_SLO}
+    return [name for name in HEADINGS if name in available and name not in hidden]
+
+
+def print_comparison(summary: Any, against: str | None, scenarios: Sequence[Any]) -> None:
+    """A `compare` table, with a row for each policy and setting."""
+    from qba_gym.experiments.comparison import shown_values
+    from qba_gym.experiments.tables import display_names
+
+    summary = summary.assign(
+        policy=display_names(summary), is_reference=summary["policy"] == against, shown=shown_values(summary)
+    )
+    labels = [name for name in summary.columns if name in ("policy", "scenario") or "." in name]
+    shown, rows = shown_metrics(set(summary["metric"]), scenarios), []
+    for key, group in summary.groupby(labels, sort=False, dropna=False):
+        by_metric = group.set_index("metric")
+        cost = by_metric.loc["cost"]
+        cells = [*map(_label, key)]
+        cells += [number(cost["mean"]), *([_change(cost)] if against else [])]
+        rows.append([*cells, *(_cell(by_metric.loc[name], name) for name in shown)])
+    header = [
+        *labels,
+        "cost",
+        *([f"cost against\n{against}"] if against else []),
+        *map(HEADINGS.__getitem__, shown),
+    ]
+
+    fewest, samples = summary.loc[summary["metric"] == "cost", "samples"].agg(["min", "max"])
+    counted = str(samples) if fewest == samples else f"{fewest} to {samples}"
+    note = (
+        f"Means over {counted} workload{'s' * (int(samples) > 1)}, but the longest wait is the worst of "
+        "all episodes. Times are in seconds, and short and long are the true classes."
+    )
+    if samples > 1 and (against or "slo_attainment" in shown):
+        note += f" Brackets hold 95% intervals{', which are paired for the cost' * bool(against)}."
+    print_table(header, rows, note, len(labels))
+    _print_tiers(summary, labels)
+
+
+def _print_tiers(summary: Any, labels: list[str]) -> None:
+    from qba_gym.engine.metrics import split_tier_metric
+
+    rows: dict[tuple[str, ...], dict[str, str]] = {}
+    for row in summary.to_dict("records"):
+        if found := split_tier_metric(row["metric"]):
+            key = (*(_label(row[name]) for name in labels), str(found[0]))
+            rows.setdefault(key, {})[found[1]] = number(row["shown"], found[1])
+    if rows:
+        shown = list(dict.fromkeys(name for cells in rows.values() for name in cells))
+        header = [
+            *labels,
+            "priority",
+            *({**HEADINGS, "p99_ttft": "mean\nP99 TTFT"}.get(name, name) for name in shown),
+        ]
+        table = [[*key, *(cells.get(name, "") for name in shown)] for key, cells in rows.items()]
+        note = "Each tier's own means, and its longest wait in any episode. A lower priority goes first."
+        print_table(header, table, note, len(labels) + 1)
+
+
+def _label(value: Any) -> str:
+    return "" if value != value else f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def _change(cost: Any) -> str:
+    return "" if cost["is_reference"] else change(cost["change"], cost["change_low"], cost["change_high"])
+
+
+def _cell(row: Any, metric: str) -> str:
+    if metric not in _UNDER_AN_SLO or row["low"] != row["low"]:
+        return number(row["shown"], metric)
+    low, high = max(row["low"], 0), min(row["high"], 1) if metric == "slo_attainment" else row["high"]
+    return f"{number(row['mean'], metric)} [{number(low, metric)}, {number(high, metric)}]"

@@ -1,4 +1,4 @@
-"""Commands that compare, tune and train policies."""
+"""Commands that compare, draw, tune and train policies."""
 
 import shlex
 import sys
@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from qba_gym._checks import InputError
-from qba_gym.cli import metric_tables, options, output
+from qba_gym.cli import options, output
 from qba_gym.cli.options import Jobs, Json, Overwrite, Plot, Policies, Seeds, with_scenario
 
 _BEST_SHOWN = 10
@@ -37,16 +37,16 @@ def evaluate(
     keywords: dict[str, Any],
 ) -> None:
     """Compare policies on the same workloads."""
+    from qba_gym._display import progress_bar
     from qba_gym._files import write_each
-    from qba_gym._progress import progress_bar
     from qba_gym.cli.policy_names import TypedPolicies
     from qba_gym.engine.metrics import TIER_METRICS, metrics_of, tier_metric
-    from qba_gym.evaluation import plots, simulation, tables
-    from qba_gym.evaluation.choosing import seeds_for
-    from qba_gym.evaluation.comparison import compare
-    from qba_gym.evaluation.comparison_plot import check_metrics, plot_comparison
+    from qba_gym.experiments import evaluation, plots, tables
+    from qba_gym.experiments.comparison import compare
+    from qba_gym.experiments.evaluation import seeds_for
+    from qba_gym.experiments.plots import check_metrics, plot_comparison
     from qba_gym.scenario import resolve
-    from qba_gym.supply.source import Source
+    from qba_gym.traffic.source import Source
 
     csv = csv and tables.check_table_path(csv, overwrite)
     plot = plot and plots.check_plot_path(plot, overwrite)
@@ -63,14 +63,12 @@ def evaluate(
     typed.settle([source], given_seeds)
     source = typed.unseen(source)
     checked_seeds = seeds_for(source, given_seeds)
-    named, against = simulation.name_policies(typed.by_label), typed.reference(against)
+    named, against = evaluation.name_policies(typed.by_label), typed.reference(against)
     with progress_bar("evaluating", sum(map(len, named.values())) * len(checked_seeds)) as bar:
-        table = simulation.tabulate(named, checked_seeds, source, bar.advance)
+        table = evaluation.tabulate(named, checked_seeds, source, bar.advance)
     with warnings.catch_warnings(action="ignore"):  # repeated windows have just been reported
         summary = compare(table, against)
-    output.print_json(summary) if as_json else metric_tables.print_comparison(
-        summary, against, [source.scenario]
-    )
+    output.print_json(summary) if as_json else output.print_comparison(summary, against, [source.scenario])
 
     def save_table() -> None:
         if csv:
@@ -115,13 +113,11 @@ def tune(
     It searches on the validation seeds, and the result is the bar for any agent.
     """
     from qba_gym.baselines.names import parse_baseline, settings_of
-    from qba_gym.cli.policy_names import free_settings
-    from qba_gym.cli.scenario_note import say_scenario
-    from qba_gym.evaluation import tables
+    from qba_gym.cli.policy_names import free_settings, say_scenario
+    from qba_gym.experiments import tables, tuning
     from qba_gym.scenario import resolve
-    from qba_gym.supply.holdout import for_tuning, unseen_by
-    from qba_gym.supply.source import Source
-    from qba_gym.sweeps import tuning
+    from qba_gym.traffic.holdout import for_tuning, unseen_by
+    from qba_gym.traffic.source import Source
 
     csv = csv and tables.check_table_path(csv, overwrite)
     with warnings.catch_warnings(action="ignore"):  # tuning gives them
@@ -138,7 +134,7 @@ def tune(
             {"best": best, **held_out, "metric": metric, "score": tuned.score, "table": tuned.table}
         )
     else:
-        shown = list(dict.fromkeys([metric, "cost", *metric_tables.shown_metrics(tuned.table, scenarios)]))
+        shown = list(dict.fromkeys([metric, "cost", *output.shown_metrics(tuned.table, scenarios)]))
         rows = [
             [*(f"{row[key]:g}" for key in axes), *(output.number(row[name], name) for name in shown)]
             for _, row in tuned.table.head(_BEST_SHOWN).iterrows()
@@ -150,7 +146,7 @@ def tune(
         note += spelled.rstrip(":")
         for first, end in held_out.values():
             note += f". Judge it on the rest of the trace, with --workload split={first:.10g},{end:.10g}"
-        header = [*axes, *(metric_tables.HEADINGS.get(name, name) for name in shown)]
+        header = [*axes, *(output.HEADINGS.get(name, name) for name in shown)]
         output.print_table(header, rows, note, len(axes))
     if csv:
         tables.write_table(tuned.table, csv)
@@ -188,7 +184,7 @@ def train(
     from qba_gym._files import as_path, read_json
     from qba_gym.agents.store import DESCRIPTION
     from qba_gym.agents.training import require_train_extra
-    from qba_gym.cli.scenario_note import say_scenario
+    from qba_gym.cli.policy_names import say_scenario
 
     if resume and out is None:
         raise InputError("--resume needs the run's folder; add --out FOLDER")
@@ -217,3 +213,46 @@ def train(
         command = ["qba-gym", "evaluate", *(["bar"] if picks else ["qba", "qba:tuned"]), str(out)]
         print(f"Compare it: {shlex.join(command)} --seeds 1000-1099")
         print(f"See its training: tensorboard --logdir {shlex.quote(str(out))}")
+
+
+@with_scenario
+def timeline(
+    policies: Policies = None,
+    seed: Annotated[int, typer.Option(help="The workload's seed.")] = 42,
+    span: Annotated[
+        str | None,
+        typer.Option(metavar="START,END", help="The seconds to show.  [default: around the longest wait]"),
+    ] = None,
+    out: Annotated[Path, typer.Option(help="The picture to save (.png, .pdf or .svg).")] = Path(
+        "timeline.png"
+    ),
+    by_replica: Annotated[
+        bool, typer.Option("--by-replica", help="Draw each replica's load instead.")
+    ] = False,
+    overwrite: Overwrite = False,
+    *,
+    keywords: dict[str, Any],
+) -> None:
+    """Draw each request's wait, prefill and decode.
+
+    The policies run on the same workload and stand side by side, which shows who starves under each.
+    """
+    from qba_gym.cli.policy_names import TypedPolicies
+    from qba_gym.engine.requests import check_seed
+    from qba_gym.experiments import evaluation, plots
+    from qba_gym.experiments.timeline import check_span
+    from qba_gym.scenario import resolve
+    from qba_gym.traffic.source import Source
+
+    out = plots.check_plot_path(out, overwrite)
+    seconds = None if span is None else check_span(options.parse_value(span.replace(":", ",")))
+    seed, typed = check_seed(seed), TypedPolicies(policies, keywords)
+    typed.settle([source := Source(resolve(**typed.keywords))], [seed])
+    named, source = evaluation.name_policies(typed.by_label), typed.unseen(source)
+    first, *others = (evaluation.run_once(runs[0], source, seed) for runs in named.values())
+    names = [
+        name if len(runs) == 1 else f"{name} (first of {len(runs)} runs)" for name, runs in named.items()
+    ]
+    draw = first.plot_replicas if by_replica else first.plot_timeline
+    plots.save_figure(draw(*others, span=seconds, names=names), out)
+    output.say_saved(out)

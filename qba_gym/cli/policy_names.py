@@ -4,7 +4,7 @@ import functools
 import itertools
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +14,49 @@ from qba_gym.agents import store
 from qba_gym.baselines import names
 from qba_gym.baselines.bars import BAR
 from qba_gym.baselines.base import Baseline
-from qba_gym.cli import scenario_note
-from qba_gym.evaluation.choosing import with_own_scenario
-from qba_gym.evaluation.differences import text_of, warn_if_other
-from qba_gym.evaluation.playing import check_runnable
-from qba_gym.evaluation.simulation import name_policies
-from qba_gym.policies.agent import note_training, specialty_of
-from qba_gym.scenario import Predictor, resolve
+from qba_gym.engine.requests import REPORTING_SEEDS
+from qba_gym.envs.agent import note_training, specialty_of
+from qba_gym.experiments.differences import changes_from, server_of, text_of, warn_if_other
+from qba_gym.experiments.evaluation import name_policies, with_own_scenario
+from qba_gym.experiments.playing import check_runnable
+from qba_gym.experiments.tuning import bar_of
+from qba_gym.scenario import MAX_REQUESTS, Predictor, Scenario, Workload, resolve
 from qba_gym.scenario.resolving import Resolver, as_released
 from qba_gym.stored.sweeps import replaced_agents
-from qba_gym.supply.holdout import for_tuning, outside_split, remembering, seen_in, unseen_by
-from qba_gym.supply.source import Source
-from qba_gym.tasks.bars import bar_of
-from qba_gym.workloads.requests import REPORTING_SEEDS
+from qba_gym.traffic.holdout import for_tuning, outside_split, remembering, seen_in, unseen_by
+from qba_gym.traffic.source import Source
+
+# Saying which scenario a command runs.
+#
+# It is read off the scenario's fields, so a new setting needs nothing here.
+
+# Against these, a workload's pace and length always show.
+_GENERATED = Scenario(workload=Workload(load=1e-4, requests=MAX_REQUESTS))
+_TRACE = Scenario(workload=Workload(trace="", max_tokens=None))
+
+
+def say_scenario(scenarios: Sequence[Scenario], varied: Iterable[str] = ()) -> None:
+    """A command that sweeps gives every scenario, or names the settings that it varies in `varied`."""
+    print(describe(scenarios, varied), file=sys.stderr)
+
+
+def describe(scenarios: Sequence[Scenario], varied: Iterable[str] = ()) -> str:
+    varied, is_generated = list(varied), all(each.workload.trace is None for each in scenarios)
+    traffic = changes_from(_GENERATED if is_generated else _TRACE, scenarios, "workload", varied)
+    traffic = sorted((each for each in traffic if each != "load=none"), key=lambda each: "trace=" not in each)
+    labels = "the true classes" if is_generated else "the trace's predictions, or else the true classes"
+    predictor, objective, fleet = (
+        changes_from(resolve(), scenarios, section, varied) for section in ("predictor", "objective", "fleet")
+    )
+    parts = {
+        "server": [server_of(scenarios, varied)],
+        "traffic": ["generated"] * is_generated + traffic,
+        "predictor": predictor or [labels],
+        "objective": objective,
+        "fleet": fleet,
+    }
+    return "\n".join(f"{name}: {', '.join(words)}" for name, words in parts.items() if words)
+
 
 _TUNED, _TASK = ":tuned", "{task}"
 
@@ -62,7 +92,7 @@ class TypedPolicies:
         `varied` names any settings that the command goes on to vary by itself.
         """
         scenarios = [source.scenario for source in sources]
-        scenario_note.say_scenario(scenarios, varied)
+        say_scenario(scenarios, varied)
         for source in sources:
             check_runnable(self._everyone, source, seeds or REPORTING_SEEDS)
         for text, (label, policy) in self._typed.items():
@@ -132,7 +162,7 @@ def on_each_task(text: str, tasks: Sequence[str]) -> tuple[str, dict[str, Any]]:
 
 def free_settings(text: str, predictor: Predictor) -> dict[str, Any]:
     """The default grid of each setting that a typed baseline does not hold."""
-    from qba_gym.sweeps.tuning import default_grid
+    from qba_gym.experiments.tuning import default_grid
 
     held = assignments(filter(None, [text.partition(":")[2]]))
     grid = {
@@ -163,7 +193,7 @@ def _runs_of(text: str) -> Sequence[str | Path]:
 
 
 def _tuned(text: str, source: Source) -> Baseline:
-    from qba_gym.sweeps.tuning import tune_on
+    from qba_gym.experiments.tuning import tune_on
 
     # The policies of one table share its classes, so the share of long requests stays as it is.
     held = text.removesuffix(_TUNED)

@@ -40,10 +40,10 @@ def trace(
     overwrite: Overwrite = False,
 ) -> None:
     """Describe a request log, and suggest a load to suit an engine."""
-    from qba_gym.evaluation import plots, trace_report
-    from qba_gym.evaluation.differences import server_of
+    from qba_gym.experiments import plots, trace_report
+    from qba_gym.experiments.differences import server_of
     from qba_gym.scenario import resolve
-    from qba_gym.workloads.traces import collecting, errors, formats, public, reading, timings
+    from qba_gym.traffic.traces import collecting, errors, files, formats, reading, timings
 
     plot = plot and plots.check_plot_path(plot, overwrite)
     resolved = resolve(scenario, workload={"trace": file}, engine=options.parse_settings(engine or ()))
@@ -67,7 +67,7 @@ def trace(
         else server_of([resolved]),
         "engine_is_assumed": not (scenario or engine),
     }
-    report |= {"credit": public.PUBLIC[file].credit} if file in public.PUBLIC else {}
+    report |= {"credit": files.PUBLIC[file].credit} if file in files.PUBLIC else {}
     output.print_json(report) if as_json else output.print_statements(
         _trace_rows(report, trace_report.TARGET_LOAD)
     )

@@ -6,7 +6,7 @@ from qba_gym._compile import Array, array_type, kernel
 from qba_gym.engine import loading, server
 from qba_gym.engine.advance import BATCHES_PER_CALL, advance
 from qba_gym.engine.state import NEVER, Sim, Stop, sim_in
-from qba_gym.scheduling import adviser, waiting
+from qba_gym.scheduling import paper_rules, waiting
 from qba_gym.scheduling.status import Status
 
 
@@ -49,4 +49,4 @@ def list_cached(sims: Sim, row: int, indices: Array, tokens: Array) -> None:
 
 @kernel(numba.int64, numba.int64, numba.int64, numba.float64)
 def advised_class(sims: Sim, row: int, rule: int, k: int, gamma: float) -> int:
-    return adviser.advised_class(sim_in(sims, row).queue, rule, k, gamma)
+    return paper_rules.advised_class(sim_in(sims, row).queue, rule, k, gamma)

@@ -26,7 +26,7 @@ from qba_gym.engine.state import (
     Sim,
     work_of,
 )
-from qba_gym.scheduling import labels, predictor, queue
+from qba_gym.scheduling import predictor, queue
 
 
 @inlined
@@ -154,7 +154,7 @@ def _predict(sim: Sim, request: Record) -> np.uint64:
         request.predicted_tokens = predictor.predict(sim.queue, request.prompt, cues)
         if request.predicted_tokens > sim.config.max_tokens:
             request.predicted_tokens = sim.config.max_tokens
-    is_long = labels.classify(sim.queue, request.prompt, request.predicted_tokens)
+    is_long = predictor.classify(sim.queue, request.prompt, request.predicted_tokens)
     request.predicted_class = is_long != request.flips >> is_long & 1
     return cues
 

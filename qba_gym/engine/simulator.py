@@ -10,9 +10,9 @@ from qba_gym._checks import InputError
 from qba_gym._compile import Kernel, map_arrays
 from qba_gym.engine import kernels, metrics
 from qba_gym.engine.advance import OVER, UNFINISHED
-from qba_gym.engine.allocating import MAX_TOTAL_REQUESTS, allocate, blanks_of, make_blank
-from qba_gym.engine.loading import episode_of
-from qba_gym.engine.reach import warn_if_outside
+from qba_gym.engine.loading import MAX_TOTAL_REQUESTS, allocate, blanks_of, episode_of, make_blank
+from qba_gym.engine.metrics import warn_if_outside
+from qba_gym.engine.requests import NO_PREFIXES, Prefixes, Requests
 from qba_gym.engine.state import (
     NO_REQUEST,
     PENDING,
@@ -20,8 +20,6 @@ from qba_gym.engine.state import (
 from qba_gym.scenario import Scenario
 from qba_gym.scheduling.state import Setting
 from qba_gym.scheduling.status import Status
-from qba_gym.workloads.prefixes import NO_PREFIXES, Prefixes
-from qba_gym.workloads.requests import Requests
 
 _SIMS_TYPES: dict[type, Any] = {}
 

@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from qba_gym._compile import Array, Record, by_reference, inlined, record, row_of, spliced
-from qba_gym.scenario.fit import COEFFICIENTS
 from qba_gym.scenario.sections import MAX_TIERS
+from qba_gym.scenario.timing import COEFFICIENTS
 from qba_gym.scheduling.state import Queue, queue_row
 
 NEVER = 2**62

@@ -11,11 +11,11 @@ from gymnasium.utils import seeding
 from qba_gym._checks import InputError, unknown, whole_number
 from qba_gym.baselines.running import AnySimulator
 from qba_gym.engine.advance import OVER
-from qba_gym.engine.allocating import MAX_SIMULATIONS
-from qba_gym.engine.events import Events
+from qba_gym.engine.loading import MAX_SIMULATIONS
+from qba_gym.engine.requests import TRAINING_SEEDS, Requests, check_seed
+from qba_gym.engine.view import Events
 from qba_gym.envs.kinds import Kind
-from qba_gym.supply.source import Source
-from qba_gym.workloads.requests import TRAINING_SEEDS, Requests, check_seed
+from qba_gym.traffic.source import Source
 
 _INDEX = np.dtype(np.int64)
 _RESET_OPTIONS = ("workload_seed", "rate")

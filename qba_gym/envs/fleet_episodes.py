@@ -5,16 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from qba_gym.baselines.base import labels_of
-from qba_gym.baselines.fleets import advice_of, fleet_for, pair_of
 from qba_gym.baselines.routers import Router
-from qba_gym.baselines.running import check_requests, check_scenario
+from qba_gym.baselines.running import advice_of, check_requests, check_scenario, fleet_for, pair_of
 from qba_gym.engine.fleet.simulator import FleetSimulator
 from qba_gym.engine.fleet.view import FleetView, events_of, view_of
+from qba_gym.engine.requests import Requests
 from qba_gym.envs.episodes import Episodes
 from qba_gym.envs.kinds import Routing
-from qba_gym.routing import state as rules
-from qba_gym.supply.source import Source
-from qba_gym.workloads.requests import Requests
+from qba_gym.scheduling import ledger as rules
+from qba_gym.traffic.source import Source
 
 _KNOWS_ALL = rules.Routing(rules.CALLER, rules.SCRAPE_INTERVAL)
 _ARRIVALS_PER_REPLICA, _MOST_ARRIVALS = 2, 32  # in a fork

@@ -11,10 +11,10 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
 from qba_gym._checks import InputError
+from qba_gym.engine.requests import Requests
 from qba_gym.envs.episodes import InvalidActionError
-from qba_gym.envs.native import NativeVector
 from qba_gym.envs.render import render
-from qba_gym.workloads.requests import Requests
+from qba_gym.envs.vector import NativeVector
 
 
 class SchedulingVecEnv(NativeVector, VecEnv):

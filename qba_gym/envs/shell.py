@@ -20,7 +20,7 @@ from qba_gym.envs.fleet_episodes import FleetEpisodes
 from qba_gym.envs.kinds import Routing, Scheduling, is_bar, kind_of, with_observation
 from qba_gym.envs.server_episodes import ServerEpisodes
 from qba_gym.scenario import resolve
-from qba_gym.supply.source import Source
+from qba_gym.traffic.source import Source
 
 _DEFAULT_FLEET = "paper-fleet"
 

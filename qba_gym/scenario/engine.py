@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import Field, model_validator
 
 from qba_gym._checks import Count, InputError, NonNegative, Positive, Real, Settings, Share, Whole, spelled
-from qba_gym.scenario.fit import COEFFICIENTS, Fit, Rival, Timing
 from qba_gym.scenario.sections import OrNone
+from qba_gym.scenario.timing import COEFFICIENTS, Fit, Rival, Timing
 
 MAX_KV_TOKENS, MAX_CACHED_BLOCKS = 10**12, 10_000_000
 # The paper's own settings, at the values that hold on vLLM, and vLLM's own, at its defaults on a GPU.

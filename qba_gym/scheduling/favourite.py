@@ -2,7 +2,7 @@
 
 from qba_gym._compile import Array, Record, inlined
 from qba_gym.scheduling.fitting import favours_fit, score_with_fit
-from qba_gym.scheduling.ranked_rules import contest, rank_key
+from qba_gym.scheduling.rules import contest, rank_key
 from qba_gym.scheduling.state import NOBODY, Queue
 from qba_gym.scheduling.status import Status, as_if_none_ends
 

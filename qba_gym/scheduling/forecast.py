@@ -9,7 +9,7 @@ import numpy as np
 from qba_gym._compile import Array, Record, inlined
 from qba_gym.scheduling import predictor, scale_free
 from qba_gym.scheduling.candidates import COUNT
-from qba_gym.scheduling.labels import UNKNOWN_RESPONSE
+from qba_gym.scheduling.predictor import UNKNOWN_RESPONSE
 from qba_gym.scheduling.state import NOBODY, Queue
 from qba_gym.scheduling.status import Status, as_if_none_ends
 

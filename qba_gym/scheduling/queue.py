@@ -9,17 +9,7 @@ does at any stage. Before it arrives, `predictor.py` and `labels.py` can give it
 import numpy as np
 
 from qba_gym._compile import Record, inlined
-from qba_gym.scheduling import (
-    adviser,
-    aging,
-    paper_rules,
-    predictor,
-    sample,
-    tiers,
-    tournament,
-    traffic,
-    waiting,
-)
+from qba_gym.scheduling import aging, paper_rules, predictor, sample, tiers, tournament, traffic, waiting
 from qba_gym.scheduling.state import (
     AA,
     DECODING,
@@ -116,7 +106,7 @@ def begin_batch(queue: Queue, now: float, may_admit: bool) -> None:
     if may_admit and (state.waiting[LONG] or state.waiting_elsewhere) and paper_rules.promotes(state):
         state.promotes_above = aging.aging_threshold(queue, state.now)
     if state.advisers:
-        adviser.begin_batch(queue)
+        paper_rules.begin_batch(queue)
 
 
 @inlined
@@ -152,7 +142,7 @@ def start(queue: Queue, handle: int) -> bool:
     entry.stage = PREFILLING
     aging.note_start(queue, state.now - entry.arrival)
     if state.advisers:
-        adviser.note_start(queue, entry)
+        paper_rules.note_start(queue, entry)
     is_promotion = paper_rules.is_promoted(state, entry, state.now)
     if is_promotion:
         paper_rules.pay_debt(state)
@@ -165,7 +155,7 @@ def prompt_done(queue: Queue, handle: int) -> None:
     entry = queue.entries[handle]
     paper_rules.count_towards_quota(queue.state, entry)
     if queue.state.advisers:
-        adviser.note_prompt_done(queue, entry)
+        paper_rules.note_prompt_done(queue, entry)
     entry.stage, entry.has_output = DECODING, True
     _count_decoding(queue.state, entry, 1)
     aging.note_queued(queue, entry.arrival, False)

@@ -12,12 +12,11 @@ from qba_gym.baselines.base import Baseline, setting_of
 from qba_gym.baselines.priority import scorer_of, takes
 from qba_gym.engine import steps
 from qba_gym.engine.view import CACHED, table_of
+from qba_gym.envs.agent import Agent
 from qba_gym.envs.kinds import Scheduling, Serving, kind_of
-from qba_gym.policies.agent import Agent
 from qba_gym.scenario.sections import labelling_of
-from qba_gym.scheduling.labels import UNKNOWN_RESPONSE
-from qba_gym.scheduling.online import OnlineQueue
-from qba_gym.scheduling.online_agent import Blank, Picker, RuleSetter
+from qba_gym.scheduling.online import Blank, OnlineQueue, Picker, RuleSetter
+from qba_gym.scheduling.predictor import UNKNOWN_RESPONSE
 from qba_gym.scheduling.state import CURRENT_WAITS, RECENT_WAITS, Aging, Setting, Terms, reads_fit
 from qba_gym.scheduling.status import Status
 from qba_gym.vllm.plan import Options, Plan

@@ -10,20 +10,16 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 from qba_gym.baselines import FCFS, Deadline
-from qba_gym.policies.agent import Agent
+from qba_gym.envs.agent import Agent
 from qba_gym.scheduling.status import Status, seemingly_decoding
-from qba_gym.vllm.allocations import Allocations
-from qba_gym.vllm.cache import Cache
+from qba_gym.traffic.traces.formats import RECORDING_VERSION
+from qba_gym.vllm.cache import Allocations, Cache
 from qba_gym.vllm.choosers import chooser_for
-from qba_gym.vllm.clock import SteadyClock
-from qba_gym.vllm.features import is_by_priority
+from qba_gym.vllm.clocks import Speedometer, SteadyClock
 from qba_gym.vllm.monitor import Monitor
-from qba_gym.vllm.passage import Passage
-from qba_gym.vllm.plan import Plan, log
-from qba_gym.vllm.predictions import Predictions
+from qba_gym.vllm.plan import Plan, is_by_priority, log
+from qba_gym.vllm.predictions import Passage, Predictions
 from qba_gym.vllm.recording import Recording
-from qba_gym.vllm.speed import Speedometer
-from qba_gym.workloads.traces.formats import RECORDING_VERSION
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

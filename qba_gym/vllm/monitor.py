@@ -5,8 +5,8 @@ from collections import Counter
 
 from qba_gym.scenario.sections import MAX_TIERS
 from qba_gym.vllm.metrics import COUNTER, GAUGE, HISTOGRAM, Board, Metric
-from qba_gym.vllm.passage import Passage
 from qba_gym.vllm.plan import log
+from qba_gym.vllm.predictions import Passage
 
 _LOG_EVERY = 60.0  # seconds
 _BY_KIND = ("class", "tier")

@@ -2,19 +2,63 @@
 
 import math
 import numbers
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from qba_gym.baselines import ShortestPredicted
 from qba_gym.baselines.running import needs_classes
+from qba_gym.envs.agent import Agent
 from qba_gym.envs.kinds import kind_of
-from qba_gym.policies.agent import Agent
 from qba_gym.scheduling.online import OnlineQueue
-from qba_gym.vllm.cues import Familiar, turns_of
 from qba_gym.vllm.plan import Plan, log
+
+# How many tokens are read: for the start, for the first turn if it ends or else, and for the last turns.
+_START, _LONGEST_OPENING, _OPENING, _TAIL = 12, 2048, 48, 4096
+_AFTER_LAST_TURN = 32  # a chat's template only opens the answer there
+_REMEMBERED = 16_384  # hashes
+
+
+class Familiar:
+    """A beginning that no earlier prompt had says nothing of an application, and so is no cue."""
+
+    def __init__(self) -> None:
+        self._seen = OrderedDict[int, None]()
+
+    def cue(self, beginning: int) -> int:
+        if beginning in self._seen:
+            self._seen.move_to_end(beginning)
+            return beginning
+        self._seen[beginning] = None
+        if len(self._seen) > _REMEMBERED:
+            self._seen.popitem(last=False)
+        return 0
+
+
+def turns_of(ids: Sequence[int], turn_ends: Sequence[int]) -> tuple[int, int, int, int]:
+    """The arguments of the predictor's `cues_of`."""
+    head, backwards = tuple(ids[:_LONGEST_OPENING]), tuple(ids[: -_TAIL - 1 : -1])
+    end = next((token for token in backwards[:_AFTER_LAST_TURN] if token in turn_ends), None)
+    if end is None or backwards[:2] == (end, end):  # which is padding, and no turn
+        return hash(head[:_OPENING]), hash(head[:_START]), 0, 0
+    last = backwards.index(end)
+    question = _find(backwards, end, last + 1)
+    answer = _find(backwards, end, question + 1)
+    first = _find(head, end, 0)
+    opening = head[: first if first < len(head) else _OPENING]
+    # A turn that reaches back to the prompt's start is the system prompt, and no answer.
+    return hash(opening), hash(head[:_START]), question - last, (answer - question) * (answer < len(ids))
+
+
+def _find(ids: tuple[int, ...], token: int, start: int) -> int:
+    try:
+        return ids.index(token, start)
+    except ValueError:
+        return len(ids)
+
 
 _MOST_TOKENS = 1_000_000
 _REVIEWED = 100  # requests at a time
@@ -128,3 +172,14 @@ def _is_length(value: Any) -> bool:
 
 def _is_label(value: Any) -> bool:
     return isinstance(value, numbers.Real | np.bool_) and value in (0, 1)
+
+
+@dataclass(slots=True)
+class Passage:
+    handle: int
+    prediction: Prediction
+    priority: int
+    queued: float  # on the queue's clock, where the others are on the machine's
+    start: float | None = None
+    first_token: float | None = None
+    cached_tokens: int = 0

@@ -13,8 +13,8 @@ from typing import IO, Any
 
 from qba_gym._checks import InputError
 from qba_gym._files import as_path
-from qba_gym.vllm.passage import Passage
 from qba_gym.vllm.plan import log
+from qba_gym.vllm.predictions import Passage
 
 _MOST_UNWRITTEN, _PAUSE = 10_000, 0.25  # requests, and seconds
 _ID_BYTES = 6  # so that any JSON reader keeps an id whole

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from qba_gym._checks import InputError, MissingExtraError
-from qba_gym.vllm import features
-from qba_gym.vllm.plan import log, plan_from
+from qba_gym.vllm.plan import is_by_priority, log, plan_from, refuse_conflicts, warn_of_limits
 
 _REMEDY = "install vLLM 0.35, against which qba-gym is tested, or leave out --scheduler-cls"
 
@@ -43,14 +42,14 @@ class Scheduler(AsyncScheduler):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         plan = plan_from(self.vllm_config.additional_config)
-        features.refuse_conflicts(self, plan)
+        refuse_conflicts(self, plan)
         if not self.scheduler_config.async_scheduling:
             _undo_async(self)
         try:
             _check_interface(self)
             self._follower = Follower(plan, self, self._read_clock)
-            self._policy_queue = Waiting(self._follower, plan, features.is_by_priority(self))
-            features.warn_of_limits(self, plan, self._follower.cache.is_plain)
+            self._policy_queue = Waiting(self._follower, plan, is_by_priority(self))
+            warn_of_limits(self, plan, self._follower.cache.is_plain)
         except (AttributeError, TypeError) as error:
             raise InputError(f"this vLLM's scheduler has changed ({error}); {_REMEDY}") from error
         self.waiting: Any = _tallied(self._policy_queue, self)

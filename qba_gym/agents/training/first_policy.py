@@ -11,7 +11,7 @@ from torch import nn
 
 from qba_gym._checks import InputError
 from qba_gym.agents import store
-from qba_gym.agents.actor import DIRECT_GAIN, Actor, weight_shapes
+from qba_gym.agents.actors import DIRECT_GAIN, Actor, Weights, weight_shapes
 from qba_gym.agents.training.recipe import BEST, Recipe, Startable
 from qba_gym.agents.training.variants import mean_rate
 from qba_gym.baselines import QBA, Deadline, LeastWork
@@ -19,10 +19,9 @@ from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import parse_baseline, settings_of
 from qba_gym.envs.kinds import Admission, Kind, Routing, Serving
 from qba_gym.envs.observations import Observation
-from qba_gym.policies.actors import Weights
 from qba_gym.scheduling import scale_free
-from qba_gym.scheduling.ranked_rules import URGENT_SLACK
-from qba_gym.supply.source import Source
+from qba_gym.scheduling.rules import URGENT_SLACK
+from qba_gym.traffic.source import Source
 
 SHARPNESS, _FAVOUR = 8.0, 2.0
 _LEAST_PREFILL = {"prefill": -2.0, "in_flight": -0.1}

@@ -19,11 +19,11 @@ from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.running import loaded
 from qba_gym.engine import hindsight
 from qba_gym.engine.hindsight import COST, FACTS, FAR_COST, FIRST_FACT, NEAR_COST, WORK_FACTS
+from qba_gym.engine.requests import Requests
 from qba_gym.engine.state import work_of
 from qba_gym.envs.sb3_vector import SchedulingVecEnv
 from qba_gym.envs.server_episodes import ServerEpisodes
 from qba_gym.envs.shell import episodes_of
-from qba_gym.workloads.requests import Requests
 
 _HIDDEN = 3 * FACTS + 3
 _VALUE_SHARE = 0.2  # values are about this share of the reference's coming cost

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from qba_gym._checks import InputError
+from qba_gym._display import progress_bar
 from qba_gym._files import read_json
-from qba_gym._progress import progress_bar
 from qba_gym.agents import store
 from qba_gym.agents.training import run_folder
 from qba_gym.agents.training.first_policy import first_policy
@@ -19,17 +19,16 @@ from qba_gym.agents.training.networks import Networks
 from qba_gym.agents.training.recipe import BEST, Recipe
 from qba_gym.agents.training.run_folder import Progress
 from qba_gym.agents.training.validation import Validator
-from qba_gym.agents.training.variants import at_loads, variants_of
+from qba_gym.agents.training.variants import Resampled, at_loads, variants_of
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import parse_baseline
 from qba_gym.baselines.running import check_lone
 from qba_gym.engine.metrics import HIGHER_IS_BETTER, check_metric, untiered
 from qba_gym.envs.kinds import ROUTING, Serving, kind_of
+from qba_gym.experiments.tuning import quick_bar_of
 from qba_gym.scenario import as_plain_data
-from qba_gym.supply.holdout import seen_in
-from qba_gym.supply.resampling import Resampled
-from qba_gym.supply.source import Source
-from qba_gym.tasks.bars import quick_bar_of
+from qba_gym.traffic.holdout import seen_in
+from qba_gym.traffic.source import Source
 
 _CHECKPOINT_SECONDS = 10
 

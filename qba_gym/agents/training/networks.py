@@ -9,7 +9,7 @@ import torch
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
-from qba_gym.agents import actor
+from qba_gym.agents import actors
 from qba_gym.envs.kinds import Kind
 
 _MIN_SPREAD = 0.02
@@ -44,7 +44,7 @@ class Networks(nn.Module):
         super().__init__()
         self.kind, self.visible = kind, len(kind.observation_names)
         self._hidden_layers = len(actor_layers)
-        shapes = actor.weight_shapes(kind, actor_layers)
+        shapes = actors.weight_shapes(kind, actor_layers)
         self.actor = nn.ParameterDict(
             {name: _initial(name, shape, len(actor_layers)) for name, shape in shapes.items()}
         )
@@ -63,7 +63,7 @@ class Networks(nn.Module):
         return self.forward_actor(observations), self.forward_critic(observations)
 
     def forward_actor(self, observations: torch.Tensor) -> torch.Tensor:
-        return actor.logits(dict(self.actor), observations[:, : self.visible], torch)
+        return actors.logits(dict(self.actor), observations[:, : self.visible], torch)
 
     def forward_critic(self, observations: torch.Tensor) -> torch.Tensor:
         return self.critic(
@@ -94,9 +94,9 @@ class Networks(nn.Module):
         for name in ("candidate_weight", *hidden) if units else ():
             self.actor[name].register_hook(lambda gradient: gradient.index_fill(-1, torch.tensor(units), 0))
 
-    def export(self) -> actor.Actor:
+    def export(self) -> actors.Actor:
         weights = {name: weight.detach().numpy().copy() for name, weight in self.actor.items()}
-        return actor.Actor(weights, self.kind)
+        return actors.Actor(weights, self.kind)
 
 
 def _initial(name: str, shape: tuple[int, ...], last_layer: int) -> nn.Parameter:

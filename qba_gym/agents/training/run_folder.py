@@ -15,11 +15,11 @@ import torch
 from qba_gym._checks import InputError
 from qba_gym._files import check_version, read_json, write_file
 from qba_gym.agents.training.recipe import Recipe
+from qba_gym.experiments.journal import fingerprint_of
 from qba_gym.scenario import Scenario, as_plain_data, resolve
 from qba_gym.stored.agents import run_from_version_3
 from qba_gym.stored.sweeps import columns_in_use
-from qba_gym.supply.source import Source
-from qba_gym.sweeps.fingerprint import fingerprint_of
+from qba_gym.traffic.source import Source
 
 FORMAT_VERSION, _CHECKPOINT_VERSION = 4, 2
 SETTINGS, CHECKPOINT = "run.json", "checkpoint.safetensors"

@@ -18,13 +18,13 @@ from qba_gym.agents.training import run_folder
 from qba_gym.agents.training.imitation import Imitation
 from qba_gym.agents.training.ppo import PpoLearner
 from qba_gym.agents.training.recipe import TUNE_K_RECIPE, Recipe, observing, read_recipe
-from qba_gym.policies.agent import Agent
+from qba_gym.envs.agent import Agent
 from qba_gym.scenario import Scenario, as_plain_data, resolve
 from qba_gym.scenario.resolving import as_released
 from qba_gym.stored.agents import DEFAULT_RECIPE, observing_as_then
 from qba_gym.stored.scenarios import RELEASES
-from qba_gym.supply.holdout import for_training
-from qba_gym.supply.source import Source
+from qba_gym.traffic.holdout import for_training
+from qba_gym.traffic.source import Source
 
 _LOCK = ".lock"
 _Begun = tuple[Recipe, list[Source]]

@@ -7,18 +7,18 @@ long as it has nothing to tell, so a request costs little more in a large fleet 
 
 import numpy as np
 
-from qba_gym._compile import by_value, inlined, rarely_called, repoint, row_of
+from qba_gym._compile import Array, Record, by_value, inlined, rarely_called, repoint, row_of
 from qba_gym.engine import server
 from qba_gym.engine.advance import BATCHES_PER_CALL, OVER, PAUSED, UNFINISHED, run_batches
 from qba_gym.engine.clients import deliver_event, next_interruption
-from qba_gym.engine.fleet import sieve
-from qba_gym.engine.fleet.hearing import has_news, hear_news, hear_report
+from qba_gym.engine.cost import cost_at_first_token, final_cost, rejection_cost
 from qba_gym.engine.fleet.state import Fleet, prompt_of, turn_to
 from qba_gym.engine.lifecycle import expect_next_arrival
-from qba_gym.engine.state import NEVER, Stop, is_over
-from qba_gym.routing import ledger, runs
-from qba_gym.routing.rules import choose
-from qba_gym.routing.state import Prompt
+from qba_gym.engine.state import FINISHED, NEVER, REJECTED, Stop, is_over
+from qba_gym.scheduling import ledger
+from qba_gym.scheduling.ledger import Prompt
+from qba_gym.scheduling.routing_rules import choose
+from qba_gym.scheduling.state import count_waiting
 
 
 @inlined
@@ -50,7 +50,7 @@ def dispatch(fleet: Fleet, replica: int) -> None:
     prompt = prompt_of(fleet, request)
     ticket.uncached = ledger.dispatch(fleet.router, replica, prompt)
     if len(fleet.sieve):
-        sieve.note(fleet.sieve, replica, prompt)
+        note(fleet.sieve, replica, prompt)
     ticket.charged, ticket.is_prefilling, ticket.has_left, request.replica = 0.0, True, False, replica
     if state.routed >= sim.config.warmup:
         traffic.warmup = min(traffic.warmup, traffic.length)
@@ -173,7 +173,7 @@ def _look_in_caches(fleet: Fleet, prompt: Prompt) -> None:
     sim.requests[spare] = fleet.requests[state.routed]
     for replica in range(len(fleet.due)):
         if len(fleet.sieve):  # the search ends with the prompt, so that is cut short
-            tokens = runs.tokens_in(fleet.router, prompt, sieve.most_runs(fleet.sieve, replica, prompt))
+            tokens = ledger.tokens_in(fleet.router, prompt, most_runs(fleet.sieve, replica, prompt))
             sim.requests[spare].prompt = min(tokens + 1, prompt.tokens)
         repoint(sim.server, row_of(by_value(fleet.sims.server), fleet.first_row + replica))
         cached, in_use = server.find_cached(sim, spare)
@@ -182,3 +182,104 @@ def _look_in_caches(fleet: Fleet, prompt: Prompt) -> None:
             sim.requests[spare] = fleet.requests[state.routed]
             cached = server.find_cached(sim, spare)[0]
         fleet.router.loads[replica].cached = cached
+
+
+@inlined
+def has_news(fleet: Fleet, replica: int) -> bool:
+    """All of it happened at that replica's clock, since it does not run on until the router has heard."""
+    heard, traffic = fleet.heard[replica], fleet.sim.traffic
+    return heard.finished < traffic.finished or heard.first_tokens < traffic.first_tokens
+
+
+@rarely_called
+def hear_news(fleet: Fleet, replica: int) -> None:
+    sim, heard = fleet.sim, fleet.heard[replica]
+    for rank in range(heard.finished, sim.traffic.finished):
+        _hear_end(fleet, replica, sim.requests[sim.order[rank].finished])
+    heard.finished, position = sim.traffic.finished, sim.replica.unfinished
+    while heard.first_tokens < sim.traffic.first_tokens:  # which are those of the latest to start, mostly
+        position -= 1
+        request = sim.requests[server.started_request(sim, position)[0]]
+        if not np.isnan(request.first_token) and _end_prefill(fleet, replica, request):
+            _charge(fleet, request, cost_at_first_token(sim.config, request))
+
+
+@inlined
+def hear_report(fleet: Fleet, replica: int) -> None:
+    """Its state during the batch that is under way, which does not show who will finish in it."""
+    sim = fleet.sim
+    started = sim.replica.unfinished + sim.traffic.finished - fleet.heard[replica].finished
+    evicted = server.status(sim).evicted
+    waiting = count_waiting(sim.queue.state) + sim.queue.state.waiting_elsewhere + evicted
+    ledger.report(fleet.router, replica, waiting, started - evicted, sim.replica.batch_kv if started else 0)
+
+
+@inlined
+def _hear_end(fleet: Fleet, replica: int, request: Record) -> None:
+    state, config, now = fleet.state, fleet.sim.config, fleet.sim.replica.clock
+    _end_prefill(fleet, replica, request)
+    response = request.response if request.outcome == FINISHED else 0
+    ledger.leave(fleet.router, replica, prompt_of(fleet, request), response)
+    fleet.requests[request.id] = request
+    fleet.tickets[request.id].has_left, fleet.tickets[state.finished].finished = True, request.id
+    state.finished += 1
+    state.now = max(state.now, now)
+    while state.oldest < state.routed and fleet.tickets[state.oldest].has_left:
+        state.oldest += 1
+
+    cost = final_cost(config, request)
+    _charge(fleet, request, cost)
+    state.highest_cost = max(state.highest_cost, cost)
+    state.rejections += request.outcome == REJECTED
+    if state.finished == state.length:
+        state.cost += state.rejections * rejection_cost(config, state.highest_cost)
+
+    if state.sent < state.length:  # its client sends the next one
+        fleet.requests[state.sent].arrival = state.now
+        state.next_arrival = min(state.next_arrival, state.now)
+        state.sent += 1
+
+
+@inlined
+def _end_prefill(fleet: Fleet, replica: int, request: Record) -> bool:
+    """Returns whether the router had yet to hear that."""
+    ticket = fleet.tickets[request.id]
+    if not ticket.is_prefilling:
+        return False
+    ticket.is_prefilling = False
+    ledger.first_token(fleet.router, replica, ticket.uncached)
+    fleet.heard[replica].first_tokens += request.outcome != REJECTED
+    return True
+
+
+@inlined
+def _charge(fleet: Fleet, request: Record, so_far: float) -> None:
+    ticket = fleet.tickets[request.id]
+    fleet.state.cost += so_far - ticket.charged
+    ticket.charged = so_far
+
+
+# Which replicas may have been sent a run of tokens. It spares most searches of a large fleet's caches.
+#
+# Each slot serves many names, and each of its bits every 64th replica, so it errs only towards "may".
+
+_SLOTS, _FEW_REPLICAS = 2**16, 8
+
+
+def slots_for(replicas: int, names: int) -> int:
+    return _SLOTS if replicas > _FEW_REPLICAS and names > 1 else 0
+
+
+@inlined
+def note(sieve: Array, replica: int, prompt: Prompt) -> None:
+    for name in prompt.names:
+        sieve[name % np.uint64(_SLOTS)] |= np.uint64(1) << np.uint64(replica % 64)
+
+
+@inlined
+def most_runs(sieve: Array, replica: int, prompt: Prompt) -> int:
+    """Of the prompt's first runs, which that replica could hold."""
+    count, bit = 0, np.uint64(1) << np.uint64(replica % 64)
+    while count < len(prompt.names) and sieve[prompt.names[count] % np.uint64(_SLOTS)] & bit:
+        count += 1
+    return count

@@ -9,7 +9,7 @@ from qba_gym.engine.advance import BATCHES_PER_CALL, PAUSED
 from qba_gym.engine.fleet.driver import dispatch, to_next_arrival
 from qba_gym.engine.fleet.state import Fleets, fleet_in, prompt_of, replicas_of, turn_to
 from qba_gym.engine.fork import fork
-from qba_gym.routing import ledger, observation
+from qba_gym.scheduling import ledger, routing_rules
 
 NO_CHOICE = -1
 _UNKNOWN = 2**31 - 1
@@ -55,7 +55,7 @@ def observe(fleets: Fleets, first_row: int, observations: Array) -> None:
     for offset in range(len(observations)):
         fleet = fleet_in(fleets, first_row + offset)
         request = fleet.requests[min(fleet.state.routed, fleet.state.length - 1)]
-        observation.observe(fleet.router, prompt_of(fleet, request), observations[offset])
+        routing_rules.observe(fleet.router, prompt_of(fleet, request), observations[offset])
 
 
 @kernel(numba.int64, numba.int64, numba.int64)

@@ -10,21 +10,26 @@ from qba_gym._checks import InputError
 from qba_gym._compile import Kernel, map_arrays
 from qba_gym.engine import metrics
 from qba_gym.engine.advance import OVER, UNFINISHED
-from qba_gym.engine.allocating import MAX_SIMULATIONS, MAX_TOTAL_REQUESTS, allocate, blanks_of, make_blank
-from qba_gym.engine.fleet import kernels, sieve
+from qba_gym.engine.fleet import driver, kernels
 from qba_gym.engine.fleet.kernels import NO_CHOICE
 from qba_gym.engine.fleet.state import HEARD, STATE, TICKET, Fleets
-from qba_gym.engine.loading import episode_of
-from qba_gym.engine.reach import warn_if_outside
+from qba_gym.engine.loading import (
+    MAX_SIMULATIONS,
+    MAX_TOTAL_REQUESTS,
+    allocate,
+    blanks_of,
+    episode_of,
+    make_blank,
+)
+from qba_gym.engine.metrics import warn_if_outside
+from qba_gym.engine.requests import Prefixes, Requests
 from qba_gym.engine.simulator import History
 from qba_gym.engine.state import REQUEST
 from qba_gym.engine.vllm_server.state import MAX_TOTAL_BLOCKS
-from qba_gym.routing import state as routers
-from qba_gym.routing.state import Routing
 from qba_gym.scenario import Scenario, limits_of
+from qba_gym.scheduling import ledger as routers
+from qba_gym.scheduling.ledger import Routing
 from qba_gym.scheduling.state import Setting
-from qba_gym.workloads.prefixes import Prefixes
-from qba_gym.workloads.requests import Requests
 
 _TOTALS = ("batches", "warmup_batches", "charged_tokens", "overflows", "promotions", "preemptions")
 _FLEETS_TYPES: dict[type, Any] = {}
@@ -79,7 +84,7 @@ class FleetSimulator:
         router = routers.allocate(
             count, routing, _terms_of(scenario, prefixes), replicas, len(prefixes.names)
         )
-        slots = sieve.slots_for(replicas, len(prefixes.names)) if router.state["hears_caches"][0] else 0
+        slots = driver.slots_for(replicas, len(prefixes.names)) if router.state["hears_caches"][0] else 0
         self.fleets = Fleets(
             np.zeros(count, STATE),
             np.zeros((count, length), REQUEST),

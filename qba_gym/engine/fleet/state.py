@@ -15,7 +15,7 @@ from qba_gym._compile import (
     spliced,
 )
 from qba_gym.engine.state import Sim, sim_row
-from qba_gym.routing.state import Prompt, Router
+from qba_gym.scheduling.ledger import Prompt, Router
 
 STATE = record(
     now="f8",  # of the arrival that is being routed, or at the end the last event

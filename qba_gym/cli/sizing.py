@@ -1,0 +1,351 @@
+"""Commands about a real server: describing it, and asking how much load it carries."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from qba_gym._checks import InputError, assignments
+from qba_gym._display import change
+from qba_gym.cli import options, output
+from qba_gym.cli.options import (
+    Columns,
+    DayFirst,
+    Decimal,
+    Json,
+    Overwrite,
+    Plot,
+    Policies,
+    Seeds,
+    TimeUnit,
+    with_scenario,
+)
+
+if TYPE_CHECKING:
+    from qba_gym.sizing.calibrating import Calibration
+
+_EACH = ": once, or once for each log and then each --check."
+_GPU = "A name such as h100, or figures as in tflops=165,bandwidth=1008,memory=24 (GB/s and GiB)."
+_MODEL = "The model's config.json, or its folder."
+Gpus = Annotated[int, typer.Option(help="vLLM's --tensor-parallel-size.")]
+Out = Annotated[Path | None, typer.Option(help="Save the scenario (.toml).")]
+
+
+def estimate(
+    gpu: Annotated[str, typer.Option(help=_GPU)],
+    model: Annotated[Path, typer.Option(help=_MODEL)],
+    gpus: Gpus = 1,
+    out: Out = None,
+    as_json: Json = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Estimate a vLLM server that has not been measured."""
+    from qba_gym._files import check_new
+    from qba_gym.scenario.timing import alternatives_of
+    from qba_gym.sizing import estimating
+
+    out = out and check_new(out, overwrite)
+    scenario = estimating.estimate(_gpu_from(gpu), model, gpus)
+    engine, others = scenario.engine, alternatives_of(scenario.engine.fit)
+    names = ("kv_capacity", "base_time", "time_per_token", "time_per_kv_token", "time_per_pair")
+    ranges = {
+        name: (min(each[name] for each in others), max(each[name] for each in others)) for name in names
+    }
+    note = (
+        "This is an estimate from the specification, and not a measurement. The limits are vLLM's defaults "
+        "for this GPU, and times are in seconds. Measure the server and use calibrate before you rely on it."
+    )
+    if as_json:
+        output.print_json({"engine": engine.model_dump(), "intervals": ranges, "warnings": [note]})
+    else:
+        rows = [[name, _figure(getattr(engine, name)), ""] for name in ("token_budget", "max_running")]
+        rows += [
+            [name, _figure(getattr(engine, name)), " to ".join(map(_figure, ranges[name]))] for name in names
+        ]
+        output.print_table(["setting", "estimate", "range"], rows, note)
+    if out:
+        scenario.save(out, overwrite=overwrite)
+        output.say_saved(out)
+
+
+def _figure(value: float) -> str:
+    return f"{value:,}" if isinstance(value, int) else f"{value:.3g}"
+
+
+def _gpu_from(text: Any) -> Any:
+    return options.parse_settings([text]) if text and "=" in text else text and options.parse_value(text)
+
+
+def calibrate(
+    logs: Annotated[
+        list[Path], typer.Argument(help="Per-request logs of one server, with first-token and finish times.")
+    ],
+    token_budget: Annotated[
+        list[int] | None,
+        typer.Option(help=f"vLLM's --max-num-batched-tokens{_EACH} Only a recording has its own."),
+    ] = None,
+    max_running: Annotated[
+        list[int] | None, typer.Option(help=f"vLLM's --max-num-seqs{_EACH}  [default: 256]")
+    ] = None,
+    kv_capacity: Annotated[
+        list[int] | None, typer.Option(help=f"The GPU KV cache size in tokens{_EACH}  [default: no limit]")
+    ] = None,
+    shared_prefix: Annotated[
+        int | None, typer.Option(help="The tokens with which every prompt began, such as a system prompt.")
+    ] = None,
+    gpu: Annotated[str | None, typer.Option(help=f"{_GPU} With --model, it gives the fit floors.")] = None,
+    model: Annotated[Path | None, typer.Option(help=_MODEL)] = None,
+    gpus: Gpus = 1,
+    base_time: Annotated[
+        float | None, typer.Option(help="A lone request's seconds per output token.  [default: fitted]")
+    ] = None,
+    holdout: Annotated[
+        float | None,
+        typer.Option(help="The last share of each log, left out of the fit.  [default: 0.5 of a single log]"),
+    ] = None,
+    check: Annotated[
+        list[Path] | None, typer.Option(help="Give the errors on a log that is not fitted. Repeatable.")
+    ] = None,
+    concurrency: Annotated[
+        list[int] | None,
+        typer.Option(help=f"The clients of a closed loop, or 0 for an open one{_EACH}  [default: the log's]"),
+    ] = None,
+    engine: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="Set what you know, as in block_size=32. Repeatable."),
+    ] = None,
+    columns: Columns = None,
+    time_unit: TimeUnit = None,
+    day_first: DayFirst = None,
+    decimal: Decimal = None,
+    out: Out = None,
+    plot: Plot = None,
+    as_json: Json = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Fit the simulated vLLM server to measured runs."""
+    from qba_gym._files import check_new
+    from qba_gym.experiments import plots
+    from qba_gym.sizing import calibrating
+    from qba_gym.sizing.logs import read_logs, with_settings
+    from qba_gym.sizing.replay import draw, score
+    from qba_gym.traffic.traces.collecting import Options
+
+    out, plot = out and check_new(out, overwrite), plot and plots.check_plot_path(plot, overwrite)
+    how = Options(assignments(columns) or None, time_unit, day_first, decimal)
+    known = options.parse_settings(engine or ())
+    premises = calibrating.premises_of(known, base_time, shared_prefix, _gpu_from(gpu), model, gpus)
+    by_log = {"token_budget": token_budget, "max_running": max_running, "kv_capacity": kv_capacity}
+    with output.noting_warnings() as warned:
+        groups = [read_logs(path, how) for path in (*logs, *(check or ()))]
+        given = (by_log | {"concurrency": concurrency}).items()
+        read = with_settings(groups, {name: _once_or_each(name, values, groups) for name, values in given})
+        fitted = sum(map(len, groups[: len(logs)]))
+        fit = calibrating.fit_logs(read[:fitted], premises, holdout, how)
+        replays = calibrating.replays_of(fit, read[fitted:])
+    rows = [
+        {"log": replay.log.name, "clients": replay.log.clients, "scored_on": replay.role}
+        | {"errors": score([replay]).errors}
+        for replay in replays
+    ]
+    if as_json:
+        figures = {name: getattr(fit, name) for name in ("errors", "measured", "simulated", "intervals")}
+        output.print_json({"engine": fit.engine.model_dump(), **figures, "logs": rows, "warnings": warned})
+    else:
+        _print_coefficients(fit)
+        _print_errors(rows)
+    if out:
+        fit.scenario.save(out, overwrite=overwrite)
+        output.say_saved(out)
+    if plot:
+        plots.save_figure(draw(replays), plot)
+        output.say_saved(plot)
+
+
+def _once_or_each(name: str, values: list[int] | None, groups: list[Any]) -> Any:
+    logs, flag = sum(map(len, groups)), name.replace("_", "-")
+    if values and len(values) not in (1, len(groups), logs):
+        raise InputError(f"give --{flag} once, or once for each of the {logs} logs, --check's included")
+    return values[0] if values and len(values) == 1 else values or None
+
+
+def _print_coefficients(fit: "Calibration") -> None:
+    undetermined = fit.engine.fit.undetermined if fit.engine.fit else ()
+    rows = [
+        [
+            name,
+            f"{getattr(fit.engine, name):.4g}",
+            f"{low:.3g} to {high:.3g}" + " (undetermined)" * (name in undetermined),
+        ]
+        for name, (low, high) in fit.intervals.items()
+    ]
+    output.print_table(["coefficient", "fitted", "range of good fits"], rows)
+
+
+def _print_errors(logs: list[dict[str, Any]]) -> None:
+    def cell(errors: dict[str, float], time: str) -> str:
+        both = [errors.get(f"{kind}_{time}") for kind in ("mean", "p99")]
+        return " ".join("–" if error is None else f"{error:+.1%}" for error in both)
+
+    rows = [
+        [
+            Path(log["log"]).name,
+            log["scored_on"],
+            *(cell(log["errors"], t) for t in ("ttft", "tpot", "latency")),
+        ]
+        for log in logs
+    ]
+    note = "Each cell is the error of the simulated mean, and then of the simulated P99."
+    output.print_table(["log", "scored on", "TTFT", "time per token", "latency"], rows, note)
+
+
+Slo = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KEY=SECONDS", help="Limits on ttft, tpot and latency, as in ttft=2,tpot=0.05."),
+]
+Target = Annotated[float, typer.Option(help="The share of requests that must meet every limit.")]
+_TAILS = {"p99_ttft": "P99 TTFT", "max_ttft": "max TTFT", "timed_out": "timed out"}
+
+
+@with_scenario
+def capacity(
+    policies: Policies = None,
+    slo: Slo = None,
+    target: Target = 0.9,
+    seeds: Seeds = None,
+    against: Annotated[
+        str | None, typer.Option(help="The policy to compare with.  [default: the first]")
+    ] = None,
+    as_json: Json = False,
+    *,
+    keywords: dict[str, Any],
+) -> None:
+    """Find the highest rate at which a policy attains an SLO."""
+    from qba_gym._display import progress_bar
+    from qba_gym.cli.policy_names import TypedPolicies
+    from qba_gym.experiments import evaluation, tables
+    from qba_gym.experiments.playing import is_oracle
+    from qba_gym.scenario import resolve
+    from qba_gym.sizing.capacity import searches, unpaced_source, with_slo
+
+    typed, checked_seeds = TypedPolicies(policies, _with_limits(keywords, slo)), options.parse_seeds(seeds)
+    source = unpaced_source(with_slo(resolve(**typed.keywords)))
+    typed.settle([source], checked_seeds, varied=["workload.rate"])
+    source = typed.unseen(source)
+    named = evaluation.name_policies(typed.by_label)
+    labelled = {
+        tables.marked(name, is_oracle(policy, source)) + f" (run {run})" * (len(runs) > 1): policy
+        for name, runs in named.items()
+        for run, policy in enumerate(runs)
+    }
+    listed = list(labelled.values())
+    position = listed.index(named[typed.reference(against)][0]) if against else 0
+    every, results = searches(listed, target, checked_seeds, typed.keywords), {}
+    with progress_bar("searching", len(every)) as bar:
+        for label, search in zip(labelled, every, strict=True):
+            results[label] = search.result(every[position])
+            bar.advance()
+    if as_json:
+        output.print_json([{"policy": name, **_as_data(found)} for name, found in results.items()])
+    else:
+        output.print_statements((name, str(found)) for name, found in results.items())
+        print()
+        _print_capacities(results, f"The gain is paired, against {list(labelled)[position]}.")
+
+
+@with_scenario
+def recommend(
+    policies: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="Those to try beside FCFS: baselines, shipped agents, an agent's folder, or module:function "
+            "for a Priority.  [default: the main rules that suit the scenario]",
+            show_default=False,
+        ),
+    ] = None,
+    slo: Slo = None,
+    target: Target = 0.9,
+    as_json: Json = False,
+    *,
+    keywords: dict[str, Any],
+) -> None:
+    """Find the best order, batch limits and number of replicas, and their flags."""
+    from qba_gym.sizing import recommending
+
+    with output.noting_warnings() as warned:
+        advice = recommending.recommend(policies or None, target, **_with_limits(keywords, slo))
+    if as_json:
+        listed = [
+            {
+                **vars(option),
+                "over_fcfs": option.over_fcfs._asdict(),
+                "capacity": _as_data(option.capacity),
+                "is_best": option is advice.best,
+            }
+            for option in advice.options
+        ]
+        output.print_json(
+            {
+                "flags": advice.flags,
+                "benchmark": advice.benchmark,
+                **{
+                    name: getattr(advice, name)
+                    for name in ("replicas", "current_replicas", "router", "commands")
+                },
+                "advice": str(advice),
+                "options": listed,
+                "warnings": warned,
+            }
+        )
+        return
+    rows = {
+        f"{option.policy.partition(':')[0][-20:]}, {option.token_budget}"
+        + f"/{option.long_prefill_tokens}" * bool(option.long_prefill_tokens): option.capacity
+        for option in advice.options
+    }
+    note = (
+        "Each row is a policy, a token budget and any long-prefill threshold, on traffic that the search did "
+        "not see. Gains are paired, against FCFS at its best limits and against the current settings."
+    )
+    _print_capacities(rows, note, [option.over_fcfs for option in advice.options])
+    print(f"\n{advice}")
+
+
+def _with_limits(keywords: dict[str, Any], slo: list[str] | None) -> dict[str, Any]:
+    limits = {"slo": options.parse_settings(slo)} if slo else {}
+    return keywords | {"objective": options.merged(keywords.get("objective", {}), limits)}
+
+
+def _as_data(found: Any) -> dict[str, Any]:
+    return {
+        **dataclasses.asdict(found),
+        "every_rate_attains": found.rate == math.inf,
+        "statement": str(found),
+    }
+
+
+def _print_capacities(results: Mapping[str, Any], note: str, over_fcfs: Sequence[Any] = ()) -> None:
+    def rate(found: Any) -> str:
+        if not 0 < (found.rate or 0) < math.inf:
+            return "any" if found.rate else "none"
+        bounds = (
+            "" if math.isnan(found.low) else f" [{output.number(found.low)}, {output.number(found.high)}]"
+        )
+        return output.number(found.rate) + bounds
+
+    columns = {"": list(results), "requests/s": [*map(rate, results.values())]}
+    if over_fcfs:
+        columns["gain over best FCFS"] = [change(*gain) for gain in over_fcfs]
+    gains = [change(each.gain, each.gain_low, each.gain_high) for each in results.values()]
+    columns["gain over current" if over_fcfs else "gain"] = gains
+    output.print_table(list(columns), zip(*columns.values(), strict=True))
+    print()
+    rows = [
+        [name, found.binding or "", *(output.number(getattr(found, tail), tail) for tail in _TAILS)]
+        for name, found in results.items()
+    ]
+    note += " Brackets hold 95% intervals, and times are in seconds, at each row's own rate."
+    output.print_table(["", "binding limit", *_TAILS.values()], rows, note)

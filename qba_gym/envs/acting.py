@@ -1,0 +1,129 @@
+"""Letting an agent act in its env until the episodes end."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from qba_gym._checks import InputError
+from qba_gym.baselines.running import AnySimulator
+from qba_gym.engine.fleet.simulator import most_servers
+from qba_gym.envs.agent import Agent, acts_on_batches, caller_of
+from qba_gym.envs.binding import Follower
+from qba_gym.envs.episodes import Start
+from qba_gym.envs.kinds import ROUTING, kind_of
+from qba_gym.envs.shell import episodes_of, open_episodes
+from qba_gym.traffic.source import Source
+
+_BATCH_EPISODES, _BATCH_REQUESTS = 128, 2_000_000
+
+
+def play_agent(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterator[tuple[AnySimulator, int]]:
+    batched, length = acts_on_batches(agent), source.episode_length
+    servers = min(_BATCH_REQUESTS // length, most_servers(source.scenario, length))
+    together = max(1, min(_BATCH_EPISODES, servers // source.scenario.fleet.replicas)) if batched else 1
+    for first in range(0, len(seeds), together):
+        group = seeds[first : first + together]
+        if batched and not agent.wrappers:
+            yield from _play_natively(agent, source, group)
+        else:
+            yield from _play_wrapped(agent, source, group, batched)
+
+
+def _play_natively(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterator[tuple[AnySimulator, int]]:
+    episodes = open_episodes(agent.env_id, len(seeds), _env_keywords(agent, source))
+    _check_spaces(agent, episodes.kind.observation_space(), episodes.kind.action_space())
+    observations = episodes.empty_observations()
+    for row, seed in enumerate(seeds):
+        episodes.reset(row, observations[row], Start(seed))
+    act = caller_of(agent)
+    offered = {"state": None, "episode_start": np.ones(len(seeds), bool), "deterministic": True}
+    over: Sequence[int] = ()
+    while len(over) < len(seeds):
+        if episodes.kind.has_candidates:
+            offered["action_masks"] = episodes.action_masks()
+        actions, offered["state"] = act(observations, offered)
+        offered["episode_start"] = np.zeros(len(seeds), bool)
+        _check_batch(actions, len(seeds))
+        observations, _, _, over = episodes.step(actions)
+    return ((episodes.simulator, row) for row in range(len(seeds)))
+
+
+def _play_wrapped(
+    agent: Agent, source: Source, seeds: Sequence[int], batched: bool
+) -> Iterator[tuple[AnySimulator, int]]:
+    envs = [_env_for(agent, source) for _ in seeds]
+    cores = [core for env in envs if (core := episodes_of(env.unwrapped))]
+    _check_spaces(agent, envs[0].observation_space, envs[0].action_space)
+    observations = [
+        env.reset(seed=seed, options={"workload_seed": seed})[0]
+        for env, seed in zip(envs, seeds, strict=True)
+    ]
+    if isinstance(agent.policy, Follower):
+        agent = copy.copy(agent)
+        agent.policy = agent.policy.following(cores[0])
+    act = caller_of(agent)
+    offered = {"state": None, "episode_start": np.ones(len(seeds), bool), "deterministic": True}
+    playing = set(range(len(seeds)))
+    while playing:
+        if cores[0].kind.has_candidates:
+            masks = np.concatenate([core.action_masks() for core in cores])
+            offered["action_masks"] = masks if batched else masks[0]
+        actions, offered["state"] = act(_stack(observations) if batched else observations[0], offered)
+        offered["episode_start"] = np.zeros(len(seeds), bool)
+        if batched:
+            _check_batch(actions, len(seeds))
+        for row in tuple(playing):
+            observations[row], _, terminated, truncated, _ = envs[row].step(
+                actions[row] if batched else actions
+            )
+            if terminated or truncated:
+                playing.remove(row)
+    for env, core in zip(envs, cores, strict=True):
+        env.close()
+        if not core.simulator.is_over(0):
+            raise InputError(
+                "a wrapper ended the episode before all requests had finished; remove it for evaluation"
+            )
+        yield core.simulator, 0
+
+
+def _env_keywords(agent: Agent, source: Source) -> dict[str, Any]:
+    """Only a learner needs the reward, whose forks are slow. Unused options would warn in every episode."""
+    options = {**agent.env_options(), "reference": None}
+    unused = kind_of(agent.env_id, options).unused
+    return {name: value for name, value in options.items() if name not in unused} | {"scenario": source}
+
+
+def _env_for(agent: Agent, source: Source) -> gym.Env[Any, Any]:
+    if type(agent).make_env is not Agent.make_env:  # a subclass has its own way
+        return agent.make_env(scenario=source.scenario)
+    return agent.wrap(gym.make(agent.env_id, **_env_keywords(agent, source)))
+
+
+def _stack(observations: list[Any]) -> Any:
+    if isinstance(observations[0], dict):
+        return {key: np.stack([observation[key] for observation in observations]) for key in observations[0]}
+    return np.stack(observations)
+
+
+def _check_batch(actions: Any, count: int) -> None:
+    if np.shape(actions)[:1] != (count,):
+        raise InputError(
+            f"a batched policy must return an action for each of its {count} observation(s), not an array of "
+            f"shape {np.shape(actions)}; without batched=True it gets one observation at a time"
+        )
+
+
+def _check_spaces(agent: Agent, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
+    for name, space in (("observation_space", observation_space), ("action_space", action_space)):
+        trained_on = getattr(agent.policy, name, space)
+        if trained_on != space:
+            raise InputError(
+                f"the policy's {name} is {trained_on}, but its env's is {space}; give Agent the env_id, "
+                "env_kwargs and wrappers that it was trained with"
+                + ", and as many replicas, or export it with agents.save"
+                * (agent.env_id == ROUTING)
+            )

@@ -1,1 +1,0 @@
-"""Running policies and making sense of the results."""

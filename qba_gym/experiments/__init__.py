@@ -1,0 +1,1 @@
+"""Running policies, and making sense of the results."""

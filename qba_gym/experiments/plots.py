@@ -1,0 +1,259 @@
+"""The house style for figures, and policies on the plane of two metrics."""
+
+import io
+import itertools
+import textwrap
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import matplotlib
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter
+
+from qba_gym._checks import InputError, unknown
+from qba_gym._files import PathLike, check_new, replacing
+from qba_gym.engine.metrics import HIGHER_IS_BETTER, OPTIONAL_METRICS, missing_metric, split_tier_metric
+from qba_gym.experiments.comparison import (
+    check_table,
+    compare,
+    conditions_in,
+    is_shown_at_worst,
+    metrics_in,
+    shown_values,
+)
+from qba_gym.experiments.tables import display_names
+
+_FORMATS = (".png", ".pdf", ".svg")
+
+
+class Style(NamedTuple):
+    color: str
+    marker: str
+    linestyle: Any = "-"
+
+
+# Okabe and Ito's colours, with markers and dashes that also work in grey.
+STYLES = {
+    "FCFS": Style("#000000", "s", (0, (1, 1))),
+    "PSF": Style("#E69F00", "^", (0, (4, 1.5))),
+    "AA": Style("#009E73", "D", (0, (4, 1.5, 1, 1.5))),
+    "QBA": Style("#0072B2", "o"),
+    "HRRN": Style("#777777", "v", (0, (2, 2))),
+}
+_OTHER_COLOURS, _OTHER_MARKERS = ("#D55E00", "#CC79A7", "#56B4E9", "#882255", "#999933"), "*PXph<>"
+
+
+def styles_for(names: Iterable[str]) -> dict[str, Style]:
+    """A rule keeps its colour in every figure, whatever its settings."""
+    colours, markers = itertools.cycle(_OTHER_COLOURS), itertools.cycle(_OTHER_MARKERS)
+    styles: dict[str, Style] = {}
+    for name in dict.fromkeys(names):
+        family = next((rule for rule in STYLES if name.upper().replace("(", " ").split()[:1] == [rule]), None)
+        style = STYLES[family] if family else Style(next(colours), next(markers))
+        styles[name] = style._replace(marker=next(markers)) if style in styles.values() else style
+    return styles
+
+
+class _Figure(Figure):
+    def _repr_png_(self) -> bytes:
+        """A notebook shows a plain figure only once pyplot has been used."""
+        image = io.BytesIO()
+        self.savefig(image, format="png")
+        return image.getvalue()
+
+
+def new_figure(
+    columns: int = 1, rows: int = 1, width: float = 3.6, height: float = 3.1
+) -> tuple[Figure, list[Any]]:
+    figure = _Figure(figsize=(width * columns, height * rows), layout="constrained")
+    axes = list(figure.subplots(rows, columns, squeeze=False).flat)
+    for axis in axes:
+        axis.spines[["top", "right"]].set_visible(False)
+        axis.grid(alpha=0.25, linewidth=0.6)
+        axis.set_axisbelow(True)
+    return figure, axes
+
+
+def literal(text: str) -> str:
+    """Text that Matplotlib neither typesets as mathematics nor hides from a legend."""
+    return ("\u200a" if text.startswith("_") else "") + text.replace("$", r"\$")
+
+
+def wrapped(text: str, width: int = 26) -> str:
+    """Literal text in short lines, so that a long name leaves room for the picture."""
+    return literal(textwrap.fill(text, width, max_lines=4, placeholder="…")) or " "
+
+
+def check_plot_path(path: PathLike, overwrite: bool) -> Path:
+    if Path(path).suffix.lower() not in _FORMATS:
+        raise InputError(f"cannot tell the format of {path}; end its name in {', '.join(_FORMATS)}")
+    return check_new(path, overwrite)
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    with replacing(path) as scratch, matplotlib.rc_context({"pdf.fonttype": 42}):
+        figure.savefig(scratch, dpi=200, metadata={"CreationDate": None} if path.suffix == ".pdf" else None)
+
+
+_STATISTICS = {"mean": "Mean", "p50": "Median", "p90": "P90", "p99": "P99", "max": "Max"}
+_TIMES = {
+    "wait": "wait",
+    "ttft": "time to first token",
+    "tpot": "time per output token",
+    "latency": "latency",
+}
+
+AXIS_LABELS = {
+    "cost": "Mean cost of a request",
+    **{
+        f"{statistic}_{time}": f"{adjective} {noun} (s)"
+        for statistic, adjective in _STATISTICS.items()
+        for time, noun in _TIMES.items()
+    },
+    "short_p99_wait": "True-short P99 wait (s)",
+    "long_p99_wait": "True-long P99 wait (s)",
+    "throughput": "Throughput (tokens/s)",
+    "utilization": "Token budget used (share)",
+    "kv_peak": "Peak KV in use (tokens)",
+    "kv_overflow_rate": "KV overflow (share of batches)",
+    "preemptions": "Preemptions (per episode)",
+    "promotions": "Promotions (per episode)",
+    "batches": "Batches (per episode)",
+    "prefix_hit_rate": "Prompt tokens found in the cache (share)",
+    "imbalance": "Busiest replica's tokens above the mean (share)",
+    "timeouts": "Time-outs (per episode)",
+    "rejections": "Rejected requests (per episode)",
+    "slo_attainment": "Requests that meet the SLO (share)",
+    "goodput": "Goodput (requests/s)",
+}
+# A comparison has many episodes, so its labels say how their percentiles and peaks were combined.
+_OVER_EPISODES = {
+    **AXIS_LABELS,
+    **{
+        f"{percentile}_{time}": f"Mean {percentile.upper()} {noun} (s)"
+        for percentile in ("p50", "p90", "p99")
+        for time, noun in _TIMES.items()
+    },
+    "short_p99_wait": "Mean true-short P99 wait (s)",
+    "long_p99_wait": "Mean true-long P99 wait (s)",
+    "max_wait": "Longest wait in any episode (s)",
+    "kv_peak": "Mean peak KV in use (tokens)",
+}
+_NEITHER_IS_BETTER = ("promotions", "batches")
+
+
+def label_with_direction(metric: str) -> str:
+    """For a comparison. A column of the user's own keeps its name, and claims no direction."""
+    if (tier := split_tier_metric(metric)) and tier[1] in AXIS_LABELS:
+        return f"Priority {tier[0]}\n{label_with_direction(tier[1])}"
+    if metric not in _OVER_EPISODES or metric in _NEITHER_IS_BETTER:
+        return _OVER_EPISODES.get(metric, metric)
+    return f"{_OVER_EPISODES[metric]}; {'higher' if metric in HIGHER_IS_BETTER else 'lower'} is better"
+
+
+_LEGEND_LINE_INCHES = 0.22
+
+
+def plot_comparison(
+    table: pd.DataFrame,
+    x: str = "mean_wait",
+    y: str = "long_p99_wait",
+    *,
+    against: str | None = None,
+    confidence: float = 0.95,
+) -> Figure:
+    """Draw each policy of a table from `evaluate` or `sweep` at its means of the metrics `x` and `y`.
+
+    A bar is the interval of the paired difference from the policy `against` (by default the first), so one
+    that does not cross that policy's dotted line shows a real difference. `max_wait` is drawn at the worst
+    of all episodes, which has no interval.
+    """
+    check_table(table, "plot_comparison")
+    check_metrics((x, y), metrics_in(table))
+    for name in conditions_in(table):
+        if table[name].nunique(dropna=False) > 1:
+            raise InputError(f"the table has several values of {name}; plot the rows of one at a time")
+    against = table["policy"].iloc[0] if against is None else against
+    summary = compare(table, against, confidence=confidence)
+    summary = summary.assign(label=display_names(summary), shown=shown_values(summary))
+    xs, ys = (summary[summary["metric"] == metric].reset_index() for metric in (x, y))
+
+    names = {label: wrapped(label) for label in xs["label"]}
+    lines = sum(name.count("\n") + 1 for name in names.values())
+    figure, [axis] = new_figure(width=8, height=max(4.8, _LEGEND_LINE_INCHES * (lines + 2)))
+    for label, style in styles_for(names).items():
+        own = xs["label"] == label
+        is_defined = (xs["shown"].notna() & ys["shown"].notna())[own].any()
+        _draw_policy(axis, xs[own], ys[own], style, names[label] + ("" if is_defined else " (undefined)"))
+    reference = xs.index[xs["policy"] == against][0]
+    _draw_reference(axis, xs["shown"][reference], ys["shown"][reference])
+    axis.set(xlabel=literal(label_with_direction(x)), ylabel=literal(label_with_direction(y)))
+    axis.margins(0.08)
+
+    name, samples = xs["label"][reference], max(xs["samples"].max(), ys["samples"].max())
+    title = f"Change from {name}"
+    if samples > 1 and not (is_shown_at_worst(x) and is_shown_at_worst(y)):
+        title += f", with paired {100 * confidence:g}% intervals over {samples} workloads"
+    figure.suptitle(wrapped(title, 90), fontsize=10)
+    figure.legend(loc="outside right center", frameon=False)
+    return figure
+
+
+def check_metrics(wanted: Sequence[str], known: Sequence[str]) -> None:
+    for metric in wanted:
+        if not isinstance(metric, str) or metric not in (*known, *OPTIONAL_METRICS):
+            raise InputError(unknown("metric", metric, known))
+        if metric not in known:
+            raise missing_metric(metric)
+
+
+def _draw_policy(axis: Axes, xs: pd.DataFrame, ys: pd.DataFrame, style: Style, label: str) -> None:
+    for along, across, draw_bars in ((xs, ys, axis.hlines), (ys, xs, axis.vlines)):
+        if not is_shown_at_worst(along["metric"].iloc[0]):
+            low, high = (
+                along["mean"] + along[f"difference_{end}"] - along["difference"] for end in ("low", "high")
+            )
+            draw_bars(across["shown"], low, high, color=style.color, linewidth=1.1)
+    axis.plot(xs["shown"], ys["shown"], style.marker, color=style.color, markersize=7, label=label)
+    swept = [name for name in xs if name.startswith("policy.") and xs[name].nunique() > 1]
+    for row in xs.index if swept else ():
+        text = literal(", ".join(f"{name.removeprefix('policy.')}={_short(xs[name][row])}" for name in swept))
+        axis.annotate(text, (xs["shown"][row], ys["shown"][row]), (5, 5), textcoords="offset points", size=8)
+
+
+def _draw_reference(axis: Axes, x: float, y: float) -> None:
+    """Dotted lines through the reference, and on the far sides scales of the change from it."""
+    sides = ((x, axis.axvline, axis.secondary_xaxis, "top"), (y, axis.axhline, axis.secondary_yaxis, "right"))
+    for value, draw_line, add_scale, side in sides:
+        if np.isfinite(value):
+            draw_line(value, color="#555555", linestyle=":", linewidth=0.9, zorder=1)
+        if np.isfinite(value) and value > 0:
+            change = _Change(value)
+            scale = add_scale(side, functions=(change.of, change.applied))  # type: ignore[arg-type]
+            (scale.xaxis if side == "top" else scale.yaxis).set_major_formatter(FuncFormatter(_percent))
+            scale.tick_params(labelsize=8, colors="#555555")
+
+
+class _Change:
+    """Methods rather than lambdas, so that the figure pickles."""
+
+    def __init__(self, base: float) -> None:
+        self.base = base
+
+    def of(self, value: np.ndarray) -> np.ndarray:
+        return 100 * (value / self.base - 1)
+
+    def applied(self, percent: np.ndarray) -> np.ndarray:
+        return self.base * (1 + percent / 100)
+
+
+def _short(value: object) -> str:
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def _percent(value: float, _position: int) -> str:
+    return f"{value:+,g}%".replace("-", "−") if round(value, 9) else "0%"

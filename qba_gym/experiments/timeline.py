@@ -1,0 +1,214 @@
+"""Runs along the clock: each request as a bar, or each replica's load as a band."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from qba_gym._checks import InputError
+from qba_gym.engine.simulator import History
+from qba_gym.engine.state import FINISHED, TIMED_OUT
+from qba_gym.experiments.plots import new_figure, wrapped
+
+Span = tuple[float, float]
+
+MAX_ROWS = 120  # in a panel; thinner bars would blur together
+_MIN_ROWS = 12  # so that a lone request is a bar, not a block
+_THINNEST = 0.002  # of the span: about a pixel
+_CLASSES = ("True-short", "True-long")
+# Okabe and Ito's colours, far enough apart in lightness to work in grey.
+_PHASES = {
+    "waiting": ("arrival", "start", "#D55E00"),
+    "prefill": ("start", "first_token", "#000000"),
+    "decode": ("first_token", "finish", "#9AD2F2"),
+}
+_EVICTED = "#F0E442"
+
+
+def draw_timeline(histories: Sequence[History], names: Sequence[str], span: Span | None) -> Figure:
+    """A column for each run, and a row of panels for each true class that has requests in the span."""
+    histories = [with_every_time(history) for history in histories]
+    workload = histories[0].requests
+    for history in histories[1:]:
+        if not all(
+            np.array_equal(history.requests[key], workload[key])
+            for key in ("prompt", "response", "true_class")
+        ):
+            raise InputError("these runs had different requests; simulate them with one seed and workload")
+    start, end = span = _default_span(histories) if span is None else check_span(span)
+    last_finish = np.max([history.requests["finish"] for history in histories], axis=0)
+    is_present = (np.min([history.requests["arrival"] for history in histories], axis=0) <= end) & (
+        last_finish >= start
+    )
+    if not is_present.any():
+        raise InputError(
+            f"no request is in the system from {start:g} to {end:g} s; choose another span between "
+            f"{workload['arrival'][0]:g} and {last_finish.max():g} s"
+        )
+    classes = {
+        name: present
+        for true_class, name in enumerate(_CLASSES)
+        if len(present := np.flatnonzero(is_present & (workload["true_class"] == true_class)))
+    }
+
+    columns = len(histories)
+    figure, axes = new_figure(columns, len(classes), max(3.8, 7.6 / columns), 3.2 if len(classes) > 1 else 4)
+    panels = np.reshape(axes, (len(classes), columns))
+    for row, (class_name, present) in zip(panels, classes.items(), strict=True):
+        per_row = math.ceil(len(present) / MAX_ROWS)
+        for axis, history in zip(row, histories, strict=True):
+            _draw_panel(axis, history, present, per_row, span)
+        thinned = f"\n(the most delayed of every {per_row:,})" if per_row > 1 else ""
+        row[0].set_ylabel(f"{class_name} requests, by arrival{thinned}")
+        for axis in row[1:]:
+            axis.tick_params(labelleft=False)
+    for top, bottom, history, name in zip(panels[0], panels[-1], histories, names, strict=True):
+        top.annotate(
+            wrapped(name, 32), (0.5, 1), (0, 20), "axes fraction", "offset points", ha="center", weight="bold"
+        )
+        unrecorded = f"\nOnly the run's first {len(history.evictions):,} preemptions are shown"
+        bottom.set_xlabel("Time (s)" + ("" if history.has_every_eviction else unrecorded))
+    keys = {artist.get_label(): artist for axis in axes for artist in (*axis.collections, *axis.lines)}
+    figure.legend(
+        keys.values(),
+        keys,
+        loc="outside lower center",
+        ncols=len(keys),
+        frameon=False,
+        columnspacing=1,
+        handlelength=1.2,
+    )
+    return figure
+
+
+def with_every_time(history: History) -> History:
+    """A dropped request's last phase ends where its client gave up."""
+    requests = history.requests.copy()
+    gone = requests["arrival"] + np.where(requests["outcome"] == TIMED_OUT, history.timeout or 0, 0)
+    for time in ("start", "first_token", "finish"):
+        requests[time] = np.where(np.isnan(requests[time]), gone, requests[time])
+    return history._replace(requests=requests)
+
+
+def check_span(span: Any) -> Span:
+    ends = list(span) if isinstance(span, tuple | list | np.ndarray) and np.iterable(span) else []
+    are_times = all(isinstance(end, numbers.Real) and abs(end) < 1e15 for end in ends)  # type: ignore[operator]
+    if len(ends) != 2 or not are_times or not ends[0] < ends[1]:
+        raise InputError(f"span must be a start and a later end in seconds, such as 10, 40, not {span!r}")
+    return float(ends[0]), float(ends[1])
+
+
+def _default_span(histories: Sequence[History]) -> Span:
+    """The life of the most delayed request of any run, or the whole of a small episode."""
+    runs = [history.requests for history in histories]
+    if len(runs[0]) <= MAX_ROWS:
+        start, end = runs[0]["arrival"][0], max(requests["finish"].max() for requests in runs)
+    else:
+        worst = max((requests[requests["delay"].argmax()] for requests in runs), key=lambda one: one["delay"])
+        start, end = worst["arrival"], worst["finish"]
+    margin = 0.25 * (end - start) or 1.0
+    return max(0.0, float(start - margin)), float(end + margin)
+
+
+def _most_delayed(delays: np.ndarray, per_row: int) -> np.ndarray:
+    """A position in each group of neighbours. An even sample would miss the few that starve."""
+    groups = np.pad(delays, (0, -len(delays) % per_row), constant_values=-np.inf).reshape(-1, per_row)
+    return groups.argmax(axis=1) + per_row * np.arange(len(groups))
+
+
+def _draw_panel(axis: Axes, history: History, present: np.ndarray, per_row: int, span: Span) -> None:
+    shown = present[_most_delayed(history.requests["delay"][present], per_row)]
+    requests, rows = history.requests[shown], np.arange(len(shown))
+    for phase, (begins, ends, colour) in _PHASES.items():
+        _draw_bars(axis, rows, requests[begins], requests[ends], colour, phase)
+    if (brief := requests["finish"] - requests["arrival"] < _THINNEST * (span[1] - span[0])).any():
+        axis.plot(requests["arrival"][brief], rows[brief], ".", color="#777777", markersize=2, label="brief")
+
+    evictions = history.evictions[np.isin(history.evictions["request"], shown)]
+    if len(evictions):
+        evicted_rows, evicted_at = np.searchsorted(shown, evictions["request"]), evictions["evicted_at"]
+        _draw_bars(axis, evicted_rows, evicted_at, evictions["resumed_at"], _EVICTED, "preempted")
+        axis.plot(evicted_at, evicted_rows, "kx", markersize=3, markeredgewidth=0.6, label="preemption")
+    if (dropped := requests["outcome"] != FINISHED).any():
+        axis.plot(requests["finish"][dropped], rows[dropped], "k>", markersize=4, label="dropped")
+    if (promoted := requests["promoted"]).any():
+        marker: dict[str, Any] = {"markersize": 3, "markerfacecolor": "white", "markeredgewidth": 0.6}
+        axis.plot(requests["start"][promoted], rows[promoted], "kD", label="promotion", **marker)
+
+    ticks = np.unique(np.linspace(0, len(rows) - 1, 5).round().astype(int))
+    axis.set_yticks(ticks, [f"{index:,}" for index in present[::per_row][ticks]])
+    axis.set(xlim=span, ylim=(max(len(rows), _MIN_ROWS), -1))
+    axis.grid(False, axis="y")
+    axis.locator_params(axis="x", nbins=5)
+    axis.ticklabel_format(axis="x", useOffset=False)
+    longest = (history.requests["start"][present] - history.requests["arrival"][present]).max()
+    seconds = f"{longest:,.0f}" if longest >= 100 else f"{longest:.3g}"
+    axis.set_title(f"max wait here: {seconds} s", fontsize=9)
+
+
+def _draw_bars(
+    axis: Axes, rows: np.ndarray, begins: np.ndarray, ends: np.ndarray, colour: str, label: str
+) -> None:
+    xs = np.column_stack([begins, ends, ends, begins])
+    ys = rows[:, None] + np.array([-0.42, -0.42, 0.42, 0.42])
+    bars = PolyCollection(list(np.dstack([xs, ys])), facecolors=colour, linewidths=0, label=label)
+    bars.set_snap(False)  # rounding to pixels would merge some rows and not others
+    axis.add_collection(bars, autolim=False)
+
+
+_BINS = 240
+# Each counts the requests from their arrival until this time.
+_LOADS = {
+    "finish": ("Requests in flight", "Blues"),
+    "first_token": ("Without a token yet", "Oranges"),
+}
+
+
+def draw_replicas(
+    histories: Sequence[History], sizes: Sequence[int], names: Sequence[str], span: Span | None
+) -> Figure:
+    """A column for each run. The panels of a row share their scale."""
+    runs = [with_every_time(history).requests for history in histories]
+    start, end = (0.0, max(run["finish"].max() for run in runs) or 1.0) if span is None else check_span(span)
+    edges = np.linspace(start, end, _BINS + 1)
+    figure, axes = new_figure(len(runs), len(_LOADS), max(3.8, 7.6 / len(runs)), 2.4)
+    panels = np.reshape(axes, (len(_LOADS), len(runs)))
+    for row, (until, (label, colours)) in zip(panels, _LOADS.items(), strict=True):
+        loads = [mean_loads(run, size, until, edges) for run, size in zip(runs, sizes, strict=True)]
+        highest = max(load.max() for load in loads) or 1
+        for axis, load in zip(row, loads, strict=True):
+            extent = start, end, len(load) - 0.5, -0.5
+            image = axis.imshow(
+                load, colours, aspect="auto", interpolation="nearest", vmin=0, vmax=highest, extent=extent
+            )
+            axis.yaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
+            axis.grid(False)
+        row[0].set_ylabel("Replica")
+        figure.colorbar(image, ax=list(row), label=label, pad=0.02)
+    for top, bottom, name in zip(panels[0], panels[-1], names, strict=True):
+        top.set_title(wrapped(name, 32), fontsize=10, weight="bold")
+        bottom.set_xlabel("Time (s)")
+    return figure
+
+
+def mean_loads(requests: np.ndarray, replicas: int, until: str, edges: np.ndarray) -> np.ndarray:
+    """By replica and span between edges, the mean number of requests that have arrived and not got so far."""
+    loads = []
+    for replica in range(replicas):
+        own = requests[requests["replica"] == replica]
+        seconds = _time_since(own["arrival"], edges) - _time_since(own[until], edges)
+        loads.append(np.diff(seconds) / np.diff(edges))
+    return np.maximum(loads, 0)
+
+
+def _time_since(events: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """At each time, summed over the events before it."""
+    events = np.sort(events)
+    counts = np.searchsorted(events, times)
+    return counts * times - np.append(0, np.cumsum(events))[counts]

@@ -1,0 +1,164 @@
+"""What a trace holds, and how it would load an engine."""
+
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from qba_gym._checks import InputError
+from qba_gym.baselines import FCFS
+from qba_gym.engine.requests import largest_scale
+from qba_gym.experiments.evaluation import simulate
+from qba_gym.experiments.plots import STYLES, new_figure
+from qba_gym.scenario import Scenario, resolve
+from qba_gym.traffic.source import Source
+from qba_gym.traffic.traces.collecting import Trace
+from qba_gym.traffic.traces.formats import CORE, LABELS
+
+TARGET_LOAD = 0.9
+_SAMPLE = 5000
+_PREDICTED, _LEARNING = 10_000, 1000  # requests
+_PLOTTED = 1_000_000
+_MIN_QUARTER = 5  # requests
+_FALLING_BEHIND = 0.05  # seconds of extra wait for each second of the log
+
+
+def describe(trace: Trace, scenario: Scenario) -> dict[str, Any]:
+    columns = trace.columns
+    count = len(columns["prompt_tokens"])
+    report: dict[str, Any] = {"format": trace.format, "time_unit": trace.unit, "requests": count}
+    report["clients"] = trace.clients
+    if "arrival" in columns:
+        gaps, span = np.diff(columns["arrival"]), float(columns["arrival"][-1])
+        report |= {"span": span, "tied_share": float((gaps == 0).sum() / max(len(gaps), 1))}
+        if span > 0:
+            report |= {"rate": count / span, "arrival_cv2": float(gaps.var() / gaps.mean() ** 2)}
+    for name in CORE[1:]:
+        levels = dict(
+            zip(
+                ("min", "p50", "p90", "p99", "max"),
+                np.quantile(columns[name], [0, 0.5, 0.9, 0.99, 1]),
+                strict=True,
+            )
+        )
+        report[name] = {"sum": int(columns[name].sum()), "mean": float(columns[name].mean()), **levels}
+
+    scale = _suitable_scale(trace, scenario)
+    saturation = _sample_saturation(trace, scenario, scale, scenario.workload.max_tokens)
+    report["suggested"] = {"token_scale": scale, "rate": saturation and _two_digits(TARGET_LOAD * saturation)}
+    as_it_is = _sample_saturation(trace, scenario, 1.0, None)
+    report["offered_load"] = report["rate"] / as_it_is if as_it_is and "rate" in report else None
+    return report | {"predictions": _predictions(trace)}
+
+
+def _predictions(trace: Trace) -> dict[str, dict[str, float]]:
+    """The quality of the trace's own predictions, and of the learned ones on a server with no queue."""
+    columns = {
+        name: column[:_PREDICTED] for name, column in trace.columns.items() if name in (*CORE, *LABELS)
+    }
+    count = len(columns["prompt_tokens"])
+    rows = pd.DataFrame(columns).assign(arrival=0.0)
+    if trace.hashes:
+        starts = trace.hashes.offsets
+        rows["hash_ids"] = [trace.hashes.ids[starts[row] : starts[row + 1]][:2] for row in range(count)]
+    longest = int((rows["prompt_tokens"] + rows["response_tokens"]).max())
+    # Large blocks keep the cache's index small, whatever the lengths.
+    block = max(longest // 100, 16)
+    engine = {
+        "server": "vllm",
+        "base_time": 0.003,
+        "block_size": block,
+        "kv_capacity": 2 * longest + 4 * block,
+        "token_budget": 10**6,
+    }
+    workload = {
+        "trace": rows,
+        "max_tokens": None,
+        "concurrency": 1,
+        "hash_tokens": 1 if trace.hashes else None,
+    }
+    kinds = {"learned": ({"learned": True, "long_by": "response"}, min(count // 5, _LEARNING))}
+    if {"predicted_tokens", "predicted_long"} & {*columns}:
+        kinds["logged"] = {"long_by": "response"}, 0
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return {
+                name: simulate(
+                    FCFS(), engine=engine, predictor=predictor, workload=workload | {"warmup": warmup}
+                ).prediction_quality
+                for name, (predictor, warmup) in kinds.items()
+            }
+    except InputError:  # lengths that no server could hold
+        return {}
+
+
+def describe_server(run: Trace) -> dict[str, Any]:
+    """How the server of a measured run fared. It was overloaded if TTFT kept growing."""
+    arrival, finish = run.columns["arrival"], run.columns["finish"]
+    ttft, quarter = run.columns["first_token"] - arrival, max(len(arrival) // 4, 1)
+    early, late = (float(np.median(part)) for part in (ttft[:quarter], ttft[-quarter:]))
+    elapsed = float(np.median(arrival[-quarter:]) - np.median(arrival[:quarter]))
+    can_tell = run.clients is None and quarter >= _MIN_QUARTER and elapsed > 0
+    return {
+        "finished_rate": len(arrival) / float(finish.max()),
+        "mean_ttft": float(ttft.mean()),
+        "mean_latency": float((finish - arrival).mean()),
+        "early_ttft": early,
+        "late_ttft": late,
+        "overloaded": late > 2 * early and late - early > _FALLING_BEHIND * elapsed if can_tell else None,
+    }
+
+
+def _suitable_scale(trace: Trace, scenario: Scenario) -> float:
+    """The largest scale, up to 1, at which every request fits and under 1% of them are clipped."""
+    engine, longest = scenario.engine, scenario.workload.max_tokens or math.inf
+    prompt, response = (trace.columns[name] for name in CORE[1:])
+    mostly_unclipped = longest / np.quantile(np.maximum(prompt, response), 0.99)
+    return _two_digits(
+        max(min(1.0, mostly_unclipped, largest_scale(engine, prompt, response, longest)), 1e-9)
+    )
+
+
+def _sample_saturation(
+    trace: Trace, scenario: Scenario, scale: float, max_tokens: int | None
+) -> float | None:
+    """Requests a second that FCFS can sustain on an even sample of them. None if some cannot fit."""
+    count = len(trace.columns["prompt_tokens"])
+    rows = np.linspace(0, count - 1, min(count, _SAMPLE)).astype(int)
+    rows = np.resize(np.random.default_rng(0).permutation(rows), _SAMPLE)
+    sample = pd.DataFrame({"arrival": 0.0, **{name: trace.columns[name][rows] for name in CORE[1:]}})
+    workload = {"trace": sample, "token_scale": scale, "max_tokens": max_tokens}
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return Source(resolve(workload=workload, engine=dict(scenario.engine))).saturation(0)
+    except InputError:
+        return None
+
+
+def _two_digits(value: float) -> float:
+    """Rounded down."""
+    places = 1 - math.floor(math.log10(value))
+    return round(math.floor(value * 10**places) / 10**places, places)
+
+
+def trace_figure(trace: Trace) -> Figure:
+    columns = trace.columns
+    span = columns["arrival"][-1] if "arrival" in columns else 0
+    figure, axes = new_figure(3 if span else 2)
+    if span:
+        counts, edges = np.histogram(columns["arrival"], min(120, len(columns["arrival"])))
+        axes[0].stairs(counts / np.diff(edges), edges, color=STYLES["QBA"].color)
+        axes[0].set(xlabel="Time (s)", ylabel="Arrival rate (requests/s)", ylim=0)
+    stride = max(1, len(columns["prompt_tokens"]) // _PLOTTED)
+    prompt, response = (columns[name][::stride] for name in CORE[1:])
+    for label, lengths, style in (("prompt", prompt, STYLES["QBA"]), ("response", response, STYLES["PSF"])):
+        axes[-2].ecdf(lengths, label=label, color=style.color, linestyle=style.linestyle)
+    axes[-2].set(xscale="log", xlabel="Length (tokens)", ylabel="Share of requests at or below")
+    axes[-2].legend(frameon=False)
+    shown = slice(None, None, max(1, len(prompt) // _SAMPLE))
+    axes[-1].scatter(prompt[shown], response[shown], s=5, alpha=0.3, linewidths=0, color=STYLES["QBA"].color)
+    axes[-1].set(xscale="log", yscale="log", xlabel="Prompt (tokens)", ylabel="Response (tokens)")
+    return figure

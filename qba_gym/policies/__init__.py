@@ -1,1 +1,0 @@
-"""Agents: a policy together with the env that it acts in."""

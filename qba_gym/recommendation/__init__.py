@@ -1,1 +1,0 @@
-"""From a server and its traffic to the flags of `vllm serve`."""

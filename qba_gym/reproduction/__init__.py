@@ -1,1 +1,0 @@
-"""The paper's experiments, figures and Table II."""

@@ -1,0 +1,1 @@
+"""A real server: its batch times, its capacity, and the flags and replicas that its traffic needs."""

@@ -1,0 +1,134 @@
+"""The ways to run a server that are tried, and the flags for each."""
+
+import json
+import os
+import shlex
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from qba_gym._checks import InputError
+from qba_gym._files import as_path
+from qba_gym.agents import store
+from qba_gym.baselines import FCFS, Deadline, names
+from qba_gym.baselines.base import Baseline, labels_of
+from qba_gym.envs.agent import Agent, Policy, labels_for
+from qba_gym.scenario import Scenario, limits_of, resolve
+from qba_gym.scenario.sections import labelling_of, ranks_requests
+from qba_gym.traffic.source import Source
+from qba_gym.vllm.plan import AGING_WINDOW, SECTION, default_max_wait, policy_named
+
+BUDGETS = (256, 512, 1024, 2048, 4096, 8192, 16384)
+_SHARES = (0.6, 0.3, 0.15)
+_LIMIT_FLAGS = {
+    "max_running": "--max-num-seqs",
+    "max_model_len": "--max-model-len",
+    "watermark": "--watermark",
+    "long_prefill_tokens": "--long-prefill-token-threshold",
+    "token_budget": "--max-num-batched-tokens",
+}
+# The settings that are tried for a rule that is named without any.
+_SETTINGS = {
+    "deadline": [
+        f"{each}cache_weight=1" for each in ("urgency=2,", "share=0.85,urgency=2,", "", "share=0.7,")
+    ],
+    "hrrn": ["", "exponent=2"],
+    "least-work": ["", "exponent=0.75,long_weight=1,cache_weight=1,fit_weight=2"],
+    "qba": ["", "k=2", "k=14"],
+    "aa": ["", "gamma=0.95"],
+}
+
+
+class Setup(NamedTuple):
+    name: str  # as the plug-in reads it
+    policy: Policy
+    token_budget: int
+    long_prefill_tokens: int
+    labels: tuple[tuple[str, Any], ...] = ()  # settings of the predictor
+
+    def scenario(self, base: Scenario) -> Scenario:
+        engine = {
+            "token_budget": self.token_budget,
+            "long_prefill_tokens": self.long_prefill_tokens,
+            "max_running": min(limits_of(base.engine).running, self.token_budget),
+            "max_wait": base.engine.max_wait or default_max_wait(self.policy),
+        }
+        own = labels_for(self.policy, base) if isinstance(self.policy, Agent) else labels_of(self.policy)
+        return resolve(base, engine=engine, predictor=dict(self.labels) | own)
+
+    def flags(self, base: Scenario) -> str:
+        """Every limit that was simulated, since vLLM's defaults depend on the GPU."""
+        scenario = self.scenario(base)
+        limits = {flag: getattr(scenario.engine, key) for key, flag in _LIMIT_FLAGS.items()}
+        words = [word for flag, value in limits.items() if value for word in (flag, str(value))]
+        if scenario.engine.scheduling_policy == "priority":
+            words += ["--scheduling-policy", "priority"]
+        if self.policy != FCFS() or scenario.engine.tier_quota:
+            words += ["--scheduler-cls", "qba_gym.vllm.Scheduler"]
+            words += ["--additional-config", json.dumps({SECTION: self._options(scenario)})]
+        return shlex.join(words)
+
+    def _options(self, scenario: Scenario) -> dict[str, Any]:
+        """All that the plug-in needs to act as in the simulation."""
+        engine, predictor, slo = scenario.engine, scenario.predictor, scenario.objective.slo
+        options: dict[str, Any] = {"policy": self.name}
+        if engine.max_wait:
+            options["max_wait"] = engine.max_wait
+        if engine.tier_quota:
+            options["tier_quota"] = engine.tier_quota
+        options |= {"long_by": predictor.long_by, "fallback": "learned" if predictor.learned else "none"}
+        if ranks_requests(predictor):
+            options["long_share"] = labelling_of(predictor).long_share
+        elif predictor.enabled:
+            options["long_tokens"] = scenario.workload.long_tokens
+        if isinstance(self.policy, Agent):
+            options.setdefault("long_share", None)
+        if isinstance(self.policy, Deadline | Agent):  # None overrides an agent's own
+            options["ttft"] = slo and slo.ttft
+            options["time_per_prompt_token"] = float(f"{limits_of(engine).time_per_prompt_token:.4g}")
+        if engine.aging_window or isinstance(self.policy, Agent):
+            options["aging_window"] = engine.aging_window or AGING_WINDOW
+        return options
+
+
+def chunk_of(limits: Any) -> int:
+    """The most of one prompt that a batch takes, under a setup or an option."""
+    return min(limits.long_prefill_tokens or limits.token_budget, limits.token_budget)
+
+
+def default_policies(scenario: Scenario) -> list[str]:
+    """The likeliest winners come first, so that few of the others need a search."""
+    slo = scenario.objective.slo
+    by_length = ["shortest-prompt", "hrrn", "least-work"]
+    return ["deadline"] * bool(slo and slo.ttft) + by_length + ["qba", "psf"]
+
+
+def labels_to_try(source: Source) -> list[tuple[tuple[str, Any], ...]]:
+    """For a rule that goes by classes: the scenario's own, and others wherever its user has left a choice."""
+    predictor = source.scenario.predictor
+    if predictor.long_share is not None:
+        return [()]
+    is_by_size = predictor.long_by == "size" and (
+        predictor.learned or "long_by" in predictor.model_fields_set
+    )
+    kinds = ["size", "response"] if source.has_lengths and not is_by_size else ["size"]
+    own = [()] if predictor.enabled and not ranks_requests(predictor) else []
+    return [*own, *((("long_by", kind), ("long_share", share)) for kind in kinds for share in _SHARES)]
+
+
+def policies_to_try(given: Any) -> Iterator[tuple[str, Policy]]:
+    """Each with the name that the plug-in reads."""
+    if isinstance(given, Baseline) and type(given) in map(type, names.BASELINES.values()):
+        texts = [names.text_of(given)]
+    elif isinstance(given, os.PathLike):
+        texts = [os.fspath(as_path(given).absolute())]
+    elif isinstance(given, str):
+        texts = [f"{given}:{settings}".rstrip(":") for settings in _SETTINGS.get(given.lower(), [""])]
+    else:
+        raise InputError(
+            f"a server cannot be told to run {given!r:.80}; give a baseline, an agent's name or folder, or "
+            "module:function for a Priority"
+        )
+    for text in texts:
+        policy = policy_named(text)
+        is_folder = isinstance(policy, Agent) and text not in store.shipped_names()
+        yield os.fspath(as_path(text).absolute()) if is_folder else text, policy

@@ -1,1 +1,0 @@
-"""The benchmark: its tasks, the best fixed rule of each, and a table of scores."""

@@ -1,0 +1,201 @@
+"""Opening a trace's files or DataFrame, and reading them as one."""
+
+import contextlib
+import os
+import re
+import warnings
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from qba_gym._files import encoding_of
+from qba_gym.engine.requests import side_stream
+from qba_gym.traffic.traces.cells import PER_SECOND
+from qba_gym.traffic.traces.collecting import Collector, Options, Trace
+from qba_gym.traffic.traces.delimited import from_delimited
+from qba_gym.traffic.traces.errors import NoRequestsError, OptionNeededError, TraceError
+from qba_gym.traffic.traces.files import Files, files_of, head_of
+from qba_gym.traffic.traces.formats import (
+    CACHED,
+    CORE,
+    LABELS,
+    MEANINGS,
+    NO_START_TIMES,
+    TIMINGS,
+    USUAL,
+    check_columns,
+)
+from qba_gym.traffic.traces.json_tables import COMMENTS, from_json
+from qba_gym.traffic.traces.tables import Table, from_frame, from_parquet, only_run
+
+_JSON_LINE = re.compile(r'^\{"[^"]', re.MULTILINE)  # a CSV cell would double its quotes
+_OTHER_KINDS = {
+    b"PK\x03\x04": "an Excel workbook or a zip archive",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"BZh": "bzip2-compressed",
+    b"\xfd7zXZ": "xz-compressed",
+    b"\x28\xb5\x2f\xfd": "zstd-compressed",
+}
+
+
+def name_of(source: Any) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "the DataFrame"
+
+
+def locate(source: Any) -> Files:
+    with _named(source):
+        return files_of(source)
+
+
+def read_trace(source: Any, options: Options, *, timings: bool = False, hashes: bool = False) -> Trace:
+    """`timings` also reads what a measured run recorded, in seconds on the arrivals' clock.
+
+    `hashes` also reads the ids of each prompt's blocks.
+    """
+    choices = {"time_unit": (*PER_SECOND,), "day_first": (True, False), "decimal": (".", ",")}
+    for option, allowed in choices.items():
+        if getattr(options, option) not in (None, *allowed):
+            raise TraceError(f"{option} must be one of {allowed}, not {getattr(options, option)!r}")
+    named = check_columns(options.columns)
+    wanted = (
+        *CORE,
+        *LABELS,
+        *MEANINGS,
+        *CACHED,
+        *USUAL,
+        "error",
+        "priority",
+        *(TIMINGS if timings else ()),
+        *(["hash_ids"] if hashes else ()),
+    )
+    files = None if isinstance(source, pd.DataFrame) else locate(source)
+    collector, skipped = None, list[NoRequestsError]()
+    for path in files.paths if files else [source]:
+        is_one_of_many = files and len(files.paths) > 1
+        try:
+            with _named(path if is_one_of_many else source):
+                table = _open(path, named, options.decimal, files.run) if files else from_frame(source, named)
+                collector = collector or Collector(table, options, wanted)
+                collector.read(table, f"{path}, " if is_one_of_many else "")
+        except NoRequestsError as error:
+            skipped.append(error)
+    if not collector:
+        raise skipped[0]
+    with _named(source):
+        trace = collector.finish(name_of(source))
+    if skipped:
+        trace.notes.append(
+            f"skipped {len(skipped):,} of its files, which show no requests, such as {skipped[0]}"
+        )
+    if not timings:
+        trace.columns.pop("client_wait", None)
+    return trace
+
+
+@contextlib.contextmanager
+def _named(source: Any) -> Iterator[None]:
+    try:
+        yield
+    except TraceError as error:
+        error.args = (f"{name_of(source)}: {error}",)
+        raise error from None
+    except MemoryError:
+        raise TraceError(f"{name_of(source)}: it does not fit in memory; split it") from None
+    except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
+        raise TraceError(
+            f"{name_of(source)}: it is damaged or cannot be read ({error}); check the file"
+        ) from None
+
+
+def _open(path: Path, columns: Mapping[str, str], decimal: str | None, run: int | None) -> Table:
+    head = head_of(path)
+    if head.startswith(b"PAR1"):
+        with path.open("rb") as file:
+            if file.read(4) != b"PAR1":
+                raise TraceError("it is gzipped Parquet; unpack it")
+        return only_run([from_parquet(path, columns)], run)
+    for magic, kind in _OTHER_KINDS.items():
+        if head.startswith(magic):
+            raise TraceError(f"it is {kind}; save it as CSV, JSON Lines or Parquet, plain or with gzip")
+    text = head.decode(encoding_of(head), "replace")
+    if "\0" in text[:1024]:
+        raise TraceError("it is not text, or is UTF-16 without a byte-order mark; save it as UTF-8 CSV")
+    lines = (line.strip() for line in text.splitlines())
+    first = next((line for line in lines if line and not line.startswith(COMMENTS)), "")
+    is_json = first.startswith("{") or (first.startswith("[") and first[1:].lstrip()[:1] in "{[]")
+    return (
+        from_json(path, columns, run)
+        if is_json or _JSON_LINE.search(text)
+        else only_run([from_delimited(path, columns, decimal)], run)
+    )
+
+
+def load_trace(
+    source: Any,
+    *,
+    columns: Mapping[str, str] | None = None,
+    time_unit: str | None = None,
+    rate: float | None = None,
+    day_first: bool | None = None,
+    decimal: str | None = None,
+    hash_ids: bool = False,
+) -> pd.DataFrame:
+    """Read a request log: a file, a folder, a glob, a DataFrame, or "azure2023-conv" or "azure2023-code".
+
+    Returns `arrival` (seconds, from 0, in order), `prompt_tokens` and `response_tokens`, and `true_long`,
+    `predicted_long`, `predicted_tokens` and `priority` if the log has them. Failed requests are dropped, with
+    a warning.
+
+    `columns` maps those names to the log's own. `time_unit` ("s", "ms", "us" or "ns"), `day_first` and
+    `decimal` ("." or ",") settle what the format does not. `rate`, in requests a second, stretches or
+    compresses the times, or gives Poisson arrivals to a log without any. `hash_ids=True` adds that column,
+    with an array of block ids for each request, if the log has it. Raises `TraceError`.
+    """
+    if rate is not None and (isinstance(rate, bool | str) or not 1e-6 <= rate <= 1e9):
+        raise TraceError(f"rate must be a positive number of requests a second, not {rate!r}")
+    trace = with_arrivals(
+        read_trace(source, Options(columns, time_unit, day_first, decimal), hashes=hash_ids), rate is not None
+    )
+    if rate is not None:
+        trace.columns["arrival"] = at_rate(trace.columns["arrival"], rate)
+    if trace.notes:
+        warnings.warn(f"{trace.name}: {'; '.join(trace.notes)}", stacklevel=2)
+    frame = pd.DataFrame(trace.columns, copy=False)
+    if trace.hashes is not None:
+        frame["hash_ids"] = trace.hashes.as_lists().to_pandas()
+    return frame
+
+
+def with_arrivals(trace: Trace, has_rate: bool) -> Trace:
+    """A log of lengths alone gets Poisson arrivals, the same each time, for the rate to stretch."""
+    if "arrival" in trace.columns:
+        return trace
+    if not has_rate:
+        if trace.format == NO_START_TIMES:
+            raise TraceError(
+                f"{trace.name}: it is detailed, but has no start times; give a rate in requests a second"
+            )
+        raise OptionNeededError(
+            f"{trace.name}: it has lengths but no known time column; give a rate in requests a "
+            "second, or name "
+            "the column with columns={'arrival': ...}"
+        )
+    arrival = np.cumsum(side_stream(0, "arrivals").exponential(size=len(trace.columns["prompt_tokens"])))
+    return trace._replace(columns={"arrival": arrival - arrival[0], **trace.columns})
+
+
+def at_rate(arrival: np.ndarray, rate: float) -> np.ndarray:
+    """Times from 0, stretched or compressed so that requests / span is `rate`."""
+    if len(arrival) == 1:
+        return arrival
+    if arrival[-1] == 0:
+        raise TraceError(
+            f"these {len(arrival):,} requests all arrive at once, so no stretch gives them a rate; remove "
+            "the rate, or take more requests"
+        )
+    return arrival * (len(arrival) / rate / arrival[-1])

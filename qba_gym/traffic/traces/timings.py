@@ -1,0 +1,70 @@
+"""When each request of a measured run was sent, first answered and finished."""
+
+import heapq
+
+import numpy as np
+
+from qba_gym.traffic.traces.collecting import Trace
+from qba_gym.traffic.traces.errors import TraceError
+from qba_gym.traffic.traces.formats import CORE, NO_START_TIMES
+
+# No server is this fast to a first token, or this slow for each later one. Seconds.
+_FASTEST_TTFT, _SLOWEST_TOKEN = 1e-4, 5.0
+
+
+def as_measured(trace: Trace) -> Trace:
+    """The columns CORE, `first_token` and `finish`, with arrivals as the server saw them. A `row` is kept."""
+    columns, notes = dict(trace.columns), list(trace.notes)
+    columns["response_tokens"] = columns.pop("served_tokens", columns["response_tokens"])
+    if trace.format == NO_START_TIMES and {"ttft", "decode_time"} <= set(columns):
+        if not trace.at_once:
+            raise TraceError(
+                f"{trace.name}: it is detailed, but has no start times, which SGLang and older vLLM do not "
+                "save; measure again with a newer `vllm bench serve`, or with --request-rate inf"
+            )
+        columns["arrival"] = _sent_in_turn(columns["ttft"] + columns["decode_time"], trace.clients)
+        notes.append("it has no start times, so each request is taken to start as soon as a client was free")
+    if "arrival" in columns:
+        columns["arrival"] = columns["arrival"] + columns.get("client_wait", 0)
+        if "ttft" in columns:
+            columns.setdefault("first_token", columns["arrival"] + columns["ttft"])
+        if "latency" in columns:
+            columns.setdefault("finish", columns["arrival"] + columns["latency"])
+        if {"first_token", "decode_time"} <= set(columns):
+            columns.setdefault("finish", columns["first_token"] + columns["decode_time"])
+    if missing := [name for name in ("arrival", "first_token", "finish") if name not in columns]:
+        raise TraceError(
+            f"{trace.name}: calibration needs each request's {' and '.join(missing)} time. Give the columns "
+            "arrival, first_token and finish (or ttft and latency), from a run that streamed its responses"
+        )
+
+    sent, first, finish = columns["arrival"], columns["first_token"], columns["finish"]
+    is_timed = (first != sent) & (finish != sent) & (columns["response_tokens"] > 0)
+    if (is_wrong := is_timed & ((first < sent) | (finish < first - 1e-6))).any():
+        raise TraceError(
+            f"{trace.name}: request {is_wrong.argmax() + 1} (in arrival order) has its first token "
+            "before its arrival or after its finish; all times must be on one clock, and a duration in "
+            "another unit needs a name such as ttft_ms"
+        )
+    rows = np.flatnonzero(is_timed)
+    if len(rows) == 0:
+        raise TraceError(f"{trace.name}: no request has a first-token time; measure again with streaming on")
+    ttft = np.median((first - sent)[rows])
+    per_token = np.median((finish - first)[rows] / columns["response_tokens"][rows])
+    if ttft < _FASTEST_TTFT or per_token > _SLOWEST_TOKEN:
+        raise TraceError(
+            f"{trace.name}: it gives {ttft:.2g} s to a first token and {per_token:.2g} s for each later "
+            "one, so a unit is wrong; check time_unit, and end each duration's name with its unit, "
+            "as in ttft_ms"
+        )
+    if len(rows) < len(sent):
+        notes.append(f"dropped {len(sent) - len(rows):,} of {len(sent):,} requests that have no timings")
+    rows = rows[sent[rows].argsort(kind="stable")]
+    measured = {name: columns[name][rows] for name in (*CORE[1:], "row") if name in columns}
+    measured |= {name: columns[name][rows] - sent[rows[0]] for name in ("arrival", "first_token", "finish")}
+    return trace._replace(columns=measured, notes=notes, hashes=None)
+
+
+def _sent_in_turn(latencies: np.ndarray, clients: int | None) -> np.ndarray:
+    free = [0.0] * (clients or len(latencies))
+    return np.array([heapq.heapreplace(free, free[0] + latency) for latency in latencies.tolist()])

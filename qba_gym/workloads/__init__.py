@@ -1,1 +1,0 @@
-"""Where requests come from: the paper's generator, or a trace. Private."""
