@@ -7,7 +7,8 @@ import time
 import numpy as np
 
 from qba_gym.scheduling.online import OnlineQueue
-from qba_gym.scheduling.state import CURRENT_WAITS, HRRN, QBA, RECENT_WAITS, Aging, Setting, Terms
+from qba_gym.scheduling.rules import HRRN, QBA, Setting
+from qba_gym.scheduling.state import CURRENT_WAITS, RECENT_WAITS, Aging, Terms
 
 WAVE = 1000
 QUEUES = {

@@ -9,7 +9,7 @@ share of one test window in it, and how half and twice the token budget change i
 import sys
 import warnings
 
-from qba_gym.baselines.bars import BARS
+from qba_gym.baselines.names import BARS
 from qba_gym.engine.requests import REPORTING_SEEDS, TRAINING_SEEDS, VALIDATION_SEEDS
 from qba_gym.experiments.playing import mean_metrics
 from qba_gym.experiments.scoring import windows_of

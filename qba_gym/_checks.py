@@ -10,6 +10,8 @@ import numpy as np
 import pydantic
 from pydantic import BeforeValidator, Field
 
+MAX_TIERS = 16  # of priority, for which a queue has room
+
 
 class InputError(ValueError):
     """The caller's input is wrong. The message names the cause and the remedy."""

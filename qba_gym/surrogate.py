@@ -13,7 +13,7 @@ from qba_gym._checks import InputError, real_number, whole_number
 from qba_gym.baselines import AA, FCFS, PSF, QBA
 from qba_gym.experiments.evaluation import simulate
 from qba_gym.scenario import limits_of, resolve
-from qba_gym.scheduling.state import DEFAULT_GAMMA, DEFAULT_K
+from qba_gym.scheduling.rules import DEFAULT_GAMMA, DEFAULT_K
 
 __all__ = [
     "Moments",

@@ -13,7 +13,7 @@ from scenarios import LLAMA_8B
 
 import qba_gym
 from qba_gym.baselines import FCFS, HRRN, QBA, Priority
-from qba_gym.baselines.bars import BARS
+from qba_gym.baselines.names import BARS
 from qba_gym.scenario import Engine, Predictor, Workload, preset_names, resolve
 
 V3 = ROOT / "tests/fixtures/v3"

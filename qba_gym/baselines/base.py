@@ -2,19 +2,49 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from qba_gym._checks import InputError, real_number
+from qba_gym._checks import InputError, real_number, whole_number
 from qba_gym._layers import layers_of
-from qba_gym.scheduling.state import Setting
+from qba_gym.scheduling.rules import Setting
+
+KINDS: dict[str, type["Baseline"]] = {}  # by name
+
+
+def knob(
+    default: Any, low: float, high: float, *, grid: Sequence[float] = (), fine: Sequence[float] = ()
+) -> Any:
+    """A setting with its limits, the values that `tune` tries, and the finer ones of the search for a bar."""
+    return dataclasses.field(default=default, metadata={"limits": (low, high), "grid": grid, "fine": fine})
+
+
+def knobs_of(baseline: Any) -> dict[str, Mapping[str, Any]]:
+    fields = dataclasses.fields(baseline) if dataclasses.is_dataclass(baseline) else ()
+    return {field.name: field.metadata | {"default": field.default} for field in fields if field.metadata}
 
 
 class Baseline:
-    """A scheduler or a router that `simulate` and `evaluate` run directly on the engine."""
+    """A scheduler or a router that `simulate` and `evaluate` run directly on the engine.
+
+    One of ours is declared with its `rule`, a code of `scheduling/`, and with its `name` as text.
+    """
 
     oracle = False
     _rule: ClassVar[int]
     _shown_if_used: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls, name: str = "", rule: int | None = None) -> None:
+        if rule is not None:
+            cls._rule = rule
+        if name:
+            KINDS[name] = cls
+
+    def __post_init__(self) -> None:
+        for name, about in knobs_of(self).items():
+            (whole_number if type(about["default"]) is int else real_number)(
+                name, getattr(self, name), *about["limits"]
+            )
 
     def __repr__(self) -> str:
         """This names it in tables."""
@@ -38,6 +68,7 @@ class ByClass(Baseline):
     long_share: float | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.long_share is not None:
             real_number("long_share", self.long_share, 0, 1)
 

@@ -1,4 +1,4 @@
-"""Baselines as text, such as `qba:k=3,gamma=0.9`, for the command line and recipes."""
+"""Baselines by name: as text such as `qba:k=3,gamma=0.9`, and as the bars of the benchmark's tasks."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -6,43 +6,23 @@ from typing import Any
 
 from qba_gym._checks import InputError, assignments, unknown
 from qba_gym.baselines import routers
-from qba_gym.baselines.base import Baseline
+from qba_gym.baselines.base import KINDS, Baseline
+from qba_gym.baselines.routers import KvCost
 from qba_gym.baselines.rules import (
     AA,
     FCFS,
-    HRRN,
     PSF,
     QBA,
     Deadline,
     LeastWork,
-    OracleSJF,
-    ShortestPredicted,
-    ShortestPrompt,
 )
+from qba_gym.scenario import Scenario, resolve
 from qba_gym.scenario.sections import policy_text
 
 PAPER_RULES: dict[str, FCFS | PSF | AA | QBA] = {"FCFS": FCFS(), "PSF": PSF(), "AA": AA(), "QBA": QBA()}
-BASELINES: dict[str, Baseline] = {
-    **{name.lower(): rule for name, rule in PAPER_RULES.items()},
-    "hrrn": HRRN(),
-    "least-work": LeastWork(),
-    "deadline": Deadline(),
-    "shortest-prompt": ShortestPrompt(),
-    "shortest-predicted": ShortestPredicted(),
-    "oracle-sjf": OracleSJF(),
-}
-ROUTERS: dict[str, routers.Router] = {
-    "round-robin": routers.RoundRobin(),
-    "least-loaded": routers.LeastLoaded(),
-    "power-of-two": routers.PowerOfTwo(),
-    "vllm-balancer": routers.VllmBalancer(),
-    "cache-aware": routers.CacheAware(),
-    "kv-cost": routers.KvCost(),
-    "weighted": routers.Weighted(),
-    "lmetric": routers.LMetric(),
-    "least-delay": routers.LeastDelay(),
-}
-NAMED: dict[str, Baseline] = {**BASELINES, **ROUTERS}
+NAMED: dict[str, Baseline] = {name: kind() for name, kind in KINDS.items()}
+ROUTERS = {name: baseline for name, baseline in NAMED.items() if isinstance(baseline, routers.Router)}
+BASELINES = {name: baseline for name, baseline in NAMED.items() if name not in ROUTERS}
 
 
 def names_a_baseline(text: str) -> bool:
@@ -104,3 +84,26 @@ policy_text.register(Baseline, lambda baseline: text_of(baseline) if has_name(ba
 def _changed_settings(baseline: Baseline) -> dict[str, Any]:
     defaults = settings_of(type(baseline)())
     return {key: value for key, value in settings_of(baseline).items() if value != defaults[key]}
+
+
+BAR = "bar"
+# From `python benchmarks/bars.py rules TASK`.
+BARS: dict[str, Baseline] = {
+    "paper-hard": LeastWork(
+        work_exponent=0.25, exponent=0.625, long_weight=0.8, head_start=0.5, fit_weight=6
+    ),
+    "chat-v2": LeastWork(
+        work_exponent=0.75, exponent=0.875, long_weight=0.8, head_start=0.5, fill_weight=0.5
+    ),
+    "code-v2": Deadline(share=0.95, urgency=2.5),
+    "long-context-v2": LeastWork(work_exponent=0, exponent=2.5, long_weight=1, head_start=4, cache_weight=1),
+    "tiers-v2": LeastWork(work_exponent=0.5, exponent=0.5, long_weight=1, head_start=2, fit_weight=1.5),
+    "fleet-v2": KvCost(overlap_score_credit=1.5, prefill_load_scale=64),
+}
+EDITION = "v2"  # as a task's name, all of them
+
+
+def frozen_bar(scenario: Scenario) -> Baseline | None:
+    """If the scenario is a task."""
+    is_comparable = isinstance(scenario.workload.trace, str | None)
+    return next((bar for task, bar in BARS.items() if is_comparable and scenario == resolve(task)), None)

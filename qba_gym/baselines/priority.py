@@ -11,7 +11,7 @@ import numpy as np
 
 from qba_gym._checks import InputError
 from qba_gym.baselines.base import Baseline
-from qba_gym.scheduling.state import SHORTEST_PROMPT
+from qba_gym.scheduling.rules import SHORTEST_PROMPT
 from qba_gym.scheduling.status import Status, as_if_none_ends
 
 Scorer = Callable[[np.recarray, float], np.ndarray]
@@ -38,7 +38,7 @@ def _server_of(status: Status) -> Server:
 
 
 @dataclass(frozen=True)
-class Priority(Baseline):
+class Priority(Baseline, rule=SHORTEST_PROMPT):  # by which the engine tells whether any pick could fit
     """Before each admission, `fn(waiting, now)` scores the queue. The oldest of the highest goes next.
 
     `waiting` is a read-only record array, oldest first, with `id`, `arrival`, `wait`, `prompt_tokens`,
@@ -53,7 +53,6 @@ class Priority(Baseline):
     fn: Callable[..., Any]
     _: KW_ONLY
     oracle: bool = False
-    _rule = SHORTEST_PROMPT  # by which the engine tells whether any pick could fit
 
     def __post_init__(self) -> None:
         if not callable(self.fn):

@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from qba_gym._checks import InputError, real_number, whole_number
-from qba_gym.baselines.base import Baseline
+from qba_gym._checks import InputError
+from qba_gym.baselines.base import Baseline, knob
 from qba_gym.scheduling import ledger as rules
 from qba_gym.scheduling.ledger import SCRAPE_INTERVAL, Routing
 
 _MOST, _SHORTEST_INTERVAL = 1e6, 0.001
+_WEIGHTS = (0, 0.01, 0.03, 0.06, 0.1, 0.2, 0.3, 0.5, 1, 2, 3, 4, 8, 16, 32, 64)
+_THRESHOLDS = (0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8, 1)
+_COUNTS, _RATIOS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 32, 64), (1, 1.1, 1.25, 1.5, 2, 2.5, 4)
+_BLOCKS = (0, 4, 16, 64, 256, 1024)
 
 
 class Router(Baseline):
     """In a fleet, it takes the place of `fleet.router`."""
-
-    def __post_init__(self) -> None:
-        for name in vars(self).keys() & Routing._fields:
-            real_number(name, getattr(self, name), _SHORTEST_INTERVAL if name == "interval" else 0, _MOST)
 
 
 def routing_of(router: Router) -> Routing:
@@ -29,111 +29,93 @@ def routing_of(router: Router) -> Routing:
 
 
 @dataclass(frozen=True)
-class RoundRobin(Router):
+class RoundRobin(Router, name="round-robin", rule=rules.ROUND_ROBIN):
     """Each replica in turn."""
 
-    _rule = rules.ROUND_ROBIN
-
 
 @dataclass(frozen=True)
-class LeastLoaded(Router):
+class LeastLoaded(Router, name="least-loaded", rule=rules.LEAST_LOADED):
     """The replica with the fewest requests in flight, or the first of several."""
 
-    _rule = rules.LEAST_LOADED
-
 
 @dataclass(frozen=True)
-class PowerOfTwo(Router):
+class PowerOfTwo(Router, name="power-of-two", rule=rules.POWER_OF_TWO):
     """Of two random replicas, the one with fewer requests in flight."""
 
-    _rule = rules.POWER_OF_TWO
-
 
 @dataclass(frozen=True)
-class VllmBalancer(Router):
+class VllmBalancer(Router, name="vllm-balancer", rule=rules.VLLM_BALANCER):
     """vLLM's own, for data parallelism with one API server: the fewest requests, by its count or the reports.
 
     Those that wait count up to four times once the KV cache is over half full. Replicas report every
     `interval` seconds.
     """
 
-    interval: float = 0.1
-    _rule = rules.VLLM_BALANCER
+    interval: float = knob(0.1, _SHORTEST_INTERVAL, _MOST)
 
 
 @dataclass(frozen=True)
-class CacheAware(Router):
+class CacheAware(Router, name="cache-aware", rule=rules.CACHE_AWARE):
     """vllm-router's default: the replica that was sent the longest prefix of this prompt.
 
     It takes the least loaded one instead if that prefix is at most `cache_threshold` of the prompt, or if the
     most requests in flight exceed the fewest by `balance_abs_threshold`, and `balance_rel_threshold` times.
     """
 
-    cache_threshold: float = 0.3
-    balance_abs_threshold: int = 64
-    balance_rel_threshold: float = 1.5
-    _rule = rules.CACHE_AWARE
-
-    def __post_init__(self) -> None:
-        real_number("cache_threshold", self.cache_threshold, 0, 1)
-        whole_number("balance_abs_threshold", self.balance_abs_threshold, 0, 10**9)
-        real_number("balance_rel_threshold", self.balance_rel_threshold, 1, _MOST)
+    cache_threshold: float = knob(0.3, 0, 1, grid=(0.05, 0.15, 0.3, 0.5, 0.8), fine=_THRESHOLDS)
+    balance_abs_threshold: int = knob(64, 0, 10**9, grid=(1, 2, 4, 8, 16, 64), fine=_COUNTS)
+    balance_rel_threshold: float = knob(1.5, 1, _MOST, grid=(1.1, 1.5, 2.5), fine=_RATIOS)
 
 
 @dataclass(frozen=True)
-class KvCost(Router):
+class KvCost(Router, name="kv-cost", rule=rules.KV_COST):
     """Dynamo's KV router: the fewest tokens to prefill, times `prefill_load_scale`, plus prompt tokens held.
 
     Both count this request's. A cached token is `overlap_score_credit` fewer to prefill, and each request in
     flight adds `decode_active_request_weight` blocks of 16 tokens.
     """
 
-    overlap_score_credit: float = 1.0
-    prefill_load_scale: float = 1.0
-    decode_active_request_weight: float = 0.0
-    _rule = rules.KV_COST
+    overlap_score_credit: float = knob(1.0, 0, _MOST, grid=(1.0, 2.0, 4.0), fine=(0.5, 1, 1.5, 2, 3, 4, 8))
+    prefill_load_scale: float = knob(1.0, 0, _MOST, grid=(0.25, 1.0, 4.0, 16.0, 64.0), fine=_WEIGHTS)
+    decode_active_request_weight: float = knob(0.0, 0, _MOST, grid=(0.0, 16.0, 256.0), fine=_BLOCKS)
 
 
 @dataclass(frozen=True)
-class Weighted(Router):
+class Weighted(Router, name="weighted", rule=rules.WEIGHTED):
     """llm-d's default: the highest weighted sum of a short queue, a free KV cache and a matching prefix.
 
     Each is a score from 0 to 1. The first two are scraped every `interval` seconds.
     """
 
-    queue_weight: float = 2.0
-    kv_weight: float = 2.0
-    prefix_weight: float = 3.0
-    interval: float = SCRAPE_INTERVAL
-    _rule = rules.WEIGHTED
+    queue_weight: float = knob(2.0, 0, _MOST, grid=(0.5, 2.0, 8.0), fine=_WEIGHTS)
+    kv_weight: float = knob(2.0, 0, _MOST, grid=(0.5, 2.0, 8.0, 32.0), fine=_WEIGHTS)
+    prefix_weight: float = knob(3.0, 0, _MOST, grid=(1.0, 3.0, 10.0), fine=_WEIGHTS)
+    interval: float = knob(SCRAPE_INTERVAL, _SHORTEST_INTERVAL, _MOST)
 
 
 @dataclass(frozen=True)
-class LMetric(Router):
+class LMetric(Router, name="lmetric", rule=rules.LMETRIC):
     """vllm-router's `kv_aware`: the lowest product of uncached tokens to prefill and requests in flight.
 
     Both count this request.
     """
 
-    _rule = rules.LMETRIC
-
 
 @dataclass(frozen=True)
-class LeastDelay(Router):
+class LeastDelay(Router, name="least-delay", rule=rules.LEAST_DELAY):
     """The least expected delay: the request's own, plus `others_weight` times what it causes those in flight.
 
     Both are for prefill and, times `decode_weight`, for decoding beside the KV in use. `overfill_weight` is
     on the wait for a cache that would be over full. No real router has this rule.
     """
 
-    decode_weight: float = 1.0
-    others_weight: float = 1.0
-    overfill_weight: float = 1.0
-    _rule = rules.LEAST_DELAY
+    decode_weight: float = knob(1.0, 0, _MOST, grid=(0.0, 0.1, 0.3, 1.0), fine=_WEIGHTS)
+    others_weight: float = knob(1.0, 0, _MOST, grid=(0.0, 0.03, 0.1, 0.3, 1.0), fine=_WEIGHTS)
+    overfill_weight: float = knob(1.0, 0, _MOST, grid=(0.0, 1.0, 4.0), fine=_WEIGHTS)
 
 
 @dataclass(frozen=True)
-class Score(Router):
+class Score(Router, rule=rules.CALLER):
     """At each arrival, `fn(replicas, request)` scores the replicas. The first of the highest gets it.
 
     `replicas` is a read-only record array with `in_flight`, `prefill_tokens`, `held_tokens` and
@@ -143,8 +125,7 @@ class Score(Router):
 
     fn: Callable[[Any, Any], Any]
     _: KW_ONLY
-    interval: float = SCRAPE_INTERVAL
-    _rule = rules.CALLER
+    interval: float = knob(SCRAPE_INTERVAL, _SHORTEST_INTERVAL, _MOST)
 
     def __post_init__(self) -> None:
         if not callable(self.fn):

@@ -2,68 +2,52 @@
 
 from dataclasses import dataclass
 
-from qba_gym._checks import check_gamma, check_k, real_number
-from qba_gym.baselines.base import Baseline, ByClass
-from qba_gym.scheduling import state as rules
-from qba_gym.scheduling.state import DEFAULT_GAMMA, DEFAULT_K
+from qba_gym.baselines.base import Baseline, ByClass, knob
+from qba_gym.scheduling import rules
+from qba_gym.scheduling.rules import DEFAULT_GAMMA, DEFAULT_K
+
+K_VALUES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 14)
+GAMMA_VALUES = (0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 1.0)
+_EXPONENTS = (*(eighths / 8 for eighths in range(16)), 2, 2.5, 3)
+_WEIGHTS = (0.25, 0.4, 0.6, 0.8, 1, 1.25, 1.6, 2, 3)
+_SHARES = tuple(twentieths / 20 for twentieths in range(10, 23))
 
 
 @dataclass(frozen=True)
-class FCFS(Baseline):
+class FCFS(Baseline, name="fcfs", rule=rules.FCFS):
     """First come, first served."""
 
-    _rule = rules.FCFS
-
 
 @dataclass(frozen=True, repr=False)
-class PSF(ByClass):
+class PSF(ByClass, name="psf", rule=rules.PSF):
     """Predicted-short requests first."""
 
-    _rule = rules.PSF
-
 
 @dataclass(frozen=True, repr=False)
-class AA(ByClass):
+class AA(ByClass, name="aa", rule=rules.AA):
     """Aggressive aging: every long request that has waited past the `gamma` quantile goes first."""
 
-    gamma: float = DEFAULT_GAMMA
-    _rule = rules.AA
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_gamma(self.gamma)
+    gamma: float = knob(DEFAULT_GAMMA, 0, 1, grid=GAMMA_VALUES, fine=(0, 0.3, *GAMMA_VALUES))
 
 
 @dataclass(frozen=True, repr=False)
-class QBA(ByClass):
+class QBA(ByClass, name="qba", rule=rules.QBA):
     """Quota-based aging: short first, with one aged long request promoted for every `k` short ones."""
 
-    k: int = DEFAULT_K
-    gamma: float = DEFAULT_GAMMA
-    _rule = rules.QBA
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_k(self.k)
-        check_gamma(self.gamma)
+    k: int = knob(DEFAULT_K, 1, 10**9, grid=K_VALUES, fine=(*range(1, 15), 20, 30, 100, 1000))
+    gamma: float = knob(DEFAULT_GAMMA, 0, 1, grid=GAMMA_VALUES, fine=(0, 0.3, *GAMMA_VALUES))
 
 
 @dataclass(frozen=True, repr=False)
-class HRRN(ByClass):
+class HRRN(ByClass, name="hrrn", rule=rules.HRRN):
     """The highest wait / prompt_tokens ** `exponent` first, times `long_weight` if predicted long."""
 
-    exponent: float = 1.0
-    long_weight: float = 1.0
-    _rule = rules.HRRN
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        real_number("exponent", self.exponent, 0, 10)
-        real_number("long_weight", self.long_weight, 1e-6, 1e6)
+    exponent: float = knob(1.0, 0, 10, grid=(0.0, 0.25, 0.5, 0.75, 1.0, 1.25, 1.5, 2.0, 3.0), fine=_EXPONENTS)
+    long_weight: float = knob(1.0, 1e-6, 1e6, grid=(0.1, 0.25, 0.5, 0.7, 1.0, 1.4, 2.0, 4.0), fine=_WEIGHTS)
 
 
 @dataclass(frozen=True, repr=False)
-class LeastWork(ByClass):
+class LeastWork(ByClass, name="least-work", rule=rules.LEAST_WORK):
     """The highest (`head_start` + wait) / (work ** `work_exponent` × prompt ** `exponent`) first.
 
     That is times `long_weight` if predicted long. Work is p × (prompt + p / 2), where p is the predicted
@@ -73,29 +57,18 @@ class LeastWork(ByClass):
     the free cache counts exp(`fill_weight` × s) times as high, which keeps small requests for small gaps.
     """
 
-    work_exponent: float = 0.5
-    exponent: float = 0.25
-    long_weight: float = 1.6
-    head_start: float = 0.5
-    cache_weight: float = 0.0
-    fit_weight: float = 1.0
-    fill_weight: float = 0.0
-    _rule = rules.LEAST_WORK
+    work_exponent: float = knob(0.5, 0, 10, grid=(0.0, 0.25, 0.5, 0.75), fine=_EXPONENTS[:9])
+    exponent: float = knob(0.25, 0, 10, grid=(0.0, 0.25, 0.75), fine=_EXPONENTS)
+    long_weight: float = knob(1.6, 1e-6, 1e6, grid=(0.6, 1.0, 1.6), fine=_WEIGHTS)
+    head_start: float = knob(0.5, 0, 1e6, grid=(0.0, 0.5, 4.0), fine=(0, 0.125, 0.25, 0.5, 1, 2, 4, 8, 16))
+    cache_weight: float = knob(0.0, 0, 1, fine=(0, 0.5, 0.9, 1))
+    fit_weight: float = knob(1.0, 1, 1e6, fine=(1, 1.5, 2, 3, 4, 6, 10, 30))
+    fill_weight: float = knob(0.0, 0, 100, fine=(0, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4))
     _shown_if_used = ("fill_weight",)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        real_number("work_exponent", self.work_exponent, 0, 10)
-        real_number("exponent", self.exponent, 0, 10)
-        real_number("long_weight", self.long_weight, 1e-6, 1e6)
-        real_number("head_start", self.head_start, 0, 1e6)
-        real_number("cache_weight", self.cache_weight, 0, 1)
-        real_number("fit_weight", self.fit_weight, 1, 1e6)
-        real_number("fill_weight", self.fill_weight, 0, 100)
 
 
 @dataclass(frozen=True, repr=False)
-class Deadline(Baseline):
+class Deadline(Baseline, name="deadline", rule=rules.DEADLINE):
     """The shortest prompt that can still meet the SLO's `ttft` first, and the others last, oldest first.
 
     A request can meet it while its wait and the time for its prompt in full batches are within `share` of the
@@ -104,35 +77,24 @@ class Deadline(Baseline):
     Late requests can starve, so use this with `engine.max_wait` or `workload.timeout`.
     """
 
-    share: float = 1.0
-    urgency: float = 1.0
-    cache_weight: float = 0.0
-    _rule = rules.DEADLINE
+    share: float = knob(1.0, 1e-6, 1e6, grid=(0.25, 0.5, 0.7, 0.85, 1.0, 1.25), fine=_SHARES)
+    urgency: float = knob(1.0, 1e-6, 1e6, grid=(1.0, 2.0, 4.0), fine=(1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 10))
+    cache_weight: float = knob(0.0, 0, 1, fine=(0, 0.5, 0.9, 1))
     _shown_if_used = ("cache_weight",)
 
-    def __post_init__(self) -> None:
-        real_number("share", self.share, 1e-6, 1e6)
-        real_number("urgency", self.urgency, 1e-6, 1e6)
-        real_number("cache_weight", self.cache_weight, 0, 1)
-
 
 @dataclass(frozen=True)
-class ShortestPrompt(Baseline):
+class ShortestPrompt(Baseline, name="shortest-prompt", rule=rules.SHORTEST_PROMPT):
     """The shortest prompt first."""
 
-    _rule = rules.SHORTEST_PROMPT
-
 
 @dataclass(frozen=True)
-class ShortestPredicted(Baseline):
+class ShortestPredicted(Baseline, name="shortest-predicted", rule=rules.SHORTEST_PREDICTED):
     """The shortest predicted response first. Needs a predictor that gives `predicted_tokens`."""
 
-    _rule = rules.SHORTEST_PREDICTED
-
 
 @dataclass(frozen=True)
-class OracleSJF(Baseline):
+class OracleSJF(Baseline, name="oracle-sjf", rule=rules.SHORTEST_PREDICTED):
     """The shortest true response first. No real scheduler knows that, so tables mark it as an oracle."""
 
     oracle = True
-    _rule = rules.SHORTEST_PREDICTED

@@ -102,6 +102,13 @@ def simulator_for(
     )
 
 
+def forks_of(simulator: Simulator, baseline: Baseline) -> Simulator:
+    """Room for one fork of its simulations, which this rule plays on."""
+    forks = simulator_for(baseline, simulator.scenario, simulator.length, simulator.prefixes)
+    forks.share_turns(simulator)
+    return forks
+
+
 def check_scenario(baseline: Baseline, scenario: Scenario) -> None:
     if isinstance(baseline, Deadline) and not (scenario.objective.slo and scenario.objective.slo.ttft):
         raise InputError("Deadline needs a limit on the time to first token; set objective.slo.ttft")

@@ -165,7 +165,7 @@ def score(
     overwrite: Overwrite = False,
 ) -> None:
     """Score policies on the benchmark's tasks, against the best tuned rule of each."""
-    from qba_gym.baselines.bars import BARS
+    from qba_gym.baselines.names import BARS
     from qba_gym.cli.policy_names import is_bar, on_each_task, say_scenario
     from qba_gym.experiments import scoring
     from qba_gym.experiments.tables import check_table_path
@@ -196,8 +196,7 @@ def task(
     as_json: Json = False,
 ) -> None:
     """Show a task's windows: how fast each arrives, how hard that loads the server, and what the bar pays."""
-    from qba_gym.baselines.bars import frozen_bar
-    from qba_gym.baselines.names import label_of
+    from qba_gym.baselines.names import frozen_bar, label_of
     from qba_gym.baselines.rules import FCFS
     from qba_gym.cli.policy_names import say_scenario
     from qba_gym.experiments.scoring import HEADINGS, windows_of

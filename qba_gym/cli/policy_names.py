@@ -12,8 +12,8 @@ from qba_gym._checks import InputError, assignments, unknown
 from qba_gym._files import as_path
 from qba_gym.agents import store
 from qba_gym.baselines import names
-from qba_gym.baselines.bars import BAR
 from qba_gym.baselines.base import Baseline
+from qba_gym.baselines.names import BAR
 from qba_gym.engine.requests import REPORTING_SEEDS
 from qba_gym.envs.agent import note_training, specialty_of
 from qba_gym.experiments.differences import changes_from, server_of, text_of, warn_if_other

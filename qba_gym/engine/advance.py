@@ -1,13 +1,16 @@
 """The engine's one loop. It delivers events to the server, and stops where its caller asks."""
 
-from qba_gym._compile import inlined
-from qba_gym.engine import lifecycle, server
-from qba_gym.engine.clients import deliver_event, next_interruption
+import numpy as np
+
+from qba_gym._compile import Record, inlined, rarely_called
+from qba_gym.engine import clients, lifecycle, server
+from qba_gym.engine.clients import PENDING
 from qba_gym.engine.state import NO_REQUEST, Sim, Stop, is_over
 from qba_gym.scheduling import queue
 from qba_gym.scheduling.fitting import best_with_fit, favours_fit
 from qba_gym.scheduling.queue import is_overdue
-from qba_gym.scheduling.state import LONG, SHORT, count_waiting
+from qba_gym.scheduling.rules import LONG, SHORT
+from qba_gym.scheduling.state import count_waiting
 
 # Why the loop returned. After UNFINISHED, calling again carries on; Python hears Ctrl-C in between.
 PAUSED, OVER, UNFINISHED = range(3)
@@ -72,3 +75,68 @@ def _fill_batch(sim: Sim, for_picks: bool) -> bool:
 def _at_choice(sim: Sim) -> bool:
     waiting = sim.queue.state.waiting
     return waiting[SHORT] > 0 and waiting[LONG] > 0 and server.admission_possible(sim)
+
+
+@inlined
+def deliver_event(sim: Sim) -> bool:
+    """Returns whether the clock had reached one. An idle server first waits for the next request."""
+    traffic, replica = sim.traffic, sim.replica
+    if traffic.arrived == traffic.finished and replica.clock < traffic.next_arrival < np.inf:
+        replica.clock = max(traffic.next_arrival, replica.busy_until)
+    elif traffic.next_arrival <= replica.clock:
+        _send_next(sim)
+    elif traffic.next_timeout <= replica.clock:
+        _expire_oldest(sim)
+    else:
+        return False
+    return True
+
+
+@inlined
+def next_interruption(sim: Sim) -> float:
+    """When even a full server must stop: at a time-out, or at an arrival whose moment matters.
+
+    One ends the warm-up, and a rule may ask what the cache holds as each arrives.
+    """
+    traffic = sim.traffic
+    matters = traffic.arrived <= traffic.warmup or sim.queue.state.setting.cache_weight > 0
+    return min(traffic.next_timeout, traffic.next_arrival if matters else np.inf)
+
+
+@inlined
+def _send_next(sim: Sim) -> None:
+    traffic, index = sim.traffic, int(sim.traffic.arrived)
+    if index == traffic.warmup:
+        _restart_totals(sim.replica)
+    request = sim.requests[index]
+    if len(sim.clients.turns):  # or else a router has put it there
+        clients.release(sim.clients, sim.config, request, index)
+    traffic.arrived += 1
+    lifecycle.expect_next_arrival(sim)
+    if traffic.expiring == index:
+        traffic.next_timeout = request.arrival + sim.config.timeout
+    if request.prompt + request.response > sim.config.longest_request:
+        lifecycle.reject(sim, index)
+    else:
+        lifecycle.arrive(sim, index)
+
+
+@rarely_called
+def _expire_oldest(sim: Sim) -> None:
+    """All clients are equally patient, so requests time out in the order of their ids, with no heap."""
+    traffic, index = sim.traffic, int(sim.traffic.expiring)
+    if sim.requests[index].outcome == PENDING:
+        request = sim.requests[index]
+        lifecycle.time_out(
+            sim, index, 0 if np.isnan(request.start) else request.response - server.abort(sim, index)
+        )
+    traffic.expiring += 1
+    has_next = traffic.expiring < traffic.arrived
+    traffic.next_timeout = sim.requests[traffic.expiring].arrival + sim.config.timeout if has_next else np.inf
+
+
+@inlined
+def _restart_totals(replica: Record) -> None:
+    replica.warmup_batches = replica.batches
+    replica.charged_tokens = replica.kv_peak = replica.overflows = 0
+    replica.promotions = replica.preemptions = 0

@@ -7,8 +7,9 @@ each true class's sums of 1, w, w² and w³.
 import numpy as np
 
 from qba_gym._compile import Array, Record, inlined
-from qba_gym.engine.state import LATENCY, REJECTED, SLO, TIMED_OUT, TTFT, WAIT, Sim
-from qba_gym.scheduling.state import LONG, SHORT
+from qba_gym.engine.clients import REJECTED, TIMED_OUT
+from qba_gym.engine.state import LATENCY, SLO, TTFT, WAIT, Sim
+from qba_gym.scheduling.rules import LONG, SHORT
 
 _DELAYS, _SQUARES, _CUBES = range(3)
 

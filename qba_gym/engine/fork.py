@@ -4,10 +4,12 @@ import numpy as np
 
 from qba_gym._compile import Record, inlined
 from qba_gym.engine import server
+from qba_gym.engine.clients import copy_heap
 from qba_gym.engine.lifecycle import expect_next_arrival
 from qba_gym.engine.state import Sim, sim_in
 from qba_gym.scheduling import aging, queue, tiers
-from qba_gym.scheduling.state import LONG, NOBODY, SHORT
+from qba_gym.scheduling.rules import LONG, SHORT
+from qba_gym.scheduling.state import NOBODY
 
 
 @inlined
@@ -17,7 +19,9 @@ def fork(sims: Sim, row: int, copies: Sim, to: int, setting: Record, length: int
     Requests keep their indices and handles, and those that have finished are left out. So the copy gives
     costs and times, but neither metrics nor observations. A router may yet send it `more` requests.
     """
+    copies.clients.state[to] = sims.clients.state[row]
     sim, copy = sim_in(sims, row), sim_in(copies, to)
+    copy_heap(sim.clients, copy.clients)
     copies.traffic[to], copies.replica[to] = sims.traffic[row], sims.replica[row]
     copies.queue.state[to] = sims.queue.state[row]
     server.copy_server(sims, row, copies, to)
@@ -37,7 +41,7 @@ def fork(sims: Sim, row: int, copies: Sim, to: int, setting: Record, length: int
             while handle != NOBODY:
                 _copy_request(sim, copy, sim.queue.entries[handle].id)
                 handle = sim.queue.entries[handle].younger
-    for index in range(traffic.arrived, traffic.length):
+    for index in range(traffic.arrived, 0 if len(sim.clients.turns) else traffic.length):  # a router's
         copy.requests[index] = sim.requests[index]
     expect_next_arrival(copy)
 

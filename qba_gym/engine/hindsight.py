@@ -7,7 +7,7 @@ from qba_gym.engine import server
 from qba_gym.engine.advance import BATCHES_PER_CALL, OVER, PAUSED, advance
 from qba_gym.engine.cost import accrue
 from qba_gym.engine.state import Sim, Stop, sim_in, work_of
-from qba_gym.scheduling.state import LONG, SHORT
+from qba_gym.scheduling.rules import LONG, SHORT
 
 # The columns of a recording: these, then the facts.
 CLOCK, COST, NEAR_COST, FAR_COST = range(4)

@@ -10,11 +10,10 @@ from qba_gym.scheduling import paper_rules, waiting
 from qba_gym.scheduling.status import Status
 
 
-@kernel(numba.int64, *loading.EPISODE)
-def begin(sims: Sim, row: int, seed: int, clients: int, columns: tuple[Array, ...]) -> None:
+@kernel(numba.int64, numba.uint64)
+def begin(sims: Sim, row: int, seed: int) -> None:
     sim = sim_in(sims, row)
-    loading.fill_requests(sim.config, sim.requests, clients, columns)
-    loading.open_simulation(sim, seed, len(sim.requests), clients, sim.config.warmup)
+    loading.open_simulation(sim, seed, len(sim.requests), sim.config.warmup)
 
 
 @kernel(numba.int64, numba.boolean, numba.int64)

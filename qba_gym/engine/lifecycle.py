@@ -3,7 +3,8 @@
 import numpy as np
 
 from qba_gym._compile import Record, inlined, rarely_called
-from qba_gym.engine import server
+from qba_gym.engine import clients, server
+from qba_gym.engine.clients import FINISHED, REJECTED, TIMED_OUT
 from qba_gym.engine.cost import (
     begin_delay,
     cost_of,
@@ -14,18 +15,7 @@ from qba_gym.engine.cost import (
     rejection_cost,
     weight_of,
 )
-from qba_gym.engine.state import (
-    FINISHED,
-    LATENCY,
-    NEVER,
-    REJECTED,
-    SLO,
-    TIMED_OUT,
-    TTFT,
-    WAIT,
-    Sim,
-    work_of,
-)
+from qba_gym.engine.state import LATENCY, NEVER, SLO, TTFT, WAIT, Sim, work_of
 from qba_gym.scheduling import predictor, queue
 
 
@@ -137,9 +127,11 @@ def reject(sim: Sim, index: int) -> None:
 
 @inlined
 def expect_next_arrival(sim: Sim) -> None:
-    traffic = sim.traffic
-    has_more = traffic.arrived < traffic.length
-    sent = sim.requests[traffic.arrived].arrival if has_more else np.inf
+    traffic, sent = sim.traffic, np.inf
+    if traffic.arrived < traffic.length:
+        sent = (
+            clients.next_due(sim.clients) if len(sim.clients.turns) else sim.requests[traffic.arrived].arrival
+        )
     traffic.next_arrival = sent + sim.config.request_overhead
 
 
@@ -201,9 +193,8 @@ def _leave(sim: Sim, index: int) -> None:
     traffic.finished += 1
     if request.finish > request.arrival + sim.config.timeout:  # it left during the last batch
         _charge_for_giving_up(sim, request)
-    if traffic.sent < traffic.length:  # its client sends the next one
-        sim.requests[traffic.sent].arrival = sim.replica.clock
-        traffic.sent += 1
+    if clients.waits_for_ends(sim.clients):
+        clients.note_end(sim.clients, sim.replica.clock)
         expect_next_arrival(sim)
     if sim.config.is_observed and sim.config.longest_request < NEVER:
         traffic.highest_cost = max(traffic.highest_cost, final_cost(sim.config, request))

@@ -8,13 +8,14 @@ import numpy as np
 
 from qba_gym._checks import InputError, unknown
 from qba_gym._compile import Array, array_type, inlined, kernel
+from qba_gym.engine.clients import FINISHED, REJECTED
 from qba_gym.engine.cost import compiled_tpot, final_cost, meets_slo, rejection_cost
 from qba_gym.engine.requests import quantiles
-from qba_gym.engine.state import CONFIG, FINISHED, REJECTED, REQUEST
+from qba_gym.engine.state import CONFIG, REQUEST
 from qba_gym.scenario import Engine, Scenario, limits_of
 from qba_gym.scenario.resolving import has_tiers
 from qba_gym.scenario.sections import has_slo
-from qba_gym.scheduling.state import LONG
+from qba_gym.scheduling.rules import LONG
 
 _TIMES = ("ttft", "tpot", "latency")
 _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}

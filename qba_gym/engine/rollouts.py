@@ -12,12 +12,14 @@ import numpy as np
 from qba_gym._compile import Array, array_type, inlined, kernel, rarely_called, scrambled
 from qba_gym.engine import server
 from qba_gym.engine.advance import advance
+from qba_gym.engine.clients import PENDING, skip_turns
 from qba_gym.engine.cost import cost_at_first_token, final_cost
 from qba_gym.engine.fork import fork
 from qba_gym.engine.lifecycle import expect_next_arrival
-from qba_gym.engine.state import NEVER, NO_REQUEST, PENDING, TTFT, WAIT, Sim, Stop, is_over, sim_in
+from qba_gym.engine.state import NEVER, NO_REQUEST, TTFT, WAIT, Sim, Stop, is_over, sim_in
 from qba_gym.scheduling import queue, tiers
-from qba_gym.scheduling.state import LONG, NOBODY, SHORT
+from qba_gym.scheduling.rules import LONG, SHORT
+from qba_gym.scheduling.state import NOBODY
 
 _NEIGHBOURS, _TRIES, _SOON = 10, 6, 200
 _PER_WAITING = 3  # more arrivals, or the queue would drain so soon that putting a request off looked cheap
@@ -29,7 +31,7 @@ class Arrays(NamedTuple):
     futures: Sim  # one
     forks: Sim  # one
     setting: Array
-    # For each simulation, its requests in the order of what predicts their responses, and each one's place.
+    # For each simulation, its turns in the order of what predicts their responses, and each one's place.
     alike: Array
     places: Array
     arrivals: int
@@ -64,14 +66,10 @@ def _fork(sims: Sim, row: int, copies: Sim, setting: Array, length: int) -> None
 
 @inlined
 def _imagine_arrivals(sim: Sim, future: Sim, bits: np.uint64) -> None:
-    first, count = future.traffic.arrived, future.traffic.length - future.traffic.arrived
-    shift = _below(bits, min(_SOON, sim.traffic.length - future.traffic.length) + 1)
-    if count == 0 or shift == 0 or sim.traffic.sent < sim.traffic.length:  # a closed loop has no times yet
+    skipped = _below(bits, min(_SOON, sim.traffic.length - future.traffic.length) + 1)
+    if future.traffic.arrived == future.traffic.length or skipped == 0 or sim.clients.state.is_closed_loop:
         return
-    offset = sim.replica.clock - sim.config.request_overhead - sim.requests[first + shift - 1].arrival
-    for index in range(first, first + count):
-        future.requests[index] = sim.requests[index + shift]
-        future.requests[index].arrival += offset
+    skip_turns(future.clients, skipped, sim.replica.clock - sim.config.request_overhead)
     expect_next_arrival(future)
 
 
@@ -99,7 +97,8 @@ def _like(sim: Sim, index: int, least: int, alike: Array, places: Array, bits: n
             _below(scrambled(bits + np.uint64(index * _TRIES + attempt + 1)), 2 * _NEIGHBOURS + 1)
             - _NEIGHBOURS
         )
-        response = sim.requests[alike[min(max(places[index] + step, 0), len(alike) - 1)]].response
+        neighbour = alike[min(max(places[request.turn] + step, 0), len(alike) - 1)]
+        response = sim.clients.turns[neighbour].response_tokens
         if least <= response <= sim.config.longest_request - request.prompt:
             return response
     return request.response

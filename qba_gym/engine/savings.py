@@ -16,7 +16,7 @@ from qba_gym.engine.fork import fork
 from qba_gym.engine.state import NEVER, NO_REQUEST, Sim, Stop, is_over, sim_in
 from qba_gym.scheduling import queue
 from qba_gym.scheduling.fitting import favours_fit
-from qba_gym.scheduling.state import AGING_RULES, QBA
+from qba_gym.scheduling.rules import AGING_RULES, QBA
 
 # A fork lets at least this many more requests arrive. Its last one moves on in strides, so that one step's
 # fork afterwards can serve as the next step's fork before.

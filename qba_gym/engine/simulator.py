@@ -10,15 +10,13 @@ from qba_gym._checks import InputError
 from qba_gym._compile import Kernel, map_arrays
 from qba_gym.engine import kernels, metrics
 from qba_gym.engine.advance import OVER, UNFINISHED
-from qba_gym.engine.loading import MAX_TOTAL_REQUESTS, allocate, blanks_of, episode_of, make_blank
+from qba_gym.engine.clients import PENDING
+from qba_gym.engine.loading import MAX_TOTAL_REQUESTS, allocate, blanks_of, load_turns, make_blank
 from qba_gym.engine.metrics import warn_if_outside
 from qba_gym.engine.requests import NO_PREFIXES, Prefixes, Requests
-from qba_gym.engine.state import (
-    NO_REQUEST,
-    PENDING,
-)
+from qba_gym.engine.state import NO_REQUEST
 from qba_gym.scenario import Scenario
-from qba_gym.scheduling.state import Setting
+from qba_gym.scheduling.rules import Setting
 from qba_gym.scheduling.status import Status
 
 _SIMS_TYPES: dict[type, Any] = {}
@@ -94,9 +92,13 @@ class Simulator:
 
     def load(self, row: int, requests: Requests) -> None:
         """Begin an episode."""
-        episode = episode_of(requests, self.scenario, self.length)
+        load_turns(self.sims.clients, row, requests, self.scenario.engine)
         make_blank(self.sims, self._blanks, row, 1)
-        self.call(kernels.begin, row, *episode)
+        self.call(kernels.begin, row, requests.seed)
+
+    def share_turns(self, origin: "Simulator") -> None:
+        """Make this one fit to hold forks of the other's simulations."""
+        self.sims = self.sims._replace(clients=self.sims.clients._replace(turns=origin.sims.clients.turns))
 
     def run(self, row: int, choose: Callable[[], int] | None = None) -> None:
         """Run to the end. `choose`, if given, names each waiting request to try next, in the rule's place."""
@@ -123,7 +125,7 @@ class Simulator:
             self.sims.config[name] = value
 
     def requests(self, row: int) -> np.ndarray:
-        """The REQUEST records, which hold the truth, until the next `load`."""
+        """The REQUEST records, which hold the truth of those that have arrived, until the next `load`."""
         return self.sims.requests[row]
 
     def totals(self, row: int) -> Totals:

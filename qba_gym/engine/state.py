@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from qba_gym._checks import MAX_TIERS
 from qba_gym._compile import Array, Record, by_reference, inlined, record, row_of, spliced
-from qba_gym.scenario.sections import MAX_TIERS
+from qba_gym.engine.clients import Clients, clients_row
 from qba_gym.scenario.timing import COEFFICIENTS
 from qba_gym.scheduling.state import Queue, queue_row
 
@@ -12,9 +13,6 @@ NO_REQUEST = -1
 
 WAIT, TTFT, LATENCY, SLO = range(4)
 MEASURES = {"wait": WAIT, "ttft": TTFT, "latency": LATENCY, "slo": SLO}
-
-PENDING, FINISHED, TIMED_OUT, REJECTED = range(4)
-OUTCOMES = {FINISHED: "finished", TIMED_OUT: "timed_out", REJECTED: "rejected"}
 
 TIMING = (*COEFFICIENTS, "concurrency_slowdown", "jitter")
 
@@ -49,7 +47,6 @@ TRAFFIC = record(
     first_tokens="i4",
     finished="i4",  # by any outcome
     warmup="i4",  # the first request that is measured
-    sent="i4",  # in a closed loop, the rest have no arrival time yet
     expiring="i4",  # the request to which `next_timeout` belongs
     # Where the current env step began.
     step_started="i4",
@@ -101,6 +98,7 @@ REQUEST = record(
     cached_tokens="i4",  # at its first admission
     priority="i4",
     id="u4",  # its index among all of a fleet's requests
+    turn="u4",  # and among the workload's turns
     replica="u1",
     tier="u1",  # its place among the objective's
     outcome="u1",
@@ -129,6 +127,7 @@ class Sim(NamedTuple):
 
     config: Record  # the first two are shared by all rows
     prefixes: Array
+    clients: Clients
     traffic: Record
     requests: Array
     order: Array
@@ -146,9 +145,11 @@ def sim_in(sims: Sim, row: int) -> Sim:
 
 @spliced
 def sim_row(sims: Sim, row: int) -> Sim:
-    config, prefixes, traffic, requests, order, evictions, replicas, queues, servers = sims
+    config, prefixes, clients, traffic, requests, order, evictions, replicas, queues, servers = sims
     own = traffic[row], requests[row], order[row], evictions[row], replicas[row]
-    return Sim(config[0], prefixes, *own, queue_row(queues, row), row_of(servers, row))
+    return Sim(
+        config[0], prefixes, clients_row(clients, row), *own, queue_row(queues, row), row_of(servers, row)
+    )
 
 
 @inlined

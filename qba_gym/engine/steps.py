@@ -8,12 +8,13 @@ import numpy as np
 from qba_gym._compile import Array, array_type, generic, inlined, kernel, repoint
 from qba_gym.engine import server
 from qba_gym.engine.advance import BATCHES_PER_CALL, OVER, PAUSED, UNFINISHED, advance
+from qba_gym.engine.clients import PENDING
 from qba_gym.engine.cost import accrue
-from qba_gym.engine.state import NEVER, NO_REQUEST, PENDING, Sim, Stop, is_over, sim_in, sim_row
-from qba_gym.scheduling import candidates, favourite, forecast, scale_free, tiers, wide
-from qba_gym.scheduling.observation import observe
+from qba_gym.engine.state import NEVER, NO_REQUEST, Sim, Stop, is_over, sim_in, sim_row
+from qba_gym.scheduling import candidates, observing
 from qba_gym.scheduling.queue import switch_paper_rule
-from qba_gym.scheduling.state import NOBODY, SETTING
+from qba_gym.scheduling.rules import SETTING
+from qba_gym.scheduling.state import NOBODY
 
 # What a call does: take the action, carry on with an UNFINISHED step, only observe, or run to where the first
 # step begins, which is charged for any cost until then.
@@ -33,7 +34,6 @@ class Picks(NamedTuple):
     candidates: Array  # handles, by env and slot
     are_wide: bool
     hold: bool  # whether a pick that does not fit stands until another request arrives
-    forecasts: bool
 
 
 class Envs(NamedTuple):
@@ -81,21 +81,18 @@ def step_all(
 
 
 @kernel(numba.int64, array_type("f4", 2), numba.int64)
-def observe_scale_free(envs: Envs, first_row: int, observations: Array, tier_columns: int) -> None:
+def observe_scale_free(envs: Envs, first_row: int, observations: Array, kind: int) -> None:
     """A kernel of its own, so that the engine is not compiled again for each observation."""
     for offset in range(len(observations)):
         row = first_row + offset
-        sim = sim_in(envs.sims, row)
-        if tier_columns:
-            tiers.observe(sim.queue, sim.replica.clock, observations[offset])
-        _observe_scale_free(envs.actions, sim, row, observations[offset][tier_columns:])
+        _observe_scale_free(envs.actions, sim_in(envs.sims, row), row, kind, observations[offset])
 
 
 @kernel(numba.int64, array_type(SETTING))
 def best_slot(envs: Any, row: int, settings: Array) -> int:
     """The candidate that a ranked rule likes best. The second setting is scratch."""
     sim = sim_in(envs.sims, row)
-    return favourite.best_slot(sim.queue, server.status(sim), envs.actions.candidates[row], settings)
+    return candidates.best_slot(sim.queue, server.status(sim), envs.actions.candidates[row], settings)
 
 
 @inlined
@@ -153,7 +150,7 @@ def _observe(actions: Any, sim: Sim, row: int, out: Array) -> None:
 
 
 @generic()
-def _observe_scale_free(actions: Any, sim: Sim, row: int, out: Array) -> None:
+def _observe_scale_free(actions: Any, sim: Sim, row: int, kind: int, out: Array) -> None:
     """Write the scale-free observation, after `_observe`."""
 
 
@@ -177,12 +174,12 @@ def _no_pick(actions: Settings, sim: Sim) -> int:
 @_observe.register(Settings)
 def _observe_queue(actions: Settings, sim: Sim, row: int, out: Array) -> None:
     if len(out):
-        observe(sim.queue, server.status(sim), sim.replica.clock, out)
+        observing.observe_bounded(sim.queue, server.status(sim), sim.replica.clock, out)
 
 
 @_observe_scale_free.register(Settings)
-def _observe_queue_scale_free(actions: Settings, sim: Sim, row: int, out: Array) -> None:
-    scale_free.observe(sim.queue, server.status(sim), sim.replica.clock, out)
+def _observe_queue_scale_free(actions: Settings, sim: Sim, row: int, kind: int, out: Array) -> None:
+    observing.observe_queue(sim.queue, server.status(sim), sim.replica.clock, kind, out)
 
 
 @_take_action.register(Picks)
@@ -207,25 +204,25 @@ def _observe_candidates(actions: Picks, sim: Sim, row: int, out: Array) -> None:
     offered = actions.candidates[row]
     candidates.offer(sim.queue, offered)
     if len(out):
-        candidates.observe_candidates(sim.queue, server.status(sim), sim.replica.clock, offered, out)
+        observing.observe_bounded_candidates(sim.queue, server.status(sim), sim.replica.clock, offered, out)
 
 
 @_observe_scale_free.register(Picks)
-def _observe_candidates_scale_free(actions: Picks, sim: Sim, row: int, out: Array) -> None:
+def _observe_candidates_scale_free(actions: Picks, sim: Sim, row: int, kind: int, out: Array) -> None:
     offered = actions.candidates[row]
     if actions.are_wide:
-        wide.widen(sim.queue, sim.replica.clock, offered)
+        candidates.widen(sim.queue, sim.replica.clock, offered)
     for handle in offered:
         if handle != NOBODY and len(sim.prefixes):
             entry = sim.queue.entries[handle]
             entry.cached_tokens = server.find_cached(sim, entry.id)[0]
     status = server.status(sim)
-    if not actions.forecasts:
-        scale_free.observe_candidates(sim.queue, status, sim.replica.clock, offered, out)
-        return
-    forecast.begin(out)
-    for position in range(sim.replica.unfinished - status.evicted):
-        index, left = server.started_request(sim, position)
-        request = sim.requests[index]
-        forecast.add_running(sim.queue, request.handle, request.response - left, out)
-    forecast.observe(sim.queue, status, sim.replica.clock, offered, out)
+    if kind == observing.FORECAST:
+        for column in range(len(out)):
+            out[column] = 0.0
+        for position in range(sim.replica.unfinished - status.evicted):
+            index, left = server.started_request(sim, position)
+            observing.note_running(
+                sim.queue, sim.requests[index].handle, sim.requests[index].response - left, out
+            )
+    observing.observe_candidates(sim.queue, status, sim.replica.clock, kind, offered, out)

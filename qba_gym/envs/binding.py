@@ -16,8 +16,8 @@ from qba_gym.envs.fleet_episodes import FleetEpisodes, Shadow
 from qba_gym.envs.kinds import Serving
 from qba_gym.envs.server_episodes import ServerEpisodes
 from qba_gym.envs.wrappers import GridAction
-from qba_gym.scheduling import candidates
-from qba_gym.scheduling import state as rules
+from qba_gym.scheduling import candidates, rules
+from qba_gym.scheduling.state import MAX_ADVISERS
 
 
 def bind(episodes: Episodes, baseline: Baseline, layers: list[Any]) -> "BoundBaseline":
@@ -38,7 +38,7 @@ def bind(episodes: Episodes, baseline: Baseline, layers: list[Any]) -> "BoundBas
             f"no env's actions can express {name}; pass it to qba_gym.simulate or qba_gym.evaluate instead"
         )
     if isinstance(kind, Serving):
-        if setting_of(baseline).rule in rules.RANKED_RULES:
+        if rules.ranks(setting_of(baseline).rule):
             raise InputError(
                 f"{kind.env_id} cannot express {name}; bind it to QBAAdmission-v0, or pass it to "
                 "qba_gym.simulate"
@@ -173,7 +173,7 @@ class _BoundAging(Follower):
         setting = setting_of(self._baseline)
         classes = [episodes.simulator.advised_class(row, setting) for row in range(episodes.count)]
         if -1 in classes:
-            raise InputError(f"an episode can follow {rules.MAX_ADVISERS} bound AA and QBA rules; ask fewer")
+            raise InputError(f"an episode can follow {MAX_ADVISERS} bound AA and QBA rules; ask fewer")
         return [candidates.PER_CLASS * each for each in classes]
 
 

@@ -11,29 +11,27 @@ import numpy as np
 from gymnasium import spaces
 
 from qba_gym._checks import InputError, KeywordError, check_gamma, check_k, unknown, whole_number
-from qba_gym.baselines.bars import BAR
 from qba_gym.baselines.base import Baseline
-from qba_gym.baselines.names import parse_baseline
+from qba_gym.baselines.names import BAR, parse_baseline
 from qba_gym.baselines.priority import Priority
 from qba_gym.baselines.routers import Router, Score
+from qba_gym.baselines.rules import GAMMA_VALUES, K_VALUES
 from qba_gym.engine import steps
-from qba_gym.envs.observations import OBSERVATIONS
 from qba_gym.scenario import KEYWORDS, SECTIONS, Scenario
-from qba_gym.scheduling import candidates, tiers
+from qba_gym.scheduling import candidates
 from qba_gym.scheduling import routing_rules as routing
-from qba_gym.scheduling.state import (
+from qba_gym.scheduling.observing import FORECAST, OBSERVATIONS
+from qba_gym.scheduling.rules import (
     DEFAULT_GAMMA,
     DEFAULT_K,
-    NOBODY,
     PAPER_RULE_CODES,
     SETTING,
     SHORTEST_PROMPT,
     Setting,
 )
+from qba_gym.scheduling.state import NOBODY
 
 CONTROLS = ("rule", "k", "gamma")
-K_VALUES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 14)
-GAMMA_VALUES = (0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 1.0)
 MAX_ACTIONS = 100_000
 
 
@@ -181,8 +179,6 @@ class Scheduling(Kind, abc.ABC):
         super().__init__(env_id, options)
         name = self.one_of("observation", *OBSERVATIONS)
         self.observation, self.is_scale_free = OBSERVATIONS[name], name != "bounded"
-        self.tier_columns = len(tiers.NAMES) * (name in ("tiers", "forecast"))
-        self.forecasts = name == "forecast"
         self.bounds = self.observation.low, self.observation.high
 
     @abc.abstractmethod
@@ -208,7 +204,7 @@ class Serving(Scheduling):
                 self.unused[f"{name}_values"] = (
                     f"while {name} is fixed, so leave it out or add {name!r} to controls"
                 )
-        if self.forecasts:
+        if self.observation.kind == FORECAST:
             raise InputError(
                 f"observation='forecast' describes candidates, so it needs {ADMISSION}; use 'scale_free'"
             )
@@ -250,9 +246,7 @@ class Admission(Scheduling):
         self.feature_names = features
 
     def actions(self, count: int) -> steps.Picks:
-        return steps.Picks(
-            np.full((count, candidates.COUNT), NOBODY, np.uint32), self._are_wide, self._hold, self.forecasts
-        )
+        return steps.Picks(np.full((count, candidates.COUNT), NOBODY, np.uint32), self._are_wide, self._hold)
 
 
 class Routing(Kind):

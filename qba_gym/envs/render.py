@@ -9,7 +9,7 @@ from qba_gym.engine.fleet.view import FleetView
 from qba_gym.engine.view import waiting_table
 from qba_gym.envs.episodes import Episodes
 from qba_gym.envs.server_episodes import ServerEpisodes
-from qba_gym.scheduling.state import PAPER_RULE_NAMES
+from qba_gym.scheduling.rules import PAPER_RULE_NAMES
 
 RENDER_MODES = ("ansi", "rgb_array")
 

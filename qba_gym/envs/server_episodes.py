@@ -14,7 +14,7 @@ from qba_gym.baselines.running import (
     check_labels,
     check_lone,
     check_requests,
-    simulator_for,
+    forks_of,
     warn_if_no_classes,
 )
 from qba_gym.engine import savings, steps
@@ -24,7 +24,8 @@ from qba_gym.engine.simulator import Simulator
 from qba_gym.engine.view import View, events_of, view_of
 from qba_gym.envs.episodes import Episodes
 from qba_gym.envs.kinds import Scheduling
-from qba_gym.scheduling.state import NOBODY, SETTING
+from qba_gym.scheduling.rules import SETTING
+from qba_gym.scheduling.state import NOBODY
 from qba_gym.traffic.source import Source
 
 
@@ -50,7 +51,7 @@ class Reference:
 
     def _bind(self) -> None:
         simulator = self._simulator
-        forks = simulator_for(self.baseline, simulator.scenario, simulator.length, simulator.prefixes)
+        forks = forks_of(simulator, self.baseline)
         setting = np.array([setting_of(self.baseline)], SETTING)
         scale = savings.SCALES[simulator.scenario.engine.kv_overflow]
         arrays = savings.Arrays(simulator.sims, forks.sims, setting, self._forecasts, self._picks, scale)
@@ -135,7 +136,7 @@ class ServerEpisodes(Episodes):
         while (result := self.step_one(self.packed, row, command, action, bounded))[0] == UNFINISHED:
             command = steps.CARRY_ON if command == steps.ACT else command
         if self.kind.is_scale_free:
-            self._scale_free(self.packed, row, observation[None], self.kind.tier_columns)
+            self._scale_free(self.packed, row, observation[None], self.kind.observation.kind)
         return result
 
     def step_row(self, row: int, action: int, observation: np.ndarray) -> tuple[int, float, float]:
@@ -160,7 +161,7 @@ class ServerEpisodes(Episodes):
             self.packed, indices, self._choices, bounded, rewards, elapsed, statuses
         )
         if are_valid and not self.is_plain:
-            self._scale_free(self.packed, 0, observations, self.kind.tier_columns)
+            self._scale_free(self.packed, 0, observations, self.kind.observation.kind)
         for row in np.flatnonzero(statuses == UNFINISHED).tolist() if unusual else ():
             statuses[row], rewards[row], elapsed[row] = self.run(row, steps.CARRY_ON, 0, observations[row])
         return are_valid, unusual

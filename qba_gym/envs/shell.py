@@ -11,9 +11,8 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from qba_gym._checks import InputError
-from qba_gym.baselines.bars import BARS, frozen_bar
 from qba_gym.baselines.base import Baseline, bound_in
-from qba_gym.baselines.names import has_name, text_of
+from qba_gym.baselines.names import BARS, frozen_bar, has_name, text_of
 from qba_gym.envs.binding import bind
 from qba_gym.envs.episodes import Episodes
 from qba_gym.envs.fleet_episodes import FleetEpisodes

@@ -7,7 +7,7 @@ from typing import Any
 
 from qba_gym._checks import Settings
 from qba_gym._files import as_path
-from qba_gym.baselines.bars import BARS
+from qba_gym.baselines.names import BARS
 from qba_gym.scenario import Engine, Scenario, preset_names, resolve
 from qba_gym.scenario.timing import COEFFICIENTS
 from qba_gym.traffic.generator import DEFAULT_RATE, DEFAULT_REQUESTS

@@ -12,10 +12,10 @@ from scipy.stats import kendalltau
 from qba_gym._checks import InputError
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.running import AnySimulator
+from qba_gym.engine.clients import REJECTED
 from qba_gym.engine.fleet.simulator import FleetSimulator
 from qba_gym.engine.metrics import METRICS, OPTIONAL_METRICS, SLO_METRICS, by_tier, split_tier_metric
 from qba_gym.engine.requests import REPORTING_SEEDS, check_seed
-from qba_gym.engine.state import REJECTED
 from qba_gym.envs.agent import Policy, as_policy, own_scenario
 from qba_gym.experiments.differences import differences_between, server_of
 from qba_gym.experiments.playing import (

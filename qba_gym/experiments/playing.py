@@ -20,9 +20,9 @@ from qba_gym.baselines.running import (
     run_baseline,
     warn_if_no_classes,
 )
+from qba_gym.engine.clients import FINISHED, OUTCOMES
 from qba_gym.engine.fleet.simulator import FleetSimulator, check_size
 from qba_gym.engine.metrics import ALL_METRICS, untiered
-from qba_gym.engine.state import FINISHED, OUTCOMES
 from qba_gym.envs.acting import play_agent
 from qba_gym.envs.agent import Agent, Policy, labels_for, routes
 from qba_gym.scenario import Scenario, limits_of

@@ -15,9 +15,8 @@ from qba_gym._checks import InputError, unknown
 from qba_gym._display import change, figure, progress_bar
 from qba_gym._files import PathLike, write_file
 from qba_gym.baselines import FCFS
-from qba_gym.baselines.bars import BAR, BARS, EDITION
 from qba_gym.baselines.base import Baseline
-from qba_gym.baselines.names import label_of
+from qba_gym.baselines.names import BAR, BARS, EDITION, label_of
 from qba_gym.engine.requests import REPORTING_SEEDS, VALIDATION_SEEDS
 from qba_gym.envs.agent import Policy, routes, specialty_of
 from qba_gym.experiments.comparison import compare, shown_values

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from qba_gym._checks import InputError
+from qba_gym.engine.clients import FINISHED, TIMED_OUT
 from qba_gym.engine.simulator import History
-from qba_gym.engine.state import FINISHED, TIMED_OUT
 from qba_gym.experiments.plots import new_figure, wrapped
 
 Span = tuple[float, float]

@@ -1,5 +1,6 @@
 """The best fixed settings of a baseline, and a scenario's bar, which is its best tuned rule."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -8,20 +9,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from qba_gym._checks import InputError, unknown
 from qba_gym._files import PathLike
-from qba_gym.baselines import AA, FCFS, HRRN, PSF, QBA, Deadline, LeastWork, ShortestPredicted, ShortestPrompt
-from qba_gym.baselines.bars import frozen_bar
-from qba_gym.baselines.base import Baseline, labels_of
-from qba_gym.baselines.names import ROUTERS, settings_of, with_settings
+from qba_gym.baselines import QBA, Deadline, LeastWork
+from qba_gym.baselines.base import Baseline, knobs_of, labels_of
+from qba_gym.baselines.names import BASELINES, ROUTERS, frozen_bar, settings_of, with_settings
 from qba_gym.baselines.routers import LeastDelay
-from qba_gym.baselines.running import needs_classes
+from qba_gym.baselines.running import check_lengths, check_scenario, needs_classes
 from qba_gym.engine.metrics import ALL_METRICS, HIGHER_IS_BETTER, check_metric, untiered
 from qba_gym.engine.requests import REPORTING_SEEDS, VALIDATION_SEEDS
-from qba_gym.envs.kinds import GAMMA_VALUES, K_VALUES
 from qba_gym.experiments.comparison import is_shown_at_worst
 from qba_gym.experiments.evaluation import check_seeds
 from qba_gym.experiments.grid import check_axes, grid_points
@@ -32,46 +30,17 @@ from qba_gym.scenario.sections import has_classes, ranks_requests
 from qba_gym.traffic.holdout import for_tuning, remembering, seen_in
 from qba_gym.traffic.source import Source
 
-_GRIDS = {
-    "k": K_VALUES,
-    "gamma": GAMMA_VALUES,
-    "exponent": (0.0, 0.25, 0.5, 0.75, 1.0, 1.25, 1.5, 2.0, 3.0),
-    "long_weight": (0.1, 0.25, 0.5, 0.7, 1.0, 1.4, 2.0, 4.0),
-    "share": (0.25, 0.5, 0.7, 0.85, 1.0, 1.25),
-    "urgency": (1.0, 2.0, 4.0),
-    "cache_threshold": (0.05, 0.15, 0.3, 0.5, 0.8),
-    "balance_abs_threshold": (1, 2, 4, 8, 16, 64),
-    "balance_rel_threshold": (1.1, 1.5, 2.5),
-    "overlap_score_credit": (1.0, 2.0, 4.0),
-    "prefill_load_scale": (0.25, 1.0, 4.0, 16.0, 64.0),
-    "decode_active_request_weight": (0.0, 16.0, 256.0),
-    "queue_weight": (0.5, 2.0, 8.0),
-    "kv_weight": (0.5, 2.0, 8.0, 32.0),
-    "prefix_weight": (1.0, 3.0, 10.0),
-    "decode_weight": (0.0, 0.1, 0.3, 1.0),
-    "others_weight": (0.0, 0.03, 0.1, 0.3, 1.0),
-    "overfill_weight": (0.0, 1.0, 4.0),
-}
 _SHARE, _SHARES = "long_share", (0.05, 0.15, 0.3, 0.45, 0.6, 0.75)
-# With so many settings, it can afford only a few values of the main four.
-_LEAST_WORK_GRID = {
-    "work_exponent": (0.0, 0.25, 0.5, 0.75),
-    "exponent": (0.0, 0.25, 0.75),
-    "long_weight": (0.6, 1.0, 1.6),
-    "head_start": (0.0, 0.5, 4.0),
-}
 
 
 def default_grid(baseline: Baseline, predictor: Predictor) -> dict[str, Any]:
-    if isinstance(baseline, LeastWork):
-        return _LEAST_WORK_GRID
     has_free_share = (
         needs_classes(baseline)
         and ranks_requests(predictor)
         and predictor.long_share is None
         and not labels_of(baseline)
     )
-    grid = {key: _GRIDS[key] for key in settings_of(baseline) if key in _GRIDS}
+    grid = {key: about["grid"] for key, about in knobs_of(baseline).items() if about["grid"]}
     return grid | ({_SHARE: _SHARES} if has_free_share else {})
 
 
@@ -214,29 +183,8 @@ def _made_by(factory: Callable[..., Any], point: Mapping[str, Any]) -> Baseline:
     return made
 
 
-_WEIGHTS = [0, 0.01, 0.03, 0.06, 0.1, 0.2, 0.3, 0.5, 1, 2, 3, 4, 8, 16, 32, 64]
-_FINE_VALUES: dict[str, list[float]] = {
-    "k": [*range(1, 15), 20, 30, 100, 1000],
-    "gamma": [0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 1],
-    "exponent": [*np.arange(0, 2, 0.125).tolist(), 2, 2.5, 3],
-    "work_exponent": np.arange(0, 1.1, 0.125).tolist(),
-    "long_weight": [0.25, 0.4, 0.6, 0.8, 1, 1.25, 1.6, 2, 3],
-    "head_start": [0, 0.125, 0.25, 0.5, 1, 2, 4, 8, 16],
-    "cache_weight": [0, 0.5, 0.9, 1],
-    "fit_weight": [1, 1.5, 2, 3, 4, 6, 10, 30],
-    "fill_weight": [0, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4],
-    "share": np.arange(0.5, 1.11, 0.05).round(2).tolist(),
-    "urgency": [1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 10],
-    "cache_threshold": [0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8, 1],
-    "balance_abs_threshold": [0, 1, 2, 3, 4, 6, 8, 12, 16, 32, 64],
-    "balance_rel_threshold": [1, 1.1, 1.25, 1.5, 2, 2.5, 4],
-    "overlap_score_credit": [0.5, 1, 1.5, 2, 3, 4, 8],
-    "decode_active_request_weight": [0, 4, 16, 64, 256, 1024],
-    **dict.fromkeys(("prefill_load_scale", "queue_weight", "kv_weight", "prefix_weight"), _WEIGHTS),
-    **dict.fromkeys(("decode_weight", "others_weight", "overfill_weight"), _WEIGHTS),
-}
 _GRID_SEEDS, _QUICK_SEEDS = VALIDATION_SEEDS[:28], VALIDATION_SEEDS[:14]
-_QUICK_REACH = 2
+_QUICK_REACH, _ANY_REACH = 2, 100
 
 
 def bar(scenario: PathLike | Scenario | None = None, **sections: Any) -> Baseline:
@@ -265,20 +213,21 @@ def tuned_rules(source: Source, own: OwnMetrics = ()) -> Iterator[tuple[Baseline
         if grid := default_grid(rule, Predictor()):  # without long_share, which is the scenario's to set
             with warnings.catch_warnings(action="ignore"):  # seeds may share windows, and differ in noise
                 start = tune_on(source, rule, grid, dict(own) or "cost", _GRID_SEEDS, 1, progress=False).best
-        yield _refined(start, source, VALIDATION_SEEDS, max(map(len, _FINE_VALUES.values())), own)
+        yield _refined(start, source, VALIDATION_SEEDS, _ANY_REACH, own)
 
 
 def _rules_for(source: Source) -> list[Baseline]:
     """All that the scenario can run, but for oracles and copies of FCFS. For a fleet, the routers."""
     if source.scenario.fleet.replicas > 1:
         return list(ROUTERS.values())
-    slo = source.scenario.objective.slo
-    return [
-        *(FCFS(), ShortestPrompt(), HRRN(), LeastWork()),
-        *([PSF(), AA(), QBA()] if has_classes(source.scenario.predictor) else []),
-        *([ShortestPredicted()] if source.has_lengths else []),
-        *([Deadline()] if slo and slo.ttft else []),
-    ]
+    rules = []
+    for rule in BASELINES.values():
+        with contextlib.suppress(InputError):
+            check_scenario(rule, source.scenario)
+            check_lengths(rule, source.has_lengths)
+            if not rule.oracle and (has_classes(source.scenario.predictor) or not needs_classes(rule)):
+                rules.append(rule)
+    return rules
 
 
 def _refined(
@@ -294,7 +243,8 @@ def _refined(
     while best != before:
         before = best
         for key, value in settings_of(best).items():
-            below = [other for other in _FINE_VALUES.get(key, ()) if other < value][-reach:]
-            above = [other for other in _FINE_VALUES.get(key, ()) if other > value][:reach]
+            fine = knobs_of(best).get(key, {}).get("fine", ())
+            below = [other for other in fine if other < value][-reach:]
+            above = [other for other in fine if other > value][:reach]
             best = min([best, *(with_settings(best, {key: other}) for other in below + above)], key=cost)
     return best, cost(best)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, field_validator, model_validator
 
-from qba_gym._checks import Count, InputError, NonNegative, Positive, Real, Settings, Share, Whole
+from qba_gym._checks import MAX_TIERS, Count, InputError, NonNegative, Positive, Real, Settings, Share, Whole
 
 MAX_REQUESTS, MAX_REPLICAS = 30_000_000, 256
 
@@ -36,7 +36,7 @@ def _number_or_range(bounds: Any) -> PlainValidator:
     return PlainValidator(validate)
 
 
-MAX_TIERS, MAX_PRIORITY = 16, 2**31 - 1
+MAX_PRIORITY = 2**31 - 1
 Priority = Annotated[int, Field(ge=-MAX_PRIORITY, le=MAX_PRIORITY)]  # as a key in a file, it is text
 
 

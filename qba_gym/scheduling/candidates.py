@@ -1,27 +1,22 @@
-"""The few waiting requests that are worth choosing between, and how an agent sees them.
+"""The few waiting requests that are worth choosing between.
 
-Each predicted class offers a staircase: its oldest request, then the next oldest with a strictly
-shorter prompt, and so on. Any other request is both younger and no shorter than one of these.
-The queue's rule must be SHORTEST_PROMPT.
+Each predicted class offers its oldest request, then the next oldest with a strictly shorter prompt, and so
+on. Any other request is both younger and no shorter than one of these. The queue's rule must be
+SHORTEST_PROMPT.
 """
 
 import numpy as np
 
-from qba_gym._compile import Array, inlined
-from qba_gym.scheduling import observation
-from qba_gym.scheduling.state import LONG, NOBODY, SHORT, Queue
-from qba_gym.scheduling.status import Status, budget_left, would_fit
+from qba_gym._compile import Array, Record, inlined
+from qba_gym.scheduling.fitting import favours_fit, score_with_fit
+from qba_gym.scheduling.rules import LONG, SHORT, contest, rank_key
+from qba_gym.scheduling.state import NOBODY, Queue
+from qba_gym.scheduling.status import Status, as_if_none_ends, would_fit
 from qba_gym.scheduling.tournament import best_ranked, lowest_key, next_below
 from qba_gym.scheduling.waiting import oldest_waiting
 
 PER_CLASS = 8
 COUNT = 2 * PER_CLASS
-CONTEXT = (*observation.NAMES, "prefill_budget", "kv_room", "long_is_oldest")
-FEATURES = ("present", "predicted_long", "wait", "prompt", "predicted_tokens", "fits")
-
-_BATCH_COLUMN, _FIRST_SLOT_COLUMN, _FEATURE_COUNT = len(observation.NAMES), len(CONTEXT), len(FEATURES)
-# On log scales, rules such as wait / prompt are linear.
-_WAIT_UNIT, LOG_MAX_WAIT, LOG_MAX_TOKENS = 0.01, np.log1p(1e5), np.log1p(2.0**20)
 
 
 @inlined
@@ -47,18 +42,6 @@ def may_stand(queue: Queue, status: Status) -> bool:
 
 
 @inlined
-def observe_candidates(queue: Queue, status: Status, now: float, candidates: Array, out: Array) -> None:
-    observation.observe(queue, status, now, out)
-    out[_BATCH_COLUMN] = budget_left(status) / status.token_budget
-    out[_BATCH_COLUMN + 1] = max(status.kv_safe - status.kv_planned, 0.0) / status.kv_safe
-    out[_BATCH_COLUMN + 2] = queue.state.waiting[LONG] and oldest_waiting(queue) == queue.state.oldest[LONG]
-    for slot in range(COUNT):
-        first = _FIRST_SLOT_COLUMN + slot * _FEATURE_COUNT
-        for column, value in enumerate(_features(queue, status, now, candidates[slot])):
-            out[first + column] = value
-
-
-@inlined
 def _climb(queue: Queue, kind: int, stairs: Array) -> None:
     for step in range(PER_CLASS):
         stairs[step] = NOBODY
@@ -81,31 +64,81 @@ def _climb(queue: Queue, kind: int, stairs: Array) -> None:
             return
 
 
-@inlined
-def _features(queue: Queue, status: Status, now: float, handle: int) -> tuple[float, ...]:
-    """The values of FEATURES, in its order."""
-    if handle == NOBODY:
-        return 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
-    entry = queue.entries[handle]
-    return (
-        1.0,
-        float(entry.predicted_class),
-        min(np.log1p((now - entry.arrival) / _WAIT_UNIT) / LOG_MAX_WAIT, 1.0),
-        _log_tokens(entry.prompt),
-        0.0 if np.isnan(entry.predicted_tokens) else _log_tokens(entry.predicted_tokens),
-        # A whole block of first tokens is assumed: the true number would reveal a short response.
-        1.0 if would_fit(status, entry.prompt, status.first_tokens) else 0.0,
-    )
+_SCANNED = 64  # at each end of a class, so that a pick takes the same time in a queue of any length
+_HEAD_START = 0.1  # of the oldest request's wait
 
 
 @inlined
-def _log_tokens(tokens: float) -> float:
-    return min(np.log(1.0 + tokens) / LOG_MAX_TOKENS, 1.0)
+def widen(queue: Queue, now: float, candidates: Array) -> None:
+    """Call this after `offer`."""
+    for kind in (SHORT, LONG):
+        _fill(queue, now, kind, candidates[kind * PER_CLASS : (kind + 1) * PER_CLASS])
 
 
-def waits_from(features: np.ndarray) -> np.ndarray:
-    return np.expm1(features * LOG_MAX_WAIT) * _WAIT_UNIT
+@inlined
+def _fill(queue: Queue, now: float, kind: int, slots: Array) -> None:
+    state, stairs = queue.state, 0
+    while stairs < PER_CLASS and slots[stairs] != NOBODY:
+        stairs += 1
+    old, young = state.oldest[kind], state.youngest[kind]
+    head_start = _HEAD_START * (now - queue.entries[old].arrival) + 1e-9
+    for turn in range(min(state.waiting[kind], 2 * _SCANNED) if stairs < PER_CLASS else 0):
+        if turn & 1:
+            handle, young = young, queue.entries[young].older
+        else:
+            handle, old = old, queue.entries[old].younger
+        is_offered = False
+        for slot in range(stairs):
+            is_offered |= slots[slot] == handle
+        promise, slot = _promise(state, queue.entries[handle], now, head_start), PER_CLASS
+        while not is_offered and slot > stairs:  # an insertion sort, which drops the last
+            rival = slots[slot - 1]
+            if rival != NOBODY and _promise(state, queue.entries[rival], now, head_start) >= promise:
+                break
+            if slot < PER_CLASS:
+                slots[slot] = rival
+            slot -= 1
+            slots[slot] = handle
 
 
-def prompts_from(features: np.ndarray) -> np.ndarray:
-    return np.maximum(np.expm1(features * LOG_MAX_TOKENS).round(), 1)
+@inlined
+def _promise(state: Record, entry: Record, now: float, head_start: float) -> float:
+    """The wait over the size. Under a limit it is the smallest that is still in time, as for Deadline."""
+    to_compute, wait = float(entry.prompt - entry.cached_tokens), now - entry.arrival
+    if state.terms.ttft_limit < np.inf:
+        is_in_time = wait + to_compute * state.terms.time_per_prompt_token <= state.terms.ttft_limit
+        return 1 / to_compute if is_in_time else -to_compute
+    response = entry.predicted_tokens if entry.predicted_tokens > 1 else 1.0
+    return (wait + head_start) ** 4 / (response**2 * to_compute**3)
+
+
+@inlined
+def best_slot(queue: Queue, status: Status, candidates: Array, settings: Array) -> int:
+    """The first setting is the rule's. The second keeps the queue's own while it ranks by that."""
+    state, entries, status, best = queue.state, queue.entries, as_if_none_ends(status), 0
+    settings[1] = state.setting
+    _rank_by(queue, candidates, settings[0])
+    for slot in range(1, len(candidates)):
+        if candidates[slot] == NOBODY:
+            continue
+        if candidates[best] == NOBODY or _is_ahead(
+            state, status, entries[candidates[slot]], entries[candidates[best]]
+        ):
+            best = slot
+    _rank_by(queue, candidates, settings[1])
+    return best
+
+
+@inlined
+def _rank_by(queue: Queue, candidates: Array, setting: Record) -> None:
+    queue.state.setting = setting
+    for handle in candidates:
+        queue.entries[handle].rank_key = rank_key(queue.state, queue.entries[handle])
+
+
+@inlined
+def _is_ahead(state: Record, status: Status, one: Record, other: Record) -> bool:
+    if favours_fit(state):
+        own, others = score_with_fit(state, status, one), score_with_fit(state, status, other)
+        return own > others or (own == others and one.id < other.id)
+    return contest(state, other, one)[0] if other.id < one.id else not contest(state, one, other)[0]

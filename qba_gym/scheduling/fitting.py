@@ -4,7 +4,8 @@ import numpy as np
 
 from qba_gym._compile import Record, inlined, rarely_called
 from qba_gym.scheduling.queue import is_overdue
-from qba_gym.scheduling.state import LONG, SHORT, Queue, reads_fit
+from qba_gym.scheduling.rules import LONG, SHORT, reads_fit
+from qba_gym.scheduling.state import Queue
 from qba_gym.scheduling.status import Status, as_if_none_ends, would_fit
 
 _SCANNED = 128  # the oldest of each class, so that a choice takes the same time in a queue of any length

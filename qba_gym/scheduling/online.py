@@ -7,19 +7,10 @@ import numba
 import numpy as np
 
 from qba_gym._compile import Array, Kernel, array_type, kernel
-from qba_gym.scheduling import candidates, forecast, observation, predictor, queue, scale_free, tiers, wide
+from qba_gym.scheduling import candidates, observing, predictor, queue
 from qba_gym.scheduling.fitting import best_with_fit
-from qba_gym.scheduling.state import (
-    NOBODY,
-    SETTING,
-    Aging,
-    Queue,
-    Setting,
-    Terms,
-    allocate,
-    count_waiting,
-    queue_in,
-)
+from qba_gym.scheduling.rules import SETTING, Setting
+from qba_gym.scheduling.state import NOBODY, Aging, Queue, Terms, allocate, count_waiting, queue_in
 from qba_gym.scheduling.status import Status
 from qba_gym.scheduling.waiting import oldest_waiting
 
@@ -38,7 +29,7 @@ class OnlineQueue:
         self._allocate = functools.partial(allocate, 1, setting, aging, terms=terms, observed=True)
         self.arrays = self._allocate(capacity=_FIRST_CAPACITY)
         self.arrays_type = numba.typeof(self.arrays)
-        events = (each for each in globals().values() if isinstance(each, Kernel))
+        events = (each for each in globals().values() if isinstance(each, Kernel) and each not in _OF_AGENTS)
         self._kernels = {event: event.taking(self.arrays_type) for event in events}
         self._present, self.priorities = 0, np.zeros(len(self.entries), np.int64)  # by handle
         self._kernels[_open](self.arrays)
@@ -239,32 +230,15 @@ def _abort(queues: Queue, handle: int, response_tokens: int) -> None:
 Running = Callable[[], list[tuple[int, int]]]
 
 
-class Blank:
-    """New observations of this length, in which only the first `tier_columns` are filled in."""
-
-    def __init__(self, online: OnlineQueue, length: int, tier_columns: int) -> None:
-        self._online, self._length, self._tier_columns = online, length, tier_columns
-        self._observe = _observe_tiers.taking(online.arrays_type) if tier_columns else None
-
-    def at(self, now: float) -> tuple[np.ndarray, np.ndarray]:
-        """The whole, and the part that is still to be written."""
-        out = np.zeros(self._length, np.float32)
-        if self._observe:
-            self._observe(self._online.arrays, now, out)
-        return out, out[self._tier_columns :]
-
-
 class RuleSetter:
     """For an agent that sets the rule. `settings` has the setting of each action."""
 
-    def __init__(self, online: OnlineQueue, settings: np.ndarray, is_scale_free: bool, blank: Blank) -> None:
-        self._online, self._settings, self._blank = online, settings, blank
-        self._switch = _switch.taking(online.arrays_type)
-        self._observe = (_observe_scale_free if is_scale_free else _observe).taking(online.arrays_type)
+    def __init__(self, online: OnlineQueue, settings: np.ndarray, kind: int, length: int) -> None:
+        self._online, self._settings, self._kind, self._length = online, settings, kind, length
+        self._switch, self._observe = (each.taking(online.arrays_type) for each in (_switch, _observe))
 
     def observe(self, status: Status, now: float) -> np.ndarray:
-        out, rest = self._blank.at(now)
-        self._observe(self._online.arrays, status, now, rest)
+        self._observe(self._online.arrays, status, now, self._kind, out := np.zeros(self._length, np.float32))
         return out
 
     def act(self, action: int) -> None:
@@ -274,35 +248,23 @@ class RuleSetter:
 class Picker:
     """For an agent that picks requests, in a queue whose rule is SHORTEST_PROMPT."""
 
-    def __init__(
-        self,
-        online: OnlineQueue,
-        are_wide: bool,
-        is_scale_free: bool,
-        blank: Blank,
-        running: Running | None = None,
-    ) -> None:
-        """With `running`, the observation has a forecast."""
-        self._online, self._are_wide, self._blank, self._running = online, are_wide, blank, running
-        self._forecast = running and _observe_forecast.taking(online.arrays_type)
+    def __init__(self, online: OnlineQueue, are_wide: bool, kind: int, length: int, running: Running) -> None:
+        self._online, self._are_wide, self._kind, self._length = online, are_wide, kind, length
+        self._running: Running = running if kind == observing.FORECAST else list
         self._offered = np.full(candidates.COUNT, NOBODY, np.uint32)
-        observe = _observe_offer_scale_free if is_scale_free else _observe_offer
         self._offer, self._observe, self._chosen, self._may_stand = (
-            each.taking(online.arrays_type) for each in (_offer, observe, _chosen, _may_stand)
+            each.taking(online.arrays_type) for each in (_offer, _observe_offer, _chosen, _may_stand)
         )
 
     def observe(self, status: Status, now: float, cached_tokens: Callable[[int], int] | None) -> np.ndarray:
         """`cached_tokens` asks the server about a handle."""
-        online, (out, rest) = self._online, self._blank.at(now)
+        online, out = self._online, np.zeros(self._length, np.float32)
         self._offer(online.arrays, now, self._are_wide, self._offered)
         if cached_tokens:
             handles = self._offered[self._offered != NOBODY]
             online.entries["cached_tokens"][handles] = [cached_tokens(each) for each in handles.tolist()]
-        if self._running and self._forecast:
-            running = np.array(self._running(), np.int64).reshape(-1, 2)
-            self._forecast(online.arrays, status, now, self._offered, running, rest)
-        else:
-            self._observe(online.arrays, status, now, self._offered, rest)
+        running = np.array(self._running(), np.int64).reshape(-1, 2)
+        self._observe(online.arrays, status, now, self._kind, self._offered, running, out)
         return out
 
     def chosen(self, slot: int) -> int:
@@ -312,24 +274,17 @@ class Picker:
         return self._may_stand(self._online.arrays, status)
 
 
-@kernel(numba.float64, array_type("f4"))
-def _observe_tiers(queues: Queue, now: float, out: Array) -> None:
-    tiers.observe(queue_in(queues, 0), now, out)
-
-
 @kernel(array_type(SETTING), numba.int64)
 def _switch(queues: Queue, settings: Array, action: int) -> None:
     queue.switch_paper_rule(queues.state[0], settings[action])
 
 
-@kernel(STATUS_TYPE, numba.float64, array_type("f4"))
-def _observe(queues: Queue, status: Status, now: float, out: Array) -> None:
-    observation.observe(queue_in(queues, 0), status, now, out)
-
-
-@kernel(STATUS_TYPE, numba.float64, array_type("f4"))
-def _observe_scale_free(queues: Queue, status: Status, now: float, out: Array) -> None:
-    scale_free.observe(queue_in(queues, 0), status, now, out)
+@kernel(STATUS_TYPE, numba.float64, numba.int64, array_type("f4"))
+def _observe(queues: Queue, status: Status, now: float, kind: int, out: Array) -> None:
+    if kind == observing.BOUNDED:
+        observing.observe_bounded(queue_in(queues, 0), status, now, out)
+    else:
+        observing.observe_queue(queue_in(queues, 0), status, now, kind, out)
 
 
 @kernel(numba.float64, numba.boolean, array_type("u4"))
@@ -337,27 +292,20 @@ def _offer(queues: Queue, now: float, are_wide: bool, offered: Array) -> None:
     own = queue_in(queues, 0)
     candidates.offer(own, offered)
     if are_wide:
-        wide.widen(own, now, offered)
+        candidates.widen(own, now, offered)
 
 
-@kernel(STATUS_TYPE, numba.float64, array_type("u4"), array_type("f4"))
-def _observe_offer(queues: Queue, status: Status, now: float, offered: Array, out: Array) -> None:
-    candidates.observe_candidates(queue_in(queues, 0), status, now, offered, out)
-
-
-@kernel(STATUS_TYPE, numba.float64, array_type("u4"), array_type("f4"))
-def _observe_offer_scale_free(queues: Queue, status: Status, now: float, offered: Array, out: Array) -> None:
-    scale_free.observe_candidates(queue_in(queues, 0), status, now, offered, out)
-
-
-@kernel(STATUS_TYPE, numba.float64, array_type("u4"), array_type("i8", 2), array_type("f4"))
-def _observe_forecast(
-    queues: Queue, status: Status, now: float, offered: Array, running: Array, out: Array
+@kernel(STATUS_TYPE, numba.float64, numba.int64, array_type("u4"), array_type("i8", 2), array_type("f4"))
+def _observe_offer(
+    queues: Queue, status: Status, now: float, kind: int, offered: Array, running: Array, out: Array
 ) -> None:
     own = queue_in(queues, 0)
     for position in range(len(running)):
-        forecast.add_running(own, running[position, 0], running[position, 1], out)
-    forecast.observe(own, status, now, offered, out)
+        observing.note_running(own, running[position, 0], running[position, 1], out)
+    if kind == observing.BOUNDED:
+        observing.observe_bounded_candidates(own, status, now, offered, out)
+    else:
+        observing.observe_candidates(own, status, now, kind, offered, out)
 
 
 @kernel(array_type("u4"), numba.int64)
@@ -368,3 +316,6 @@ def _chosen(queues: Queue, offered: Array, slot: int) -> int:
 @kernel(STATUS_TYPE)
 def _may_stand(queues: Queue, status: Status) -> bool:
     return candidates.may_stand(queue_in(queues, 0), status)
+
+
+_OF_AGENTS = _switch, _observe, _offer, _observe_offer, _chosen, _may_stand  # which a rule need not compile

@@ -4,7 +4,8 @@ import numpy as np
 
 from qba_gym._compile import Record, inlined, rarely_called
 from qba_gym.scheduling import aging
-from qba_gym.scheduling.state import AA, LONG, QBA, SHORT, Queue
+from qba_gym.scheduling.rules import AA, LONG, QBA, SHORT
+from qba_gym.scheduling.state import Queue
 from qba_gym.scheduling.waiting import oldest_waiting
 
 

@@ -9,18 +9,14 @@ does at any stage. Before it arrives, `predictor.py` and `labels.py` can give it
 import numpy as np
 
 from qba_gym._compile import Record, inlined
-from qba_gym.scheduling import aging, paper_rules, predictor, sample, tiers, tournament, traffic, waiting
+from qba_gym.scheduling import aging, paper_rules, predictor, sample, tiers, tournament, waiting
+from qba_gym.scheduling.rules import AA, FCFS, LONG, PSF, QBA, is_ranked
 from qba_gym.scheduling.state import (
-    AA,
     DECODING,
-    FCFS,
-    LONG,
-    MAX_TIERS,
     NOBODY,
     PREFILLING,
-    PSF,
-    QBA,
-    RANKED_RULES,
+    RECENT_ARRIVALS,
+    SLOW_ARRIVALS,
     WAITING,
     Queue,
 )
@@ -44,9 +40,9 @@ def change_rule(queue: Queue, setting: Record) -> None:
     state = queue.state
     switch_paper_rule(state, setting)
     state.setting, state.lane_width = setting, 0
-    for place in range(MAX_TIERS * state.terms.has_tiers):
+    for place in range(len(queue.matches) * state.terms.has_tiers):
         queue.extras[0].tiers[place].lane_width = 0  # it is drawn when its turn comes
-    if setting.rule in RANKED_RULES:
+    if is_ranked(setting.rule):
         tournament.redraw(queue)
 
 
@@ -223,7 +219,7 @@ def _release(queue: Queue, handle: int, tokens: int, is_whole: bool) -> None:
 @inlined
 def _count_arrival(queue: Queue, entry: Record) -> None:
     if len(queue.recent_arrivals):
-        traffic.note_arrival(queue, entry)
+        _note_arrival(queue, entry)
     queue.state.arrived += 1
     queue.state.arrived_long += entry.predicted_class
 
@@ -232,3 +228,33 @@ def _count_arrival(queue: Queue, entry: Record) -> None:
 def _count_decoding(state: Record, entry: Record, change: int) -> None:
     state.decoding_long += change * entry.predicted_class
     state.decoding_prompt_sum += change * entry.prompt
+
+
+_MEMORY = 128  # arrivals
+
+
+@inlined
+def _note_arrival(queue: Queue, entry: Record) -> None:
+    """Call this before the arrival is counted."""
+    state, ring, kind = queue.state, queue.recent_arrivals, entry.predicted_class
+    if state.arrived == 0:
+        ring[0] = entry.arrival
+    state.recent_since = ring[max(state.arrived - RECENT_ARRIVALS, 0) % SLOW_ARRIVALS]
+    state.slow_since = ring[max(state.arrived - SLOW_ARRIVALS, 0) % SLOW_ARRIVALS]
+    ring[state.arrived % SLOW_ARRIVALS] = entry.arrival
+
+    log_prompt = np.log(entry.prompt)
+    in_class = state.arrived_long if kind == LONG else state.arrived - state.arrived_long
+    state.log_prompt = _moved(state.log_prompt, log_prompt, state.arrived)
+    state.class_log_prompt[kind] = _moved(state.class_log_prompt[kind], log_prompt, in_class)
+    if not np.isnan(entry.predicted_tokens):
+        state.log_prediction = _moved(
+            state.log_prediction, np.log1p(entry.predicted_tokens), state.predictions
+        )
+        state.predictions += 1
+
+
+@inlined
+def _moved(mean: float, value: float, earlier: int) -> float:
+    """The plain mean of the first values, which then forgets the old ones."""
+    return mean + (value - mean) / min(earlier + 1, _MEMORY)

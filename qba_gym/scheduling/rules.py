@@ -1,15 +1,56 @@
-"""Rules that rank the whole queue. Ties go to the older request.
+"""The rules' codes and settings, and those that rank the whole queue. `paper_rules.py` has the first four.
 
-Each gives a request a key when it arrives, and says which of two requests is ahead, and until when.
+A ranked rule gives a request a key when it arrives. The lowest key goes first, unless the rule has its own
+`contest`. Ties go to the older request.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
-from qba_gym._compile import Record, inlined, rarely_called
-from qba_gym.scheduling.state import DEADLINE, HRRN, LEAST_WORK, LONG, SHORTEST_PREDICTED
+from qba_gym._compile import Record, inlined, rarely_called, record
+
+SHORT, LONG = 0, 1
+
+FCFS, PSF, AA, QBA, HRRN, SHORTEST_PROMPT, SHORTEST_PREDICTED, LEAST_WORK, DEADLINE = range(9)
+PAPER_RULE_CODES = {"FCFS": FCFS, "PSF": PSF, "AA": AA, "QBA": QBA}
+PAPER_RULE_NAMES = {code: name for name, code in PAPER_RULE_CODES.items()}
+AGING_RULES = (AA, QBA)
+DEFAULT_K, DEFAULT_GAMMA = 5, 0.8
 
 _EARLY = 1e-9  # so that rounding cannot hide the moment at which two scores cross
 URGENT_SLACK = 0.3  # of the limit on the time to first token
+
+
+class Setting(NamedTuple):
+    """A rule and its numbers. Each rule reads only its own."""
+
+    rule: int
+    k: int = DEFAULT_K
+    gamma: float = DEFAULT_GAMMA
+    exponent: float = 1.0
+    long_weight: float = 1.0
+    work_exponent: float = 0.0
+    head_start: float = 0.0
+    share: float = 1.0
+    cache_weight: float = 0.0
+    fit_weight: float = 1.0
+    urgency: float = 1.0
+    fill_weight: float = 0.0
+
+
+def reads_fit(setting: Record) -> bool:
+    return setting.fit_weight != 1 or setting.fill_weight != 0
+
+
+SETTING = record(rule="i8", k="i8", **dict.fromkeys(Setting._fields[2:], "f8"))
+
+
+def ranks(rule: int) -> bool:
+    return rule > QBA
+
+
+is_ranked = inlined(ranks)
 
 
 @rarely_called

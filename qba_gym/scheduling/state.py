@@ -4,25 +4,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qba_gym._checks import MAX_TIERS
 from qba_gym._compile import Array, Record, by_reference, inlined, record, spliced
 from qba_gym.scheduling import sample
+from qba_gym.scheduling.rules import AGING_RULES, LONG, SETTING, SHORT, Setting, ranks
 
-SHORT, LONG = 0, 1
 # The handle of no request. Its entry may be written to freely, and is younger than any, which saves branches.
 NOBODY = 0
-
-FCFS, PSF, AA, QBA, HRRN, SHORTEST_PROMPT, SHORTEST_PREDICTED, LEAST_WORK, DEADLINE = range(9)
-PAPER_RULE_CODES = {"FCFS": FCFS, "PSF": PSF, "AA": AA, "QBA": QBA}
-PAPER_RULE_NAMES = {code: name for name, code in PAPER_RULE_CODES.items()}
-RANKED_RULES = (HRRN, SHORTEST_PROMPT, SHORTEST_PREDICTED, LEAST_WORK, DEADLINE)
-AGING_RULES = (AA, QBA)
-DEFAULT_K, DEFAULT_GAMMA = 5, 0.8
 
 # A request waits, then processes its prompt, then decodes. An eviction sends it back to its prompt.
 WAITING, PREFILLING, DECODING = range(3)
 
 RECENT_ARRIVALS, SLOW_ARRIVALS = 32, 512
-RANKED_AMONG, WEIGHTS, SPREADS, MAX_TIERS = 1000, 4096, 256, 16
+RANKED_AMONG, WEIGHTS, SPREADS = 1000, 4096, 256
 
 # Aging goes by the waits of all the requests that have started, by those of the last few, or by the time
 # since arrival of everything queued.
@@ -32,27 +26,6 @@ PAST_WAITS, RECENT_WAITS, CURRENT_WAITS = range(3)
 class Aging(NamedTuple):
     kind: int
     window: int = 0  # how many waits are recent
-
-
-class Setting(NamedTuple):
-    """A rule and its numbers. Each rule reads only its own."""
-
-    rule: int
-    k: int = DEFAULT_K
-    gamma: float = DEFAULT_GAMMA
-    exponent: float = 1.0
-    long_weight: float = 1.0
-    work_exponent: float = 0.0
-    head_start: float = 0.0
-    share: float = 1.0
-    cache_weight: float = 0.0
-    fit_weight: float = 1.0
-    urgency: float = 1.0
-    fill_weight: float = 0.0
-
-
-def reads_fit(setting: Record) -> bool:
-    return setting.fit_weight != 1 or setting.fill_weight != 0
 
 
 class Terms(NamedTuple):
@@ -68,7 +41,6 @@ class Terms(NamedTuple):
     tier_quota: float = np.inf
 
 
-SETTING = record(rule="i8", k="i8", **dict.fromkeys(Setting._fields[2:], "f8"))
 TERMS = record(**{name: np.dtype(kind) for name, kind in Terms.__annotations__.items()})
 # AA or QBA, kept up beside the rule in force so that it can advise whoever picks.
 ADVISER = record(setting=record(rule="i8", k="i8", gamma="f8"), quota="i8", debt="?", promotes_above="f8")
@@ -173,8 +145,8 @@ def allocate(
     """Queues for `capacity` requests at a time, which under PAST_WAITS is also the limit on all starts."""
     states = np.zeros(rows, STATE)
     states["setting"], states["terms"], states["aging"] = setting, terms, aging.kind
-    ranks, nodes = (
-        setting.rule in RANKED_RULES,
+    is_ranked, nodes = (
+        ranks(setting.rule),
         sample.nodes_needed(aging.window or capacity, aging.kind != PAST_WAITS),
     )
     if aging.kind == PAST_WAITS and not observed and setting.rule not in AGING_RULES:
@@ -185,13 +157,13 @@ def allocate(
         states,
         unset((capacity + 1, rows), ENTRY),
         np.zeros(
-            (rows, MAX_TIERS if terms.has_tiers else 1, 4 << (capacity - 1).bit_length() if ranks else 0),
+            (rows, MAX_TIERS if terms.has_tiers else 1, 4 << (capacity - 1).bit_length() if is_ranked else 0),
             MATCH,
         ),
         unset((nodes, rows), sample.NODE),
         np.zeros((rows, SLOW_ARRIVALS if observed else 0)),
         np.zeros((rows, aging.window)),
-        np.zeros((MAX_ADVISERS if observed and ranks else 0, rows), ADVISER),
+        np.zeros((MAX_ADVISERS if observed and is_ranked else 0, rows), ADVISER),
         np.zeros((rows, int(terms.has_tiers or not np.isnan(terms.long_share))), EXTRAS),
     )
 

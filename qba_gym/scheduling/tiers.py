@@ -4,22 +4,18 @@ A queue's state holds the lists of the tier in turn, so rules, the guard and obs
 other. Those of the rest lie among its extras, where a place serves one priority for as long as any waits.
 """
 
-import numpy as np
-
-from qba_gym._compile import Array, Record, inlined, rarely_called
+from qba_gym._compile import Record, inlined, rarely_called
 from qba_gym.scheduling import tournament
-from qba_gym.scheduling.state import LONG, MAX_TIERS, NOBODY, RANKED_RULES, SHORT, Queue, count_waiting
+from qba_gym.scheduling.rules import LONG, SHORT, is_ranked
+from qba_gym.scheduling.state import NOBODY, Queue, count_waiting
 from qba_gym.scheduling.waiting import older_of
-
-NAMES = ("priority", "waiting_in_better_tiers", "waiting_in_worse_tiers", "longest_wait_in_other_tiers")
-_LIMIT = 5.0
 
 
 @rarely_called
 def place_for(queue: Queue, priority: int) -> int:
     """If every place is taken, the request shares that of the nearest priority."""
     tiers, free, nearest = queue.extras[0].tiers, -1, 0
-    for place in range(MAX_TIERS):
+    for place in range(len(queue.matches)):
         if _count_in(queue, place) == 0:
             free = place
         elif tiers[place].priority == priority:
@@ -41,7 +37,7 @@ def focus(queue: Queue, place: int) -> None:
         _copy_lists(state, queue.extras[0].tiers[state.tier])
         _copy_lists(queue.extras[0].tiers[place], state)
         state.tier = place
-        if state.lane_width == 0 and state.setting.rule in RANKED_RULES:
+        if state.lane_width == 0 and is_ranked(state.setting.rule):
             tournament.redraw(queue)
 
 
@@ -49,7 +45,7 @@ def focus(queue: Queue, place: int) -> None:
 def give_turn(queue: Queue) -> None:
     """To the best tier that waits or, once its quota is full, to the worse one that has waited longest."""
     tiers, best = queue.extras[0].tiers, -1
-    for place in range(MAX_TIERS):
+    for place in range(len(queue.matches)):
         if _count_in(queue, place) and (best < 0 or tiers[place].priority < tiers[best].priority):
             best = place
     if best >= 0:
@@ -77,16 +73,14 @@ def oldest_in(queue: Queue, place: int, kind: int) -> int:
     )
 
 
-@rarely_called
-def observe(queue: Queue, now: float, out: Array) -> None:
-    """The values of NAMES, on logarithmic scales. All are 0 on a server that ignores priorities."""
-    priority = better = worse = wait = 0.0
-    if queue.state.terms.has_tiers and count_waiting(queue.state):
-        priority, other = priority_in_turn(queue), _longest_waiting(queue, queue.state.tier)
-        better, worse = _count_around(queue, queue.state.tier)
-        wait = now - queue.entries[_oldest(queue, other)].arrival if other >= 0 else 0.0
-    for column, value in enumerate((priority, better, worse, wait)):
-        out[column] = np.sign(value) * min(np.log1p(abs(value)) / 2, _LIMIT)
+@inlined
+def standing(queue: Queue, now: float) -> tuple[float, float, float, float]:
+    """The priority in turn, the requests in better and in worse tiers, and the longest wait in any other."""
+    if not (queue.state.terms.has_tiers and count_waiting(queue.state)):
+        return 0.0, 0.0, 0.0, 0.0
+    other, (better, worse) = _longest_waiting(queue, queue.state.tier), _count_around(queue, queue.state.tier)
+    wait = now - queue.entries[_oldest(queue, other)].arrival if other >= 0 else 0.0
+    return float(priority_in_turn(queue)), float(better), float(worse), wait
 
 
 @rarely_called
@@ -102,7 +96,7 @@ def _count_in(queue: Queue, place: int) -> int:
 def _count_around(queue: Queue, own: int) -> tuple[int, int]:
     """The requests that wait in better tiers, and in worse ones."""
     tiers, better, worse = queue.extras[0].tiers, 0, 0
-    for place in range(MAX_TIERS):
+    for place in range(len(queue.matches)):
         better += _count_in(queue, place) * (tiers[place].priority < tiers[own].priority)
         worse += _count_in(queue, place) * (tiers[place].priority > tiers[own].priority)
     return better, worse
@@ -117,7 +111,7 @@ def _oldest(queue: Queue, place: int) -> int:
 def _longest_waiting(queue: Queue, apart_from: int) -> int:
     """A tier's place, or −1 if none waits."""
     found, first = -1, queue.entries[NOBODY].id
-    for place in range(MAX_TIERS):
+    for place in range(len(queue.matches)):
         id = queue.entries[_oldest(queue, place)].id
         if place != apart_from and id < first:
             found, first = place, id

@@ -8,8 +8,8 @@ When a lane runs out, the tournament is drawn again, at a width that suits the q
 import numpy as np
 
 from qba_gym._compile import inlined, rarely_called
-from qba_gym.scheduling.rules import contest, rank_key
-from qba_gym.scheduling.state import LONG, NOBODY, SHORT, Queue
+from qba_gym.scheduling.rules import LONG, SHORT, contest, rank_key
+from qba_gym.scheduling.state import NOBODY, Queue
 
 _ROOT, _FIRST_LANE = 1, 2
 _NARROWEST = 8

@@ -3,7 +3,8 @@
 import numpy as np
 
 from qba_gym._compile import Array, Record, inlined
-from qba_gym.scheduling.state import LONG, NOBODY, SHORT, Queue, count_waiting
+from qba_gym.scheduling.rules import LONG, SHORT
+from qba_gym.scheduling.state import NOBODY, Queue, count_waiting
 
 
 @inlined

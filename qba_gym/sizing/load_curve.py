@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from qba_gym.baselines.names import has_name
+from qba_gym.engine.clients import REJECTED, TIMED_OUT
 from qba_gym.engine.metrics import OutsideFitWarning, tier_metric
 from qba_gym.engine.requests import Requests, end_to_end, rows_of
-from qba_gym.engine.state import REJECTED, TIMED_OUT
 from qba_gym.envs.agent import Policy
 from qba_gym.experiments.playing import measure, run_episodes
 from qba_gym.scenario import Scenario, resolve

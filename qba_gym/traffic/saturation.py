@@ -7,7 +7,7 @@ import numpy as np
 from qba_gym.engine.requests import Requests, end_to_end, rows_of
 from qba_gym.engine.simulator import Simulator
 from qba_gym.scenario import Engine, Scenario, limits_of
-from qba_gym.scheduling.state import FCFS, Setting
+from qba_gym.scheduling.rules import FCFS, Setting
 
 # A server that begins empty settles down once this many times as many requests have started as it can hold.
 _SETTLING, _MEASURED = 3, 4

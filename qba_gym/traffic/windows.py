@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qba_gym._checks import InputError
+from qba_gym._checks import MAX_TIERS, InputError
 from qba_gym.engine.requests import (
     MAX_HASH_IDS,
     MAX_TOKENS,
@@ -21,7 +21,6 @@ from qba_gym.engine.requests import (
     named_runs,
 )
 from qba_gym.scenario import MAX_REQUESTS, Engine, Workload
-from qba_gym.scenario.sections import MAX_TIERS
 from qba_gym.traffic.generator import MIN_PROMPT
 from qba_gym.traffic.labels import are_labels
 from qba_gym.traffic.traces.collecting import Trace

@@ -15,9 +15,10 @@ from qba_gym.engine.view import CACHED, table_of
 from qba_gym.envs.agent import Agent
 from qba_gym.envs.kinds import Scheduling, Serving, kind_of
 from qba_gym.scenario.sections import labelling_of
-from qba_gym.scheduling.online import Blank, OnlineQueue, Picker, RuleSetter
+from qba_gym.scheduling.online import OnlineQueue, Picker, RuleSetter
 from qba_gym.scheduling.predictor import UNKNOWN_RESPONSE
-from qba_gym.scheduling.state import CURRENT_WAITS, RECENT_WAITS, Aging, Setting, Terms, reads_fit
+from qba_gym.scheduling.rules import Setting, reads_fit
+from qba_gym.scheduling.state import CURRENT_WAITS, RECENT_WAITS, Aging, Terms
 from qba_gym.scheduling.status import Status
 from qba_gym.vllm.plan import Options, Plan
 
@@ -76,9 +77,6 @@ class Chooser:
         """This request has been set aside for the rest of the step."""
         self.forget(handle)
 
-    def _blank_for(self, kind: Scheduling) -> Blank:
-        return Blank(self.queue, len(kind.observation_names), kind.tier_columns)
-
 
 class _SetsRule(Chooser):
     """An agent of QBAServing, which acts where that env's steps end."""
@@ -89,7 +87,9 @@ class _SetsRule(Chooser):
         assert isinstance(actions, steps.Settings)
         self._agent, self._sizes, self._hold, self._due = agent, kind.action_sizes, actions.hold, -1
         self.reads_status = True
-        self._setter = RuleSetter(self.queue, actions.by_action, kind.is_scale_free, self._blank_for(kind))
+        self._setter = RuleSetter(
+            self.queue, actions.by_action, kind.observation.kind, len(kind.observation_names)
+        )
 
     def before_batch(self, now: float, started: int) -> None:
         if self._is_due(started):
@@ -123,10 +123,8 @@ class _AgentPicks(_Picks):
         assert isinstance(actions, steps.Picks)
         self._agent, self._holds, self.reads_cache = agent, actions.hold, kind.is_scale_free
         self.reads_status = True
-        running = server.running if kind.forecasts else None
-        self._picker = Picker(
-            self.queue, actions.are_wide, kind.is_scale_free, self._blank_for(kind), running
-        )
+        observed = kind.observation.kind, len(kind.observation_names)
+        self._picker = Picker(self.queue, actions.are_wide, *observed, server.running)
         self._standing: int | None = None
         self._arrived_at_pick = self._passed_over = 0
 

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 
-from qba_gym.scenario.sections import MAX_TIERS
+from qba_gym._checks import MAX_TIERS
 from qba_gym.vllm.metrics import COUNTER, GAUGE, HISTOGRAM, Board, Metric
 from qba_gym.vllm.plan import log
 from qba_gym.vllm.predictions import Passage

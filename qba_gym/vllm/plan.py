@@ -16,7 +16,7 @@ from qba_gym.baselines.priority import takes
 from qba_gym.baselines.running import needs_classes
 from qba_gym.envs.agent import Agent, Policy, routes
 from qba_gym.scenario import OrNone, Predictor
-from qba_gym.scheduling.state import reads_fit
+from qba_gym.scheduling.rules import reads_fit
 
 log = logging.getLogger("vllm.qba_gym")  # under vLLM's own, so that the server's log shows it
 

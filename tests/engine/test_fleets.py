@@ -9,8 +9,8 @@ import qba_gym
 from qba_gym.baselines import FCFS, HRRN, QBA, Priority
 from qba_gym.baselines.names import ROUTERS
 from qba_gym.baselines.running import fleet_for, pair_of, run_baseline
+from qba_gym.engine.clients import FINISHED, PENDING, REJECTED
 from qba_gym.engine.requests import rows_of
-from qba_gym.engine.state import FINISHED, PENDING, REJECTED
 from qba_gym.routers import CacheAware, LeastLoaded, LMetric, RoundRobin, Score
 from qba_gym.scenario import Fleet, resolve
 from qba_gym.sizing.capacity import searches

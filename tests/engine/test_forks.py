@@ -12,8 +12,8 @@ from scenarios import scenarios
 from qba_gym._compile import array_type, kernel
 from qba_gym.engine.fork import fork
 from qba_gym.engine.simulator import Simulator
-from qba_gym.scheduling import state as rules
-from qba_gym.scheduling.state import SETTING, Setting
+from qba_gym.scheduling import rules
+from qba_gym.scheduling.rules import SETTING, Setting
 
 TIMES = ["start", "first_token", "finish", "delay"]
 
@@ -27,6 +27,7 @@ FORK = kernel(array_type(SETTING), numba.int64)(fork_first)
 
 def finish_fork(simulator, setting, length):
     copies = Simulator(simulator.scenario, simulator.length, setting, observed=True)
+    copies.share_turns(simulator)
     FORK.taking(*[simulator.sims_type] * 2)(simulator.sims, copies.sims, np.array([setting], SETTING), length)
     copies.run(0)
     return copies.sims.requests[0]

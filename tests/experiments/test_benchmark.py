@@ -12,7 +12,7 @@ from conftest import ROOT
 
 import qba_gym
 from qba_gym.baselines import FCFS, HRRN, QBA, Deadline, LeastWork, OracleSJF, Priority
-from qba_gym.baselines.bars import BARS
+from qba_gym.baselines.names import BARS
 from qba_gym.experiments import scoring, tuning
 from qba_gym.experiments.journal import fingerprint_of
 from qba_gym.scenario import resolve

@@ -10,7 +10,7 @@ from scenarios import ONE_AT_A_TIME, random_vllm_scenario, trace_of
 
 import qba_gym
 from qba_gym.baselines import FCFS, HRRN, QBA, LeastWork, Priority
-from qba_gym.baselines.bars import BARS
+from qba_gym.baselines.names import BARS
 from qba_gym.routers import LMetric
 from qba_gym.scenario import resolve
 from qba_gym.traffic.source import Source

@@ -15,7 +15,8 @@ import qba_gym
 from qba_gym.baselines import FCFS, PSF, QBA, ShortestPredicted
 from qba_gym.scenario.sections import labelling_of
 from qba_gym.scheduling.online import OnlineQueue
-from qba_gym.scheduling.state import RECENT_WAITS, Aging, Setting, Terms
+from qba_gym.scheduling.rules import Setting
+from qba_gym.scheduling.state import RECENT_WAITS, Aging, Terms
 from qba_gym.vllm.plan import plan_from
 from qba_gym.vllm.predictions import Predictions, turns_of
 

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 import pytest
 from oracle import quantile
 
-from qba_gym.scheduling import state as rules
+from qba_gym.scheduling import rules
 from qba_gym.scheduling.online import OnlineQueue
-from qba_gym.scheduling.state import CURRENT_WAITS, RECENT_WAITS, Aging, Setting, Terms
+from qba_gym.scheduling.rules import Setting
+from qba_gym.scheduling.state import CURRENT_WAITS, RECENT_WAITS, Aging, Terms
 
 
 @dataclass(eq=False)

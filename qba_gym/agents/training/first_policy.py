@@ -18,8 +18,8 @@ from qba_gym.baselines import QBA, Deadline, LeastWork
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import parse_baseline, settings_of
 from qba_gym.envs.kinds import Admission, Kind, Routing, Serving
-from qba_gym.envs.observations import Observation
 from qba_gym.scheduling import scale_free
+from qba_gym.scheduling.observing import Observation
 from qba_gym.scheduling.rules import URGENT_SLACK
 from qba_gym.traffic.source import Source
 

@@ -20,14 +20,14 @@ from qba_gym.agents.training.networks import Networks
 from qba_gym.agents.training.recipe import Recipe, Rollouts
 from qba_gym.baselines.base import Baseline, setting_of
 from qba_gym.baselines.routers import Router
-from qba_gym.baselines.running import simulator_for
+from qba_gym.baselines.running import forks_of
 from qba_gym.engine import rollouts
 from qba_gym.engine.requests import Requests
 from qba_gym.engine.steps import Picks
 from qba_gym.envs.fleet_episodes import FleetEpisodes, Shadow
 from qba_gym.envs.server_episodes import ServerEpisodes
 from qba_gym.envs.shell import open_episodes
-from qba_gym.scheduling.state import SETTING
+from qba_gym.scheduling.rules import SETTING
 from qba_gym.traffic.source import Source
 
 
@@ -36,9 +36,7 @@ class PickTeacher:
         simulator, actions = episodes.simulator, episodes.packed.actions
         assert isinstance(actions, Picks)
         self._episodes, self._handles, self._futures = episodes, actions.candidates, settings.futures
-        forks = (
-            simulator_for(rule, simulator.scenario, simulator.length, simulator.prefixes) for _ in range(2)
-        )
+        forks = (forks_of(simulator, rule) for _ in range(2))
         self._arrays = rollouts.Arrays(
             simulator.sims,
             next(forks).sims,

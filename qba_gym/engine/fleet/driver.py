@@ -8,13 +8,21 @@ long as it has nothing to tell, so a request costs little more in a large fleet 
 import numpy as np
 
 from qba_gym._compile import Array, Record, by_value, inlined, rarely_called, repoint, row_of
-from qba_gym.engine import server
-from qba_gym.engine.advance import BATCHES_PER_CALL, OVER, PAUSED, UNFINISHED, run_batches
-from qba_gym.engine.clients import deliver_event, next_interruption
+from qba_gym.engine import clients, server
+from qba_gym.engine.advance import (
+    BATCHES_PER_CALL,
+    OVER,
+    PAUSED,
+    UNFINISHED,
+    deliver_event,
+    next_interruption,
+    run_batches,
+)
+from qba_gym.engine.clients import FINISHED, REJECTED
 from qba_gym.engine.cost import cost_at_first_token, final_cost, rejection_cost
 from qba_gym.engine.fleet.state import Fleet, prompt_of, turn_to
 from qba_gym.engine.lifecycle import expect_next_arrival
-from qba_gym.engine.state import FINISHED, NEVER, REJECTED, Stop, is_over
+from qba_gym.engine.state import NEVER, Stop, is_over
 from qba_gym.scheduling import ledger
 from qba_gym.scheduling.ledger import Prompt
 from qba_gym.scheduling.routing_rules import choose
@@ -31,7 +39,7 @@ def to_next_arrival(fleet: Fleet, most_work: int) -> int:
         report = _next_report(fleet)
         report_time = report * fleet.router.state.routing.interval
         until = min(state.next_arrival, report_time if state.routed < state.length else np.inf)
-        if (state.sent < state.length and _run_earliest(fleet, until)) or not _run_due(fleet, until):
+        if (_waits_for_ends(fleet) and _run_earliest(fleet, until)) or not _run_due(fleet, until):
             continue
         if state.routed == state.length:
             return OVER
@@ -55,11 +63,16 @@ def dispatch(fleet: Fleet, replica: int) -> None:
     if state.routed >= sim.config.warmup:
         traffic.warmup = min(traffic.warmup, traffic.length)
     sim.requests[traffic.length] = request
-    traffic.sent = traffic.length = traffic.length + 1
+    traffic.length += 1
     expect_next_arrival(sim)
     fleet.due[replica] = min(fleet.due[replica], max(traffic.next_arrival, sim.replica.clock))
     state.routed, state.is_choosing = state.routed + 1, False
-    state.next_arrival = fleet.requests[state.routed].arrival if state.routed < state.length else np.inf
+    state.next_arrival = clients.next_due(fleet.clients) if state.routed < state.length else np.inf
+
+
+@inlined
+def _waits_for_ends(fleet: Fleet) -> bool:
+    return fleet.state.routed < fleet.state.length and clients.waits_for_ends(fleet.clients)
 
 
 @inlined
@@ -158,6 +171,7 @@ def _take_reports(fleet: Fleet, number: int, now: float) -> None:
 def _consider(fleet: Fleet) -> None:
     state, router = fleet.state, fleet.router
     state.now, state.is_choosing = state.next_arrival, True
+    clients.release(fleet.clients, fleet.sim.config, fleet.requests[state.routed], state.routed)
     prompt = prompt_of(fleet, fleet.requests[state.routed])
     ledger.consider(router, prompt)
     if router.state.hears_caches and len(fleet.sim.prefixes):
@@ -234,10 +248,9 @@ def _hear_end(fleet: Fleet, replica: int, request: Record) -> None:
     if state.finished == state.length:
         state.cost += state.rejections * rejection_cost(config, state.highest_cost)
 
-    if state.sent < state.length:  # its client sends the next one
-        fleet.requests[state.sent].arrival = state.now
-        state.next_arrival = min(state.next_arrival, state.now)
-        state.sent += 1
+    if _waits_for_ends(fleet):
+        clients.note_end(fleet.clients, state.now)
+        state.next_arrival = min(state.next_arrival, clients.next_due(fleet.clients))
 
 
 @inlined

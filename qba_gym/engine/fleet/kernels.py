@@ -4,7 +4,7 @@ import numba
 import numpy as np
 
 from qba_gym._compile import Array, array_type, kernel
-from qba_gym.engine import loading
+from qba_gym.engine import clients, loading
 from qba_gym.engine.advance import BATCHES_PER_CALL, PAUSED
 from qba_gym.engine.fleet.driver import dispatch, to_next_arrival
 from qba_gym.engine.fleet.state import Fleets, fleet_in, prompt_of, replicas_of, turn_to
@@ -15,16 +15,16 @@ NO_CHOICE = -1
 _UNKNOWN = 2**31 - 1
 
 
-@kernel(numba.int64, *loading.EPISODE)
-def begin(fleets: Fleets, row: int, seed: int, clients: int, columns: tuple[Array, ...]) -> None:
+@kernel(numba.int64, numba.uint64)
+def begin(fleets: Fleets, row: int, seed: int) -> None:
     fleet = fleet_in(fleets, row)
     state, config = fleet.state, fleet.sim.config
-    loading.fill_requests(config, fleet.requests, clients, columns)
-    state.length, state.sent, state.next_arrival = len(fleet.requests), clients, fleet.requests[0].arrival
+    clients.open_clients(fleet.clients)
+    state.length, state.next_arrival = len(fleet.requests), clients.next_due(fleet.clients)
     ledger.open_router(fleet.router, seed)
     for replica in range(len(fleet.due)):
         turn_to(fleet, replica)
-        loading.open_simulation(fleet.sim, seed, 0, 0, _UNKNOWN if config.warmup else 0)
+        loading.open_simulation(fleet.sim, seed, 0, _UNKNOWN if config.warmup else 0)
         fleet.due[replica] = np.inf
 
 
@@ -61,15 +61,17 @@ def observe(fleets: Fleets, first_row: int, observations: Array) -> None:
 @kernel(numba.int64, numba.int64, numba.int64)
 def copy_fleet(fleets: Fleets, copies: Fleets, row: int, to: int, arrivals: int) -> None:
     """A fork, to which only so many more requests come. Its cost begins at 0."""
+    copies.clients.state[to] = fleets.clients.state[row]
     fleet, copy = fleet_in(fleets, row), fleet_in(copies, to)
+    clients.copy_heap(fleet.clients, copy.clients)
     copies.state[to], copies.router.state[to] = fleets.state[row], fleets.router.state[row]
     state = copy.state
     state.length = min(state.routed + arrivals, state.length)
-    state.sent, state.cost, state.rejections = min(state.sent, state.length), 0.0, 0
+    state.cost, state.rejections = 0.0, 0
     for index in range(state.oldest, state.routed):
         copy.tickets[index] = fleet.tickets[index]
-    for index in range(state.routed, state.length):
-        copy.requests[index] = fleet.requests[index]
+    if state.is_choosing:
+        copy.requests[state.routed] = fleet.requests[state.routed]
     for index in range(fleet.router.state.issued + 1):
         copy.router.nodes[index] = fleet.router.nodes[index]
     for bucket in range(len(fleet.router.buckets)):

@@ -8,7 +8,7 @@ import numpy as np
 
 from qba_gym._checks import InputError
 from qba_gym._compile import Kernel, map_arrays
-from qba_gym.engine import metrics
+from qba_gym.engine import clients, metrics
 from qba_gym.engine.advance import OVER, UNFINISHED
 from qba_gym.engine.fleet import driver, kernels
 from qba_gym.engine.fleet.kernels import NO_CHOICE
@@ -18,7 +18,7 @@ from qba_gym.engine.loading import (
     MAX_TOTAL_REQUESTS,
     allocate,
     blanks_of,
-    episode_of,
+    load_turns,
     make_blank,
 )
 from qba_gym.engine.metrics import warn_if_outside
@@ -29,7 +29,7 @@ from qba_gym.engine.vllm_server.state import MAX_TOTAL_BLOCKS
 from qba_gym.scenario import Scenario, limits_of
 from qba_gym.scheduling import ledger as routers
 from qba_gym.scheduling.ledger import Routing
-from qba_gym.scheduling.state import Setting
+from qba_gym.scheduling.rules import Setting
 
 _TOTALS = ("batches", "warmup_batches", "charged_tokens", "overflows", "promotions", "preemptions")
 _FLEETS_TYPES: dict[type, Any] = {}
@@ -87,6 +87,7 @@ class FleetSimulator:
         slots = driver.slots_for(replicas, len(prefixes.names)) if router.state["hears_caches"][0] else 0
         self.fleets = Fleets(
             np.zeros(count, STATE),
+            clients.allocate(count, length, scenario.workload.concurrency),
             np.zeros((count, length), REQUEST),
             np.zeros((count, length), TICKET),
             np.zeros((count, replicas), HEARD),
@@ -115,7 +116,7 @@ class FleetSimulator:
 
     def load(self, row: int, requests: Requests) -> None:
         """Begin an episode, as far as its first arrival."""
-        episode = episode_of(requests, self.scenario, self.length)
+        load_turns(self.fleets.clients, row, requests, self.scenario.engine)
         if requests.prefix_tokens is not None:
             self._make_room(
                 int(requests.prefix_tokens.sum() / requests.prefixes.tokens_per_name) + self.length
@@ -125,7 +126,7 @@ class FleetSimulator:
         for records in (fleets.state, fleets.heard, fleets.sieve, fleets.router.loads):
             records[row : row + 1].view(np.uint8).fill(0)
         fleets.router.state[row], self.loaded[row] = self._blank_router[0], requests
-        self._call(kernels.begin, row, *episode)
+        self._call(kernels.begin, row, requests.seed)
         self.send(row, [NO_CHOICE])
 
     def _make_room(self, names: int) -> None:
@@ -162,6 +163,8 @@ class FleetSimulator:
     def fork(self, source: "FleetSimulator", row: int, to: int, arrivals: int) -> None:
         """Make a row carry on from one of a like simulator, for so many more arrivals, to give a cost."""
         self._make_room(source.fleets.router.nodes.shape[1])
+        shared = self.fleets.clients._replace(turns=source.fleets.clients.turns)
+        self.fleets = self.fleets._replace(clients=shared)
         kernels.copy_fleet.taking(self._type, self._type)(source.fleets, self.fleets, row, to, arrivals)
 
     def observe(self, first_row: int, observations: np.ndarray) -> None:

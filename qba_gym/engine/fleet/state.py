@@ -14,6 +14,7 @@ from qba_gym._compile import (
     row_of,
     spliced,
 )
+from qba_gym.engine.clients import Clients, clients_row
 from qba_gym.engine.state import Sim, sim_row
 from qba_gym.scheduling.ledger import Prompt, Router
 
@@ -22,7 +23,6 @@ STATE = record(
     next_arrival="f8",
     reports="i8",  # the number of the last one, counted in intervals
     length="i8",
-    sent="i8",  # in a closed loop, the rest have no arrival time yet
     routed="i8",
     finished="i8",  # as far as the router has heard
     oldest="i8",  # every request before this one has left
@@ -42,9 +42,10 @@ HEARD = record(first_tokens="i4", finished="i4")
 
 
 class Fleets(NamedTuple):
-    """What Python holds. Fleet f has row f of the first seven, and its replicas are consecutive `sims`."""
+    """What Python holds. Fleet f has row f of the first eight, and its replicas are consecutive `sims`."""
 
     state: Array
+    clients: Clients
     requests: Array
     tickets: Array
     heard: Array
@@ -56,6 +57,7 @@ class Fleets(NamedTuple):
 
 class Fleet(NamedTuple):
     state: Record
+    clients: Clients
     requests: Array
     tickets: Array
     heard: Array
@@ -70,17 +72,18 @@ class Fleet(NamedTuple):
 @spliced
 def fleet_in(fleets: Fleets, row: int) -> Fleet:
     sims, first = replicas_of(fleets), row * fleets.due.shape[1]
-    own = fleets.state[row], fleets.requests[row], fleets.tickets[row], fleets.heard[row], fleets.due[row]
-    return by_reference(
-        Fleet(*own, fleets.sieve[row], row_of(fleets.router, row), sims, first, sim_row(sims, first))
-    )
+    own = fleets.requests[row], fleets.tickets[row], fleets.heard[row], fleets.due[row], fleets.sieve[row]
+    clients, router = clients_row(fleets.clients, row), row_of(fleets.router, row)
+    return by_reference(Fleet(fleets.state[row], clients, *own, router, sims, first, sim_row(sims, first)))
 
 
 @spliced
 def replicas_of(fleets: Fleets) -> Sim:
     """With the rows as the first axis of every array that `sim_row` takes so."""
-    config, prefixes, traffic, requests, order, evictions, replicas, queues, servers = fleets.sims
-    return Sim(config, prefixes, traffic, requests.T, order.T, evictions.T, replicas, queues, servers)
+    config, prefixes, clients, traffic, requests, order, evictions, replicas, queues, servers = fleets.sims
+    return Sim(
+        config, prefixes, clients, traffic, requests.T, order.T, evictions.T, replicas, queues, servers
+    )
 
 
 @rarely_called
