@@ -62,7 +62,7 @@ _WAIT_UNIT, LOG_MAX_WAIT, LOG_MAX_TOKENS = 0.01, np.log1p(1e5), np.log1p(2.0**20
 @inlined
 def observe_queue(queue: Queue, status: Status, now: float, kind: int, out: Array) -> None:
     """Of any kind but BOUNDED, which is apart so that the default env compiles no other."""
-    scale_free.observe(queue, status, now, _after_tiers(queue, now, kind, out))
+    scale_free.observe(queue, status, now, out[_observe_tiers(queue, now, kind, out) :])
 
 
 @inlined
@@ -70,7 +70,7 @@ def observe_candidates(
     queue: Queue, status: Status, now: float, kind: int, offered: Array, out: Array
 ) -> None:
     """Likewise. A FORECAST needs zeros first, and then `note_running` for each request, oldest first."""
-    rest = _after_tiers(queue, now, kind, out)
+    rest = out[_observe_tiers(queue, now, kind, out) :]
     if kind == FORECAST:
         scale_free.observe_forecast(queue, status, now, offered, rest)
     else:
@@ -83,13 +83,13 @@ def note_running(queue: Queue, handle: int, generated: int, out: Array) -> None:
 
 
 @inlined
-def _after_tiers(queue: Queue, now: float, kind: int, out: Array) -> Array:
-    """Writes the entries on tiers, if this kind has them, and returns the rest."""
+def _observe_tiers(queue: Queue, now: float, kind: int, out: Array) -> int:
+    """Returns the number of entries written, which is 0 for a kind without them."""
     if kind < TIERS:
-        return out
+        return 0
     for column, value in enumerate(tiers.standing(queue, now)):
         out[column] = np.sign(value) * min(np.log1p(abs(value)) / 2, scale_free.LIMIT)
-    return out[_TIER_COLUMNS:]
+    return _TIER_COLUMNS
 
 
 @inlined
