@@ -115,7 +115,7 @@ def drive(setting, aging, batches, crowd, max_wait=math.inf):
     return queue
 
 
-@pytest.mark.parametrize("rule", [rules.FCFS, rules.PSF, *rules.RANKED_RULES])
+@pytest.mark.parametrize("rule", [rules.FCFS, rules.PSF, *range(rules.HRRN, rules.DEADLINE + 1)])
 def test_each_rule_orders_a_queue_that_requests_also_leave(rule):
     setting = Setting(rule, work_exponent=0.5, head_start=0.5 * (rule == rules.LEAST_WORK))
     drive(setting, Aging(RECENT_WAITS, 10), 1000, 150)
