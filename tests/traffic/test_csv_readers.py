@@ -6,7 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from qba_gym import TraceError
-from qba_gym.traffic.traces import delimited
+from qba_gym.traffic.traces import tables
 from qba_gym.traffic.traces.collecting import Options
 from qba_gym.traffic.traces.reading import read_trace
 
@@ -73,5 +73,5 @@ def test_both_readers_give_one_answer(tmp_path, rows, delimiter, decimal, ending
     path, options = tmp_path / "log.csv", Options(decimal=decimal)
     path.write_bytes("".join(delimiter.join(line) + ending for line in lines).encode())
     fast = outcome(path, options)
-    with mock.patch.object(delimited._Reader, "_parse", return_value=None):
+    with mock.patch.object(tables._CsvReader, "_parse", return_value=None):
         assert outcome(path, options) == fast

@@ -14,7 +14,7 @@ import pandas as pd
 import pytest
 
 from qba_gym import TraceError, load_trace
-from qba_gym.traffic.traces import delimited, files
+from qba_gym.traffic.traces import files, tables
 
 gzipped = functools.partial(gzip.compress, mtime=0)  # or the time would get into test ids and fuzzed bytes
 
@@ -189,7 +189,7 @@ def test_a_bad_file_is_refused_with_its_place(load, content, message):
 
 
 def test_lines_are_counted_across_the_fast_and_the_careful_reader(load, monkeypatch):
-    monkeypatch.setattr(delimited, "_BLOCK", 64)
+    monkeypatch.setattr(tables, "_BLOCK", 64)
     rows = [f"{index if index < 30 else index + 0.5},5,{index + 1}\n" for index in range(100)]
     assert [row[2] for row in load(HEADER + "".join([*rows[:60], "\n", *rows[60:]]))] == list(range(1, 101))
     with pytest.raises(TraceError, match="line 93,"):

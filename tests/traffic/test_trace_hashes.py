@@ -97,3 +97,17 @@ def test_both_readers_of_json_lines_agree(tmp_path_factory, numbers, changes):
         except qba_gym.TraceError as error:
             results.append(str(error))
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("late_time", [9000, 9000.5])
+def test_json_lines_may_change_after_arrows_first_block(tmp_path, late_time):
+    times = [*range(6000), late_time, 9001]
+    ids = [[]] * 3000 + [[1, 2]] + [[]] * 2999 + [list(range(50_000)), [3]]
+    records = (
+        {"timestamp": time, "input_length": 5, "output_length": 7, "hash_ids": own}
+        for time, own in zip(times, ids, strict=True)
+    )
+    (tmp_path / "log.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    frame = load_trace(tmp_path / "log.jsonl", time_unit="s", hash_ids=True)
+    assert frame["arrival"].tolist() == times
+    assert [own.tolist() for own in frame["hash_ids"]] == ids

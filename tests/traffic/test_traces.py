@@ -15,7 +15,9 @@ import pytest
 import qba_gym
 from qba_gym import TraceError, load_trace
 from qba_gym.baselines import QBA
-from qba_gym.traffic.traces import files
+from qba_gym.traffic.traces import files, formats
+from qba_gym.traffic.traces.collecting import Options
+from qba_gym.traffic.traces.reading import read_trace
 
 AZURE = ("TIMESTAMP", "ContextTokens", "GeneratedTokens", None)
 MOONCAKE = ("timestamp", "input_length", "output_length")
@@ -104,6 +106,29 @@ def test_lengths_without_times_take_a_rate(shared):
     )
     assert trace["arrival"].iloc[-1] == pytest.approx(28257 / 4)
     assert np.diff(trace["arrival"]).std() == pytest.approx(1 / 4, rel=0.03)
+
+
+def test_a_new_format_is_one_row(tmp_path, monkeypatch):
+    others = {"ttft": "wait", "error": "fault"}
+    toy = formats.Format("toy", "sent", "asked", "told", "us", others=others, duration_unit="ms")
+    monkeypatch.setattr(formats, "FORMATS", (*formats.FORMATS, toy))
+    (tmp_path / "toy.csv").write_text(
+        "sent,asked,told,wait,fault\n0,5,7,250,\n9,1,1,1,lost\n500000,6,8,125,\n"
+    )
+    trace = read_trace(tmp_path / "toy.csv", Options(), timings=True)
+    assert trace.format == "toy"
+    assert {role: column.tolist() for role, column in trace.columns.items()} == {
+        "arrival": [0, 0.5],
+        "prompt_tokens": [5, 6],
+        "response_tokens": [7, 8],
+        "ttft": [0.25, 0.125],
+    }
+
+
+@pytest.mark.parametrize("format", formats.FORMATS, ids=lambda format: format.name)
+def test_no_format_is_hidden_by_an_earlier_one(format):
+    header = {format.arrival, format.prompt_tokens, format.response_tokens, format.marker} - {""}
+    assert formats.find_layout(sorted(header), {}).format is format
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from qba_gym.traffic.traces.errors import BadCell, OptionNeededError, TraceError
 from qba_gym.traffic.traces.formats import Format
 
 _SPACERS = " \xa0\u202f\u2009'\u2019_"
+EMPTY = r"^(|none|null|nan|n/?a|-)$"
 _TRUE, _FALSE = ("1", "1.0", "1,0", "true", "yes", "y", "t"), ("0", "0.0", "0,0", "false", "no", "n", "f")
 
 
@@ -31,6 +32,32 @@ def as_numpy(cells: Any) -> np.ndarray:
     return cells.to_numpy(zero_copy_only=False)
 
 
+def _is_text(cells: Any) -> bool:
+    return cells.type in (pa.string(), pa.large_string())
+
+
+def is_empty(cells: Any) -> np.ndarray:
+    if not _is_text(cells):
+        return as_numpy(cells.is_null(nan_is_null=True))
+    return matches(cells, EMPTY)
+
+
+def _has(text: Any, pattern: str) -> np.ndarray:
+    return as_numpy(pc.match_substring_regex(text, pattern))
+
+
+def matches(cells: Any, pattern: str) -> np.ndarray:
+    return as_numpy(pc.match_substring_regex(as_text(cells), pattern, ignore_case=True))
+
+
+def filled(cells: Any, filler: Any) -> Any:
+    if filler is None or not (empty := is_empty(cells)).any():
+        return cells
+    if empty.all():
+        return pa.repeat(filler, len(cells)) if isinstance(filler, pa.Scalar) else filler
+    return pc.if_else(empty, filler.cast(cells.type) if _is_text(cells) else filler, cells)
+
+
 def require(is_good: np.ndarray, reason: str, reported_as: type[TraceError] = TraceError) -> None:
     if not is_good.all():
         raise BadCell(int(is_good.argmin()), reason, reported_as)
@@ -46,10 +73,6 @@ def _pattern(decimal: str) -> str:
     groups = _SPACERS + ("," if decimal == "." else ".")
     whole = rf"(\d+|[1-9]\d{{0,2}}([{groups}]\d{{3}})+|[1-9]\d?([{groups}]\d\d)+[{groups}]\d{{3}})"
     return rf"^[+-]?({whole}([{decimal}]\d*)?|[{decimal}]\d+)([eE][+-]?\d{{1,3}})?$"
-
-
-def looks_numeric(text: Any) -> np.ndarray:
-    return as_numpy(pc.match_substring_regex(text, f"{_pattern('.')}|{_pattern(',')}"))
 
 
 class Numerals:
@@ -74,20 +97,15 @@ class Numerals:
         return values.astype(np.int32, copy=False)
 
     def _from_text(self, text: Any, whole: bool) -> np.ndarray:
-        is_integer = as_numpy(pc.match_substring_regex(text, r"^-?(\d{1,18}|[1-8]\d{18})$"))
+        is_integer = _has(text, r"^-?(\d{1,18}|[1-8]\d{18})$")
         if is_integer.all():
             return as_numpy(text.cast(pa.int64()))
         marks = self._given or ".,"
         readings = {mark: _read(text, mark, whole) for mark in marks}
-        if (
-            whole
-            and not self._given
-            and (self._delimiter == "," or (readings[","][is_integer] >= 1000).any())
-        ):
+        is_guessed = whole and not self._given
+        if is_guessed and (self._delimiter == "," or (readings[","][is_integer] >= 1000).any()):
             # Here 12.345 is a fraction, not twelve thousand.
-            readings[","] = np.where(
-                as_numpy(pc.match_substring_regex(text, r"^[^,]*\.[^,]*$")), np.nan, readings[","]
-            )
+            readings[","] = np.where(_has(text, r"^[^,]*\.[^,]*$"), np.nan, readings[","])
         viable = [mark for mark in marks if not np.isnan(readings[mark]).any()]
         if not viable:
             # The caller names the first NaN.
@@ -101,16 +119,10 @@ class Numerals:
         if whole and is_integer.any():  # 1,000 beside 374 is a thousand: decimals would be on both
             self._seen = max(readings, key=lambda mark: readings[mark].sum())
             return readings[self._seen]
-        has_comma = pc.any(pc.match_substring(text, ",")).as_py()
-        if self._seen is None and (
-            self._delimiter == ";" or (has_comma and not (whole and self._delimiter == ","))
-        ):
-            require(
-                agree,
-                "could have a decimal mark or a thousands separator; say which with decimal='.' "
-                "or decimal=','",
-                OptionNeededError,
-            )
+        is_comma_unclear = _has(text, ",").any() and not (whole and self._delimiter == ",")
+        if self._seen is None and (self._delimiter == ";" or is_comma_unclear):
+            remedy = "say which with decimal='.' or decimal=','"
+            require(agree, f"could have a decimal mark or a thousands separator; {remedy}", OptionNeededError)
         return readings[self._seen or "."]
 
 
@@ -124,6 +136,7 @@ def _read(text: Any, decimal: str, whole: bool) -> np.ndarray:
 
 PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 YEARS = (1900, 2200)  # that a date in text may have
+EPOCH_TIMES = 1e9  # numbers from here on are taken for Unix times
 
 _DAY_AND_MONTH = r"^(\d{1,2})[/.-] ?(\d{1,2})[/.-] ?(\d{4}|\d\d)\b,?"
 _MONTH = r"[A-Za-z]{3,9}\.?"
@@ -165,7 +178,7 @@ class Times:
                 pa.timestamp("ns", zone) if pa.types.is_timestamp(cells.type) else pa.duration("ns")
             )
             readings = dict.fromkeys(self._readings, as_numpy(cells.cast(in_nanoseconds).cast(pa.int64())))
-        elif is_numeric(cells) or looks_numeric(as_text(cells)).mean() >= 0.5:
+        elif is_numeric(cells) or _has(as_text(cells), f"{_pattern('.')}|{_pattern(',')}").mean() >= 0.5:
             self._check_alike(False, np.array([""]))
             readings = dict.fromkeys(self._readings, self._numerals.reals(cells))
         else:
@@ -192,10 +205,8 @@ class Times:
     def _check_alike(self, are_dates: bool, zones: np.ndarray) -> None:
         if self.are_dates is None:
             self.are_dates, self._zone = are_dates, zones[0]
-        require(
-            np.array([are_dates == self.are_dates]),
-            "mixes dates and numbers with the rows above; use one kind",
-        )
+        if are_dates != self.are_dates:
+            raise BadCell(0, "mixes dates and numbers with the rows above; use one kind")
         require(
             zones == self._zone,
             "gives its time zone differently from the first row; give all rows an offset such as "
@@ -249,12 +260,8 @@ def doubts(times: np.ndarray, are_dates: bool, assumed_unit: str | None) -> list
             f"{ties:,} of {len(times):,} times repeat the one before: if they were rounded, "
             "these bursts are false"
         ]
-    if (
-        not are_dates
-        and ties
-        and first >= 1e9
-        and all(float(f"{time:.5e}") == time for time in np.unique(times))
-    ):
+    is_epoch = not are_dates and first >= EPOCH_TIMES
+    if is_epoch and ties and all(float(f"{time:.5e}") == time for time in np.unique(times)):
         return [
             f"its times have six digits at most, as in {first:.2E}, so {ties:,} of {len(times):,} "
             "repeat the one before: a spreadsheet has probably rounded them; "

@@ -1,4 +1,4 @@
-"""A trace's files: the public ones, those that a name stands for, and their bytes and lines."""
+"""A trace's files: the public ones, those that a name stands for, and their bytes and text."""
 
 import contextlib
 import glob
@@ -9,7 +9,6 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
@@ -19,6 +18,14 @@ import pooch
 from qba_gym._files import as_path, encoding_of
 from qba_gym.traffic.traces.errors import TraceError
 
+MAX_ROWS = 50_000_000
+MAX_LINE_BYTES = 16 << 20
+MAX_BYTES = 4 << 30
+MAX_DOCUMENT_BYTES = 256 << 20
+_BLOCK = 1 << 18
+_LOG = re.compile(r"\.(csv|tsv|json|jsonl|ndjson|parquet)([.-]\d+)?(\.gz)?$", re.IGNORECASE)
+
+_TIMEOUT_SECONDS, _RETRIES = 20, 2
 BASE_URL = "https://raw.githubusercontent.com/"
 _AZURE = "Azure/AzurePublicDataset/b469a113cedca53ddc3bdea71a143dc4b7d8700c/data/"
 _AZURE_CREDIT = "Azure LLM inference trace 2023, by Microsoft (Patel et al., Splitwise, ISCA 2024), CC BY 4.0"
@@ -51,7 +58,6 @@ PUBLIC = {
         "Mooncake conversation trace, by Moonshot AI (Qin et al., Mooncake, FAST 2025), Apache-2.0",
     ),
 }
-_TIMEOUT_SECONDS, _RETRIES = 20, 2
 
 
 def cache_folder() -> Path:
@@ -61,12 +67,11 @@ def cache_folder() -> Path:
 def fetch(name: str) -> Path:
     file, checksum, folder, credit = PUBLIC[name]
     url, path = BASE_URL + folder + file, cache_folder() / file
-    if not path.exists():
+    if is_new := not path.exists():
         pooch.get_logger().info(credit)
-    is_new, address = not path.exists(), BASE_URL + folder
     try:
         cache = pooch.create(
-            path.parent, address, registry={file: f"sha256:{checksum}"}, retry_if_failed=_RETRIES
+            path.parent, BASE_URL + folder, registry={file: checksum}, retry_if_failed=_RETRIES
         )
         cache.fetch(file, downloader=pooch.HTTPDownloader(timeout=_TIMEOUT_SECONDS))
     except (OSError, ValueError) as error:
@@ -96,9 +101,6 @@ def _share(path: Path) -> None:
         shutil.copymode(probe, path)
 
 
-_LOG = re.compile(r"\.(csv|tsv|json|jsonl|ndjson|parquet)([.-]\d+)?(\.gz)?$", re.IGNORECASE)
-
-
 class Files(NamedTuple):
     paths: list[Path]
     run: int | None = None  # from 1, as in result.json#2
@@ -111,11 +113,8 @@ def files_of(source: Any) -> Files:
     if path.is_file():
         return Files([path])
     if path.is_dir():
-        if paths := [
-            found
-            for found in _matches(glob.escape(f"{path}") + "/**", len(path.parts))
-            if _LOG.search(found.name)
-        ]:
+        found = _matches(glob.escape(f"{path}") + "/**", len(path.parts))
+        if paths := [each for each in found if _LOG.search(each.name)]:
             return Files(paths)
         raise TraceError(
             "this folder has no .csv, .tsv, .json, .jsonl or .parquet file; give a file or a glob"
@@ -141,18 +140,13 @@ def _matches(pattern: str, fixed: int | None = None) -> list[Path]:
     )
 
 
-MAX_ROWS = 50_000_000
-MAX_LINE_BYTES = 16 << 20
-MAX_BYTES = 4 << 30
-MAX_DOCUMENT_BYTES = 256 << 20
-
-_BLOCK = 1 << 18
-
-
 def open_bytes(path: Path) -> IO[bytes]:
+    return cast(IO[bytes], gzip.open(path)) if _is_gzip(path) else path.open("rb")
+
+
+def _is_gzip(path: Path) -> bool:
     with path.open("rb") as file:
-        is_gzip = file.read(2) == b"\x1f\x8b"
-    return cast(IO[bytes], gzip.open(path)) if is_gzip else path.open("rb")
+        return file.read(2) == b"\x1f\x8b"
 
 
 def head_of(path: Path) -> bytes:
@@ -165,13 +159,13 @@ def open_text(path: Path) -> IO[str]:
     return io.TextIOWrapper(open_bytes(path), encoding_of(head_of(path)), errors="replace", newline="")
 
 
-def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
-    with open_text(path) as file:
-        yield from enumerate(file, 1)
+def check_limits(path: Path, max_line_bytes: int = MAX_LINE_BYTES, max_bytes: int = MAX_BYTES) -> int:
+    """One pass in constant memory, so that an oversized file is refused before any of it is kept.
 
-
-def check_limits(path: Path, max_line_bytes: int = MAX_LINE_BYTES, max_bytes: int = MAX_BYTES) -> None:
-    """One pass in constant memory, so that an oversized file is refused before any of it is kept."""
+    Returns the unpacked size.
+    """
+    if not _is_gzip(path) and (size := path.stat().st_size) <= min(max_line_bytes, max_bytes, MAX_ROWS):
+        return size  # too few bytes to break any limit
     head = head_of(path)
     newline = b"\r" if b"\r" in head and b"\n" not in head else b"\n"
     size = lines = line_bytes = 0
@@ -192,6 +186,7 @@ def check_limits(path: Path, max_line_bytes: int = MAX_LINE_BYTES, max_bytes: in
             line_bytes = line_bytes + len(block) if first_end < 0 else len(block) - block.rfind(newline)
             lines += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord(newline)))
             check_rows(lines - 1)
+    return size
 
 
 def check_rows(rows: int) -> None:

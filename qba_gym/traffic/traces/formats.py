@@ -1,4 +1,4 @@
-"""The known trace formats, recognised by their column names."""
+"""The known trace formats, recognised by their column names. A new one is one more row of FORMATS."""
 
 import functools
 import itertools
@@ -41,6 +41,7 @@ CACHED = {
         **{f"cache_write_{life}": f"creation(?:ephemeral)?{life}{_TOKENS}" for life in ("5m", "1h")},
     }.items()
 }
+ALWAYS_READ = (*CORE, *LABELS, *MEANINGS, *CACHED, *USUAL, "error", "priority")
 _TOTALS = {"nummodelrequests", "nrequests", "apirequests"}
 
 RECORDING_VERSION = 2
@@ -55,7 +56,8 @@ class Format(NamedTuple):
     response_tokens: str
     unit: str | None  # of times that are numbers; None if the format has only dates
     marker: str = ""  # a column that tells it from a later format with the same names
-    others: Mapping[str, str] = {}
+    others: Mapping[str, str] = {}  # its names for the roles beyond CORE
+    duration_unit: str | None = None  # of its DURATIONS, if their names do not end in one
     whole_times: bool = False  # the names are so common that fractional times put the unit in doubt
     hash_tokens: int | None = None  # prompt tokens for each of its hash_ids
     clients: str = ""  # the setting of a run that limits its requests in flight
@@ -67,7 +69,6 @@ _MOONCAKE = ("timestamp", "input_length", "output_length")
 _AZURE = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 _BURSTGPT = ("Timestamp", "Request tokens", "Response tokens")
 _TURNS = {"session": "session_id", "waits": "delay"}
-_SERVING_SIM_LOG = {"first_token": "first_token_ts", "finish": "last_token_ts"}
 _BENCHMARK = Format(
     "vLLM benchmark",
     "start_times",
@@ -79,10 +80,7 @@ _BENCHMARK = Format(
     clients="max_concurrency",
     rate="request_rate",
 )
-_AIPERF_TIMINGS = {"ttft": "metrics.time_to_first_token.value", "latency": "metrics.request_latency.value"}
 _SPAN_TIMINGS = {"ttft": "gen_ai.latency.time_to_first_token", "latency": "gen_ai.latency.e2e"}
-# Of durations whose names do not end in their unit.
-_DURATION_UNITS = dict.fromkeys(_AIPERF_TIMINGS.values(), "ms") | dict.fromkeys(_SPAN_TIMINGS.values(), "s")
 _SPANS = Format(
     "OpenTelemetry spans",
     "startTimeUnixNano",
@@ -90,6 +88,7 @@ _SPANS = Format(
     "gen_ai.usage.completion_tokens",
     "ns",
     others=_SPAN_TIMINGS | {"error": "error.type", "operation": "gen_ai.operation.name"},
+    duration_unit="s",
     has_other_calls=True,
 )
 _GEN_AI = ("gen_ai.usage.input_tokens", "gen_ai.usage.output_tokens")
@@ -121,7 +120,7 @@ FORMATS = (
         "output_toks",
         "s",
         marker="queued_ts",
-        others=_SERVING_SIM_LOG,
+        others={"first_token": "first_token_ts", "finish": "last_token_ts"},
     ),
     Format(
         "LLMServingSim",
@@ -149,7 +148,13 @@ FORMATS = (
         "metrics.input_sequence_length.value",
         "metrics.output_sequence_length.value",
         "ns",
-        others={**_AIPERF_TIMINGS, "error": "error.message", "phase": "metadata.benchmark_phase"},
+        others={
+            "ttft": "metrics.time_to_first_token.value",
+            "latency": "metrics.request_latency.value",
+            "error": "error.message",
+            "phase": "metadata.benchmark_phase",
+        },
+        duration_unit="ms",
     ),
     Format(
         "GuideLLM",
@@ -180,13 +185,7 @@ FORMATS = (
     ),
     _SPANS,
     _SPANS._replace(prompt_tokens=_GEN_AI[0], response_tokens=_GEN_AI[1]),
-    Format(
-        "gateway access log",
-        "start_time",
-        *_GEN_AI,
-        None,
-        has_other_calls=True,
-    ),
+    Format("gateway access log", "start_time", *_GEN_AI, None, has_other_calls=True),
     Format(
         "LiteLLM spend logs",
         "startTime",
@@ -211,11 +210,7 @@ FORMATS = (
     ),
 )
 _CUSTOM = Format("custom columns", "", "", "", None, has_other_calls=True)
-_UNIT_WORDS = {unit: unit for unit in ("s", "ms", "us", "ns")} | {
-    "sec": "s",
-    "seconds": "s",
-    "milliseconds": "ms",
-}
+_UNIT_WORDS = {"s": "s", "ms": "ms", "us": "us", "ns": "ns", "sec": "s", "seconds": "s", "milliseconds": "ms"}
 
 
 class Layout(NamedTuple):
@@ -231,9 +226,12 @@ def plain(name: object) -> str:
 
 def duration_unit(name: object) -> str | None:
     """The unit that a duration's name states, as ttft_ms, ttftMs and TTFT (s) do."""
+    for format in FORMATS:
+        durations = (column for role, column in format.others.items() if role in DURATIONS)
+        if format.duration_unit and plain(name) in map(plain, durations):
+            return format.duration_unit
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", str(name)).casefold().split() or [""]
-    known = {plain(column): unit for column, unit in _DURATION_UNITS.items()}
-    return known.get(plain(name)) or _UNIT_WORDS.get(words[-1])
+    return _UNIT_WORDS.get(words[-1])
 
 
 def check_columns(columns: Mapping[str, str] | None) -> dict[str, str]:
@@ -256,36 +254,47 @@ def find_layout(header: Sequence[object], columns: Mapping[str, str]) -> Layout 
     names = [plain(name) for name in header]
     if any(plain(name) not in names for name in columns.values()):
         return None
-    layouts = []
-    for format in (*FORMATS, _CUSTOM):
-        # A format says nothing about the unit or meaning of columns that are not its own.
-        is_own = all(plain(columns[role]) == plain(getattr(format, role)) for role in CORE if role in columns)
-        wanted = [
-            *((role, role + unit) for role in DURATIONS for unit in _UNIT_WORDS),
-            *((role, name) for role, name in format.others.items() if is_own or role not in MEANINGS),
-            *((role, role) for role in _OPTIONAL),
-            *((role, getattr(format, role)) for role in CORE),
-            *columns.items(),
-        ]
-        positions = {
-            role: names.index(plain(name)) for role, name in wanted if name != "" and plain(name) in names
-        }
-        if {*CORE[1:]} <= set(positions) and (not format.marker or plain(format.marker) in names):
-            layouts.append(Layout(format if is_own else _CUSTOM, positions))
-    layouts = [each._replace(positions=each.positions | _usual_positions(names, each)) for each in layouts]
-    layouts.sort(key=lambda layout: ("arrival" not in layout.positions, layout.format is _CUSTOM))
-    if layouts and (totals := _TOTALS.intersection(names)):
+    layouts = [layout for format in (*FORMATS, _CUSTOM) if (layout := _layout_as(format, names, columns))]
+    if not layouts:
+        return None
+    if totals := _TOTALS.intersection(names):
         raise TraceError(
             f"each row sums many requests, as {header[names.index(totals.pop())]} says; give a log with "
             "a row for each request"
         )
-    for position in layouts[0].positions.values() if layouts else ():
+    best = min(layouts, key=lambda layout: ("arrival" not in layout.positions, layout.format is _CUSTOM))
+    for position in best.positions.values():
         if names.count(names[position]) > 1:
             raise TraceError(f"it has two columns named {header[position]!r}; remove or rename one")
-    return layouts[0] if layouts else None
+    return best
 
 
-def _usual_positions(names: Sequence[str], layout: Layout) -> dict[str, int]:
+def _layout_as(format: Format, names: Sequence[str], columns: Mapping[str, str]) -> Layout | None:
+    """None unless the header has the format's marker and both lengths."""
+    lengths = [columns.get(role, getattr(format, role)) for role in CORE[1:]]
+    if any(name == "" or plain(name) not in names for name in lengths) or not _is_marked(format, names):
+        return None
+    # A format says nothing about the unit or meaning of columns that are not its own.
+    is_own = all(plain(columns[role]) == plain(getattr(format, role)) for role in CORE if role in columns)
+    wanted = [
+        *((role, role + unit) for role in DURATIONS for unit in _UNIT_WORDS),
+        *((role, name) for role, name in format.others.items() if is_own or role not in MEANINGS),
+        *((role, role) for role in _OPTIONAL),
+        *((role, getattr(format, role)) for role in CORE),
+        *columns.items(),
+    ]
+    positions = {
+        role: names.index(plain(name)) for role, name in wanted if name != "" and plain(name) in names
+    }
+    usual = _usual_positions(names, names[positions["prompt_tokens"]])
+    return Layout(format if is_own else _CUSTOM, positions | usual)
+
+
+def _is_marked(format: Format, names: Sequence[str]) -> bool:
+    return not format.marker or plain(format.marker) in names
+
+
+def _usual_positions(names: Sequence[str], prompt: str) -> dict[str, int]:
     """Of the USUAL columns, and of the counts of cached tokens that stand beside the prompt's."""
     found = {
         role: names.index(name)
@@ -293,15 +302,10 @@ def _usual_positions(names: Sequence[str], layout: Layout) -> dict[str, int]:
         for name in reversed(usual)
         if names.count(name) == 1
     }
-    prompt = names[layout.positions["prompt_tokens"]]
     for (role, pattern), (position, name) in itertools.product(CACHED.items(), enumerate(names)):
         is_counted = role.startswith("cache_write_") and "cache_write" in found
-        if (
-            name != prompt
-            and (cached := pattern.fullmatch(name))
-            and prompt.startswith(cached[1])
-            and not is_counted
-        ):
+        cached = pattern.fullmatch(name)
+        if cached and name != prompt and prompt.startswith(cached[1]) and not is_counted:
             found[role] = position
     return found
 
@@ -339,7 +343,7 @@ def unrecognised(header: Sequence[object], columns: Mapping[str, str]) -> TraceE
         return error(f"it has no column {missing[0]!r}; its columns are {found}")
     for format in FORMATS:
         lengths = {plain(name) in names: name for name in (format.prompt_tokens, format.response_tokens)}
-        if len(lengths) == 2 and (not format.marker or plain(format.marker) in names):
+        if len(lengths) == 2 and _is_marked(format, names):
             return OptionNeededError(
                 f"it has {lengths[True]} but no {lengths[False]}, and a simulation needs both "
                 "lengths; add that column, or name another with columns="

@@ -1,12 +1,10 @@
 """The ids of each prompt's blocks, which show the prefixes that requests share."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from qba_gym.traffic.traces.errors import BadCell
 
@@ -38,15 +36,14 @@ def id_lists(cells: Any) -> Any:
     return lists
 
 
-def gather(parts: Sequence[Any], rows: np.ndarray, tokens: int | None) -> Hashes:
-    lists = pa.chunked_array(parts, _LISTS)
+def gather(lists: Any, rows: np.ndarray, tokens: int | None) -> Hashes:
     is_in_order = np.array_equal(rows, np.arange(len(lists)))
-    return Hashes.of((lists if is_in_order else lists.take(rows)).combine_chunks(), tokens)
+    return Hashes.of(lists if is_in_order else lists.take(rows), tokens)
 
 
-def tokens_per_id(parts: Sequence[Any], prompts: np.ndarray, usual: int | None) -> int | None:
+def tokens_per_id(lists: Any, prompts: np.ndarray, usual: int | None) -> int | None:
     """The format's usual size of a block, unless the number of ids in each prompt shows another."""
-    counts = pc.list_value_length(pa.chunked_array(parts, _LISTS)).to_numpy()
+    counts = lists.value_lengths().to_numpy()
     prompts, counts = prompts[counts > 0][:_SAMPLE], counts[counts > 0][:_SAMPLE]
 
     def explains(size: int) -> bool:

@@ -1,39 +1,185 @@
 """JSON Lines and JSON documents: a list of requests, an object of parallel arrays, or a benchmark's runs."""
 
+import functools
 import itertools
 import json
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
 from qba_gym.traffic.traces import files
 from qba_gym.traffic.traces.errors import NoRequestsError, SeveralRunsError, TraceError
-from qba_gym.traffic.traces.formats import could_matter, find_layout, plain, unrecognised
-from qba_gym.traffic.traces.tables import (
-    CHUNK_ROWS,
-    Chunk,
-    Table,
-    as_arrow,
-    from_columns,
-    layout_of,
-    only_run,
-)
+from qba_gym.traffic.traces.formats import Layout, could_matter, find_layout, plain, unrecognised
+from qba_gym.traffic.traces.tables import Chunk, Positions, Table, chunks_of, from_columns, layout_of
 
 Records = Callable[[], Iterable[tuple[int, Any]]]  # each with its line or number, from the start each time
 
-WHOLE = "document"  # as a place: its requests are counted, since they share one
+_WHOLE = "document"  # as a place: its requests are counted, since they share one
 _SAMPLE = 1000  # records, in which every key is noted and lists are looked for
 _DEPTH, _MOST_LISTS = 4, 8
 _SCOPE = "hash_id_scope"
 _SPAN_FAILED = (2, "STATUS_CODE_ERROR")
+COMMENTS = ("#", "//", "```")
+_BY_STATUS = ("requestssuccessful", "requestserrored", "requestsincomplete")
+_ARROW_BLOCK = 1 << 17  # bytes, unless a line is longer. Arrow is slower with its own, larger default
 
 
-def from_records(numbered: Records, place: str, columns: Mapping[str, str], origin: str) -> Table:
+def from_json(path: Path, columns: Mapping[str, str], run: int | None) -> Table:
+    files.check_limits(path, max_line_bytes=files.MAX_DOCUMENT_BYTES)
+    (number, first), *second = ((at, line.strip()) for at, line in itertools.islice(_content_lines(path), 2))
+    is_lines = second and first.startswith("{") and (first.endswith("}") or second[0][1].startswith("{"))
+
+    def lines() -> Iterator[tuple[int, Any]]:
+        return ((number, _parse(line, number)) for number, line in _content_lines(path))
+
+    if is_lines and not _is_run(_parse(first, number)):
+        is_small = files.check_limits(path) <= files.MAX_DOCUMENT_BYTES
+        table = _from_number_lines(path, columns) if is_small else None
+        return only_run([table or _from_records(lines, "line", columns, str(path))], run)
+
+    files.check_limits(path, files.MAX_DOCUMENT_BYTES, files.MAX_DOCUMENT_BYTES)
+    if is_lines:
+        document = [record for _, record in lines()]
+    else:
+        with files.open_text(path) as file:
+            document = _parse(
+                "".join("\n" if line.lstrip().startswith(COMMENTS) else line for line in file), 1
+            )
+    runs = _flat(document, 0).get("benchmarks") if isinstance(document, dict) else document
+    if not (isinstance(runs, list) and runs and all(map(_is_run, runs))):
+        runs = [document]
+    if run is None and len(runs) > 1:
+        sizes = ", ".join(f"{_size(each):,}" for each in runs[:20])
+        several = SeveralRunsError(
+            f"it holds {len(runs):,} runs (of {sizes} requests); choose one by adding its number to "
+            f"the path, as in {path.name}#{len(runs)}"
+        )
+        several.runs = len(runs)
+        raise several
+    document = only_run(runs, run)
+    return _from_document(document, columns, str(path))._replace(
+        settings=_flat(document) if _is_run(document) else {}
+    )
+
+
+def only_run(runs: Sequence[Any], number: int | None) -> Any:
+    if number is not None and not 1 <= number <= len(runs):
+        raise TraceError(f"it has no run {number}; choose from 1 to {len(runs):,}")
+    return runs[(number or 1) - 1]
+
+
+def _content_lines(path: Path) -> Iterator[tuple[int, str]]:
+    with files.open_text(path) as file:
+        for number, marked in enumerate(file, 1):
+            line = marked.lstrip("\ufeff")  # each of several joined files may begin with one
+            if line.strip() and not line.lstrip().startswith(COMMENTS):
+                yield number, line
+
+
+def _parse(text: str, first_line: int) -> Any:
+    try:
+        return json.loads(text.rstrip())
+    except json.JSONDecodeError as error:
+        if error.msg == "Extra data" and text[error.pos] == "{":
+            raise TraceError(
+                "it holds JSON objects one after another; put each on a line, as `jq -c .` does"
+            ) from None
+        raise TraceError(
+            f"line {first_line + error.lineno - 1:,} is not valid JSON ({error.msg}, at character "
+            f"{error.colno}); correct or remove it"
+        ) from None
+    except (RecursionError, ValueError):
+        raise TraceError(
+            f"line {first_line:,} is nested too deeply, or holds too long a number; remove it"
+        ) from None
+
+
+def _from_number_lines(path: Path, columns: Mapping[str, str]) -> Table | None:
+    """Arrow is faster, and must agree where each line is one flat object with the same numeric keys."""
+    with files.open_bytes(path) as file:
+        data = file.read()
+    codes = np.frombuffer(data, np.uint8)
+    starts = np.append(0, np.flatnonzero(codes[:-1] == ord("\n")) + 1)
+    is_flat = (codes[starts] == ord("{")).all() and np.count_nonzero(codes == ord("{")) == len(starts)
+    if not is_flat or b"\r" in data:
+        return None
+    options = pa.json.ReadOptions(
+        use_threads=False, block_size=max(_ARROW_BLOCK, np.diff(starts, append=len(data)).max())
+    )
+    try:
+        table = pa.json.read_json(pa.BufferReader(data), options)
+        header = table.column_names
+    except (pa.ArrowException, UnicodeError):
+        return None
+    has_alike_keys = len(set(map(plain, header))) < len(header)
+    if len(table) != len(starts) or has_alike_keys or not all(map(_is_exact, table)):
+        return None
+    layout, lines = layout_of(header, columns), range(1, len(table) + 1)
+    return from_columns(header, layout, lambda at: table[at].combine_chunks(), lines, "line")
+
+
+def _is_exact(column: Any) -> bool:
+    """Arrow reads a whole number past 64 bits as a float."""
+    if column.type == pa.float64():
+        return not column.null_count and pc.all(pc.less(pc.abs(column), 2.0**53)).as_py()
+    return not column.null_count and column.type in (pa.int64(), pa.list_(pa.int64()))
+
+
+def _is_run(record: Any) -> bool:
+    """One result of vLLM's or SGLang's benchmark, or of GuideLLM."""
+    values = _flat(record, 1) if isinstance(record, dict) else {}
+    has_requests = any(isinstance(values.get(key), list) for key in ("inputlens", _BY_STATUS[0]))
+    return has_requests or {"completed", "requestrate"} <= set(values)
+
+
+def _size(run: dict[str, Any]) -> int:
+    values = _flat(run)
+    return sum(len(values[key]) for key in ("inputlens", *_BY_STATUS) if isinstance(values.get(key), list))
+
+
+def _from_document(document: Any, columns: Mapping[str, str], origin: str) -> Table:
+    if isinstance(document, dict) and isinstance((values := _flat(document, 2)).get(_BY_STATUS[0]), list):
+        total, document = values.get("metricsrequesttotalssuccessful"), values[_BY_STATUS[0]]
+        if isinstance(total, int) and total > len(document):
+            raise TraceError(
+                f"it holds a sample of {len(document):,} of its {total:,} requests; run GuideLLM again "
+                "without sampling them"
+            )
+        failed = [values[key] for key in _BY_STATUS[1:] if isinstance(values.get(key), list)]
+        document = document + [{"error": "failed"}] * sum(map(len, failed))
+    elif isinstance(document, dict):
+        # pandas writes each column as an object keyed by row.
+        arrays = {
+            key: list(value.values()) if isinstance(value, dict) else value for key, value in document.items()
+        }
+        arrays = {key: value for key, value in arrays.items() if isinstance(value, list)}
+        if layout := find_layout(list(arrays), columns):
+            return _from_arrays(list(arrays), list(arrays.values()), layout)
+        return _from_records(lambda: [(1, document)], _WHOLE, columns, origin)
+    return _from_records(lambda: enumerate(document, 1), "request", columns, origin)
+
+
+def _from_arrays(header: list[str], values: list[list[Any]], layout: Layout) -> Table:
+    rows = len(values[layout.positions["prompt_tokens"]])
+
+    def column_at(position: int) -> list[Any]:
+        if len(values[position]) != rows:
+            raise TraceError(
+                f"{header[position]} has {len(values[position]):,} entries for {rows:,} requests; "
+                "save the result again"
+            )
+        return values[position]
+
+    return from_columns(header, layout, column_at, range(1, rows + 1), "request")
+
+
+def _from_records(numbered: Records, place: str, columns: Mapping[str, str], origin: str) -> Table:
     """The records themselves are the requests, or else the first lists inside them that could be.
 
     `origin` tells this file from others.
@@ -48,19 +194,15 @@ def from_records(numbered: Records, place: str, columns: Mapping[str, str], orig
                     raise TraceError(f"{place} {number:,} is not a JSON object; each request must be one")
                 inside = _along(record, route, f"{origin} {number if route else 0}", columns.get("arrival"))
                 for count, each in enumerate(inside, 1):
-                    yield count if place == WHOLE else number, each
+                    yield count if place == _WHOLE else number, each
 
         headers.append(_header_of(records(), columns))
         sample = [record for _, record in itertools.islice(records(), _SAMPLE)]
         inner = dict.fromkeys(key for record in sample for key in _lists_in(record))
         layout = find_layout(headers[-1], columns)
         if layout and not any(_has_timed_requests(sample, key, columns) for key in inner):
-            return Table(
-                headers[-1],
-                layout,
-                _chunker(records, headers[-1], layout.positions),
-                place.replace(WHOLE, "request"),
-            )
+            chunks = functools.partial(_chunks, records, headers[-1], layout)
+            return Table(headers[-1], layout, chunks, place.replace(_WHOLE, "request"))
         if "subrequests" in map(plain, headers[-1]):  # which wait for each other
             raise unrecognised(headers[-1], columns)
         if layout:  # these records are totals
@@ -77,7 +219,7 @@ def _has_timed_requests(records: Iterable[dict[str, Any]], key: str, columns: Ma
     return layout is not None and "arrival" in layout.positions
 
 
-def flat(record: dict[str, Any], depth: int = _DEPTH) -> dict[str, Any]:
+def _flat(record: dict[str, Any], depth: int = _DEPTH) -> dict[str, Any]:
     return {plain(key): value for key, value in (_paths(record, "", depth) if depth else record.items())}
 
 
@@ -149,162 +291,8 @@ def _header_of(records: Iterable[tuple[int, dict[str, Any]]], columns: Mapping[s
     return list(spellings.values())
 
 
-def _chunker(
-    records: Records, header: list[str], positions: Mapping[str, int]
-) -> Callable[[Iterable[str]], Iterator[Chunk]]:
-    depth = max(header[position].count(".") for position in positions.values())
-
-    def chunks(roles: Iterable[str]) -> Iterator[Chunk]:
-        keys = {role: plain(header[positions[role]]) for role in roles}
-        by_key = ((number, flat(record, depth)) for number, record in records())
-        rows = ((number, *map(record.get, keys.values())) for number, record in by_key)
-        while batch := list(itertools.islice(rows, CHUNK_ROWS)):
-            numbers, *cells = zip(*batch, strict=True)
-            yield Chunk(
-                {role: as_arrow(column, role) for role, column in zip(keys, cells, strict=True)}, numbers
-            )
-
-    return chunks
-
-
-COMMENTS = ("#", "//", "```")
-_BY_STATUS = ("requestssuccessful", "requestserrored", "requestsincomplete")
-
-
-def from_json(path: Path, columns: Mapping[str, str], run: int | None) -> Table:
-    files.check_limits(path, max_line_bytes=files.MAX_DOCUMENT_BYTES)
-    (number, first), *second = ((at, line.strip()) for at, line in itertools.islice(_content_lines(path), 2))
-    is_lines = second and first.startswith("{") and (first.endswith("}") or second[0][1].startswith("{"))
-
-    def lines() -> Iterator[tuple[int, Any]]:
-        return ((number, _parse(line, number)) for number, line in _content_lines(path))
-
-    if is_lines and not _is_run(_parse(first, number)):
-        files.check_limits(path)
-        return only_run(
-            [_from_number_lines(path, columns) or from_records(lines, "line", columns, str(path))], run
-        )
-
-    files.check_limits(path, files.MAX_DOCUMENT_BYTES, files.MAX_DOCUMENT_BYTES)
-    if is_lines:
-        document = [record for _, record in lines()]
-    else:
-        with files.open_text(path) as file:
-            document = _parse(
-                "".join("\n" if line.lstrip().startswith(COMMENTS) else line for line in file), 1
-            )
-    runs = flat(document, 0).get("benchmarks") if isinstance(document, dict) else document
-    if not (isinstance(runs, list) and runs and all(map(_is_run, runs))):
-        runs = [document]
-    if run is None and len(runs) > 1:
-        sizes = ", ".join(f"{_size(each):,}" for each in runs[:20])
-        several = SeveralRunsError(
-            f"it holds {len(runs):,} runs (of {sizes} requests); choose one by adding its number to "
-            f"the path, as in {path.name}#{len(runs)}"
-        )
-        several.runs = len(runs)
-        raise several
-    document = only_run(runs, run)
-    return _from_document(document, columns, str(path))._replace(
-        settings=flat(document) if _is_run(document) else {}
-    )
-
-
-def _from_number_lines(path: Path, columns: Mapping[str, str]) -> Table | None:
-    """Arrow is faster, and must agree where each line is one flat object with the same numeric keys."""
-    with files.open_bytes(path) as file:
-        data = file.read(files.MAX_DOCUMENT_BYTES + 1)
-    rows = data.count(b"\n") + (not data.endswith(b"\n"))
-    is_flat = data.startswith(b"{") and data.count(b"{") == data.count(b"\n{") + 1 == rows
-    if len(data) > files.MAX_DOCUMENT_BYTES or not is_flat or b"\r" in data:
-        return None
-    try:
-        table = pa.json.read_json(pa.BufferReader(data), pa.json.ReadOptions(use_threads=False))
-        header = table.column_names
-    except (pa.ArrowException, UnicodeError):
-        return None
-    if len(table) != rows or len(set(map(plain, header))) < len(header) or not all(map(_is_exact, table)):
-        return None
-    return from_columns(header, lambda at: table[at].combine_chunks(), rows, columns)._replace(place="line")
-
-
-def _is_exact(column: Any) -> bool:
-    """Arrow reads a whole number past 64 bits as a float."""
-    if column.type == pa.float64():
-        return not column.null_count and pc.all(pc.less(pc.abs(column), 2.0**53)).as_py()
-    return not column.null_count and column.type in (pa.int64(), pa.list_(pa.int64()))
-
-
-def _is_run(record: Any) -> bool:
-    """One result of vLLM's or SGLang's benchmark, or of GuideLLM."""
-    values = flat(record, 1) if isinstance(record, dict) else {}
-    has_requests = any(isinstance(values.get(key), list) for key in ("inputlens", _BY_STATUS[0]))
-    return has_requests or {"completed", "requestrate"} <= set(values)
-
-
-def _size(run: dict[str, Any]) -> int:
-    values = flat(run)
-    return sum(len(values[key]) for key in ("inputlens", *_BY_STATUS) if isinstance(values.get(key), list))
-
-
-def _from_document(document: Any, columns: Mapping[str, str], origin: str) -> Table:
-    if isinstance(document, dict) and isinstance((values := flat(document, 2)).get(_BY_STATUS[0]), list):
-        total, document = values.get("metricsrequesttotalssuccessful"), values[_BY_STATUS[0]]
-        if isinstance(total, int) and total > len(document):
-            raise TraceError(
-                f"it holds a sample of {len(document):,} of its {total:,} requests; run GuideLLM again "
-                "without sampling them"
-            )
-        failed = [values[key] for key in _BY_STATUS[1:] if isinstance(values.get(key), list)]
-        document = document + [{"error": "failed"}] * sum(map(len, failed))
-    elif isinstance(document, dict):
-        # pandas writes each column as an object keyed by row.
-        arrays = {
-            key: list(value.values()) if isinstance(value, dict) else value for key, value in document.items()
-        }
-        arrays = {key: value for key, value in arrays.items() if isinstance(value, list)}
-        if find_layout(list(arrays), columns):
-            return _from_arrays(arrays, columns)
-        return from_records(lambda: [(1, document)], WHOLE, columns, origin)
-    return from_records(lambda: enumerate(document, 1), "request", columns, origin)
-
-
-def _content_lines(path: Path) -> Iterator[tuple[int, str]]:
-    lines = ((number, line.lstrip("\ufeff")) for number, line in files.numbered_lines(path))
-    return (
-        (number, line) for number, line in lines if line.strip() and not line.lstrip().startswith(COMMENTS)
-    )
-
-
-def _parse(text: str, first_line: int) -> Any:
-    try:
-        return json.loads(text.rstrip())
-    except json.JSONDecodeError as error:
-        if error.msg == "Extra data" and text[error.pos] == "{":
-            raise TraceError(
-                "it holds JSON objects one after another; put each on a line, as `jq -c .` does"
-            ) from None
-        raise TraceError(
-            f"line {first_line + error.lineno - 1:,} is not valid JSON ({error.msg}, at character "
-            f"{error.colno}); correct or remove it"
-        ) from None
-    except (RecursionError, ValueError):
-        raise TraceError(
-            f"line {first_line:,} is nested too deeply, or holds too long a number; remove it"
-        ) from None
-
-
-def _from_arrays(arrays: dict[str, list[Any]], columns: Mapping[str, str]) -> Table:
-    header, values = list(arrays), list(arrays.values())
-    positions = layout_of(header, columns).positions
-    rows = len(values[positions["prompt_tokens"]])
-
-    def column_at(position: int) -> list[Any]:
-        if len(values[position]) != rows:
-            raise TraceError(
-                f"{header[position]} has {len(values[position]):,} entries for {rows:,} requests; "
-                "save the result again"
-            )
-        return values[position]
-
-    return from_columns(header, column_at, rows, columns)._replace(place="request")
+def _chunks(records: Records, header: list[str], layout: Layout, positions: Positions) -> Iterator[Chunk]:
+    depth = max(header[at].count(".") for at in layout.positions.values())
+    keys = [plain(header[at]) for at in positions.values()]
+    rows = ((number, *map(_flat(record, depth).get, keys)) for number, record in records())
+    return chunks_of(rows, positions)

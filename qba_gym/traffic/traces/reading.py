@@ -13,25 +13,15 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from qba_gym._files import encoding_of
 from qba_gym.engine.requests import side_stream
 from qba_gym.traffic.traces.cells import PER_SECOND
 from qba_gym.traffic.traces.collecting import Collector, Options, Trace
-from qba_gym.traffic.traces.delimited import from_delimited
 from qba_gym.traffic.traces.errors import NoRequestsError, OptionNeededError, TraceError
-from qba_gym.traffic.traces.files import Files, files_of, head_of
-from qba_gym.traffic.traces.formats import (
-    CACHED,
-    CORE,
-    LABELS,
-    MEANINGS,
-    NO_START_TIMES,
-    TIMINGS,
-    USUAL,
-    check_columns,
-)
-from qba_gym.traffic.traces.json_tables import COMMENTS, from_json
-from qba_gym.traffic.traces.tables import Table, from_frame, from_parquet, only_run
+from qba_gym.traffic.traces.files import Files, files_of, head_of, open_text
+from qba_gym.traffic.traces.formats import ALWAYS_READ, NO_START_TIMES, TIMINGS, check_columns
+from qba_gym.traffic.traces.json_tables import COMMENTS, from_json, only_run
+from qba_gym.traffic.traces.tables import Table, from_delimited, from_frame, from_parquet
+from qba_gym.traffic.traces.timings import with_pacing
 
 _JSON_LINE = re.compile(r'^\{"[^"]', re.MULTILINE)  # a CSV cell would double its quotes
 _OTHER_KINDS = {
@@ -41,98 +31,6 @@ _OTHER_KINDS = {
     b"\xfd7zXZ": "xz-compressed",
     b"\x28\xb5\x2f\xfd": "zstd-compressed",
 }
-
-
-def name_of(source: Any) -> str:
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else "the DataFrame"
-
-
-def locate(source: Any) -> Files:
-    with _named(source):
-        return files_of(source)
-
-
-def read_trace(source: Any, options: Options, *, timings: bool = False, hashes: bool = False) -> Trace:
-    """`timings` also reads what a measured run recorded, in seconds on the arrivals' clock.
-
-    `hashes` also reads the ids of each prompt's blocks.
-    """
-    choices = {"time_unit": (*PER_SECOND,), "day_first": (True, False), "decimal": (".", ",")}
-    for option, allowed in choices.items():
-        if getattr(options, option) not in (None, *allowed):
-            raise TraceError(f"{option} must be one of {allowed}, not {getattr(options, option)!r}")
-    named = check_columns(options.columns)
-    wanted = (
-        *CORE,
-        *LABELS,
-        *MEANINGS,
-        *CACHED,
-        *USUAL,
-        "error",
-        "priority",
-        *(TIMINGS if timings else ()),
-        *(["hash_ids"] if hashes else ()),
-    )
-    files = None if isinstance(source, pd.DataFrame) else locate(source)
-    collector, skipped = None, list[NoRequestsError]()
-    for path in files.paths if files else [source]:
-        is_one_of_many = files and len(files.paths) > 1
-        try:
-            with _named(path if is_one_of_many else source):
-                table = _open(path, named, options.decimal, files.run) if files else from_frame(source, named)
-                collector = collector or Collector(table, options, wanted)
-                collector.read(table, f"{path}, " if is_one_of_many else "")
-        except NoRequestsError as error:
-            skipped.append(error)
-    if not collector:
-        raise skipped[0]
-    with _named(source):
-        trace = collector.finish(name_of(source))
-    if skipped:
-        trace.notes.append(
-            f"skipped {len(skipped):,} of its files, which show no requests, such as {skipped[0]}"
-        )
-    if not timings:
-        trace.columns.pop("client_wait", None)
-    return trace
-
-
-@contextlib.contextmanager
-def _named(source: Any) -> Iterator[None]:
-    try:
-        yield
-    except TraceError as error:
-        error.args = (f"{name_of(source)}: {error}",)
-        raise error from None
-    except MemoryError:
-        raise TraceError(f"{name_of(source)}: it does not fit in memory; split it") from None
-    except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
-        raise TraceError(
-            f"{name_of(source)}: it is damaged or cannot be read ({error}); check the file"
-        ) from None
-
-
-def _open(path: Path, columns: Mapping[str, str], decimal: str | None, run: int | None) -> Table:
-    head = head_of(path)
-    if head.startswith(b"PAR1"):
-        with path.open("rb") as file:
-            if file.read(4) != b"PAR1":
-                raise TraceError("it is gzipped Parquet; unpack it")
-        return only_run([from_parquet(path, columns)], run)
-    for magic, kind in _OTHER_KINDS.items():
-        if head.startswith(magic):
-            raise TraceError(f"it is {kind}; save it as CSV, JSON Lines or Parquet, plain or with gzip")
-    text = head.decode(encoding_of(head), "replace")
-    if "\0" in text[:1024]:
-        raise TraceError("it is not text, or is UTF-16 without a byte-order mark; save it as UTF-8 CSV")
-    lines = (line.strip() for line in text.splitlines())
-    first = next((line for line in lines if line and not line.startswith(COMMENTS)), "")
-    is_json = first.startswith("{") or (first.startswith("[") and first[1:].lstrip()[:1] in "{[]")
-    return (
-        from_json(path, columns, run)
-        if is_json or _JSON_LINE.search(text)
-        else only_run([from_delimited(path, columns, decimal)], run)
-    )
 
 
 def load_trace(
@@ -171,6 +69,87 @@ def load_trace(
     return frame
 
 
+def read_trace(source: Any, options: Options, *, timings: bool = False, hashes: bool = False) -> Trace:
+    """`timings` also reads what a measured run recorded, in seconds on the arrivals' clock.
+
+    `hashes` also reads the ids of each prompt's blocks.
+    """
+    choices = {"time_unit": (*PER_SECOND,), "day_first": (True, False), "decimal": (".", ",")}
+    for option, allowed in choices.items():
+        if getattr(options, option) not in (None, *allowed):
+            raise TraceError(f"{option} must be one of {allowed}, not {getattr(options, option)!r}")
+    named = check_columns(options.columns)
+    wanted = (*ALWAYS_READ, *(TIMINGS if timings else ()), *(["hash_ids"] if hashes else ()))
+    files = None if isinstance(source, pd.DataFrame) else locate(source)
+    collector, skipped = None, list[NoRequestsError]()
+    for path in files.paths if files else [source]:
+        is_one_of_many = files and len(files.paths) > 1
+        try:
+            with _named(path if is_one_of_many else source):
+                table = _open(path, named, options.decimal, files.run) if files else from_frame(source, named)
+                collector = collector or Collector(table, options, wanted)
+                collector.read(table, f"{path}, " if is_one_of_many else "")
+        except NoRequestsError as error:
+            skipped.append(error)
+    if not collector:
+        raise skipped[0]
+    with _named(source):
+        trace = with_pacing(collector.finish(_name_of(source)), collector.table)
+    if skipped:
+        trace.notes.append(
+            f"skipped {len(skipped):,} of its files, which show no requests, such as {skipped[0]}"
+        )
+    if not timings:
+        trace.columns.pop("client_wait", None)
+    return trace
+
+
+def _name_of(source: Any) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "the DataFrame"
+
+
+def locate(source: Any) -> Files:
+    with _named(source):
+        return files_of(source)
+
+
+@contextlib.contextmanager
+def _named(source: Any) -> Iterator[None]:
+    try:
+        yield
+    except TraceError as error:
+        error.args = (f"{_name_of(source)}: {error}",)
+        raise error from None
+    except MemoryError:
+        raise TraceError(f"{_name_of(source)}: it does not fit in memory; split it") from None
+    except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
+        raise TraceError(
+            f"{_name_of(source)}: it is damaged or cannot be read ({error}); check the file"
+        ) from None
+
+
+def _open(path: Path, columns: Mapping[str, str], decimal: str | None, run: int | None) -> Table:
+    head = head_of(path)
+    if head.startswith(b"PAR1"):
+        with path.open("rb") as file:
+            if file.read(4) != b"PAR1":
+                raise TraceError("it is gzipped Parquet; unpack it")
+        return only_run([from_parquet(path, columns)], run)
+    for magic, kind in _OTHER_KINDS.items():
+        if head.startswith(magic):
+            raise TraceError(f"it is {kind}; save it as CSV, JSON Lines or Parquet, plain or with gzip")
+    with open_text(path) as decoded:
+        text = decoded.read(len(head))
+    if "\0" in text[:1024]:
+        raise TraceError("it is not text, or is UTF-16 without a byte-order mark; save it as UTF-8 CSV")
+    lines = map(str.strip, text.splitlines())
+    first = next((line for line in lines if line and not line.startswith(COMMENTS)), "")
+    is_json = first.startswith("{") or (first.startswith("[") and first[1:].lstrip()[:1] in "{[]")
+    if is_json or _JSON_LINE.search(text):
+        return from_json(path, columns, run)
+    return only_run([from_delimited(path, columns, decimal)], run)
+
+
 def with_arrivals(trace: Trace, has_rate: bool) -> Trace:
     """A log of lengths alone gets Poisson arrivals, the same each time, for the rate to stretch."""
     if "arrival" in trace.columns:
@@ -181,9 +160,8 @@ def with_arrivals(trace: Trace, has_rate: bool) -> Trace:
                 f"{trace.name}: it is detailed, but has no start times; give a rate in requests a second"
             )
         raise OptionNeededError(
-            f"{trace.name}: it has lengths but no known time column; give a rate in requests a "
-            "second, or name "
-            "the column with columns={'arrival': ...}"
+            f"{trace.name}: it has lengths but no known time column; give a rate in requests a second, or "
+            "name the column with columns={'arrival': ...}"
         )
     arrival = np.cumsum(side_stream(0, "arrivals").exponential(size=len(trace.columns["prompt_tokens"])))
     return trace._replace(columns={"arrival": arrival - arrival[0], **trace.columns})

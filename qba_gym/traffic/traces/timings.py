@@ -1,15 +1,40 @@
-"""When each request of a measured run was sent, first answered and finished."""
+"""A measured run: what paced its requests, and when each was sent, first answered and finished."""
 
 import heapq
+import re
 
 import numpy as np
 
 from qba_gym.traffic.traces.collecting import Trace
 from qba_gym.traffic.traces.errors import TraceError
-from qba_gym.traffic.traces.formats import CORE, NO_START_TIMES
+from qba_gym.traffic.traces.formats import CORE, NO_START_TIMES, plain
+from qba_gym.traffic.traces.tables import Table
 
 # No server is this fast to a first token, or this slow for each later one. Seconds.
 _FASTEST_TTFT, _SLOWEST_TOKEN = 1e-4, 5.0
+_NO_WAIT = 0.01  # seconds that a client may take to send a request that nothing holds back
+_UNPACED = ("synchronous", "concurrent", "throughput")  # GuideLLM's strategies without a schedule
+
+
+def with_pacing(trace: Trace, table: Table) -> Trace:
+    """With the clients of a closed loop, and whether every request was due at the start."""
+    format, settings, columns = table.layout.format, table.settings, trace.columns
+    limit, rate = settings.get(plain(format.clients)), settings.get(plain(format.rate))
+    whole = re.fullmatch(r"(\d{1,9})(\.0*)?", str(limit))
+    clients = int(whole[1]) if whole else 0
+    at_once = rate in ("inf", np.inf)
+    waited = "client_wait" in columns and columns["client_wait"].max() > _NO_WAIT
+    is_limited = 0 < clients < len(columns["prompt_tokens"])
+    if not (is_limited and (waited or at_once or rate in _UNPACED)):
+        return trace._replace(at_once=at_once)
+    if "arrival" in columns and "ttft" in table.layout.positions:
+        effect = (
+            "its arrivals are when requests were due, before their queue_times"
+            if waited
+            else "the server's own speed set its arrivals"
+        )
+        trace.notes.append(f"it is a closed loop, with at most {clients} in flight: {effect}")
+    return trace._replace(clients=clients, at_once=at_once)
 
 
 def as_measured(trace: Trace) -> Trace:
