@@ -1,19 +1,17 @@
 """Requests simulated per CPU-second, against NVIDIA Dynamo's offline replay, in one run.
 
-Usage: python benchmarks/against_dynamo.py PYTHON AZURE_CONVERSATIONS.csv MOONCAKE_CONVERSATIONS.jsonl
-
 PYTHON is the interpreter of an environment of its own, made with
     pip install --only-binary :all: ai-dynamo==1.6.0 aisimulate==0.13.0.dev202610270000000085
 
 Both read the same file, and neither's imports or compiling count. Their batch-time models differ.
 """
 
+import argparse
 import json
 import os
 import shutil
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -69,7 +67,7 @@ def ours(policy, path, kv_capacity, caching, replicas, folder):
     return fresh, statistics.median(timed(path)[0] for _ in range(5)), metrics
 
 
-def main(python, azure, mooncake):
+def main(python, azure, mooncake, one_server):
     with tempfile.TemporaryDirectory() as name:
         folder, mooncake = Path(name), Path(mooncake).absolute()
         conversations = as_mooncake(qba_gym.load_trace(azure, rate=2), folder / "azure.jsonl")
@@ -79,6 +77,8 @@ def main(python, azure, mooncake):
             ("Mooncake, 8 behind round robin", RoundRobin(), mooncake, 409_600, 8),
             ("Mooncake, 8 behind the KV router", KvCost(), mooncake, 409_600, 8),
         ):
+            if one_server and replicas > 1:
+                continue
             caching, mode = path == mooncake, "kv_router" if policy == KvCost() else "round_robin"
             command = [python, "-c", REPLAY, path, str(kv_capacity // 16), str(caching), str(replicas), mode]
             output = subprocess.check_output(command, cwd=folder, env=os.environ | OFFLINE, text=True)
@@ -94,4 +94,9 @@ def main(python, azure, mooncake):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:]) if len(sys.argv) == 4 else sys.exit(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("python", metavar="PYTHON")
+    parser.add_argument("azure", metavar="AZURE_CONVERSATIONS.csv")
+    parser.add_argument("mooncake", metavar="MOONCAKE_CONVERSATIONS.jsonl")
+    parser.add_argument("--one-server", action="store_true", help="leave out the fleets")
+    main(**vars(parser.parse_args()))
