@@ -56,7 +56,8 @@ def compiled_sources() -> list[Path]:
     """The files with compiled code, which must also hold the constants that it reads."""
     here = Path(__file__).parent
     files = sorted(here.parent.rglob("*.py"))
-    return [file for file in files if file.parent == here or _COMPILED.search(file.read_bytes())]
+    marked = [file for file in files if file.parent == here or _COMPILED.search(file.read_bytes())]
+    return [*marked, here.parent / "scenario/timing.py"]  # plain functions, which the engine compiles
 
 
 @functools.cache

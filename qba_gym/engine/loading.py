@@ -98,7 +98,7 @@ def _config_of(scenario: Scenario, prefixes: Prefixes, observed: bool, reveals_l
     named = objective.tiers or {}
     tiers = [Tier(), *named.values(), *[Tier()] * (MAX_TIERS - len(named))]
     values = {name: getattr(engine, name) for name in TIMING} | {
-        "is_roofline": engine.timing == "roofline",
+        "is_roofline": engine.is_roofline,
         "tail_weight": (objective.short_tail_weight, objective.long_tail_weight),
         "tail_power": objective.tail_power,
         "measure": MEASURES[objective.measure],

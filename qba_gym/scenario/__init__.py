@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401 (the names outside __all__ are for the rest of the package)
 
-from qba_gym.scenario.engine import MAX_CACHED_BLOCKS, MAX_KV_TOKENS, Engine, limits_of, step_time
+from qba_gym.scenario.engine import MAX_CACHED_BLOCKS, MAX_KV_TOKENS, Engine, limits_of
 from qba_gym.scenario.resolving import (
     KEYWORDS,
     SECTIONS,
@@ -14,5 +14,6 @@ from qba_gym.scenario.resolving import (
     resolve,
 )
 from qba_gym.scenario.sections import MAX_REQUESTS, SLO, Fleet, Objective, OrNone, Predictor, Workload
+from qba_gym.scenario.timing import step_time
 
 __all__ = ["SLO", "Engine", "Fleet", "Objective", "Predictor", "Scenario", "Workload"]

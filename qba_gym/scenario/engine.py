@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from qba_gym._checks import Count, InputError, NonNegative, Positive, Real, Settings, Share, Whole, spelled
 from qba_gym.scenario.sections import OrNone
-from qba_gym.scenario.timing import COEFFICIENTS, Fit, Rival, Timing
+from qba_gym.scenario.timing import COEFFICIENTS, Fit, Timing, step_time
 
 MAX_KV_TOKENS, MAX_CACHED_BLOCKS = 10**12, 10_000_000
 # The paper's own settings, at the values that hold on vLLM, and vLLM's own, at its defaults on a GPU.
@@ -22,8 +22,8 @@ _VLLM_ONLY = {
 _VLLM_DEFAULTS: dict[str, Any] = {"token_budget": 2048, "max_running": 256, **_PAPER_ONLY, **_VLLM_ONLY}
 
 
-class Engine(Settings):
-    """The server: its batch budget, its KV cache and the time that a batch takes."""
+class _Scheduling(Settings):
+    """What goes into a batch. It is a base of `Engine` so that these settings are listed first."""
 
     server: Literal["paper", "vllm"] = "paper"
     token_budget: Count = 128
@@ -46,16 +46,12 @@ class Engine(Settings):
     scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
     tier_quota: OrNone[Count] = None
 
-    timing: Timing = "knee"
-    base_time: Positive = 0.003
-    time_per_token: NonNegative = 2e-5
-    knee_tokens: NonNegative = 64.0
-    time_per_kv_token: NonNegative = 0.0
-    time_per_pair: NonNegative = 0.0
+
+class Engine(Timing, _Scheduling):
+    """The server: its batch budget, its KV cache and the time that a batch takes."""
+
     concurrency_slowdown: NonNegative = 0.0
     jitter: Annotated[NonNegative, Field(le=10)] = 0.0
-    lone_token_time: NonNegative = 0.0
-    request_overhead: NonNegative = 0.0
     fit: OrNone[Fit] = None
 
     @model_validator(mode="before")
@@ -131,16 +127,7 @@ def limits_of(engine: Engine) -> Limits:
     kv = (engine.kv_capacity // size - 1) * size if size else int(engine.kv_capacity * engine.kv_packing)
     longest = engine.max_model_len or (min(kv, 2**31 - 2**13) if engine.server == "vllm" else None)
     running = engine.max_running or budget // engine.decode_block
-    return Limits(running, kv, engine.kv_safety * kv, longest, step_time(engine, budget) / budget)
-
-
-def step_time(timing: Engine | Rival, tokens: float, kv: float = 0, pairs: float = 0) -> float:
-    """Of a batch of several tokens, as `engine/timing.py` works it out in compiled code."""
-    if timing.timing == "roofline":
-        time = (timing.base_time**1.5 + (timing.time_per_token * tokens) ** 1.5) ** (2 / 3)
-    else:
-        time = timing.base_time + timing.time_per_token * max(tokens - timing.knee_tokens, 0)
-    return time + timing.time_per_kv_token * kv + timing.time_per_pair * pairs
+    return Limits(running, kv, engine.kv_safety * kv, longest, float(step_time(engine, budget)) / budget)
 
 
 def inherited(engine: Engine, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -172,5 +159,5 @@ def _fit_under(engine: Engine, settings: Mapping[str, Any]) -> Fit | None:
         return None
     if "kv_capacity" not in settings:
         return fit
-    rivals = tuple(rival.model_copy(update={"kv_capacity": None}) for rival in fit.rivals)
+    rivals = tuple(other.model_copy(update={"kv_capacity": None}) for other in fit.rivals)
     return fit.model_copy(update={"kv_capacity_is_assumed": False, "rivals": rivals})

@@ -1,31 +1,72 @@
-"""How long a batch takes, and how far off a calibrated or estimated timing may be."""
+"""How long a batch takes, and how far off a calibrated or estimated timing may be.
+
+The engine compiles `time_for_tokens` and `time_for_attention`, and gives them a record with the fields of
+`Timing`. So they may hold only arithmetic that Numba knows.
+"""
 
 from typing import Any, Literal, Self
 
+import numpy as np
 from pydantic import Field, model_validator
 
 from qba_gym._checks import Count, InputError, NonNegative, Positive, Settings, Whole
 from qba_gym.scenario.sections import OrNone
 
-Timing = Literal["knee", "roofline"]
-COEFFICIENTS = (
-    *("base_time", "time_per_token", "knee_tokens", "time_per_kv_token", "time_per_pair"),
-    *("lone_token_time", "request_overhead"),
-)
+Form = Literal["knee", "roofline"]
 _NEAR = 1.5  # times a measured budget
 
 
-class Rival(Settings):
-    """Another timing that the evidence allows."""
+class Timing(Settings):
+    """The form of a batch's time, and its coefficients."""
 
-    timing: Timing
-    base_time: Positive
-    time_per_token: NonNegative
+    timing: Form = "knee"
+    base_time: Positive = 0.003
+    time_per_token: NonNegative = 2e-5
     knee_tokens: NonNegative = 64.0
-    time_per_kv_token: NonNegative
-    time_per_pair: NonNegative
+    time_per_kv_token: NonNegative = 0.0
+    time_per_pair: NonNegative = 0.0
     lone_token_time: NonNegative = 0.0
     request_overhead: NonNegative = 0.0
+
+    @property
+    def is_roofline(self) -> bool:
+        return self.timing == "roofline"
+
+
+COEFFICIENTS = tuple(name for name in Timing.model_fields if name != "timing")
+
+
+def step_time(timing: Timing, tokens: float, kv: float = 0, pairs: float = 0) -> float:
+    """Of one batch, before the engine's `concurrency_slowdown` and `jitter`."""
+    return time_for_tokens(timing, tokens) + time_for_attention(timing, kv, pairs)
+
+
+def time_for_tokens(timing: Timing, tokens: float) -> float:
+    """The part that follows from the batch's size, which the engine works out once for many batches."""
+    if timing.is_roofline:
+        # Reading the weights and computing overlap, though not perfectly.
+        reading, computing = timing.base_time, timing.time_per_token * tokens
+        time = (reading * np.sqrt(reading) + computing * np.sqrt(computing)) ** (2 / 3)
+    else:
+        time = timing.base_time + timing.time_per_token * max(0.0, tokens - timing.knee_tokens)
+    return time + timing.lone_token_time * (tokens == 1)  # some GPUs have slower kernels for it
+
+
+def time_for_attention(timing: Timing, kv: float, pairs: float) -> float:
+    """The batch attends to `kv` tokens, and its prompts have so many `pairs` of tokens."""
+    return timing.time_per_kv_token * kv + timing.time_per_pair * pairs
+
+
+class Rival(Timing):
+    """One of `Fit.rivals`: another timing that the evidence allows."""
+
+    # It must state these, since the paper's defaults say nothing of a measured server.
+    timing: Form
+    base_time: Positive
+    time_per_token: NonNegative
+    time_per_kv_token: NonNegative
+    time_per_pair: NonNegative
+
     kv_capacity: OrNone[Whole] = None  # where that is in doubt too
 
 
@@ -55,7 +96,7 @@ class Fit(Settings):
 
 def alternatives_of(fit: Fit | None) -> list[dict[str, Any]]:
     """The other timings that the fit allows, each as settings of the engine."""
-    return [rival.model_dump(exclude_none=True) for rival in (fit.rivals if fit else ())]
+    return [other.model_dump(exclude_none=True) for other in (fit.rivals if fit else ())]
 
 
 def has_measured(fit: Fit, batch_tokens: int) -> bool:

@@ -1,6 +1,7 @@
 """Batch times that a GPU can do, and servers that are estimated from a specification."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,8 +11,9 @@ from hypothesis import strategies as st
 from scenarios import LLAMA_8B, trace_of
 
 import qba_gym
+from qba_gym._compile.kernels import compiled_sources
 from qba_gym.baselines import FCFS
-from qba_gym.scenario import resolve, step_time
+from qba_gym.scenario import resolve, step_time, timing
 
 pytestmark = pytest.mark.filterwarnings("ignore::qba_gym.engine.metrics.OutsideFitWarning")
 
@@ -115,3 +117,15 @@ def test_the_command_saves_an_estimate_whose_doubt_reaches_a_capacity(cli, tmp_p
         found = qba_gym.capacity(FCFS(), seeds=range(3), scenario="server.toml", **settings)
     assert found.interval_covers == ("traffic", "estimate")
     assert found.low * 1.25 < found.rate < found.high / 1.25
+
+
+@pytest.mark.parametrize("form", ["knee", "roofline"])
+@pytest.mark.parametrize("prompt", [1, 63, 777])
+def test_the_engine_and_plain_python_give_a_batch_the_very_same_time(form, prompt):
+    times = {"timing": form, "base_time": 0.0123, "time_per_pair": 3e-9, "lone_token_time": 0.004}
+    engine = resolve(engine=ROOFLINE | times).engine
+    assert prefill_time(prompt, **times) == step_time(engine, prompt, 0, prompt**2 / 2)
+
+
+def test_an_edit_to_the_timing_compiles_the_engine_again():
+    assert Path(timing.__file__) in compiled_sources()
