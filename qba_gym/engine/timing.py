@@ -17,9 +17,7 @@ def batch_time(sim: Sim, for_tokens: float, decoding: int, kv: int, pairs: float
     """`kv` counts the tokens that the batch attends to, and `pairs` sums `pairs_in` over its prompts."""
     config = sim.config
     attention = _time_for_attention(config, kv, pairs)
-    time = (for_tokens + attention) * (
-        1 + config.concurrency_slowdown * decoding
-    )
+    time = (for_tokens + attention) * (1 + config.concurrency_slowdown * decoding)
     if config.jitter > 0:
         time *= max(_MIN_JITTER_FACTOR, 1 + config.jitter * _normal(sim.replica.jitter_seed, batch))
     return time

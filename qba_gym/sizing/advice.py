@@ -3,14 +3,35 @@
 import math
 import textwrap
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from qba_gym._display import figure
 from qba_gym.sizing.capacity import LIMITS, Capacity, Gain
 from qba_gym.sizing.fleets import Sizing
-from qba_gym.sizing.parts import Load
 from qba_gym.sizing.setups import Setup, chunk_of
 
 _WIDTH = 80
+_LEARNED = (
+    "Clients need send no predictions. Where an order uses response lengths, these figures assume those that "
+    "the plug-in learns from finished requests."
+)
+_WITH_HINTS = (
+    "These figures assume that clients send predicted_tokens or predicted_long in vllm_xargs, as good as "
+    "those of the trace or the scenario's predictor."
+)
+_WITHOUT_HINTS = (
+    "No prediction of response lengths was assumed. Add --predictor learned=true to let the server learn "
+    "them, or give your own predictor's errors, as in --predictor log_error=0.5."
+)
+
+
+class Load(NamedTuple):
+    """What the rates of a recommendation are to be compared with."""
+
+    is_generated: bool
+    window: int  # the requests over which a rate is the mean
+    peak: float | None  # the rate of the busiest window anywhere in the trace, if it has times
+    lengths: tuple[int, int]  # the mean prompt and response
 
 
 @dataclass(frozen=True)
@@ -83,7 +104,7 @@ class Recommendation:
         return self.best.flags
 
     def __str__(self) -> str:
-        best, rival = self.best, self.options[-1]
+        best, other = self.best, self.options[-1]
         parts = [_paragraph(self._verdict(), _who_pays(best.capacity))]
         if best.capacity.rate is None:
             return parts[0]
@@ -92,9 +113,9 @@ class Recommendation:
             parts.append(f"vllm serve MODEL {best.flags}")
         if self.to_measure and self.benchmark:
             parts += [_paragraph(self._doubt(self.to_measure)), self.benchmark]
-        if best.policy == "fcfs" and rival.policy != "fcfs" and not rival.over_fcfs.gain <= 0:
-            parts += [f"To try {rival.policy} all the same:", f"vllm serve MODEL {rival.flags}"]
-        if rival.policy != "fcfs":
+        if best.policy == "fcfs" and other.policy != "fcfs" and not other.over_fcfs.gain <= 0:
+            parts += [f"To try {other.policy} all the same:", f"vllm serve MODEL {other.flags}"]
+        if other.policy != "fcfs":
             assumed = _LEARNED if self._learns else _WITH_HINTS if self.needs_hints else _WITHOUT_HINTS
             parts.append(_paragraph(assumed))
         parts += _on_replicas(self._sizing, best) if self._sizing else []
@@ -133,20 +154,6 @@ class Recommendation:
 def _limits(option: Option | Setup) -> str:
     threshold = f" with a long-prefill threshold of {option.long_prefill_tokens}"
     return f"a token budget of {option.token_budget}" + threshold * bool(option.long_prefill_tokens)
-
-
-_LEARNED = (
-    "Clients need send no predictions. Where an order uses response lengths, these figures assume those that "
-    "the plug-in learns from finished requests."
-)
-_WITH_HINTS = (
-    "These figures assume that clients send predicted_tokens or predicted_long in vllm_xargs, as good as "
-    "those of the trace or the scenario's predictor."
-)
-_WITHOUT_HINTS = (
-    "No prediction of response lengths was assumed. Add --predictor learned=true to let the server learn "
-    "them, or give your own predictor's errors, as in --predictor log_error=0.5."
-)
 
 
 def _times(gain: Gain, other: str) -> str:

@@ -13,9 +13,8 @@ from qba_gym._files import PathLike
 from qba_gym.scenario import Engine, Scenario, given_settings, resolve
 from qba_gym.scenario.timing import Fit
 from qba_gym.sizing.estimating import machine_of
-from qba_gym.sizing.fitting import Solution, rivals_of, solve
-from qba_gym.sizing.logs import MAX_LOGS, Log, read_logs, with_settings
-from qba_gym.sizing.problem import Premises
+from qba_gym.sizing.fitting import Premises, Solution, alternatives_to, solve
+from qba_gym.sizing.logs import Log, check_count, read_logs, with_settings
 from qba_gym.sizing.replay import AMPLE_CACHE, Replay, Replayed, draw, engine_of, score
 from qba_gym.traffic.traces.collecting import Options
 
@@ -70,7 +69,7 @@ class Calibration:
         return draw(self._replays)
 
     def _replay_of(self, log: Log) -> Replayed:
-        fitted = next((replay.fitted for replay in self._replays if replay.log.is_same(log)), 0)
+        fitted = next((each.fitted for each in self._replays if np.array_equal(each.log.times, log.times)), 0)
         if fitted:
             warnings.warn(
                 f"{log.name} was fitted, so it is no check of the fit; give another log", stacklevel=3
@@ -114,10 +113,9 @@ def calibrate(
     options = Options(columns, time_unit, day_first, decimal)
     premises = premises_of(given_settings("engine", engine), base_time, shared_prefix, gpu, model, gpus)
     settings = dict(zip(_BY_LOG, (token_budget, max_running, kv_capacity, concurrency), strict=True))
-    _check_count(len(sources))
-    return fit_logs(
-        with_settings([read_logs(each, options) for each in sources], settings), premises, holdout, options
-    )
+    check_count(len(sources))
+    logs = with_settings([read_logs(each, options) for each in sources], settings)
+    return fit_logs(logs, premises, holdout, options)
 
 
 def premises_of(
@@ -145,7 +143,7 @@ def premises_of(
 
 
 def fit_logs(logs: Sequence[Log], premises: Premises, holdout: float | None, options: Options) -> Calibration:
-    _check_count(len(logs))
+    check_count(len(logs))
     holdout = real_number("holdout", 0.5 * (len(logs) == 1) if holdout is None else holdout, 0, 0.95)
     if unknown := [log.name for log in logs if "token_budget" not in log.limits]:
         raise InputError(
@@ -153,7 +151,6 @@ def fit_logs(logs: Sequence[Log], premises: Premises, holdout: float | None, opt
             "--max-num-batched-tokens"
         )
     logs = [log._replace(limits={"max_running": 256, **log.limits}) for log in logs]
-    premises = premises._replace(known={*premises.known, *logs[0].limits})
     premises = premises._replace(engine=engine_of(premises.engine, logs[0]))
     splits = [_split(log, holdout) for log in logs]
     for whole in logs:
@@ -165,22 +162,18 @@ def fit_logs(logs: Sequence[Log], premises: Premises, holdout: float | None, opt
     replays = [
         _replayed(solution.engine, log, shared, split) for log, split in zip(logs, splits, strict=True)
     ]
-    rivals = rivals_of(solution, min(premises.engine.kv_capacity, max(covered["kv_tokens"], _USUAL_KV)))
+    kv_tokens = min(premises.engine.kv_capacity, max(covered["kv_tokens"], _USUAL_KV))
+    others = alternatives_to(solution, kv_tokens)
     fit = Fit(
         **covered,
         kv_capacity_is_assumed="kv_capacity" not in logs[0].limits,
         is_poor=any(map(_large_errors, replays)),
-        undetermined=rivals.undetermined,
-        rivals=rivals.extremes,
+        undetermined=others.undetermined,
+        rivals=others.extremes,
     )
-    _warn_of_doubts(rivals.undetermined, replays, premises)
+    _warn_of_doubts(others.undetermined, replays, premises)
     fitted = solution.engine.model_copy(update={"fit": fit})
-    return Calibration(fitted, *score(replays), rivals.intervals, replays, options, shared)
-
-
-def _check_count(logs: int) -> None:
-    if not 0 < logs <= MAX_LOGS:
-        raise InputError(f"give from 1 to {MAX_LOGS} logs, not {logs:,}")
+    return Calibration(fitted, *score(replays), others.intervals, replays, options, shared)
 
 
 def replays_of(fit: Calibration, unfitted: Sequence[Log]) -> list[Replayed]:
@@ -210,9 +203,8 @@ def _covered_by(solution: Solution) -> dict[str, Any]:
         ran, own = replay.requests, replay.requests[log.cold : log.length]
         midway = (own["first_token"] + own["finish"]) / 2
         begun = np.searchsorted(np.sort(ran["start"]), midway, "right")
-        sizes += (
-            np.quantile(begun - np.searchsorted(np.sort(ran["finish"]), midway), [0.1, 1]).round().tolist()
-        )
+        running = begun - np.searchsorted(np.sort(ran["finish"]), midway)
+        sizes += np.quantile(running, [0.1, 1]).round().tolist()
         prompts += [int(own["prompt"].min()), int(own["prompt"].max())]
     *smaller, largest = sorted({log.limits["token_budget"] for log in solution.logs})
     return {
@@ -234,9 +226,8 @@ def _warn_of_doubts(undetermined: Sequence[str], replays: Sequence[Replayed], pr
     if undetermined:
         logs = "this log" if len(replays) == 1 else "these logs"
         warnings.warn(
-            f"{logs} cannot determine {', '.join(undetermined)}, "
-            "so trust the fit only near the logged load; add logs with one client and with many, with "
-            "varied lengths and at two token "
+            f"{logs} cannot determine {', '.join(undetermined)}, so trust the fit only near the logged load; "
+            "add logs with one client and with many, with varied lengths and at two token "
             f"budgets{'' if premises.machine else ', and give the gpu and model'}",
             stacklevel=4,
         )

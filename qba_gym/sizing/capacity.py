@@ -1,87 +1,34 @@
 """The highest request rate at which a policy attains an SLO, and how far that could be off."""
 
-import dataclasses
 import functools
+import itertools
 import math
 import warnings
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from qba_gym._checks import InputError, real_number
+from qba_gym.baselines.names import has_name
+from qba_gym.engine.cost import time_per_output_token
+from qba_gym.engine.metrics import OutsideFitWarning, tier_metric
+from qba_gym.engine.requests import Requests, end_to_end, rows_of
+from qba_gym.engine.state import REJECTED, TIMED_OUT
 from qba_gym.envs.agent import Policy, as_policy
 from qba_gym.experiments.comparison import interval
 from qba_gym.experiments.evaluation import check_seeds, seeds_for, with_own_scenario
-from qba_gym.experiments.playing import check_runnable
+from qba_gym.experiments.playing import check_runnable, measure, run_episodes
 from qba_gym.scenario import Scenario, given_settings, resolve
 from qba_gym.scenario.sections import has_slo
-from qba_gym.scenario.timing import Fit
-from qba_gym.sizing.load_curve import HIGHEST, LOWEST, LoadCurve, highest
+from qba_gym.scenario.timing import Fit, alternatives_of
 from qba_gym.traffic.holdout import unseen_by
+from qba_gym.traffic.saturation import saturation_as_routed
 from qba_gym.traffic.source import Source
 
-# How far a capacity could be off, in a form that can be paired with another's on the same workloads.
-#
-# All shifts are logarithms of a ratio of rates.
-
-_SLOPE_STEPS = (1.1, 1.5, 4.0)  # the first over which attainment falls is used
-# Step times are a staircase, and a budget that was not measured may lie anywhere on its step. In the ten step
-# tables, 95% of batches with a prompt are this near to the roofline.
-_STAIRCASE = 0.1
-
-
-class Doubt(NamedTuple):
-    by_sample: np.ndarray  # if all traffic were like each sample
-    by_alternative: np.ndarray  # under each other timing that the fit allows; −∞ if no rate would do
-    fit: Fit | None
-    unmeasured_budgets: frozenset[int]
-
-    def against(self, other: "Doubt") -> "Doubt":
-        """Of the ratio of two capacities, in which the luck that they share cancels."""
-        are_equal = self.by_alternative == other.by_alternative
-        shifts = np.subtract(self.by_alternative, other.by_alternative, where=~are_equal, out=0.0 * are_equal)
-        budgets = self.unmeasured_budgets ^ other.unmeasured_budgets
-        return Doubt(self.by_sample - other.by_sample, shifts, self.fit, budgets)
-
-    @property
-    def covers(self) -> tuple[str, ...]:
-        cause = "estimate" if self.fit and self.fit.is_estimate else "calibration"
-        return ("traffic",) * (len(self.by_sample) > 1) + (cause,) * (len(self.by_alternative) > 0)
-
-    def around(self, value: float) -> tuple[float, float]:
-        """The 95% interval, or NaN if nothing is known. Independent doubts add by their squares."""
-        others = self.by_alternative
-        if len(others):  # whole fits, of which only one can hold
-            others = np.array(
-                [others.min(), others.max(), *[-_STAIRCASE, _STAIRCASE] * len(self.unmeasured_budgets)]
-            )
-        shifts = np.array([*(interval(self.by_sample)[1:] if len(self.by_sample) > 1 else ()), *others])
-        if len(shifts) == 0 or np.isnan(shifts).any():
-            return math.nan, math.nan
-        down, up = (math.hypot(*side) for side in (shifts[shifts < 0], shifts[shifts > 0]))
-        with np.errstate(over="ignore"):
-            return value * math.exp(-down), value * float(np.exp(up))
-
-
-def luck_at_target(curve: LoadCurve, rate: float) -> np.ndarray:
-    """For the rate at which the curve crosses its target: each sample's attainment over the curve's slope."""
-    falls = (
-        (curve.attainment(rate / step) - curve.attainment(rate * step)) / (2 * math.log(step))
-        for step in _SLOPE_STEPS
-    )
-    return (curve.attainments(rate) - curve.attainment(rate)) / next(
-        (fall for fall in falls if fall > 0), math.nan
-    )
-
-
-def luck_at_saturation(curve: LoadCurve) -> np.ndarray:
-    """For a rate that is a share of the saturation rate."""
-    return 1 - curve.saturation / curve.saturations
-
-
-_PRECISION, _ROUGH = 1.002, 1.02
+LOWEST, _HIGHEST = 2.0**-12, 2.0**4  # the rates that are searched, as multiples of the saturation rate
 LASTING = 0.95  # of the saturation rate, at which a queue still empties
 LIMITS = {
     "ttft": "the time to first token",
@@ -91,6 +38,13 @@ LIMITS = {
     "max_model_len": "the length of a request",
     "throughput": "the server's throughput",
 }
+_PRECISION, ROUGH = 1.002, 1.02  # of a rate, as ratios
+_LONG_EPISODE, _LINKS, _MOST_REQUESTS = 5000, 10, 200_000
+_FIT_REQUESTS, _FIT_SAMPLES = 4000, 2  # enough for a ratio of two capacities on the same workloads
+_SLOPE_STEPS = (1.1, 1.5, 4.0)  # the first over which attainment falls is used
+# A GPU's times rise in steps, and a budget that was not measured may lie anywhere on its step. In the ten
+# step tables, 95% of batches with a prompt are this near to the roofline.
+_UNMEASURED_ERROR = 0.1
 
 
 class Gain(NamedTuple):
@@ -144,11 +98,9 @@ class Capacity:
                 f"Every rate attains {goal} in an episode this short, but the server finishes only about "
                 f"{self.saturation:.3g} requests/s; tighten the SLO, or use more requests."
             )
-        spread = (
-            "one workload, so no interval"
-            if math.isnan(self.low)
-            else f"95% interval {self.low:.3g} to {self.high:.3g}"
-        )
+        spread = f"95% interval {self.low:.3g} to {self.high:.3g}"
+        if math.isnan(self.low):
+            spread = "one workload, so no interval"
         if {"calibration", "estimate"} & {*self.interval_covers}:
             spread += f", for the {' and the '.join(self.interval_covers)}"
         return f"{self.rate:.3g} requests/s ({spread}) attains {goal}.{binding}"
@@ -165,7 +117,8 @@ def capacity(
     """The highest lasting rate at which mean `slo_attainment` under `objective.slo` is at least `target`.
 
     With another policy as `against`, the result has the gain over that one on the same workloads.
-    With `objective.tiers`, every tier whose weight is not 0 must attain the target.
+    With `objective.tiers`, every tier whose weight is not 0 must attain the target. Of a trace, it leaves
+    out the requests that either policy learned from.
     """
     policies = [as_policy(policy), *([] if against is None else [as_policy(against)])]
     own, *other = searches(policies, target, seeds, scenario)
@@ -180,13 +133,12 @@ def searches(
     source = unseen_by(policies, unpaced_source(with_slo(resolve(**with_own_scenario(policies, keywords)))))
     warn_if_rate_given(keywords, "capacity")
     check_runnable(policies, source, chosen := seeds_for(source, given))
-    return [
-        Search(LoadCurve(policy, source.scenario, chosen), target, is_strict=False) for policy in policies
-    ]
+    curves = (LoadCurve(policy, source.scenario, chosen) for policy in policies)
+    return [Search(curve, target, is_strict=False) for curve in curves]
 
 
 def unpaced_source(scenario: Scenario) -> Source:
-    """For checks before a search, which sets the rate itself."""
+    """For a search, which sets the rate itself."""
     return Source(resolve(scenario, workload={"rate": 1}))
 
 
@@ -208,6 +160,102 @@ def warn_if_rate_given(keywords: dict[str, Any], caller: str) -> None:
             warnings.warn(f"workload.{key} has no effect, since {caller} searches over rates", stacklevel=4)
 
 
+class LoadCurve:
+    """How the share of requests that meet the SLO falls as the rate rises, under one policy on one server.
+
+    It gives no warnings but those of `tails`, since most of the rates that are tried are absurd.
+    """
+
+    def __init__(self, policy: Policy, scenario: Scenario, seeds: Sequence[int]) -> None:
+        self.policy, self.scenario, self.seeds = policy, scenario, seeds
+        with warnings.catch_warnings(action="ignore"):
+            self._source = unpaced_source(scenario)
+        self.distinct_seeds = self._source.one_per_sample(seeds)
+        self.attainments = functools.cache(self._attainments)
+
+    def _attainments(self, rate: float) -> np.ndarray:
+        """One for each independent sample, in the order of `distinct_seeds`."""
+        shares = pd.Series(attainments_of(self.policy, self._at(rate), self.seeds))
+        return shares.groupby(self._source.samples_of(self.seeds), sort=False).mean().to_numpy()
+
+    def attainment(self, rate: float) -> float:
+        return float(self.attainments(rate).mean())
+
+    def luck(self, rate: float) -> np.ndarray:
+        """Each sample's shift of the rate at which the curve crosses here: its attainment over the slope."""
+        at = self.attainment
+        falls = ((at(rate / step) - at(rate * step)) / (2 * math.log(step)) for step in _SLOPE_STEPS)
+        return (self.attainments(rate) - at(rate)) / next((fall for fall in falls if fall > 0), math.nan)
+
+    def lasting_attainment(self, rate: float) -> float:
+        """Short episodes are joined, since each would otherwise begin on an idle server."""
+        if self._source.episode_length >= _LONG_EPISODE:
+            return self.attainment(rate)
+        chains = _Chains(self._at(rate), self.distinct_seeds)
+        return float(np.mean(attainments_of(self.policy, chains, chains.seeds)))
+
+    @functools.cached_property
+    def saturations(self) -> np.ndarray:
+        """In the order of `distinct_seeds`."""
+        return saturations_of(self.policy, self._source, self.distinct_seeds)
+
+    @property
+    def saturation(self) -> float:
+        return 1 / float(np.mean(1 / self.saturations))
+
+    def alternatives(self) -> list["LoadCurve"]:
+        """On the first samples: this curve, and then one for each other timing that the fit allows."""
+        others = alternatives_of(self.scenario.engine.fit)
+        seeds = self.distinct_seeds[: max(_FIT_REQUESTS // self._source.episode_length, _FIT_SAMPLES)]
+        sets = [{}, *others] if others else []
+        return [LoadCurve(self.policy, resolve(self.scenario, engine=each), seeds) for each in sets]
+
+    def tails(self, rate: float) -> dict[str, Any]:
+        """The fields of `Capacity` that say who pays. It warns if the calibration does not reach the rate."""
+        source, parts = self._at(rate), []
+        for simulator, row in run_episodes(self.policy, source, source.one_per_episode(self.seeds)):
+            simulator.warn_if_outside_fit(row)
+            parts.append(simulator.requests(row)[self.scenario.workload.warmup :].copy())
+        return _tails_of(np.concatenate(parts), self.scenario)
+
+    def _at(self, rate: float) -> Source:
+        return self._source.at_rate(min(max(rate, 1e-6), 1e9))
+
+
+class Doubt(NamedTuple):
+    """How far a capacity could be off, as logarithms of ratios of rates that can be paired with another's."""
+
+    by_sample: np.ndarray  # if all traffic were like each sample
+    by_alternative: np.ndarray  # under each other timing that the fit allows; −∞ if no rate would do
+    fit: Fit | None
+    unmeasured_budgets: frozenset[int]
+
+    def against(self, other: "Doubt") -> "Doubt":
+        """Of the ratio of two capacities, in which the luck that they share cancels."""
+        are_equal = self.by_alternative == other.by_alternative
+        shifts = np.subtract(self.by_alternative, other.by_alternative, where=~are_equal, out=0.0 * are_equal)
+        budgets = self.unmeasured_budgets ^ other.unmeasured_budgets
+        return Doubt(self.by_sample - other.by_sample, shifts, self.fit, budgets)
+
+    @property
+    def covers(self) -> tuple[str, ...]:
+        cause = "estimate" if self.fit and self.fit.is_estimate else "calibration"
+        return ("traffic",) * (len(self.by_sample) > 1) + (cause,) * (len(self.by_alternative) > 0)
+
+    def around(self, value: float) -> tuple[float, float]:
+        """The 95% interval, or NaN if nothing is known. Independent doubts add by their squares."""
+        others = self.by_alternative
+        if len(others):  # whole fits, of which only one can hold
+            steps = [-_UNMEASURED_ERROR, _UNMEASURED_ERROR] * len(self.unmeasured_budgets)
+            others = np.array([others.min(), others.max(), *steps])
+        shifts = np.array([*(interval(self.by_sample)[1:] if len(self.by_sample) > 1 else ()), *others])
+        if len(shifts) == 0 or np.isnan(shifts).any():
+            return math.nan, math.nan
+        down, up = (math.hypot(*side) for side in (shifts[shifts < 0], shifts[shifts > 0]))
+        with np.errstate(over="ignore"):
+            return value * math.exp(-down), value * float(np.exp(up))
+
+
 class Search:
     """One policy's capacity, worked out as far as it is asked for.
 
@@ -226,16 +274,16 @@ class Search:
     def rate(self) -> float:
         """0 if no rate attains the target."""
         curve = self.curve
-        if not self._is_strict and curve.attainment(curve.saturation * HIGHEST) >= self.target:
+        if not self._is_strict and curve.attainment(curve.saturation * _HIGHEST) >= self.target:
             return math.inf
-        lasting = self._in_episodes and highest(
-            lambda rate: curve.lasting_attainment(rate) >= self.target,
-            *(curve.saturation * LOWEST, self._in_episodes, self._precision, self._in_episodes),
-        )
-        if lasting or self._is_strict or not self._in_episodes:
+        if not (most := self._in_episodes):
+            return 0.0
+        least = curve.saturation * LOWEST
+        lasting = _highest_rate(curve.lasting_attainment, self.target, least, most, self._precision, most)
+        if lasting or self._is_strict:
             return lasting
         self._need_not_last = True
-        rate = self._in_episodes = self._highest(curve, self._precision, self._in_episodes)
+        rate = self._in_episodes = self._highest(curve, self._precision, most)
         warnings.warn(
             f"{rate:.3g} requests/s attains the SLO only in episodes this short. In long runs no rate does, "
             f"and this one attains {curve.lasting_attainment(rate):.0%}; use more requests, or limit their "
@@ -245,17 +293,16 @@ class Search:
         return rate
 
     def beats(self, rate: float) -> bool:
-        """One run settles that for most rivals."""
+        """One run settles that for most others."""
         wanted = rate * self._precision
         return (rate == 0 or self.curve.attainment(wanted) >= self.target) and self.rate > wanted
 
     @functools.cached_property
     def doubt(self) -> Doubt:
         curve, rate = self.curve, self._in_episodes
-        luck = luck_at_saturation(curve) if rate == self._ceiling(curve) else luck_at_target(curve, rate)
-        guess, rates = rate / curve.saturation, list[float]()
-        for other in curve.alternatives():
-            rates.append(self._highest(other, _ROUGH, guess * other.saturation))
+        luck = 1 - curve.saturation / curve.saturations if rate == self._ceiling(curve) else curve.luck(rate)
+        guess = rate / curve.saturation
+        rates = [self._highest(other, ROUGH, guess * other.saturation) for other in curve.alternatives()]
         # If no rate would do on these few samples alone, the fits are set against the whole result.
         with np.errstate(divide="ignore"):
             shifts = np.log(np.divide(rates[1:], rates[0] or rate if rates else 1))
@@ -269,21 +316,13 @@ class Search:
         if rate == math.inf:
             return found
         shown = rate or curve.saturation * LOWEST
-        found = dataclasses.replace(found, attainment=curve.attainment(shown), **curve.tails(shown)._asdict())
+        found = replace(found, attainment=curve.attainment(shown), **curve.tails(shown))
         if rate == 0:
             return found
-        (low, high), (gain, gain_low, gain_high) = self.doubt.around(rate), self.gain_over(against)
         binding = "throughput" if rate == self._ceiling(curve) else found.binding or "throughput"
-        return dataclasses.replace(
-            found,
-            low=low,
-            high=high,
-            interval_covers=self.doubt.covers,
-            binding=binding,
-            gain=gain,
-            gain_low=gain_low,
-            gain_high=gain_high,
-        )
+        found = replace(found, binding=binding, interval_covers=self.doubt.covers)
+        (low, high), (gain, gain_low, gain_high) = self.doubt.around(rate), self.gain_over(against)
+        return replace(found, low=low, high=high, gain=gain, gain_low=gain_low, gain_high=gain_high)
 
     def gain_over(self, other: "Search | None") -> Gain:
         if other is None or other is self or not (0 < self.rate < math.inf and 0 < other.rate < math.inf):
@@ -298,7 +337,100 @@ class Search:
 
     def _highest(self, curve: LoadCurve, precision: float, guess: float) -> float:
         ends = curve.saturation * LOWEST, self._ceiling(curve)
-        return highest(lambda rate: curve.attainment(rate) >= self.target, *ends, precision, guess)
+        return _highest_rate(curve.attainment, self.target, *ends, precision, guess)
 
     def _ceiling(self, curve: LoadCurve) -> float:
-        return curve.saturation * (HIGHEST if self._need_not_last else LASTING)
+        return curve.saturation * (_HIGHEST if self._need_not_last else LASTING)
+
+
+class _Chains(Source):
+    """Each of its `seeds` gives several of the source's episodes end to end, repeated if they are few."""
+
+    def __init__(self, source: Source, linked: Sequence[int]) -> None:
+        vars(self).update(vars(source), windows=None, _all_fit=True)
+        if source.windows:
+            linked = sorted(linked, key=source.windows.first_row)
+        parts = [source.draw(seed) for seed in linked[: _MOST_REQUESTS // source.episode_length]]
+        links = max(_LINKS, math.ceil(_LONG_EPISODE / source.episode_length))
+        self.seeds = range(max(len(parts) // links, 1))
+        laps = math.ceil(links / len(parts))
+        self.episode_length = laps * (len(parts) // len(self.seeds)) * source.episode_length
+        self._whole = end_to_end(parts, len(self.seeds) * self.episode_length, laps)
+        self.prefixes = self._whole.prefixes
+
+    def draw(self, seed: int) -> Requests:
+        chain = rows_of(self._whole, slice(seed * self.episode_length, (seed + 1) * self.episode_length))
+        return chain._replace(arrival=chain.arrival - chain.arrival[0], seed=seed)
+
+
+def saturations_of(policy: Policy, source: Source, seeds: Sequence[int]) -> np.ndarray:
+    """A fleet's depends on its router, by how evenly that spreads the load and what the caches then hold."""
+    engine, replicas = source.scenario.engine, source.scenario.fleet.replicas
+    if replicas == 1 or (len(source.prefixes.names) <= 1 and has_name(policy)):  # those even out the load
+        return np.array([source.saturation(seed) for seed in seeds])
+    busy = source.at_rate(source.mean_saturation(seeds))
+    routes = (simulator.requests(row)["replica"] for simulator, row in run_episodes(policy, busy, seeds))
+    routed = zip(map(busy.draw, seeds), routes, strict=True)
+    return np.array([saturation_as_routed(engine, requests, own, replicas) for requests, own in routed])
+
+
+def attainments_of(policy: Policy, source: Source, seeds: Sequence[int]) -> list[float]:
+    """For each seed, the share of requests that meet the SLO, in the worst tier that counts."""
+    with warnings.catch_warnings(action="ignore", category=OutsideFitWarning):
+        episodes = list(measure(policy, source, seeds))
+    if not (tiers := source.scenario.objective.tiers):
+        return [metrics["slo_attainment"] for metrics in episodes]
+    table = pd.DataFrame(episodes).filter(regex=r"^tier_.*_slo_attainment$")
+    exempt = [tier_metric(priority, "slo_attainment") for priority, tier in tiers.items() if tier.weight == 0]
+    counted = table.drop(columns=exempt, errors="ignore") if {*table} - {*exempt} else table
+    worst = counted[counted.mean().idxmin()]  # or a small tier could be starved unseen
+    return list(worst.fillna(worst.mean()))
+
+
+def _highest_rate(
+    attainment: Callable[[float], float],
+    target: float,
+    low: float,
+    high: float,
+    precision: float,
+    guess: float,
+) -> float:
+    """The highest rate that attains, or 0. It walks down to one, as an idle server may be the slower one."""
+    steps = itertools.chain((1.06, 1.12, 1.25), [1.5] * 8, itertools.repeat(4.0))
+    rate = min(max(guess, low), high)
+    rises = attainment(rate) >= target
+    while True:
+        if rate == (high if rises else low):
+            return high if rises else 0.0
+        last, rate = rate, min(rate * next(steps), high) if rises else max(rate / next(steps), low)
+        if (attainment(rate) >= target) != rises:
+            break
+    low, high = sorted((last, rate))
+    while high / low > precision:
+        middle = math.sqrt(low * high)
+        low, high = (middle, high) if attainment(middle) >= target else (low, middle)
+    return low
+
+
+def _tails_of(requests: np.ndarray, scenario: Scenario) -> dict[str, Any]:
+    """A first token that never came counts as the time-out."""
+    outcome, arrival, first_token = requests["outcome"], requests["arrival"], requests["first_token"]
+    ttft = np.fmin(first_token - arrival, scenario.workload.timeout or np.nan)
+    times = {
+        "ttft": ttft,
+        "tpot": time_per_output_token(first_token, requests["finish"], requests["response"]),
+        "latency": requests["finish"] - arrival,
+    }
+    slos = [scenario.objective.slo]
+    slos += [tier.slo or slos[0] for tier in (scenario.objective.tiers or {}).values()]
+    limits = {name: np.array([getattr(slo, name, None) or np.inf for slo in slos]) for name in times}
+    misses = {name: times[name] > limits[name][requests["tier"]] for name in times}
+    misses |= {"timeout": outcome == TIMED_OUT, "max_model_len": outcome == REJECTED}
+    missed, served = np.any([*misses.values()], axis=0), ttft[outcome != REJECTED]
+    tails: dict[str, Any] = {"timed_out": float(misses["timeout"].mean())}
+    if len(served):
+        tails["p99_ttft"], tails["max_ttft"] = np.quantile(served, [0.99, 1]).tolist()
+    if missed.any():
+        tails["binding"] = max(misses, key=lambda name: misses[name].sum())
+        tails["missed_prompt"] = float(np.median(requests["prompt"][missed]) / np.median(requests["prompt"]))
+    return tails

@@ -10,7 +10,7 @@ from qba_gym._files import PathLike, as_path, read_json
 from qba_gym.scenario import MAX_CACHED_BLOCKS, Scenario, resolve
 from qba_gym.scenario.timing import Fit, Rival
 
-BYTES = 2  # of a weight, a key or a value
+_BYTES = 2  # of a weight, a key or a value
 
 
 class GPU(Settings):
@@ -55,11 +55,8 @@ class Model(NamedTuple):
     @property
     def body(self) -> int:
         """The weights that every token is multiplied by."""
-        return (
-            self.layers
-            * self.hidden
-            * (2 * self.head_size * (self.heads + self.kv_heads) + 3 * self.intermediate)
-        )
+        attention = 2 * self.head_size * (self.heads + self.kv_heads)
+        return self.layers * self.hidden * (attention + 3 * self.intermediate)
 
     @property
     def weights(self) -> int:
@@ -77,14 +74,14 @@ class Machine(NamedTuple):
     def kv_bytes(self) -> float:
         """Of one token on each GPU. With more GPUs than KV heads, each still holds a whole head."""
         model = self.model
-        return 2 * BYTES * model.layers * model.head_size * max(model.kv_heads / self.gpus, 1)
+        return 2 * _BYTES * model.layers * model.head_size * max(model.kv_heads / self.gpus, 1)
 
     @property
     def floors(self) -> dict[str, float]:
         """The coefficients of a server that ran at its GPUs' peak figures."""
         model, flops, bandwidth = self.model, self.gpus * self.gpu.tflops * 1e12, self.gpu.bandwidth * 1e9
         return {
-            "base_time": BYTES * (model.body + model.vocabulary * model.hidden) / self.gpus / bandwidth,
+            "base_time": _BYTES * (model.body + model.vocabulary * model.hidden) / self.gpus / bandwidth,
             "time_per_token": 2 * model.body / flops,
             "time_per_kv_token": self.kv_bytes / bandwidth,
             "time_per_pair": 4 * model.layers * model.heads * model.head_size / flops,
@@ -93,7 +90,7 @@ class Machine(NamedTuple):
     @property
     def link_time(self) -> float:
         """For a token's two all-reduces in each layer, at the link's peak."""
-        sent = 4 * BYTES * self.model.layers * self.model.hidden * (self.gpus - 1) / self.gpus
+        sent = 4 * _BYTES * self.model.layers * self.model.hidden * (self.gpus - 1) / self.gpus
         return sent / (self.gpu.link * 1e9)
 
 
@@ -146,15 +143,15 @@ def _model_of(given: Any) -> Model:
 
     hidden, heads = size("hidden_size"), size("num_attention_heads")
     return Model(
-        *(
-            size("num_hidden_layers"),
-            hidden,
-            size("intermediate_size"),
-            heads,
-            size("num_key_value_heads", heads),
-        ),
-        *(size("head_dim", hidden // heads), size("vocab_size"), config.get("tie_word_embeddings") is True),
-        size("max_position_embeddings") if config.get("max_position_embeddings") else None,
+        layers=size("num_hidden_layers"),
+        hidden=hidden,
+        intermediate=size("intermediate_size"),
+        heads=heads,
+        kv_heads=size("num_key_value_heads", heads),
+        head_size=size("head_dim", hidden // heads),
+        vocabulary=size("vocab_size"),
+        ties_embeddings=config.get("tie_word_embeddings") is True,
+        context=size("max_position_embeddings") if config.get("max_position_embeddings") else None,
     )
 
 
@@ -163,9 +160,7 @@ def _unusual(kind: str, config: Mapping[str, Any]) -> str | None:
         return f"the model_type {kind!r:.80} (the known ones are {', '.join(MODEL_TYPES)})"
     if config.get("quantization_config") or config.get("compression_config"):
         return f"a quantised {kind} model"
-    if any(
-        config.get(key) for key in ("num_local_experts", "num_experts", "n_routed_experts", "kv_lora_rank")
-    ):
+    if any(map(config.get, ("num_local_experts", "num_experts", "n_routed_experts", "kv_lora_rank"))):
         return f"a {kind} model with experts or latent attention"
     window, context = config.get("sliding_window"), config.get("max_position_embeddings")
     is_whole = isinstance(window, int) and isinstance(context, int) and window >= context
@@ -207,24 +202,20 @@ def estimate(gpu: str | Mapping[str, float], model: PathLike | Mapping[str, Any]
     )
     if usual < _SMALLEST_CACHE:
         raise InputError(
-            f"this model's {machine.model.weights * BYTES / 2**30:,.1f} GiB of weights leave no room for a "
+            f"this model's {machine.model.weights * _BYTES / 2**30:,.1f} GiB of weights leave no room for a "
             f"KV cache on {gpus} GPU(s) of {machine.gpu.memory:g} GiB; raise gpus"
         )
-    least, timing, context = max(least, _SMALLEST_CACHE), timing_of(machine), machine.model.context
-    rivals = [
-        Rival(
-            timing="roofline", **_scaled(timing, memory, compute), kv_capacity=least if memory > 1 else most
-        )
+    least, context = max(least, _SMALLEST_CACHE), machine.model.context
+    others = tuple(
+        Rival(**_scaled_timing(machine, memory, compute), kv_capacity=least if memory > 1 else most)
         for memory in (_MEMORY_DOUBT, 1 / _MEMORY_DOUBT)
         for compute in (_COMPUTE_DOUBT, 1 / _COMPUTE_DOUBT)
-    ]
-    engine = {
-        **{"server": "vllm", "token_budget": budget, "max_running": running, "kv_capacity": usual},
-        **{"max_model_len": context if context and context <= least - _BLOCK else None, "timing": "roofline"},
-        **_scaled(timing, 1, 1),
-        "fit": Fit(token_budget=budget, is_estimate=True, rivals=tuple(rivals)),
-    }
-    return resolve(engine={key: value for key, value in engine.items() if value is not None})
+    )
+    limits = {"token_budget": budget, "max_running": running, "kv_capacity": usual}
+    if context and context <= least - _BLOCK:
+        limits["max_model_len"] = context
+    fit = Fit(token_budget=budget, is_estimate=True, rivals=others)
+    return resolve(engine={"server": "vllm", **limits, **_scaled_timing(machine, 1, 1), "fit": fit})
 
 
 def timing_of(machine: Machine, efficiency: Efficiency = Efficiency()) -> dict[str, float]:  # noqa: B008
@@ -240,8 +231,10 @@ def timing_of(machine: Machine, efficiency: Efficiency = Efficiency()) -> dict[s
 def kv_capacity_of(machine: Machine, token_budget: int, share: float = _SHARE) -> int:
     """vLLM's cache has what the weights and a full batch's activations leave of its share of the memory."""
     model = machine.model
-    activations = BYTES * token_budget * (4 * model.hidden + 3 * model.intermediate / machine.gpus)
-    free = share * machine.gpu.memory * 2**30 - BYTES * model.weights / machine.gpus - activations - _RESERVED
+    activations = _BYTES * token_budget * (4 * model.hidden + 3 * model.intermediate / machine.gpus)
+    free = (
+        share * machine.gpu.memory * 2**30 - _BYTES * model.weights / machine.gpus - activations - _RESERVED
+    )
     return min(int(free / machine.kv_bytes / _BLOCK), MAX_CACHED_BLOCKS) * _BLOCK
 
 
@@ -252,7 +245,7 @@ def _default_limits(machine: Machine) -> tuple[int, int]:
     return (8192, 1024) if machine.gpu.memory >= 70 and machine.gpu is not GPUS["a100"] else (2048, 256)
 
 
-def _scaled(timing: Mapping[str, float], memory: float, compute: float) -> dict[str, float]:
-    factors = {"base_time": memory, "time_per_kv_token": memory}
-    scaled = {name: float(f"{time * factors.get(name, compute):.4g}") for name, time in timing.items()}
-    return scaled | {"request_overhead": _REQUEST_OVERHEAD}
+def _scaled_timing(machine: Machine, memory: float, compute: float) -> dict[str, Any]:
+    factors, usual = {"base_time": memory, "time_per_kv_token": memory}, timing_of(machine)
+    scaled = {name: float(f"{time * factors.get(name, compute):.4g}") for name, time in usual.items()}
+    return {"timing": "roofline", **scaled, "request_overhead": _REQUEST_OVERHEAD}

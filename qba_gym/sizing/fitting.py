@@ -1,16 +1,26 @@
-"""The search for the timing that replays the logs best, and for others that do about as well."""
+"""The timing that replays the logs best, and the others that do about as well."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import optimize
 
+from qba_gym._checks import InputError
 from qba_gym.scenario import Engine, step_time
-from qba_gym.scenario.timing import COEFFICIENTS, Rival
-from qba_gym.sizing.logs import Log
-from qba_gym.sizing.problem import Premises, Problem
+from qba_gym.scenario.timing import COEFFICIENTS, Rival, Timing
+from qba_gym.sizing.estimating import Machine, timing_of
+from qba_gym.sizing.logs import LATENCY, TPOT, TTFT, Log
+from qba_gym.sizing.replay import Replay, engine_of
+
+_STRETCHES, _GROUPS, _SMALLEST_GROUP = 10, 4, 3
+_TINY = 1e-9
+_OUTLIER = 0.2  # a residual beyond this counts in proportion, and not by its square
+# The usual time_per_pair over time_per_token, and the factor by which it may differ, by whether the model is
+# known.
+_PAIR_RATIO, _PAIR_DOUBT = 1 / 25_000, {False: 4.0, True: 2.0}
+_LONG_PROMPT = 8000  # from here on attention is a seventh of a prompt's time
 
 # The search is bounded by work, not by the clock, so that it gives the same answer on every machine.
 _WORK, _MAX_EVALUATIONS, _POPULATION = 1.2e10, 18_000, 6
@@ -25,6 +35,172 @@ _OVERHEAD_PENALTY = 0.1
 _PEAK_PENALTIES = {"base_time": 1.8, "time_per_token": 0.7, "time_per_kv_token": 0.17}
 _MARGIN = 1.2  # by which synchronous scheduling, or a shared prefix, must cut the error
 
+_FORM_ERROR = 0.02  # by which no smooth curve follows a GPU's times, which rise in steps
+_BLOCKS = 6  # of a log's residuals: each half of each of its three times
+_CHI_SQUARED = 12.6  # at 95%, for six coefficients
+_NEGLIGIBLE = 0.1  # of a coefficient's plausible range
+_REFINING_STEPS, _PROPOSALS = 5, 4
+
+
+class Premises(NamedTuple):
+    """What a fit takes as given. The `known` coefficients keep their values in `engine`."""
+
+    engine: Engine
+    known: Collection[str]
+    shared_prefix: int
+    machine: Machine | None
+
+    def with_engine(self, **settings: Any) -> "Premises":
+        return self._replace(engine=self.engine.model_copy(update=settings))
+
+
+class Problem:
+    """A *point* holds each coefficient in `names` as a share of its plausible range.
+
+    The knee's range ends where the tokens under it would take all of `base_time`. That of `time_per_pair`
+    follows `time_per_token`, to which it is tied unless `frees_pairs` is set or the prompts can tell them
+    apart.
+    """
+
+    def __init__(self, premises: Premises, logs: Sequence[Log], frees_pairs: bool = False) -> None:
+        engine, known, shared_prefix, machine = self.premises = premises
+        self._floors = machine.floors if machine else {}
+        usual = timing_of(machine) if machine else {"time_per_pair": _PAIR_RATIO, "time_per_token": 1.0}
+        self._pair_ratio, doubt = usual["time_per_pair"] / usual["time_per_token"], _PAIR_DOUBT[bool(machine)]
+        bounds = _plausible_bounds(premises, logs, self._floors)
+        if engine.timing == "knee":
+            bounds["knee_tokens"] = 0, 1
+        if frees_pairs or _show_attention(logs):
+            bounds["time_per_pair"] = -math.log(doubt), math.log(doubt)
+        self.names = [name for name in bounds if name not in known]
+        if not self.names:
+            raise InputError("engine sets every coefficient, which leaves nothing to fit; remove some")
+        self._low, self._high = np.array([bounds[name] for name in self.names], float).T
+        self.replays = [Replay(engine, log, shared_prefix) for log in logs]
+        self._groups = [_Groups(log) for log in logs]
+        # Every log counts the same, whatever its length.
+        self._weights = np.concatenate([np.full(groups.count, groups.count**-0.5) for groups in self._groups])
+        self._weights /= np.sqrt(np.mean(self._weights**2))
+
+    def coefficients(self, point: np.ndarray) -> dict[str, float]:
+        engine = self.premises.engine
+        values = dict(zip(self.names, (self._low + point * (self._high - self._low)).tolist(), strict=True))
+        per_token = values.get("time_per_token", engine.time_per_token)
+        if "time_per_pair" not in self.premises.known:
+            values["time_per_pair"] = per_token * self._pair_ratio * math.exp(values.get("time_per_pair", 0))
+        if "knee_tokens" in values:
+            values["knee_tokens"] *= min(values.get("base_time", engine.base_time) / (per_token + _TINY), 1e6)
+        return values
+
+    def timing(self, point: np.ndarray) -> Engine:
+        return self.premises.engine.model_copy(update=self.coefficients(point))
+
+    def point_like(self, other: "Problem", point: np.ndarray) -> np.ndarray:
+        """For a problem on the same logs. What that one lacks is put in the middle of its range."""
+        shares = dict(zip(other.names, point, strict=True))
+        return np.array([shares.get(name, 0.5) for name in self.names])
+
+    def error(self, point: np.ndarray) -> float:
+        """What the search minimises: the misfit, raised for a less plausible server."""
+        coefficients, shares = self.coefficients(point), zip(self.names, point, strict=True)
+        penalties = {name: _PENALTIES.get(name, 0) * share**2 for name, share in shares}
+        for name in _PEAK_PENALTIES.keys() & penalties.keys() & self._floors.keys():
+            penalties[name] = _PEAK_PENALTIES[name] * math.log(coefficients[name] / self._floors[name]) ** 2
+        for_overhead = _OVERHEAD_PENALTY * (coefficients.get("request_overhead", 0) / 0.1) ** 2
+        return self.misfit(point) * (1 + (sum(penalties.values()) + for_overhead))
+
+    def misfit(self, point: np.ndarray) -> float:
+        """About the typical relative error of a time."""
+        return math.sqrt(np.mean(2 * _OUTLIER**2 * (np.hypot(1, self.residuals(point) / _OUTLIER) - 1)))
+
+    def residuals(self, point: np.ndarray) -> np.ndarray:
+        """The log of simulated over measured, for each group and time."""
+        coefficients, pairs = self.coefficients(point), zip(self.replays, self._groups, strict=True)
+        ratios = [groups.ratios(replay.times(coefficients)) for replay, groups in pairs]
+        return np.log(np.concatenate(ratios) + _TINY) * self._weights
+
+    def evaluations(self) -> int:
+        """How many one search can afford, by roughly the nanoseconds that each takes."""
+        self.residuals(np.full(len(self.names), 0.3))
+        work = sum(60_000 + 30 * each.totals.batches + 3000 * len(each.requests) for each in self.replays)
+        return int(min(_WORK / work, _MAX_EVALUATIONS)) // 3
+
+
+class _Groups:
+    """A log's requests, cut into stretches, and those into the groups whose mean times are compared."""
+
+    def __init__(self, log: Log) -> None:
+        rows = np.arange(log.cold, log.length)
+        count = np.clip(len(rows) // max(log.clients or 0, _SMALLEST_GROUP), 1, _STRETCHES)
+        stretches = np.array_split(rows, count)
+        groups = [group for stretch in stretches for group in _split(log, stretch)]
+        self._rows = np.concatenate(groups)
+        self._sizes = np.array([len(group) for group in groups])
+        self._measured = self._means(log.times)
+        # Added to both sides, so that the few requests that met an empty server do not outweigh the rest.
+        self._cushion = np.repeat(log.times[:, rows].mean(axis=1), len(groups))
+        self._is_timed = self._measured > 0
+        self.count = int(self._is_timed.sum())
+
+    def ratios(self, simulated: np.ndarray) -> np.ndarray:
+        ratios = (self._means(simulated) + self._cushion)[self._is_timed]
+        return (ratios / (self._measured + self._cushion)[self._is_timed]) ** 2
+
+    def _means(self, times: np.ndarray) -> np.ndarray:
+        starts = self._sizes.cumsum() - self._sizes
+        return (np.add.reduceat(times[:, self._rows], starts, axis=1) / self._sizes).ravel()
+
+
+def _split(log: Log, stretch: np.ndarray) -> list[np.ndarray]:
+    """Which of a closed loop's requests catches which batch is luck, so they are grouped by length."""
+    if not log.clients:
+        return list(stretch[:, None])
+    prompts = log.requests.prompt_tokens[stretch]
+    most = _GROUPS if prompts.max() > 1.5 * prompts.min() else 1
+    parts = np.clip(len(stretch) // _SMALLEST_GROUP, 1, most)
+    return np.array_split(stretch[prompts.argsort(kind="stable")], parts)
+
+
+def _plausible_bounds(
+    premises: Premises, logs: Sequence[Log], floors: dict[str, float]
+) -> dict[str, tuple[float, float]]:
+    """The logs give ceilings, so that nothing is specific to one GPU, and a specification gives floors."""
+    step, first_token, per_token, per_kv_token = np.min([_ceilings(premises, log) for log in logs], axis=0)
+    bounds = {
+        "base_time": (floors.get("base_time", step / 100), 1.3 * step),
+        "time_per_token": (floors.get("time_per_token", 0), 3 * per_token),
+        "time_per_kv_token": (floors.get("time_per_kv_token", 0), 1.3 * per_kv_token),
+        "request_overhead": (0, first_token),
+    }
+    for name, (floor, ceiling) in bounds.items():
+        if floor > ceiling and name not in premises.known:
+            raise InputError(
+                f"these logs are faster than that GPU can run that model in 16 bits, by their {name}; check "
+                "gpu, gpus, model and shared_prefix, or leave out the gpu and model"
+            )
+    if any(log.times[LATENCY].sum() < 2 * log.duration for log in logs):  # fewer than two in flight
+        bounds["lone_token_time"] = 0, 0.7 * step
+    return bounds
+
+
+def _show_attention(logs: Sequence[Log]) -> bool:
+    prompts = np.concatenate([log.requests.prompt_tokens[: log.length] for log in logs])
+    short, long = np.quantile(prompts, [0.1, 0.95])
+    return bool(long >= max(_LONG_PROMPT, 3 * short))
+
+
+def _ceilings(premises: Premises, log: Log) -> list[Any]:
+    """The most that this log allows for a step, a first token, a prompt token and a token of KV."""
+    prompt, response = log.requests.prompt_tokens[: log.length], log.requests.response_tokens[: log.length]
+    ttft, latency = log.times[TTFT], log.times[LATENCY]
+    gaps = log.times[TPOT][log.times[TPOT] > 0]
+    step = float(np.median(gaps)) if len(gaps) else float(ttft.min())
+    held = (prompt + response / 2) * (latency - ttft)
+    kv_in_use = max(held.sum() / log.duration, np.median(prompt))
+    per_token = (ttft / np.maximum(prompt - premises.shared_prefix, 1))[prompt >= np.median(prompt)]
+    per_kv_token = step / min(kv_in_use, engine_of(premises.engine, log).kv_capacity)
+    return [step, np.quantile(ttft, 0.02), np.quantile(per_token, 0.02), per_kv_token]
+
 
 class Solution(NamedTuple):
     problem: Problem
@@ -35,7 +211,7 @@ class Solution(NamedTuple):
 
     @property
     def engine(self) -> Engine:
-        return self.problem.premises.engine.model_copy(update=self.problem.coefficients(self.point))
+        return self.problem.timing(self.point)
 
 
 def solve(premises: Premises, logs: Sequence[Log]) -> Solution:
@@ -43,29 +219,21 @@ def solve(premises: Premises, logs: Sequence[Log]) -> Solution:
     best, engine = _solve_one(premises, logs, range(_QUARTERS)), premises.engine
     found, quarters = best.by_quarter, [*best.by_quarter][:2]
     if "async_scheduling" not in premises.known:
-        synchronous = premises._replace(engine=engine.model_copy(update={"async_scheduling": False}))
-        best = _clearly_better(_solve_one(synchronous, logs, quarters), best)
-    # Which requests are evicted turns on the last few blocks, and a shared first block frees one for each.
-    is_evicting = any(replay.totals.preemptions for replay in best.problem.replays)
-    if engine.prefix_caching and is_evicting and "shared_prefix" not in premises.known:
-        sharing = best.problem.premises._replace(shared_prefix=engine.block_size or 0)
-        best = _clearly_better(_solve_one(sharing, logs, quarters), best)
+        synchronous = _solve_one(premises.with_engine(async_scheduling=False), logs, quarters)
+        best = synchronous if synchronous.error * _MARGIN < best.error else best
+    # Which requests are preempted turns on the last few blocks, and a shared first block frees one for each.
+    preempts = any(replay.totals.preemptions for replay in best.problem.replays)
+    if engine.prefix_caching and preempts and "shared_prefix" not in premises.known:
+        one_block = best.problem.premises._replace(shared_prefix=engine.block_size or 0)
+        sharing = _solve_one(one_block, logs, quarters)
+        best = sharing if sharing.error * _MARGIN < best.error else best
     return best._replace(by_quarter={**found, **best.by_quarter})
-
-
-def evaluations_for(problem: Problem) -> int:
-    """Those of one search."""
-    return int(min(_WORK / problem.work(), _MAX_EVALUATIONS)) // 3
-
-
-def _clearly_better(rival: Solution, usual: Solution) -> Solution:
-    return rival if rival.error * _MARGIN < usual.error else usual
 
 
 def _solve_one(premises: Premises, logs: Sequence[Log], quarters: Sequence[int]) -> Solution:
     """Scheduling makes the error jump about, so a global search comes first, and then a polish."""
     problem = Problem(premises, logs)
-    evaluations = evaluations_for(problem)
+    evaluations = problem.evaluations()
     searches = {part: _evolve(problem, _box(problem, part), evaluations // 6, "halton") for part in quarters}
     found = {part: searches[part].x for part in sorted(searches, key=lambda part: searches[part].fun)}
     rough = searches[next(iter(found))]
@@ -75,8 +243,8 @@ def _solve_one(premises: Premises, logs: Sequence[Log], quarters: Sequence[int])
     problem = Problem(premises, logs)
     start = _evolve(problem, [(0, 1)] * len(problem.names), evaluations // 4, rough.population).x
     steps = max(evaluations // 12 // (len(start) + 2), 4 * len(_STEP_WIDTHS))
-    visited = refine(problem.residuals, start, steps)
-    errors = [_error(problem, point) for point in visited]
+    visited = _refine(problem, start, steps)
+    errors = [problem.error(point) for point in visited]
     return Solution(problem, visited[np.argmin(errors)], logs, min(errors), found)
 
 
@@ -93,7 +261,7 @@ def _evolve(
     problem: Problem, box: Sequence[tuple[float, float]], evaluations: int, start: str | np.ndarray
 ) -> optimize.OptimizeResult:
     return optimize.differential_evolution(
-        lambda point: _error(problem, point),
+        problem.error,
         box,
         maxiter=max(evaluations // (_POPULATION * len(problem.names)), 2),
         popsize=_POPULATION,
@@ -105,25 +273,12 @@ def _evolve(
     )
 
 
-def _error(problem: Problem, point: np.ndarray) -> float:
-    coefficients = problem.coefficients(point)
-    penalties = {
-        name: _PENALTIES.get(name, 0) * share**2 for name, share in zip(problem.names, point, strict=True)
-    }
-    for name in _PEAK_PENALTIES.keys() & penalties.keys() & problem.floors.keys():
-        penalties[name] = _PEAK_PENALTIES[name] * math.log(coefficients[name] / problem.floors[name]) ** 2
-    penalty = (
-        sum(penalties.values()) + _OVERHEAD_PENALTY * (coefficients.get("request_overhead", 0) / 0.1) ** 2
-    )
-    return problem.misfit(point) * (1 + penalty)
-
-
-def refine(residuals: Callable[[np.ndarray], np.ndarray], point: np.ndarray, steps: int) -> list[np.ndarray]:
+def _refine(problem: Problem, point: np.ndarray, steps: int) -> list[np.ndarray]:
     """Gauss–Newton steps in the unit box that discount requests scheduled differently. Returns every point.
 
     SciPy's solvers stop at the first step that makes the error jump, which here is almost any.
     """
-    visited = [point]
+    visited, residuals = [point], problem.residuals
     for step in range(steps):
         here, width = residuals(point), _STEP_WIDTHS[step * len(_STEP_WIDTHS) // steps]
         nudges = np.diag(np.where(point < 0.5, width, -width))
@@ -137,123 +292,85 @@ def refine(residuals: Callable[[np.ndarray], np.ndarray], point: np.ndarray, ste
     return visited
 
 
-# The timings that explain the logs about as well as the best one, however far from it they lie. They form a
-# long, thin region, which a population explores by steps along the differences between its members. Curves
-# with a knee take part too, since a real GPU's curve may bend more or less sharply than the roofline.
-
-_FORM_ERROR = 0.02  # by which no smooth curve follows a GPU's staircase of step times
-_BLOCKS = 6  # of a log's residuals: each half of each of its three times
-_CHI_SQUARED = 12.6  # at 95%, for six coefficients
-_NEGLIGIBLE = 0.1  # of a coefficient's plausible range
-_REFINING_STEPS, _PROPOSALS = 5, 4
-
-
-class Rivals(NamedTuple):
+class Alternatives(NamedTuple):
     extremes: tuple[Rival, ...]
     intervals: dict[str, tuple[float, float]]  # of the coefficients, in the best timing's form
-    undetermined: tuple[
-        str, ...
-    ]  # those that could be off by half, or lie beyond the range that was searched
+    undetermined: tuple[str, ...]  # those that could be off by half
 
 
-def rivals_of(best: Solution, kv_tokens: float) -> Rivals:
-    """`kv_tokens` is about the most that batches attend to."""
-    tolerance = _tolerance(best)
-    regions = [_Region(problem, kv_tokens) for problem in _forms_of(best)]
-    for region in regions:
-        problem = region.problem
-        starts = [
-            problem.point_like(best.problem, point) for point in (best.point, *best.by_quarter.values())
-        ]
-        tried = [point for start in starts for point in refine(problem.residuals, start, _REFINING_STEPS)]
-        region.explore([point for point in tried if problem.misfit(point) <= tolerance], tolerance)
+def alternatives_to(best: Solution, kv_tokens: float) -> Alternatives:
+    """The timings that explain the logs about as well as the best one, however far from it they lie.
 
-    rivals = [region.rival(point) for region in regions for point in region.members]
-    times = np.array([_probes(rival, kv_tokens) for rival in rivals])
-    extremes = dict.fromkeys(
-        _rounded(rivals[index]) for index in (*times.argmin(axis=0), *times.argmax(axis=0))
-    )
+    Curves with a knee take part too, since a real GPU's curve may bend more or less sharply than the
+    roofline. `kv_tokens` is about the most that batches attend to.
+    """
+    premises, tolerance = best.problem.premises, _tolerance(best)
+    forms = [premises] if "timing" in premises.known else [premises, premises.with_engine(timing="knee")]
+    problems = [Problem(form, best.logs, frees_pairs=True) for form in forms]
+    regions = [_explore(problem, best, tolerance, kv_tokens) for problem in problems]
+    timings = [
+        problem.timing(point) for problem, points in zip(problems, regions, strict=True) for point in points
+    ]
+    times = np.array([_probes(timing, kv_tokens) for timing in timings])
+    extremes = dict.fromkeys(_rounded(timings[at]) for at in (*times.argmin(axis=0), *times.argmax(axis=0)))
 
-    own = regions[0]
-    values = {
-        name: [getattr(rival, name) for rival in rivals[: len(own.members)]] for name in own.problem.names
-    }
-    shares = dict(zip(own.problem.names, np.array(own.members).T, strict=True))
-    undetermined = tuple(
-        name
-        for name, share in zip(best.problem.names, best.point, strict=True)
-        if _is_loose(values[name], getattr(best.engine, name))
-        and np.abs(shares[name] - share).max() > _NEGLIGIBLE
-    )
-    return Rivals(
-        tuple(extremes), {name: (min(each), max(each)) for name, each in values.items()}, undetermined
-    )
+    intervals, undetermined = {}, []
+    for name in problems[0].names:
+        values = [getattr(timing, name) for timing in timings[: len(regions[0])]]
+        intervals[name] = min(values), max(values)
+    shares = dict(zip(problems[0].names, np.array(regions[0]).T, strict=True))
+    for name, share in zip(best.problem.names, best.point, strict=True):
+        (low, high), fitted = intervals[name], getattr(best.engine, name)
+        if max(high - fitted, fitted - low) > fitted / 2 and np.abs(shares[name] - share).max() > _NEGLIGIBLE:
+            undetermined.append(name)
+    return Alternatives(tuple(extremes), intervals, tuple(undetermined))
 
 
 def _tolerance(best: Solution) -> float:
     """The misfit that the logs cannot tell from the best one's. Errors that persist count as fewer errors."""
     residuals = best.problem.residuals(best.point)
-    means = np.array(
-        [block.mean() for block in np.array_split(residuals, min(_BLOCKS * len(best.logs), len(residuals)))]
-    )
+    blocks = np.array_split(residuals, min(_BLOCKS * len(best.logs), len(residuals)))
+    means = np.array([block.mean() for block in blocks])
     independent = min(len(means) * np.mean(residuals**2) / (np.mean(means**2) + 1e-30), len(residuals))
     slack = math.sqrt(1 + _CHI_SQUARED / max(independent, 1))
     return math.hypot(slack * best.problem.misfit(best.point), _FORM_ERROR)
 
 
-def _is_loose(values: list[float], fitted: float) -> bool:
-    return max(max(values) - fitted, fitted - min(values)) > fitted / 2
+def _explore(problem: Problem, best: Solution, tolerance: float, kv_tokens: float) -> list[np.ndarray]:
+    """Points within the tolerance. They form a long, thin region, so steps follow their own differences.
+
+    Each trial tries to beat the member that reaches furthest in one direction.
+    """
+
+    def reach_of(point: np.ndarray) -> list[float]:
+        values = [*_probes(problem.timing(point), kv_tokens), *point.tolist()]
+        return values + [-value for value in values]
+
+    starts = [problem.point_like(best.problem, point) for point in (best.point, *best.by_quarter.values())]
+    tried = [point for start in starts for point in _refine(problem, start, _REFINING_STEPS)]
+    members = [point for point in tried if problem.misfit(point) <= tolerance]
+    random, reaches = np.random.default_rng(0), [*map(reach_of, members)]
+    for trial in range(problem.evaluations() // 4 if members else 0):
+        direction = trial % len(reaches[0])
+        leader = members[np.argmax([reach[direction] for reach in reaches])]
+        inner, ones, others = np.array(members)[random.integers(len(members), size=(3, _PROPOSALS))]
+        sizes = random.random((3, _PROPOSALS, 1))
+        noise = 10 ** (-3 + 2 * sizes[0]) * random.standard_normal(ones.shape)
+        proposals = leader + 0.3 * sizes[1] * (inner - leader) + sizes[2] * (ones - others) + noise
+        point = max(proposals.clip(0, 1), key=lambda each: reach_of(each)[direction])
+        if problem.misfit(point) <= tolerance:
+            members.append(point)
+            reaches.append(reach_of(point))
+    return members
 
 
-def _forms_of(best: Solution) -> Iterator[Problem]:
-    premises = best.problem.premises
-    yield Problem(premises, best.logs, frees_pairs=True)
-    if "timing" not in premises.known:
-        with_knee = premises.engine.model_copy(update={"timing": "knee"})
-        yield Problem(premises._replace(engine=with_knee), best.logs, frees_pairs=True)
-
-
-def _probes(rival: Rival, kv: float) -> list[float]:
+def _probes(timing: Timing, kv: float) -> list[float]:
     """Times that between them decide most results: of small and large batches, and of a short request."""
     batches = [(32, kv, 0), (256, kv / 4, 2e5), (2048, kv / 4, 4e6), (2048, 32_768, 7e7)]
-    return [
-        *(step_time(rival, *batch) for batch in batches),
-        rival.request_overhead + 10 * step_time(rival, 2),
-    ]
+    short_request = timing.request_overhead + 10 * step_time(timing, 2)
+    return [*(step_time(timing, *batch) for batch in batches), short_request]
 
 
-def _rounded(rival: Rival) -> Rival:
-    return rival.model_copy(update={name: float(f"{getattr(rival, name):.4g}") for name in COEFFICIENTS})
-
-
-class _Region:
-    def __init__(self, problem: Problem, kv_tokens: float) -> None:
-        engine = problem.premises.engine
-        self.problem, self._kv_tokens = problem, kv_tokens
-        self._known = Rival(timing=engine.timing, **{name: getattr(engine, name) for name in COEFFICIENTS})
-        self.members: list[np.ndarray] = []
-
-    def rival(self, point: np.ndarray) -> Rival:
-        return self._known.model_copy(update=self.problem.coefficients(point))
-
-    def explore(self, starts: list[np.ndarray], tolerance: float) -> None:
-        """Each trial tries to beat the member that reaches furthest in one direction."""
-        random, members, reaches = np.random.default_rng(0), starts, [self._reach(point) for point in starts]
-        for trial in range(evaluations_for(self.problem) // 4 if starts else 0):
-            direction = trial % len(reaches[0])
-            leader = members[np.argmax([reach[direction] for reach in reaches])]
-            inner, ones, others = np.array(members)[random.integers(len(members), size=(3, _PROPOSALS))]
-            sizes = random.random((3, _PROPOSALS, 1))
-            noise = 10 ** (-3 + 2 * sizes[0]) * random.standard_normal(ones.shape)
-            proposals = np.clip(
-                leader + 0.3 * sizes[1] * (inner - leader) + sizes[2] * (ones - others) + noise, 0, 1
-            )
-            point = max(proposals, key=lambda each: self._reach(each)[direction])
-            if self.problem.misfit(point) <= tolerance:
-                members.append(point)
-                reaches.append(self._reach(point))
-        self.members = members
-
-    def _reach(self, point: np.ndarray) -> list[float]:
-        values = [*_probes(self.rival(point), self._kv_tokens), *point.tolist()]
-        return values + [-value for value in values]
+def _rounded(timing: Timing) -> Rival:
+    rounded: dict[str, Any] = {name: float(f"{getattr(timing, name):.4g}") for name in COEFFICIENTS}
+    return Rival(timing=timing.timing, **rounded)

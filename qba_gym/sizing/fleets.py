@@ -6,7 +6,7 @@ import json
 import math
 import shlex
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from qba_gym.baselines.names import has_name, settings_of, text_of
@@ -23,17 +23,17 @@ from qba_gym.baselines.routers import (
 from qba_gym.baselines.running import pair_of
 from qba_gym.engine.fleet.simulator import most_servers
 from qba_gym.engine.requests import REPORTING_SEEDS
+from qba_gym.envs.agent import Policy
 from qba_gym.scenario import Engine, Scenario, resolve
 from qba_gym.scenario.sections import MAX_REPLICAS
 from qba_gym.scenario.timing import alternatives_of
-from qba_gym.sizing.capacity import LASTING
-from qba_gym.sizing.load_curve import attainments_of, saturations_of
-from qba_gym.sizing.parts import SEARCHED_SHARE, busiest
+from qba_gym.sizing.capacity import LASTING, attainments_of, saturations_of
 from qba_gym.sizing.setups import Setup
+from qba_gym.traffic.holdout import for_searching, unseen_by
 from qba_gym.traffic.source import Source
 
 # The simpler to run come first, since ties go to those.
-REAL_ROUTERS: tuple[Router, ...] = (
+_REAL_ROUTERS: tuple[Router, ...] = (
     *(RoundRobin(), LeastLoaded(), PowerOfTwo(), VllmBalancer(), CacheAware()),
     *(CacheAware(threshold, gap) for threshold in (0.3, 0.1) for gap in (16, 4)),
     *(LMetric(), KvCost()),
@@ -46,35 +46,8 @@ _POLICIES = {
     LMetric: ["kv_aware"],
 }
 _EVENTS = shlex.join(["--kv-events-config", json.dumps({"enable_kv_cache_events": True, "publisher": "zmq"})])
-
-
-def is_real(router: Router) -> bool:
-    return router in REAL_ROUTERS or type(router) is CacheAware
-
-
-def commands_for(router: Router, replicas: int, flags: str, engine: Engine) -> tuple[str, ...]:
-    """The one for each replica, which has these `flags`, and then any for the router."""
-    if replicas == 1:
-        return (f"vllm serve MODEL {flags}",)
-    if isinstance(router, VllmBalancer):  # several API servers would each count only their own requests
-        return (f"vllm serve MODEL {flags} --data-parallel-size {replicas} --api-server-count 1",)
-    publishes = isinstance(router, KvCost | LMetric) and engine.prefix_caching
-    flags += f" {_EVENTS}" if publishes else ""
-    if isinstance(router, KvCost):
-        return f"python -m dynamo.vllm --model MODEL {flags}", "python -m dynamo.frontend --router-mode kv"
-
-    hosts = [f"HOST{number}" for number in range(1, replicas + 1)]
-    words = ["vllm-router", "--policy", *_POLICIES[type(router)]]
-    for key, value in settings_of(router).items():
-        words += [f"--{key.replace('_', '-')}", str(value)]
-    if publishes:
-        words += ["--kv-event-model", "MODEL", "--kv-event-block-size", str(engine.block_size)]
-        words += [f"--kv-event-source=http://{host}:8000=tcp://{host}:5557" for host in hosts]
-    words += ["--worker-urls", *(f"http://{host}:8000" for host in hosts)]
-    return f"vllm serve MODEL {flags}", shlex.join(words)
-
-
 _SEED = REPORTING_SEEDS[0]
+_LONGEST_SIZED = 50_000  # requests
 
 
 class Sizing(NamedTuple):
@@ -114,16 +87,47 @@ class _Fleets:
         return bool(rate <= LASTING * saturations_of(router, fleet, [_SEED])[0])
 
     def fewest(self, router: Router, target: float, guess: int | None = None) -> int | None:
-        def will_do(count: int) -> bool:
-            return self.attainment(router, count) >= target and self._lasts(router, count)
+        """A count that will do, where one fewer will not. Steps from the guess double until they cross it."""
+        too_few, enough, count, step = 0, self.most + 1, min(guess or 1, self.most), 1
+        while enough - too_few > 1:
+            will_do = self.attainment(router, count) >= target and self._lasts(router, count)
+            too_few, enough = (too_few, count) if will_do else (count, enough)
+            middle = (too_few + enough) // 2
+            count = max(count - step, middle) if will_do else min(count + step, middle)
+            step *= 2
+        return enough if enough <= self.most else None
 
-        return _fewest(will_do, self.most, guess or 1)
+
+def at_own_pace(scenario: Scenario, split: tuple[float, float], policies: Iterable[Policy] = ()) -> Scenario:
+    """This split as one episode, or its busiest stretch, without what a rule in the fleet learned from."""
+    whole = resolve(scenario, workload={"rate": None, "requests": None, "parts": None, "split": split})
+    unseen = unseen_by(filter(has_name, policies), _row_by_row(whole)).scenario.workload.split
+    return _busiest(resolve(whole, workload={"split": unseen}), _LONGEST_SIZED)
+
+
+def _busiest(scenario: Scenario, requests: int) -> Scenario:
+    """With its split narrowed to the shortest stretch of so many requests."""
+    windows = _row_by_row(scenario).windows
+    assert windows is not None
+    if len(rows := windows.rows) <= requests:
+        return scenario
+    arrival = windows.trace.columns["arrival"]
+    own = arrival[rows.start : rows.stop]
+    first = rows.start + int((own[requests:] - own[:-requests]).argmin())
+    return resolve(scenario, workload={"split": (first / len(arrival), (first + requests) / len(arrival))})
+
+
+def _row_by_row(scenario: Scenario) -> Source:
+    """For a look at a trace that may be too long for one episode."""
+    with warnings.catch_warnings(action="ignore"):  # they have been given
+        return Source(resolve(scenario, workload={"requests": 1, "warmup": 0}))
 
 
 def size_fleet(paced: Scenario, setups: Sequence[Setup], target: float, window: int) -> Sizing:
     """`paced` is one episode of the trace on a lone server as it is. The first setup is the best for one."""
     own = pair_of(None, paced)[0]
-    routers = list(dict.fromkeys([*([own] if is_real(own) else []), *REAL_ROUTERS]))
+    is_real = own in _REAL_ROUTERS or type(own) is CacheAware
+    routers = list(dict.fromkeys([own, *_REAL_ROUTERS] if is_real else _REAL_ROUTERS))
     scenarios = {
         setup: resolve(setup.scenario(paced), fleet={"scheduler": setup.policy})
         for setup in setups
@@ -134,12 +138,12 @@ def size_fleet(paced: Scenario, setups: Sequence[Setup], target: float, window: 
         fleets = _Fleets(scenarios[setup])
         replicas = same_router = fleets.fewest(router, target, current)
         if replicas != 1:
-            rival = _best_on_first_part(scenarios, routers, target)
-            fewer = _Fleets(scenarios[rival[0]]).fewest(rival[1], target, replicas)
+            other_setup, other_router = _best_on_first_part(scenarios, routers, target)
+            fewer = _Fleets(scenarios[other_setup]).fewest(other_router, target, replicas)
             if fewer and fewer < (replicas or math.inf):
-                (setup, router), replicas = rival, fewer
+                setup, router, replicas = other_setup, other_router, fewer
         engine = scenarios[setup].engine
-        at_peak = _Fleets(busiest(scenarios[setup], window)).attainment(router, replicas or 1)
+        at_peak = _Fleets(_busiest(scenarios[setup], window)).attainment(router, replicas or 1)
         others = [
             _Fleets(resolve(scenarios[setup], engine=timing)).fewest(router, target, replicas)
             or fleets.most + 1
@@ -165,21 +169,33 @@ def _best_on_first_part(
     scenarios: Mapping[Setup, Scenario], routers: Sequence[Router], target: float
 ) -> tuple[Setup, Router]:
     """The pair that does best there, in a fleet that is just too small for the first of each."""
-    start, end = next(iter(scenarios.values())).workload.split
-    part = {"split": (start, start + SEARCHED_SHARE * (end - start)), "warmup": 0}
-    fleets = {setup: _Fleets(resolve(scenario, workload=part)) for setup, scenario in scenarios.items()}
+    fleets = {
+        setup: _Fleets(resolve(for_searching(scenario), workload={"warmup": 0}))
+        for setup, scenario in scenarios.items()
+    }
     first = next(iter(fleets.values()))
     replicas = max((first.fewest(routers[0], target) or first.most) - 1, 2)
     pairs = itertools.product(fleets, routers)
     return max(pairs, key=lambda pair: fleets[pair[0]].attainment(pair[1], replicas))
 
 
-def _fewest(attains: Callable[[int], bool], most: int, guess: int) -> int | None:
-    """A count that attains, where one fewer does not. The steps from the guess double until they cross it."""
-    too_few, enough, count, step = 0, most + 1, min(guess, most), 1
-    while enough - too_few > 1:
-        too_few, enough = (too_few, count) if attains(count) else (count, enough)
-        middle = (too_few + enough) // 2
-        count = max(count - step, middle) if count == enough else min(count + step, middle)
-        step *= 2
-    return enough if enough <= most else None
+def commands_for(router: Router, replicas: int, flags: str, engine: Engine) -> tuple[str, ...]:
+    """The one for each replica, which has these `flags`, and then any for the router."""
+    if replicas == 1:
+        return (f"vllm serve MODEL {flags}",)
+    if isinstance(router, VllmBalancer):  # several API servers would each count only their own requests
+        return (f"vllm serve MODEL {flags} --data-parallel-size {replicas} --api-server-count 1",)
+    publishes = isinstance(router, KvCost | LMetric) and engine.prefix_caching
+    flags += f" {_EVENTS}" if publishes else ""
+    if isinstance(router, KvCost):
+        return f"python -m dynamo.vllm --model MODEL {flags}", "python -m dynamo.frontend --router-mode kv"
+
+    hosts = [f"HOST{number}" for number in range(1, replicas + 1)]
+    words = ["vllm-router", "--policy", *_POLICIES[type(router)]]
+    for key, value in settings_of(router).items():
+        words += [f"--{key.replace('_', '-')}", str(value)]
+    if publishes:
+        words += ["--kv-event-model", "MODEL", "--kv-event-block-size", str(engine.block_size)]
+        words += [f"--kv-event-source=http://{host}:8000=tcp://{host}:5557" for host in hosts]
+    words += ["--worker-urls", *(f"http://{host}:8000" for host in hosts)]
+    return f"vllm serve MODEL {flags}", shlex.join(words)

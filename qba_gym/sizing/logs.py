@@ -14,10 +14,11 @@ from qba_gym.scenario import MAX_KV_TOKENS
 from qba_gym.traffic.traces.collecting import Options, Trace
 from qba_gym.traffic.traces.errors import SeveralRunsError, TraceError
 from qba_gym.traffic.traces.files import files_of
+from qba_gym.traffic.traces.formats import CORE
 from qba_gym.traffic.traces.reading import read_trace
 from qba_gym.traffic.traces.timings import as_measured
 
-MAX_LOGS = 40
+_MAX_LOGS = 40
 TIMES = ("ttft", "tpot", "latency")
 TTFT, TPOT, LATENCY = range(3)
 
@@ -39,8 +40,9 @@ class Log(NamedTuple):
     def length(self) -> int:
         return self.times.shape[1]
 
-    def is_same(self, other: "Log") -> bool:
-        return np.array_equal(self.times, other.times)
+    @property
+    def duration(self) -> float:
+        return (self.requests.arrival[: self.length] + self.times[LATENCY]).max()
 
     def first(self, count: int) -> "Log":
         """The first requests, and as load those that arrived before they had finished."""
@@ -54,9 +56,8 @@ class Log(NamedTuple):
         """Without a cold start, which shows as a first answer far later than `simulated` has it."""
         sent, ttft = self.requests.arrival[: self.length], self.times[TTFT]
         expected = simulated[TTFT, : self.length]
-        answered = sent + ttft
-        at_start = sent < (sent + expected).min()
-        ready, due = answered[at_start].min(), (sent + expected).min()
+        due = (sent + expected).min()
+        ready = (sent + ttft)[sent < due].min()
         cold = int(np.searchsorted(sent, ready))
         is_whole_log = cold > self.length / 2
         usual = 1.0 if is_whole_log else max(float(np.median((ttft / expected)[cold:])), 1.0)
@@ -73,38 +74,39 @@ def read_logs(source: Any, options: Options) -> list[Log]:
     paths: list[Any] = []
     with contextlib.suppress(TraceError):  # a DataFrame, or a fault that reading names in full
         paths = files_of(source).paths
-    if len(paths) > MAX_LOGS:
-        raise InputError(f"give from 1 to {MAX_LOGS} logs, not {len(paths):,}")
     if len(paths) > 1:
+        check_count(len(paths))
         return [log for path in paths for log in read_logs(path, options)]
     try:
         return [read_log(source, options)]
     except SeveralRunsError as several:
-        if several.runs > MAX_LOGS:
-            raise InputError(
-                f"give from 1 to {MAX_LOGS} logs, not the {several.runs:,} runs of {paths[0]}"
-            ) from None
+        check_count(several.runs, f"the {several.runs:,} runs of {paths[0]}")
         return [read_log(f"{paths[0]}#{run + 1}", options) for run in range(several.runs)]
 
 
+def check_count(logs: int, described: str = "") -> None:
+    if not 0 < logs <= _MAX_LOGS:
+        raise InputError(f"give from 1 to {_MAX_LOGS} logs, not {described or f'{logs:,}'}") from None
+
+
 def read_log(source: Any, options: Options) -> Log:
-    trace = read_trace(source, options, timings=True)
-    if trace.server:  # real traffic shares prefixes, and a recording says which
+    try:
         trace = read_trace(source, options, timings=True, hashes=True)
+    except TraceError:  # only a recording's hash_ids are used, so another log's may be unreadable
+        if (trace := read_trace(source, options, timings=True)).server:
+            raise
     server, hashes = dict(trace.server or {}), trace.hashes
     if not server.pop("is_fcfs", True):
         trace.notes.append(
             'it was not recorded under plain FCFS, which calibration replays; record with "policy": "fcfs"'
         )
-    trace = as_measured(
-        trace._replace(columns=trace.columns | {"row": np.arange(len(trace.columns["prompt_tokens"]))})
-    )
+    trace.columns["row"] = np.arange(len(trace.columns["prompt_tokens"]))
+    trace = as_measured(trace)
     columns = trace.columns
     nobody = np.zeros(len(columns["arrival"]), bool)
-    requests = Requests(
-        0, columns["arrival"], columns["prompt_tokens"], columns["response_tokens"], nobody, nobody, None
-    )
-    if hashes and hashes.tokens and len(hashes.ids):
+    sent, prompts, responses = (columns[name] for name in CORE)
+    requests = Requests(0, sent, prompts, responses, nobody, nobody, None)
+    if trace.server and hashes and hashes.tokens and len(hashes.ids):  # the prefixes that requests shared
         first, counts = hashes.offsets[columns["row"]], np.diff(hashes.offsets)[columns["row"]]
         prefixes = Prefixes(named_runs(hashes.offsets, hashes.ids), hashes.tokens)
         requests = requests._replace(
@@ -113,7 +115,7 @@ def read_log(source: Any, options: Options) -> Log:
     # How a closed loop's arrivals came about matters only to those who replay them as they are.
     if notes := [note for note in trace.notes if not note.startswith("it is a closed loop")]:
         warnings.warn(f"{trace.name}: {'; '.join(notes)}", stacklevel=3)
-    times = times_of(requests.arrival, columns["first_token"], columns["finish"], requests.response_tokens)
+    times = times_of(sent, columns["first_token"], columns["finish"], responses)
     return Log(trace.name, requests, times, _clients_of(trace), limits=server)
 
 

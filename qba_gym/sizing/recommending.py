@@ -3,28 +3,50 @@
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from qba_gym._checks import InputError, spelled
 from qba_gym._display import progress_bar
 from qba_gym.baselines import FCFS
 from qba_gym.baselines.running import needs_classes
+from qba_gym.engine.requests import REPORTING_SEEDS, VALIDATION_SEEDS
+from qba_gym.envs.agent import Policy
 from qba_gym.experiments.playing import check_runnable
-from qba_gym.scenario import Engine, Scenario, resolve
+from qba_gym.scenario import Engine, Predictor, Scenario, resolve
+from qba_gym.scenario.engine import needs_measured_server
+from qba_gym.scenario.resolving import MEASURED_SERVER
 from qba_gym.scenario.timing import has_measured
-from qba_gym.sizing.advice import Option, Recommendation
-from qba_gym.sizing.capacity import Search, check_target, warn_if_rate_given, with_slo
-from qba_gym.sizing.fleets import size_fleet
-from qba_gym.sizing.load_curve import LOWEST, LoadCurve
-from qba_gym.sizing.parts import Part, at_own_pace, load_of, parts_of
+from qba_gym.sizing.advice import Load, Option, Recommendation
+from qba_gym.sizing.capacity import (
+    LOWEST,
+    ROUGH,
+    LoadCurve,
+    Search,
+    check_target,
+    warn_if_rate_given,
+    with_slo,
+)
+from qba_gym.sizing.fleets import at_own_pace, size_fleet
 from qba_gym.sizing.setups import BUDGETS, Setup, chunk_of, default_policies, labels_to_try, policies_to_try
+from qba_gym.traffic.holdout import for_recommending, unseen_by
 from qba_gym.traffic.source import Source
+from qba_gym.vllm.plan import AGING_WINDOW
 
-_ROUGH, _FINE = 1.02, 1.005  # the precision of a rate in the search, and in the report
+_FINE = 1.005  # the precision of a rate in the report
 _WORTHWHILE = 1.03  # a smaller gain is within the simulator's own error
 _SMALLEST_THRESHOLD = 128
+_SEARCH_REQUESTS, _REPORT_REQUESTS, _FEWEST_SAMPLES = 8000, 24_000, 4
+
+
+class Part(NamedTuple):
+    scenario: Scenario
+    seeds: Sequence[int]
+
+    def search(self, setup: Setup, target: float, precision: float) -> Search:
+        return Search(LoadCurve(setup.policy, setup.scenario(self.scenario), self.seeds), target, precision)
 
 
 def recommend(
@@ -36,82 +58,118 @@ def recommend(
     named as the plug-in names them. By default they are the main rules that suit the scenario. A
     `token_budget` or `long_prefill_tokens` that is given in the dict `engine` is left as it is. For a trace
     with times, it also finds how many `replicas` that needs at its own pace, and behind which router.
+    It leaves out the requests that a given agent or tuned rule learned from.
     """
     target, given = check_target(target), with_slo(resolve(**scenario))
     warn_if_rate_given(scenario, "recommend")
-    searched, reported = parts_of(given)
     is_list = isinstance(policies, Iterable) and not isinstance(policies, str | os.PathLike)
-    listed = default_policies(searched.scenario) if policies is None else policies if is_list else [policies]
+    listed = default_policies(given) if policies is None else policies if is_list else [policies]
     named = {name: policy for each in listed for name, policy in policies_to_try(each) if policy != FCFS()}
+    searched, reported = parts_of(given, named.values())
     with warnings.catch_warnings(action="ignore"):
         for part in (searched, reported):
             check_runnable(named.values(), source := Source(part.scenario), part.seeds)
-    rivals: list[dict[str, Any]] = [
-        {"name": name, "policy": policy} for name, policy in named.items() if not needs_classes(policy)
-    ]
-    by_class: list[dict[str, Any]] = [
-        {"name": name, "policy": policy, "labels": labels}
-        for name, policy in named.items()
-        if needs_classes(policy)
-        for labels in labels_to_try(source)
-    ]
 
     engine = searched.scenario.engine
+    current = Setup("fcfs", FCFS(), engine.token_budget, engine.long_prefill_tokens or 0)
+    orders = [
+        current._replace(name=name, policy=policy, labels=labels)
+        for name, policy in named.items()
+        for labels in (labels_to_try(source) if needs_classes(policy) else [()])
+    ]
     # An `Engine` describes the whole server, and so does not say what its user chose.
     pinned = {*scenario["engine"]} if isinstance(scenario.get("engine"), Mapping) else set()
-    current = Setup("fcfs", FCFS(), engine.token_budget, engine.long_prefill_tokens or 0)
-    budgets = dict.fromkeys([current.token_budget, *(() if "token_budget" in pinned else BUDGETS)])
-    plain = [current._replace(token_budget=budget) for budget in budgets]
-    caps = [] if current.long_prefill_tokens or "long_prefill_tokens" in pinned else _with_thresholds(plain)
-    steps = (
-        (len(plain) + len(caps)) * (1 + bool(named))
-        + len(plain) * (len(rivals) + bool(by_class))
-        + len(by_class)
-    )
-    with progress_bar("searching", steps, progress) as bar:
-        contest = _Contest(searched, target, bar.advance)
-        plain.sort(key=lambda setup: -contest.search(setup).rate)  # so that few of the others need a search
-        finalists = [contest.best(caps, holder=contest.best(plain))]
-        if by_class:  # they are many, so only the best on FCFS's limits is tried on others
-            first = contest.best([finalists[0]._replace(**rival) for rival in by_class])
-            rivals.append({"name": first.name, "policy": first.policy, "labels": first.labels})
-        if rivals:
-            limits = dict.fromkeys([*finalists, *plain])
-            entrants = [setup._replace(**rival) for rival in rivals for setup in limits]
-            leader = contest.best(entrants)
-            best = contest.best(
-                [cap._replace(name=leader.name, policy=leader.policy, labels=leader.labels) for cap in caps],
-                leader,
-            )
-            if _is_unmeasured(best, engine) and (
-                known := [each for each in entrants if not _is_unmeasured(each, engine)]
-            ):
-                finalists.append(contest.best(known))
-            finalists.append(best)
+    finalists = _finalists(*_limits_to_try(current, pinned), orders, searched, target, progress)
     return _report(list(dict.fromkeys([current, *finalists])), given, reported, target)
 
 
-def _with_thresholds(plain: Sequence[Setup]) -> list[Setup]:
-    listed = (
-        setup._replace(long_prefill_tokens=setup.token_budget // part) for setup in plain for part in (2, 8)
+def parts_of(given: Scenario, policies: Iterable[Policy] = ()) -> tuple[Part, Part]:
+    """To search on and to report on, as a real server would meet them. These policies have seen neither."""
+    paced = resolve(_on_vllm(given), workload={"rate": 1}, fleet={"replicas": 1})  # the search sets the rate
+    source = unseen_by(policies, Source(paced))
+    if not _has_predictor(source):
+        source = source.labelled(enabled=False)
+    searched, reported = for_recommending(source)
+    with warnings.catch_warnings(action="ignore"):  # they have just been given
+        cutoff = {"long_tokens": round(Source(searched).typical_cutoff())}
+        return (
+            _part(resolve(searched, workload=cutoff), VALIDATION_SEEDS, _SEARCH_REQUESTS),
+            _part(resolve(reported, workload=cutoff), REPORTING_SEEDS, _REPORT_REQUESTS),
+        )
+
+
+def _on_vllm(scenario: Scenario) -> Scenario:
+    moved = resolve(scenario, engine={"server": "vllm", "aging_reference": "history"})
+    remedy = "for advice on your own server, give the scenario that `qba-gym calibrate --out` writes"
+    if needs_measured_server(spelled(moved.engine), scenario.workload.trace is not None):
+        warnings.warn(f"no timing was given, so this advice is for {MEASURED_SERVER}; {remedy}", stacklevel=4)
+    elif scenario.engine.server != "vllm":
+        warnings.warn(
+            f"this scenario is on the paper's server, so its timing is run on vLLM's instead; {remedy}",
+            stacklevel=4,
+        )
+    return moved
+
+
+def _has_predictor(source: Source) -> bool:
+    """On generated traffic a simulated scheduler is told the true classes, which no real one is."""
+    predictor = source.scenario.predictor
+    is_logged = source.windows and "predicted_long" in source.windows.names
+    has_labels = predictor.long_by == "response" and (is_logged or predictor != Predictor())
+    return source.has_lengths or (predictor.enabled and bool(has_labels))
+
+
+def _part(scenario: Scenario, seeds: Sequence[int], requests: int) -> Part:
+    source = Source(scenario)
+    if source.episode_length > AGING_WINDOW and not scenario.engine.aging_window:  # as in the plug-in
+        scenario = resolve(scenario, engine={"aging_window": AGING_WINDOW})
+    count = max(requests // source.episode_length, _FEWEST_SAMPLES)
+    return Part(scenario, source.one_per_sample(seeds)[:count])
+
+
+def _limits_to_try(current: Setup, pinned: Collection[str]) -> tuple[list[Setup], list[Setup]]:
+    """FCFS at each token budget, and then with long-prefill thresholds."""
+    budgets = dict.fromkeys([current.token_budget, *(() if "token_budget" in pinned else BUDGETS)])
+    plain = [current._replace(token_budget=budget) for budget in budgets]
+    parts = () if current.long_prefill_tokens or "long_prefill_tokens" in pinned else (2, 8)
+    capped = (
+        each._replace(long_prefill_tokens=each.token_budget // part) for each in plain for part in parts
     )
-    return [setup for setup in listed if setup.long_prefill_tokens >= _SMALLEST_THRESHOLD]
+    return plain, [setup for setup in capped if setup.long_prefill_tokens >= _SMALLEST_THRESHOLD]
 
 
-def _is_unmeasured(setup: Setup, engine: Engine) -> bool:
+def _finalists(
+    plain: list[Setup], capped: list[Setup], orders: list[Setup], part: Part, target: float, progress: bool
+) -> list[Setup]:
+    """FCFS at its best limits, the best order at measured ones if that differs, and the best order."""
+    by_class = [order for order in orders if needs_classes(order.policy)]
+    others = [order for order in orders if not needs_classes(order.policy)]
+    steps = len(plain + capped) * (1 + bool(orders)) + len(plain) * (len(others) + bool(by_class))
+    with progress_bar("searching", steps + len(by_class), progress) as bar:
+        contest = _Contest(part, target, bar.advance)
+        plain.sort(key=lambda setup: -contest.search(setup).rate)  # so that few of the others need a search
+        fcfs = contest.best(capped, holder=contest.best(plain))
+        if by_class:  # they are many, so only the best on FCFS's limits is tried on others
+            others.append(contest.best([order.within(fcfs) for order in by_class]))
+        if not others:
+            return [fcfs]
+        entrants = [order.within(limits) for order in others for limits in dict.fromkeys([fcfs, *plain])]
+        leader = contest.best(entrants)
+        best = contest.best([leader.within(limits) for limits in capped], holder=leader)
+        measured = [setup for setup in entrants if _is_measured(setup, part.scenario.engine)]
+        if _is_measured(best, part.scenario.engine) or not measured:
+            return [fcfs, best]
+        return [fcfs, contest.best(measured), best]
+
+
+def _is_measured(setup: Setup, engine: Engine) -> bool:
     fit = engine.fit
-    return fit is not None and not (
-        has_measured(fit, setup.token_budget) and has_measured(fit, chunk_of(setup))
-    )
-
-
-def _search(setup: Setup, part: Part, target: float, precision: float) -> Search:
-    return Search(LoadCurve(setup.policy, setup.scenario(part.scenario), part.seeds), target, precision)
+    return fit is None or (has_measured(fit, setup.token_budget) and has_measured(fit, chunk_of(setup)))
 
 
 class _Contest:
     def __init__(self, part: Part, target: float, on_each: Callable[[], None]) -> None:
-        self.search = functools.cache(lambda setup: _search(setup, part, target, _ROUGH))
+        self.search = functools.cache(lambda setup: part.search(setup, target, ROUGH))
         self._on_each = on_each
 
     def best(self, entrants: Sequence[Setup], holder: Setup | None = None) -> Setup:
@@ -121,56 +179,73 @@ class _Contest:
             if self.search(setup).beats(rate):
                 best, rate = setup, self.search(setup).rate
             self._on_each()
-        curves = {setup: self.search(setup).curve for setup in entrants}
-        return best or max(
-            curves, key=lambda setup: curves[setup].attainment(curves[setup].saturation * LOWEST)
-        )
+        return best or max(entrants, key=self._attainment_when_idle)
+
+    def _attainment_when_idle(self, setup: Setup) -> float:
+        curve = self.search(setup).curve
+        return curve.attainment(curve.saturation * LOWEST)
 
 
 def _report(setups: Sequence[Setup], given: Scenario, part: Part, target: float) -> Recommendation:
     """Each setup must be clearly better than the simpler one that has been chosen so far."""
-    searches = {setup: _search(setup, part, target, _FINE) for setup in setups}
+    searches = {setup: part.search(setup, target, _FINE) for setup in setups}
     current = best = setups[0]
-    fcfs = max(
-        (searches[setup] for setup in setups if setup.name == current.name), key=lambda each: each.rate
-    )
+    fcfs = max((searches[setup] for setup in setups if setup.name == "fcfs"), key=lambda each: each.rate)
     options = {
         setup: Option(
-            *(setup.name, setup.token_budget, setup.flags(part.scenario), search.result(searches[current])),
-            *(setup.long_prefill_tokens, search.gain_over(fcfs)),
+            policy=setup.name,
+            token_budget=setup.token_budget,
+            flags=setup.flags(part.scenario),
+            capacity=search.result(searches[current]),
+            long_prefill_tokens=setup.long_prefill_tokens,
+            over_fcfs=search.gain_over(fcfs),
         )
         for setup, search in searches.items()
     }
     for setup in setups[1:]:
         best = setup if _is_clearly_better(searches[setup], searches[best]) else best
-    top, engine = max(setups, key=lambda setup: searches[setup].rate), part.scenario.engine
+
+    engine, predictor = part.scenario.engine, part.scenario.predictor
+    top = max(setups, key=lambda setup: searches[setup].rate)
     top = top if searches[top].rate > _WORTHWHILE * searches[best].rate else best
-    needs_measuring = _is_unmeasured(top, engine) or bool(engine.fit and engine.fit.is_estimate)
-    load, sure = (
-        load_of(part),
-        [best, *(each for each in setups if not _is_unmeasured(each, engine)), current],
-    )
-    can_size = load.peak and searches[best].rate
+    needs_measuring = not _is_measured(top, engine) or bool(engine.fit and engine.fit.is_estimate)
+    load, sizing = _load_of(part), None
+    if load.peak and searches[best].rate:
+        sure = [best, *(setup for setup in setups if _is_measured(setup, engine)), current]
+        paced = at_own_pace(part.scenario, given.workload.split, [setup.policy for setup in sure])
+        sizing = size_fleet(paced, sure, target, load.window)
     return Recommendation(
-        *(
-            options[best],
-            options[current],
-            tuple(options.values()),
-            part.scenario.predictor.enabled and not part.scenario.predictor.learned,
-            load,
-        ),
-        _sizing=size_fleet(at_own_pace(given, part), sure, target, load.window) if can_size else None,
-        _learns=part.scenario.predictor.learned,
+        best=options[best],
+        current=options[current],
+        options=tuple(options.values()),
+        needs_hints=predictor.enabled and not predictor.learned,
         to_measure=options[top] if needs_measuring else None,
+        _load=load,
+        _learns=predictor.learned,
+        _sizing=sizing,
     )
 
 
-def _is_clearly_better(rival: Search, holder: Search) -> bool:
+def _is_clearly_better(other: Search, holder: Search) -> bool:
     """Beyond the luck of the traffic, and under every timing that the engine's fit allows."""
-    if rival.rate <= _WORTHWHILE * holder.rate:
+    if other.rate <= _WORTHWHILE * holder.rate:
         return False
-    return (
-        rival.gain_over(holder).low > 0
-        if holder.rate
-        else bool(np.isfinite(rival.doubt.by_alternative).all())
-    )
+    if holder.rate:
+        return other.gain_over(holder).low > 0
+    return bool(np.isfinite(other.doubt.by_alternative).all())
+
+
+def _load_of(part: Part) -> Load:
+    with warnings.catch_warnings(action="ignore"):  # they have been given
+        sample = Source(part.scenario).draw(part.seeds[0])
+        lengths = round(sample.prompt_tokens.mean()), round(sample.response_tokens.mean())
+        load = Load(part.scenario.workload.trace is None, len(sample.arrival), None, lengths)
+        try:
+            windows = Source(resolve(part.scenario, workload={"rate": None})).windows
+        except InputError:  # a log of lengths alone
+            return load
+    if windows is None:
+        return load
+    arrival, window = windows.trace.columns["arrival"], load.window
+    shortest = float((arrival[window - 1 :] - arrival[: len(arrival) - window + 1]).min())
+    return load._replace(peak=window / shortest if shortest else None)

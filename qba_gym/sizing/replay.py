@@ -5,6 +5,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
 
@@ -18,6 +19,7 @@ from qba_gym.scenario import Engine, Scenario, Workload, limits_of
 from qba_gym.sizing.logs import TIMES, TPOT, Log, times_of
 
 AMPLE_CACHE = 4_000_000  # tokens, for a server whose cache was not recorded
+_LABELS = ("Time to first token (s)", "Time per output token (s)", "Latency (s)")  # of TIMES
 
 
 def engine_of(engine: Engine, log: Log) -> Engine:
@@ -32,9 +34,8 @@ class Replay:
     def __init__(self, engine: Engine, log: Log, shared_prefix: int = 0) -> None:
         engine, requests = engine_of(engine, log), log.requests
         shared_prefix *= requests.prefix_tokens is None  # a recording knows better
-        if (
-            engine.kv_capacity >= AMPLE_CACHE and not shared_prefix and requests.prefix_tokens is None
-        ):  # nothing could be found in it
+        has_prefixes = shared_prefix or requests.prefix_tokens is not None
+        if engine.kv_capacity >= AMPLE_CACHE and not has_prefixes:  # nothing could be found in it
             engine = engine.model_copy(update={"prefix_caching": False})
         longest = int((requests.prompt_tokens + requests.response_tokens).max())
         if (most := limits_of(engine).longest_request) and longest > most:
@@ -67,9 +68,6 @@ class Replay:
     @property
     def totals(self) -> Totals:
         return self._simulator.totals(0)
-
-
-_LABELS = {"ttft": "Time to first token (s)", "tpot": "Time per output token (s)", "latency": "Latency (s)"}
 
 
 class Replayed(NamedTuple):
@@ -118,31 +116,31 @@ def draw(replays: Sequence[Replayed]) -> Figure:
         log, own_axes = replay.log, axes[row * len(TIMES) :]
         clients = f", {log.clients} client{'s' * (log.clients > 1)}" if log.clients else ""
         own_axes[0].set_title(literal(PurePath(log.name).name[-40:]) + clients, loc="left", fontsize="medium")
-        for axis, name, measured, simulated in zip(
-            own_axes, TIMES, log.times, replay.simulated, strict=False
-        ):
-            measured, simulated = (np.where(times > 0, times, np.nan) for times in (measured, simulated))
-            hollow = {"markersize": 3, "fillstyle": "none", "markeredgewidth": 0.5}
-            axis.plot(measured, "o", color=STYLES["FCFS"].color, label="measured", **hollow)
-            axis.plot(simulated, ".", color=STYLES["PSF"].color, markersize=2.5, label="simulated")
-            for span in ((0, log.cold), (max(replay.fitted, log.cold), log.length)):
-                if span[0] < span[1]:
-                    edges = np.array(span) - 0.5
-                    axis.axvspan(*edges, color="0.5", alpha=0.13, linewidth=0, label="left out of the fit")
-            axis.set(ylabel=_LABELS[name], xlabel="Request, in arrival order" * (replay is replays[-1]))
-            if not np.isnan(measured).all():
-                axis.set_yscale("log")
-                low, high = axis.get_ylim()
-                axis.set_ylim(low / 1.3, high * 1.3)
-                axis.yaxis.set_major_formatter(_PlainLog())
-                axis.yaxis.set_minor_formatter(_PlainLog(minor_thresholds=(1.5, 0.6)))
-    legend = {
-        label: handle
-        for axis in axes
-        for handle, label in zip(*axis.get_legend_handles_labels(), strict=True)
-    }
+        for time, axis in enumerate(own_axes[: len(TIMES)]):
+            _draw_time(axis, replay, time)
+            axis.set(ylabel=_LABELS[time], xlabel="Request, in arrival order" * (replay is replays[-1]))
+    legend = {each.get_label(): each for axis in axes for each in axis.get_legend_handles_labels()[0]}
     figure.legend(legend.values(), legend, loc="outside upper center", ncols=3, frameon=False, markerscale=2)
     return figure
+
+
+def _draw_time(axis: Axes, replay: Replayed, time: int) -> None:
+    log = replay.log
+    hollow: dict[str, Any] = {"markersize": 3, "fillstyle": "none", "markeredgewidth": 0.5}
+    measured, simulated = (
+        np.where(each > 0, each, np.nan) for each in (log.times[time], replay.simulated[time])
+    )
+    axis.plot(measured, "o", color=STYLES["FCFS"].color, label="measured", **hollow)
+    axis.plot(simulated, ".", color=STYLES["PSF"].color, markersize=2.5, label="simulated")
+    for first, end in ((0, log.cold), (max(replay.fitted, log.cold), log.length)):
+        if first < end:
+            axis.axvspan(first - 0.5, end - 0.5, color="0.5", alpha=0.13, lw=0, label="left out of the fit")
+    if not np.isnan(measured).all():
+        axis.set_yscale("log")
+        low, high = axis.get_ylim()
+        axis.set_ylim(low / 1.3, high * 1.3)
+        axis.yaxis.set_major_formatter(_PlainLog())
+        axis.yaxis.set_minor_formatter(_PlainLog(minor_thresholds=(1.5, 0.6)))
 
 
 class _PlainLog(LogFormatter):

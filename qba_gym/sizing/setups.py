@@ -45,6 +45,10 @@ class Setup(NamedTuple):
     long_prefill_tokens: int
     labels: tuple[tuple[str, Any], ...] = ()  # settings of the predictor
 
+    def within(self, limits: "Setup") -> "Setup":
+        """The same order, under the other's limits on a batch."""
+        return self._replace(token_budget=limits.token_budget, long_prefill_tokens=limits.long_prefill_tokens)
+
     def scenario(self, base: Scenario) -> Scenario:
         engine = {
             "token_budget": self.token_budget,
@@ -118,8 +122,10 @@ def labels_to_try(source: Source) -> list[tuple[tuple[str, Any], ...]]:
 def policies_to_try(given: Any) -> Iterator[tuple[str, Policy]]:
     """Each with the name that the plug-in reads."""
     if isinstance(given, Baseline) and type(given) in map(type, names.BASELINES.values()):
-        texts = [names.text_of(given)]
-    elif isinstance(given, os.PathLike):
+        policy_named(text := names.text_of(given))  # refuses what no server can run
+        yield text, given  # itself, since a tuned rule knows the requests that it learned from
+        return
+    if isinstance(given, os.PathLike):
         texts = [os.fspath(as_path(given).absolute())]
     elif isinstance(given, str):
         texts = [f"{given}:{settings}".rstrip(":") for settings in _SETTINGS.get(given.lower(), [""])]

@@ -6,11 +6,13 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar
 
 from qba_gym._checks import InputError
-from qba_gym.scenario import resolve
+from qba_gym.scenario import Scenario, resolve
 from qba_gym.traffic.source import Source
 
 PARTS = (0.3, 0.2, 0.5)  # for training, validation and testing, as in the benchmark
 _FEWEST_ROWS = 10
+_SEARCHED_SHARE = 0.4  # of a trace that has no `parts`, by `recommend`
+_WINDOWS, _SHORTEST_WINDOW, _LONGEST_WINDOW = 8, 100, 2000  # in the rest of it
 
 Policy = TypeVar("Policy")
 
@@ -36,6 +38,34 @@ def for_tuning(source: Source) -> Source:
         return source
     rows = _rows_to_cut(source)
     return _narrowed(source, rows[: round(len(rows) * (1 - PARTS[-1]))])
+
+
+def for_recommending(source: Source) -> tuple[Scenario, Scenario]:
+    """One to search on with the validation seeds, and one to report on, in windows of the same length."""
+    scenario, workload = source.scenario, source.scenario.workload
+    if not source.windows:
+        return scenario, scenario
+    (start, end), shares = workload.split, workload.parts or (1, _SEARCHED_SHARE, 1 - _SEARCHED_SHARE)
+    rows = int(len(source.windows.trace.columns["arrival"]) * (end - start))
+    fitting = min(int(rows * shares[2]) // _WINDOWS, int(rows * min(shares)) - 1)
+    length = workload.requests or min(max(fitting, _SHORTEST_WINDOW), _LONGEST_WINDOW)
+    if (needed := int(length / min(*shares, shares[2] / 2)) + 1) > rows:
+        remedy = "lower workload.requests" if workload.requests else "give a longer log"
+        raise InputError(
+            f"searching on one part of the traffic and reporting on another takes {needed:,} requests, and "
+            f"the trace has {rows:,}; {remedy}"
+        )
+    scenario = resolve(scenario, workload={"requests": length})
+    if workload.parts:
+        return scenario, scenario
+    searched = for_searching(scenario)
+    return searched, resolve(scenario, workload={"split": (searched.workload.split[1], end)})
+
+
+def for_searching(scenario: Scenario) -> Scenario:
+    """The start of its split, on which `recommend` makes its choices."""
+    start, end = scenario.workload.split
+    return resolve(scenario, workload={"split": (start, start + _SEARCHED_SHARE * (end - start))})
 
 
 def outside_split(source: Source) -> Source | None:

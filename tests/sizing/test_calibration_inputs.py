@@ -1,7 +1,9 @@
 """Calibration on logs that differ in their limits, share a prefix, hold several runs or have long prompts."""
 
 import json
+from unittest import mock
 
+import pandas as pd
 import pytest
 from scenarios import LLAMA_8B, trace_of
 
@@ -9,6 +11,8 @@ import qba_gym
 from qba_gym.baselines import FCFS
 from qba_gym.scenario import resolve
 from qba_gym.sizing import fitting
+from qba_gym.sizing.logs import read_log, read_trace
+from qba_gym.traffic.traces.collecting import Options
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -66,3 +70,12 @@ def test_no_fit_is_faster_than_its_gpu(faults, shared):
         assert 15e9 / timing.base_time <= 1008e9, "the bytes a second for its weights"
     with pytest.raises(ValueError, match="faster than that GPU"):
         qba_gym.calibrate(log, gpu={"tflops": 10, "bandwidth": 100, "memory": 24}, model=LLAMA_8B, **limits)
+
+
+def test_a_log_is_read_once_and_needs_no_readable_hash_ids(faults, tmp_path):
+    path = faults / "long_prompts_one_client.csv"
+    with mock.patch("qba_gym.sizing.logs.read_trace", wraps=read_trace) as read:
+        plain = read_log(path, Options())
+    assert read.call_count == 1
+    pd.read_csv(path).assign(hash_ids="a b").to_csv(tmp_path / "log.csv", index=False)
+    assert read_log(tmp_path / "log.csv", Options()).times == pytest.approx(plain.times)

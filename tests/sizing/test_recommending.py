@@ -17,11 +17,11 @@ from qba_gym.envs.agent import note_training
 from qba_gym.scenario import resolve
 from qba_gym.scenario.sections import labelling_of
 from qba_gym.scenario.timing import COEFFICIENTS
-from qba_gym.sizing.capacity import searches
-from qba_gym.sizing.fleets import commands_for
-from qba_gym.sizing.load_curve import saturations_of
-from qba_gym.sizing.parts import at_own_pace, parts_of
+from qba_gym.sizing.capacity import LoadCurve, saturations_of, searches
+from qba_gym.sizing.fleets import at_own_pace, commands_for
+from qba_gym.sizing.recommending import parts_of
 from qba_gym.sizing.setups import Setup, labels_to_try, policies_to_try
+from qba_gym.traffic.holdout import for_tuning, remembering, seen_in
 from qba_gym.traffic.source import Source
 from qba_gym.vllm.plan import plan_from
 
@@ -89,6 +89,32 @@ def test_the_search_and_the_report_share_no_request(workload):
         for scenario, seeds in parts_of(resolve(**keywords(trace, **workload)))
     )
     assert 2400 * workload.get("split", [0])[0] < min(searched) < max(searched) < min(reported)
+
+
+@pytest.mark.parametrize("kind", ["rule", "agent"])
+def test_nothing_is_reported_on_what_a_policy_learned_from(kind, tmp_path, monkeypatch):
+    settings = keywords(traffic(800).assign(prompt_tokens=np.arange(1, 801)))
+    settings["engine"] = ENGINE | {"token_budget": 2048, "long_prefill_tokens": 0}
+    seen = seen_in(for_tuning(Source(resolve(**settings))))  # the first half
+    given = policy = remembering(HRRN(), seen)
+    if kind == "agent":
+        given = shutil.copytree(SHIPPED / "ppo-k", tmp_path / "agent")
+        stored = json.loads((given / "agent.json").read_text()) | {"seen": [each._asdict() for each in seen]}
+        (given / "agent.json").write_text(json.dumps(stored))
+        policy = qba_gym.agents.load(given)
+
+    judged, tails = set(), LoadCurve.tails
+
+    def spy(curve, rate):
+        judged.update(*(Source(curve.scenario).draw(seed).prompt_tokens for seed in curve.seeds))
+        return tails(curve, rate)
+
+    monkeypatch.setattr(LoadCurve, "tails", spy)
+    advice = qba_gym.recommend(given, progress=False, **settings)
+    assert min(judged) == 561, "the last 60% of the second half"
+    assert f"of its {400 if kind == 'rule' else 800} requests" in " ".join(str(advice).split())
+    [search] = searches([policy], 0.9, None, {"scenario": "paper-hard", **settings})
+    assert search.curve.scenario.workload.split == (0.5, 1)
 
 
 def test_a_rate_that_cannot_last_is_never_recommended():
@@ -416,10 +442,10 @@ def test_without_a_traces_times_there_is_no_count_of_replicas():
 
 
 def test_a_very_long_trace_is_sized_by_its_busiest_stretch(monkeypatch):
-    monkeypatch.setattr("qba_gym.sizing.parts._LONGEST_SIZED", 300)
+    monkeypatch.setattr("qba_gym.sizing.fleets._LONGEST_SIZED", 300)
     gaps = np.where((np.arange(2400) > 1000) & (np.arange(2400) <= 1300), 0.1, 1)
     given = resolve(**keywords(traffic().assign(arrival=gaps.cumsum())))
-    assert Source(at_own_pace(given, parts_of(given)[1])).draw(42).arrival[-1] == pytest.approx(29.9)
+    assert Source(at_own_pace(given, (0, 1))).draw(42).arrival[-1] == pytest.approx(29.9)
 
 
 @pytest.mark.parametrize(
