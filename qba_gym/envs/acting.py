@@ -1,7 +1,7 @@
 """Letting an agent act in its env until the episodes end."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -12,7 +12,7 @@ from qba_gym.baselines.running import AnySimulator
 from qba_gym.engine.fleet.simulator import most_servers
 from qba_gym.envs.agent import Agent, acts_on_batches, caller_of
 from qba_gym.envs.binding import Follower
-from qba_gym.envs.episodes import Start
+from qba_gym.envs.episodes import Episodes, Start
 from qba_gym.envs.kinds import ROUTING, kind_of
 from qba_gym.envs.shell import episodes_of, open_episodes
 from qba_gym.traffic.source import Source
@@ -38,16 +38,10 @@ def _play_natively(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterat
     observations = episodes.empty_observations()
     for row, seed in enumerate(seeds):
         episodes.reset(row, observations[row], Start(seed))
-    act = caller_of(agent)
-    offered = {"state": None, "episode_start": np.ones(len(seeds), bool), "deterministic": True}
+    act = _actor(agent, [episodes], batched=True)
     over: Sequence[int] = ()
     while len(over) < len(seeds):
-        if episodes.kind.has_candidates:
-            offered["action_masks"] = episodes.action_masks()
-        actions, offered["state"] = act(observations, offered)
-        offered["episode_start"] = np.zeros(len(seeds), bool)
-        _check_batch(actions, len(seeds))
-        observations, _, _, over = episodes.step(actions)
+        observations, _, _, over = episodes.step(act(observations))
     return ((episodes.simulator, row) for row in range(len(seeds)))
 
 
@@ -64,21 +58,11 @@ def _play_wrapped(
     if isinstance(agent.policy, Follower):
         agent = copy.copy(agent)
         agent.policy = agent.policy.following(cores[0])
-    act = caller_of(agent)
-    offered = {"state": None, "episode_start": np.ones(len(seeds), bool), "deterministic": True}
-    playing = set(range(len(seeds)))
+    act, playing = _actor(agent, cores, batched), set(range(len(seeds)))
     while playing:
-        if cores[0].kind.has_candidates:
-            masks = np.concatenate([core.action_masks() for core in cores])
-            offered["action_masks"] = masks if batched else masks[0]
-        actions, offered["state"] = act(_stack(observations) if batched else observations[0], offered)
-        offered["episode_start"] = np.zeros(len(seeds), bool)
-        if batched:
-            _check_batch(actions, len(seeds))
+        actions = act(_stack(observations)) if batched else [act(observations[0])]
         for row in tuple(playing):
-            observations[row], _, terminated, truncated, _ = envs[row].step(
-                actions[row] if batched else actions
-            )
+            observations[row], _, terminated, truncated, _ = envs[row].step(actions[row])
             if terminated or truncated:
                 playing.remove(row)
     for env, core in zip(envs, cores, strict=True):
@@ -88,6 +72,27 @@ def _play_wrapped(
                 "a wrapper ended the episode before all requests had finished; remove it for evaluation"
             )
         yield core.simulator, 0
+
+
+def _actor(agent: Agent, cores: Sequence[Episodes], batched: bool) -> Callable[[Any], Any]:
+    """From observations to actions, with the envs' masks and a recurrent policy's state."""
+    call, count = caller_of(agent), sum(core.count for core in cores)
+    offered = {"state": None, "episode_start": np.ones(count, bool), "deterministic": True}
+
+    def act(observations: Any) -> Any:
+        if cores[0].kind.has_candidates:
+            masks = np.concatenate([core.action_masks() for core in cores])
+            offered["action_masks"] = masks if batched else masks[0]
+        actions, offered["state"] = call(observations, offered)
+        offered["episode_start"] = np.zeros(count, bool)
+        if batched and np.shape(actions)[:1] != (count,):
+            raise InputError(
+                f"a batched policy must return an action for each of its {count} observation(s), not an "
+                f"array of shape {np.shape(actions)}; without batched=True it gets one observation at a time"
+            )
+        return actions
+
+    return act
 
 
 def _env_keywords(agent: Agent, source: Source) -> dict[str, Any]:
@@ -109,21 +114,12 @@ def _stack(observations: list[Any]) -> Any:
     return np.stack(observations)
 
 
-def _check_batch(actions: Any, count: int) -> None:
-    if np.shape(actions)[:1] != (count,):
-        raise InputError(
-            f"a batched policy must return an action for each of its {count} observation(s), not an array of "
-            f"shape {np.shape(actions)}; without batched=True it gets one observation at a time"
-        )
-
-
 def _check_spaces(agent: Agent, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
     for name, space in (("observation_space", observation_space), ("action_space", action_space)):
         trained_on = getattr(agent.policy, name, space)
         if trained_on != space:
+            replicas = ", and as many replicas, or export it with agents.save" * (agent.env_id == ROUTING)
             raise InputError(
                 f"the policy's {name} is {trained_on}, but its env's is {space}; give Agent the env_id, "
-                "env_kwargs and wrappers that it was trained with"
-                + ", and as many replicas, or export it with agents.save"
-                * (agent.env_id == ROUTING)
+                f"env_kwargs and wrappers that it was trained with{replicas}"
             )

@@ -14,7 +14,6 @@ from qba_gym.baselines.routers import Router
 from qba_gym.envs import sb3_models
 from qba_gym.envs.binding import BoundBaseline
 from qba_gym.envs.kinds import ADMISSION, ROUTING, SERVING, check_env_id, observation_in, with_observation
-from qba_gym.envs.sb3_models import as_normalizer
 from qba_gym.scenario import KEYWORDS, Scenario, given_settings, resolve
 from qba_gym.scenario.resolving import as_own
 
@@ -71,7 +70,7 @@ class Agent:
         self.normalizer = (
             sb3_models.normalizer_of(policy, normalizer, self.wrappers, warns_in_doubt=True)
             if is_model
-            else as_normalizer(normalizer)
+            else sb3_models.as_normalizer(normalizer)
         )
         self.batched = batched
 
@@ -99,14 +98,18 @@ class Agent:
 
     def env_options(self) -> dict[str, Any]:
         """`env_kwargs` without the scenario and the render mode."""
-        options = {
-            key: value for key, value in self.env_kwargs.items() if key not in (*KEYWORDS, "render_mode")
-        }
+        left_out = (*KEYWORDS, "render_mode")
+        options = {key: value for key, value in self.env_kwargs.items() if key not in left_out}
         own = None if "observation" in options else training_of(self)
         return with_observation(self.env_id, options, own) if own else options
 
 
 Policy = Baseline | Agent
+
+
+def scenario_among(env_kwargs: Mapping[str, Any]) -> Scenario | None:
+    given = {key: value for key, value in env_kwargs.items() if key in KEYWORDS}
+    return resolve(**given) if given else None
 
 
 def note_training(agent: Agent, scenario: Scenario | None, is_general: bool, name: str | None) -> Agent:
@@ -119,8 +122,7 @@ def training_of(policy: Policy) -> Scenario | None:
     """The scenario that an agent was trained on, if that is known."""
     if not isinstance(policy, Agent):
         return None
-    given = {key: value for key, value in policy.env_kwargs.items() if key in KEYWORDS}
-    return policy._trained_on or (resolve(**given) if given else None)
+    return policy._trained_on or scenario_among(policy.env_kwargs)
 
 
 def specialty_of(policy: Policy) -> Scenario | None:
@@ -175,30 +177,23 @@ def portable(policy: Policy) -> Policy:
 def acts_on_batches(agent: Agent) -> bool:
     """Other policies may keep state, or mistake a batch for one observation, so they play alone."""
     policy = agent.policy
-    is_sb3 = sb3_models.is_model(policy) or sb3_models.is_policy_network(policy)
+    is_network = sb3_models.is_instance(policy, "stable_baselines3.common.policies.BasePolicy")
+    is_sb3 = is_network or sb3_models.is_model(policy)
     return agent.batched or is_sb3 or getattr(policy, "acts_on_batches", False)
 
 
 def caller_of(agent: Agent) -> Caller:
-    """Call the agent's policy on normalised observations."""
-    call, normalizer = _plain_caller_of(agent.policy), agent.normalizer
-    if normalizer is None:
-        return call
-    return lambda observation, offered: call(normalizer(observation), offered)
-
-
-def _plain_caller_of(policy: Any) -> Caller:
-    """Call a policy with those of the offered keywords that it takes."""
+    """Call its policy on normalised observations, with those of the offered keywords that it takes."""
+    policy, normalize = agent.policy, agent.normalizer or (lambda observation: observation)
     if not hasattr(policy, "predict"):
-        return lambda observation, _: (policy(observation), None)
+        return lambda observation, _: (policy(normalize(observation)), None)
     parameters = inspect.signature(policy.predict).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     accepted = {*parameters, *(("state", "episode_start", "deterministic") if takes_any else ())}
 
     def call(observation: Any, offered: Mapping[str, Any]) -> tuple[Any, Any]:
-        result = policy.predict(
-            observation, **{key: value for key, value in offered.items() if key in accepted}
-        )
+        keywords = {key: value for key, value in offered.items() if key in accepted}
+        result = policy.predict(normalize(observation), **keywords)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise InputError("predict must return (action, state), as in SB3; or give Agent a plain function")
         return result

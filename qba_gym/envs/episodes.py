@@ -104,9 +104,10 @@ class Episodes(abc.ABC):
             self.seed(row, None)
         return self.streams[row]
 
-    def abandon(self, rows: Iterable[int] | None = None) -> None:
-        """After an exception in a reset or a step, which may have left anything half done."""
-        self.unready.update(range(self.count) if rows is None else rows)
+    def abandon_after(self, error: BaseException, rows: Iterable[int] | None = None) -> None:
+        """Any error in a reset or a step, but that of an invalid action, may have left anything half done."""
+        if not isinstance(error, InvalidActionError):
+            self.unready.update(range(self.count) if rows is None else rows)
 
     def reset(self, row: int, observation: np.ndarray, start: Start = Start()) -> Requests:  # noqa: B008
         """Begin an episode and observe it."""
@@ -133,6 +134,10 @@ class Episodes(abc.ABC):
     def length(self, row: int) -> int:
         """The calls of `step` since a row's reset."""
         return self._steps - self._first_steps[row]
+
+    def outcome(self, row: int) -> dict[str, Any]:
+        """What the last `info` of a row that has stopped adds. A truncated episode has no metrics."""
+        return {"metrics": self.simulator.metrics(row)} if self.simulator.is_over(row) else {}
 
     def is_truncated(self, row: int) -> bool:
         return self.step_limit is not None and self.length(row) >= self.step_limit
@@ -228,10 +233,6 @@ class Episodes(abc.ABC):
         ):
             raise self.invalid_action(actions)
         return np.ascontiguousarray(array, np.int64)
-
-
-def check_stream_seed(seed: Any) -> int:
-    return whole_number("seed", seed, 0, 2**128)
 
 
 def _workload_seeds(seeds: Any, count: int) -> list[int | None]:

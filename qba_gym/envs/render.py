@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qba_gym._checks import InputError, unknown
 from qba_gym.engine.fleet.view import FleetView
 from qba_gym.engine.view import waiting_table
 from qba_gym.envs.episodes import Episodes
@@ -25,18 +24,10 @@ class _Gauge(NamedTuple):
     colour: str
 
 
-def check_render_mode(mode: str | None) -> str | None:
-    if mode is not None and mode not in RENDER_MODES:
-        raise InputError(unknown("render_mode", mode, RENDER_MODES))
-    return mode
-
-
-def render(episodes: Episodes, row: int, mode: str | None) -> Any:
-    if mode is None:
-        return None
+def render(episodes: Episodes, row: int, mode: str) -> Any:
     episodes.require_loaded(row)
     if isinstance(episodes, ServerEpisodes):
-        title, gauges = _describe(episodes, row)
+        title, gauges = _describe_server(episodes, row)
     else:
         title, gauges = _describe_fleet(episodes.view(row))
     return (_as_text if mode == "ansi" else _as_image)(title, gauges)
@@ -49,21 +40,17 @@ def _describe_fleet(view: FleetView) -> tuple[str, list[_Gauge]]:
     fullest = max(replicas.in_flight.max(), _FULL_REPLICA)
     for group in groups:
         label = f"replica {group[0]}" if len(group) == 1 else f"{group[0]} to {group[-1]}"
-        in_flight, waiting, kv = (
-            replicas[name][group].mean() for name in ("in_flight", "waiting", "kv_share")
-        )
+        members = replicas[group]
+        in_flight, waiting, kv = members.in_flight.mean(), members.waiting.mean(), members.kv_share.mean()
         detail = f"{in_flight:,.0f} in flight, {waiting:,.0f} waiting, KV {kv:.0%}"
         gauges.append(_Gauge(label, in_flight / fullest, detail, "#0072B2"))
-    request = view.request
-    routed = (
-        "all have left"
-        if request is None
-        else f"request {request['id']:,}, of {request['prompt_tokens']:,} tokens"
-    )
+    routed = "all have left"
+    if (request := view.request) is not None:
+        routed = f"request {request['id']:,}, of {request['prompt_tokens']:,} tokens"
     return f"t = {view.time:.3f} s   {routed}", gauges
 
 
-def _describe(episodes: ServerEpisodes, row: int) -> tuple[str, list[_Gauge]]:
+def _describe_server(episodes: ServerEpisodes, row: int) -> tuple[str, list[_Gauge]]:
     simulator = episodes.simulator
     status, waiting, setting = simulator.status(row), waiting_table(simulator, row), simulator.setting(row)
     if episodes.kind.has_candidates:
@@ -79,15 +66,11 @@ def _describe(episodes: ServerEpisodes, row: int) -> tuple[str, list[_Gauge]]:
         gauges.append(_Gauge(label, len(waits) / _FULL_QUEUE, f"{len(waits):,} waiting{oldest}", colour))
     running, limit, budget = status.running, status.running_limit, status.token_budget
     decode, prefill, kv = status.decode_tokens, status.prefill_tokens, status.kv_used
+    batch = f"{decode:,} decode + {prefill:,} prefill of {budget:,}"
     return title, [
         *gauges,
         _Gauge("running", running / limit, f"{running:,} of {limit:,}", "#009E73"),
-        _Gauge(
-            "batch",
-            (decode + prefill) / budget,
-            f"{decode:,} decode + {prefill:,} prefill of {budget:,}",
-            "#E69F00",
-        ),
+        _Gauge("batch", (decode + prefill) / budget, batch, "#E69F00"),
         _Gauge("KV cache", kv / status.kv_capacity, f"{kv:,} of {status.kv_capacity:,} tokens", "#CC79A7"),
     ]
 
@@ -109,8 +92,7 @@ def _as_image(title: str, gauges: list[_Gauge]) -> np.ndarray:
         draw.text((_MARGIN, top), gauge.label, "black", font)
         draw.rectangle((_BAR_LEFT, top, _BAR_LEFT + _BAR_WIDTH, top + 20), "#E8E8E8")
         if gauge.share > 0:
-            draw.rectangle(
-                (_BAR_LEFT, top, _BAR_LEFT + min(gauge.share, 1) * _BAR_WIDTH, top + 20), gauge.colour
-            )
+            right = _BAR_LEFT + min(gauge.share, 1) * _BAR_WIDTH
+            draw.rectangle((_BAR_LEFT, top, right, top + 20), gauge.colour)
         draw.text((_BAR_LEFT + _BAR_WIDTH + _MARGIN, top), gauge.detail, "black", font)
     return np.array(image)

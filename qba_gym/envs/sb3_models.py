@@ -15,6 +15,9 @@ from qba_gym.envs.kinds import with_observation
 from qba_gym.envs.shell import episodes_of
 from qba_gym.scenario import Scenario
 
+_RECORDERS = ("Monitor", "RecordEpisodeStatistics", "RecordVideo", "VecMonitor", "VecVideoRecorder")
+_HARMLESS_WRAPPERS = (*_RECORDERS, "NormalizeReward", "TransformReward", "ClipReward", "VecCheckNan")
+
 
 class Moments(NamedTuple):
     mean: np.ndarray
@@ -34,10 +37,8 @@ class Normalizer:
     def __call__(self, observation: Any) -> Any:
         if not isinstance(self.moments, dict):
             return self._scale(observation, self.moments)
-        return {
-            **observation,
-            **{key: self._scale(observation[key], moments) for key, moments in self.moments.items()},
-        }
+        scaled = {key: self._scale(observation[key], moments) for key, moments in self.moments.items()}
+        return {**observation, **scaled}
 
     def by_key(self) -> dict[str, Any]:
         """The moments of each part of the observation."""
@@ -73,30 +74,14 @@ def as_normalizer(given: Any) -> Callable[[Any], Any] | None:
     return given
 
 
-_HARMLESS_WRAPPERS = (
-    *(
-        "Monitor",
-        "RecordEpisodeStatistics",
-        "RecordVideo",
-        "NormalizeReward",
-        "TransformReward",
-        "ClipReward",
-    ),
-    *("VecMonitor", "VecCheckNan", "VecVideoRecorder"),
-)
-
-
 def is_model(policy: Any) -> bool:
-    return _is_sb3(policy, "base_class", "BaseAlgorithm")
+    return is_instance(policy, "stable_baselines3.common.base_class.BaseAlgorithm")
 
 
-def is_policy_network(policy: Any) -> bool:
-    return _is_sb3(policy, "policies", "BasePolicy")
-
-
-def _is_sb3(value: Any, module: str, name: str) -> bool:
-    """`isinstance` without importing torch: if SB3 is not loaded, nothing is an instance."""
-    return isinstance(value, getattr(sys.modules.get(f"stable_baselines3.common.{module}"), name, ()))
+def is_instance(value: Any, path: str) -> bool:
+    """`isinstance` without importing torch: if a library is not loaded, nothing is an instance."""
+    module, _, name = path.rpartition(".")
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def normalizer_of(
@@ -144,12 +129,10 @@ def _shows_normalising(model: Any) -> bool:
     if isinstance(space, gym.spaces.Box) and seen is not None:
         if np.any((seen < space.low) | (seen > space.high)):
             return True
-        if np.all(
-            space.low >= 0
-        ):  # centring would have left some entry negative, so only rewards were scaled
+        if np.all(space.low >= 0):  # centring leaves some entry negative, so only rewards were scaled
             return False
     # Off-policy learners keep a raw observation with or without VecNormalize.
-    return not _is_sb3(model, "off_policy_algorithm", "OffPolicyAlgorithm")
+    return not is_instance(model, "stable_baselines3.common.off_policy_algorithm.OffPolicyAlgorithm")
 
 
 def venv_of(model: Any, normalizer: Any = None) -> Any:
@@ -191,5 +174,4 @@ def env_of(
 
 
 def scenario_of(venv: Any) -> Scenario:
-    scenario: Scenario = venv.get_attr("scenario", 0)[0]
-    return scenario
+    return venv.get_attr("scenario", 0)[0]

@@ -12,7 +12,6 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvS
 
 from qba_gym._checks import InputError
 from qba_gym.engine.requests import Requests
-from qba_gym.envs.episodes import InvalidActionError
 from qba_gym.envs.render import render
 from qba_gym.envs.vector import NativeVector
 
@@ -21,9 +20,9 @@ class SchedulingVecEnv(NativeVector, VecEnv):
     """Resets within the step that ends an episode, and reports it as `Monitor` would."""
 
     def __init__(self, env_id: str, count: int, keywords: Mapping[str, Any]) -> None:
-        self._open(env_id, count, keywords)
+        NativeVector.__init__(self, env_id, count, keywords)
         kind = self._episodes.kind
-        super().__init__(self._episodes.count, kind.observation_space(), kind.action_space())
+        VecEnv.__init__(self, self._episodes.count, kind.observation_space(), kind.action_space())
         self.metadata = dict(self._common["metadata"])
         self._returns = np.zeros(count)
         self._created = time.time()
@@ -53,10 +52,8 @@ class SchedulingVecEnv(NativeVector, VecEnv):
                 dones[row] = True
                 infos[row] |= self._ending(row, observations[row])
                 self.on_reset(row, self._episodes.reset_within_step(row, observations[row]))
-        except InvalidActionError:
-            raise
-        except BaseException:
-            self._episodes.abandon()
+        except BaseException as error:
+            self._episodes.abandon_after(error)
             raise
         return observations, rewards, dones, infos
 
@@ -68,7 +65,7 @@ class SchedulingVecEnv(NativeVector, VecEnv):
 
     def render(self, mode: str | None = None) -> Any:
         if self.render_mode == "ansi":
-            return "\n".join(render(self._episodes, row, "ansi") for row in range(self.num_envs))
+            return "\n".join(map(self._frame, range(self.num_envs)))
         return super().render(mode)
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
@@ -103,13 +100,11 @@ class SchedulingVecEnv(NativeVector, VecEnv):
 
     def _ending(self, row: int, observation: np.ndarray) -> dict[str, Any]:
         episodes, seconds = self._episodes, time.time() - self._created
-        info: dict[str, Any] = {
+        return {
             "terminal_observation": observation.copy(),
             "episode": {"r": self._returns.item(row), "l": episodes.length(row), "t": seconds},
+            **(episodes.outcome(row) or {"TimeLimit.truncated": True}),
         }
-        if episodes.simulator.is_over(row):
-            return {**info, "metrics": episodes.simulator.metrics(row)}
-        return {**info, "TimeLimit.truncated": True}
 
     def on_reset(self, row: int, requests: Requests) -> None:
         self.reset_infos[row] = {"workload_seed": requests.seed}

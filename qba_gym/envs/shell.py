@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from qba_gym._checks import InputError
+from qba_gym._checks import InputError, unknown
 from qba_gym.baselines.bars import BARS, frozen_bar
 from qba_gym.baselines.base import Baseline, bound_in
 from qba_gym.baselines.names import has_name, text_of
@@ -18,11 +18,13 @@ from qba_gym.envs.binding import bind
 from qba_gym.envs.episodes import Episodes
 from qba_gym.envs.fleet_episodes import FleetEpisodes
 from qba_gym.envs.kinds import Routing, Scheduling, is_bar, kind_of, with_observation
+from qba_gym.envs.render import RENDER_MODES, render
 from qba_gym.envs.server_episodes import ServerEpisodes
-from qba_gym.scenario import resolve
+from qba_gym.scenario import Scenario, resolve
 from qba_gym.traffic.source import Source
 
 _DEFAULT_FLEET = "paper-fleet"
+_LISTS = ("controls", "k_values", "gamma_values")
 
 
 def open_episodes(
@@ -58,7 +60,35 @@ def _bar_of(given: Any, source: Source) -> Baseline:
 
 
 class Shell:
-    _episodes: Episodes
+    """The base of every env of ours. Its `spec` holds plain data in place of paths, ranges and baselines."""
+
+    metadata: dict[str, Any] = {"render_modes": list(RENDER_MODES), "render_fps": 30}  # noqa: RUF012
+    _spec: EnvSpec | None = None
+
+    def _open(self, env_id: str, count: int, keywords: Mapping[str, Any], step_limit: Any = None) -> None:
+        options = dict(keywords)
+        self.render_mode: str | None = options.pop("render_mode", None)
+        if self.render_mode not in (None, *RENDER_MODES):
+            raise InputError(unknown("render_mode", self.render_mode, RENDER_MODES))
+        self._episodes = episodes = open_episodes(env_id, count, options, step_limit)
+        episodes.kind.warn_of_unused_options()
+        self.scenario: Scenario = episodes.source.scenario
+        self.observation_names: tuple[str, ...] = episodes.kind.observation_names
+
+    @property
+    def spec(self) -> EnvSpec | None:
+        return self._spec
+
+    @spec.setter
+    def spec(self, spec: EnvSpec | None) -> None:
+        self._spec = spec and plain_spec(spec)
+
+    def _view(self, row: int) -> Any:
+        self._episodes.require_loaded(row)
+        return self._episodes.view(row)
+
+    def _frame(self, row: int) -> Any:
+        return self.render_mode and render(self._episodes, row, self.render_mode)
 
 
 def episodes_of(layer: Any) -> Episodes | None:
@@ -69,20 +99,6 @@ def episodes_of(layer: Any) -> Episodes | None:
 bound_in.register(Shell, lambda shell, baseline, layers: bind(shell._episodes, baseline, layers))
 
 
-class PlainSpec:
-    """For an env whose `spec` holds plain data in place of paths, ranges and baselines."""
-
-    _spec: EnvSpec | None = None
-
-    @property
-    def spec(self) -> EnvSpec | None:
-        return self._spec
-
-    @spec.setter
-    def spec(self, spec: EnvSpec | None) -> None:
-        self._spec = spec and plain_spec(spec)
-
-
 def plain_spec(spec: EnvSpec) -> EnvSpec:
     return dataclasses.replace(spec, kwargs=plain(spec.kwargs))
 
@@ -90,9 +106,7 @@ def plain_spec(spec: EnvSpec) -> EnvSpec:
 def plain(value: Any, key: str = "") -> Any:
     if isinstance(value, Mapping):
         return {name: plain(item, name) for name, item in value.items()}
-    if key in ("controls", "k_values", "gamma_values") and isinstance(
-        value, list | tuple | range | np.ndarray
-    ):
+    if key in _LISTS and isinstance(value, list | tuple | range | np.ndarray):
         return [plain(item) for item in value]
     if isinstance(value, Source):
         return value.scenario

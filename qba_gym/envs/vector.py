@@ -11,31 +11,28 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from qba_gym._checks import InputError, unknown
+from qba_gym._checks import InputError, unknown, whole_number
 from qba_gym.engine.requests import Requests
 from qba_gym.engine.view import Events
-from qba_gym.envs.episodes import InvalidActionError, Start, check_stream_seed
+from qba_gym.envs.episodes import Start
 from qba_gym.envs.kinds import ADMISSION, ROUTING, SERVING, TUNE_K, is_keyword
-from qba_gym.envs.render import RENDER_MODES, check_render_mode, render
-from qba_gym.envs.shell import PlainSpec, Shell, open_episodes, plain_spec
+from qba_gym.envs.shell import Shell, plain_spec
 
 
 class NativeVector(Shell):
-    def _open(self, env_id: str, count: int, keywords: Mapping[str, Any]) -> None:
+    """Steps and resets its rows, and answers for each as if it were a single env."""
+
+    def __init__(self, env_id: str, count: int, keywords: Mapping[str, Any]) -> None:
         """The keywords are those of `gym.make`."""
         given = dict(keywords)
         limit = given.pop("max_episode_steps", None)
-        self._render_mode = check_render_mode(given.get("render_mode"))
-        options = {key: value for key, value in given.items() if key != "render_mode"}
-        self._episodes = episodes = open_episodes(env_id, count, options, limit)
-        kind = episodes.kind
-        kind.warn_of_unused_options()
-        self.scenario, self.observation_names = episodes.source.scenario, kind.observation_names
-        spec = dataclasses.replace(gym.spec(kind.env_id), kwargs=given, max_episode_steps=episodes.step_limit)
+        self._open(env_id, count, given, limit)
+        kind, limit = self._episodes.kind, self._episodes.step_limit
+        spec = dataclasses.replace(gym.spec(kind.env_id), kwargs=given, max_episode_steps=limit)
         self._common: dict[str, Any] = {
             "spec": plain_spec(spec),
-            "metadata": {"render_modes": list(RENDER_MODES), "render_fps": 30},
-            "render_mode": self._render_mode,
+            "metadata": dict(Shell.metadata),
+            "render_mode": self.render_mode,
             "observation_space": kind.observation_space(),
             "action_space": kind.action_space(),
             "observation_names": self.observation_names,
@@ -59,7 +56,8 @@ class NativeVector(Shell):
     ) -> list[dict[str, Any]]:
         """Reset some envs, each with a seed for its stream or None. Returns their infos."""
         episodes, infos = self._episodes, []
-        seeds = {row: check_stream_seed(seed) for row, (seed, _) in starts.items() if seed is not None}
+        given = ((row, seed) for row, (seed, _) in starts.items() if seed is not None)
+        seeds = {row: whole_number("seed", seed, 0, 2**128) for row, seed in given}
         try:
             for row, (_, start) in starts.items():
                 if row in seeds:
@@ -67,8 +65,8 @@ class NativeVector(Shell):
                 requests = episodes.reset(row, observations[row], start)
                 self.on_reset(row, requests)
                 infos.append({"workload_seed": requests.seed})
-        except BaseException:
-            episodes.abandon(starts)
+        except BaseException as error:
+            episodes.abandon_after(error, starts)
             raise
         return infos
 
@@ -79,16 +77,6 @@ class NativeVector(Shell):
         [info] = self._reset_rows({row: (seed, start)}, observations)
         return observations[row].copy(), info
 
-    def _view(self, row: int) -> Any:
-        self._episodes.require_loaded(row)
-        return self._episodes.view(row)
-
-    def _frame(self, row: int) -> Any:
-        return render(self._episodes, row, self._render_mode)
-
-    def _mask(self, row: int) -> np.ndarray:
-        return np.array(self.action_masks()[row])
-
     def _attribute(self, row: int, name: str) -> Any:
         """What a single env would have under this name."""
         episodes = self._episodes
@@ -96,18 +84,20 @@ class NativeVector(Shell):
             return self._common[name]
         if (row, name) in self._users_attributes:
             return self._users_attributes[row, name]
-        if name == "view":
-            return self._view(row)
-        if name in ("np_random", "np_random_seed"):
-            stream = episodes.stream(row)
-            return stream if name == "np_random" else episodes.stream_seeds[row]
-        if name == "close":
-            return lambda: None
-        methods: dict[str, Any] = {"reset": self._reset_one, "render": self._frame}
-        if episodes.kind.has_candidates:
-            methods["action_masks"] = self._mask
-        if name in methods:
-            return functools.partial(methods[name], row)
+        match name:
+            case "view":
+                return self._view(row)
+            case "np_random" | "np_random_seed":
+                stream = episodes.stream(row)
+                return stream if name == "np_random" else episodes.stream_seeds[row]
+            case "reset":
+                return functools.partial(self._reset_one, row)
+            case "render":
+                return functools.partial(self._frame, row)
+            case "action_masks" if episodes.kind.has_candidates:
+                return lambda: self.action_masks()[row]
+            case "close":
+                return lambda: None
         raise AttributeError(
             f"the envs in a native vector of {episodes.kind.env_id} have no {name!r}; for wrappers, or to "
             "step one alone, use SB3's make_vec_env or gym.make_vec(..., vectorization_mode='sync')"
@@ -133,7 +123,7 @@ class NativeVector(Shell):
 _Step = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 
 
-class SchedulingVectorEnv(NativeVector, PlainSpec, VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
+class SchedulingVectorEnv(NativeVector, VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
     """Env i of `reset(seed=s)` runs the episodes of a single env after `reset(seed=s + i)`."""
 
     def __init__(
@@ -147,12 +137,11 @@ class SchedulingVectorEnv(NativeVector, PlainSpec, VectorEnv[np.ndarray, np.ndar
         if getattr(autoreset_mode, "value", autoreset_mode) not in modes:
             raise InputError(unknown("autoreset_mode", autoreset_mode, modes))
         self.autoreset_mode = AutoresetMode(autoreset_mode)
-        self._open(env_id, num_envs, keywords)
-        episodes = self._episodes
-        self.metadata = {**self._common["metadata"], "autoreset_mode": self.autoreset_mode}
-        self.render_mode, self.num_envs = self._render_mode, episodes.count
-        self.single_observation_space = episodes.kind.observation_space()
-        self.single_action_space = episodes.kind.action_space()
+        super().__init__(env_id, num_envs, keywords)
+        self.metadata = {**self.metadata, "autoreset_mode": self.autoreset_mode}
+        self.num_envs = self._episodes.count
+        self.single_observation_space = self._episodes.kind.observation_space()
+        self.single_action_space = self._episodes.kind.action_space()
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         self._everyone, self._nobody = np.ones(self.num_envs, bool), np.zeros(self.num_envs, bool)
@@ -196,10 +185,8 @@ class SchedulingVectorEnv(NativeVector, PlainSpec, VectorEnv[np.ndarray, np.ndar
             result = observations, rewards, self._nobody.copy(), self._nobody.copy(), infos
             for row in stopped:
                 self._end_or_restart(row, result)
-        except InvalidActionError:
-            raise
-        except BaseException:
-            episodes.abandon()
+        except BaseException as error:
+            episodes.abandon_after(error)
             raise
         return result
 
@@ -236,7 +223,7 @@ class SchedulingVectorEnv(NativeVector, PlainSpec, VectorEnv[np.ndarray, np.ndar
             requests = episodes.reset(row, observations[row])
         else:
             terminated[row], truncated[row] = episodes.simulator.is_over(row), episodes.is_truncated(row)
-            ending: dict[str, Any] = {"metrics": episodes.simulator.metrics(row)} if terminated[row] else {}
+            ending = episodes.outcome(row)
             if self.autoreset_mode != AutoresetMode.SAME_STEP:
                 self._add_info(infos, ending, row)
                 self._awaiting_reset.add(row)

@@ -54,11 +54,8 @@ class BoxAction(GridAction):
 
     def action(self, action: Any) -> Any:
         value = np.asarray(action)
-        if (
-            value.shape != self._sizes.shape
-            or value.dtype.kind not in "iuf"
-            or not (np.abs(value) <= 1).all()
-        ):
+        is_numbers = value.shape == self._sizes.shape and value.dtype.kind in "iuf"
+        if not (is_numbers and (np.abs(value) <= 1).all()):
             raise InputError(f"invalid action {action!r}: give {len(self._sizes)} number(s) from -1 to 1")
         return self._inner(np.minimum(((value + 1) / 2 * self._sizes).astype(np.int64), self._sizes - 1))
 

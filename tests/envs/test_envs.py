@@ -1,5 +1,6 @@
 import copy
 import pickle
+import re
 import subprocess
 import sys
 
@@ -36,6 +37,22 @@ def test_both_checkers_pass_without_warnings(env_id, keywords):
 
     check_env(gym.make(env_id, **keywords))
     sb3_check_env(gym.make(env_id, **keywords), skip_render_check=False)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "begins_as"),
+    [("QBAServing-v0", None), ("QBATuneK-v0", None), ("QBAAdmission-v0", "QBATuneK-v0"), ("QBARouting-v0", None)],
+)
+def test_the_docstrings_table_lists_the_default_observation(env_id, begins_as):
+    env = gym.make(env_id)
+    listed = list(enumerate(gym.make(begins_as).observation_names if begins_as else ()))
+    for indices, names in re.findall(r"^ *\| (\d.*?) +\| (.*?) +\| \S.*\|$", env.__doc__, re.MULTILINE):
+        if repeated := re.fullmatch(r"(\d+) \+ (\d+)N", indices):
+            first, stride = map(int, repeated.groups())
+            listed += [(first + stride * n, names.replace("N", str(n))) for n in range(env.action_space.n)]
+        else:
+            listed += zip(map(int, indices.split(", ")), names.split(", "), strict=True)
+    assert sorted(listed) == list(enumerate(env.observation_names))
 
 
 def test_the_prefixed_id_works_without_an_import_and_loads_no_torch():
@@ -96,10 +113,10 @@ def test_a_copy_in_mid_episode_goes_on_alike_and_apart(env_id, make, duplicate):
     actions = [env.action_space.sample() for _ in range(200)]
     for action in actions[:100]:
         env.step(action)
-    twin = duplicate(env)
+    other = duplicate(env)
     expected = [env.step(action) for action in actions[100:]]
-    np.testing.assert_equal([twin.step(action) for action in actions[100:]], expected)
-    np.testing.assert_equal(twin.reset(), env.reset())
+    np.testing.assert_equal([other.step(action) for action in actions[100:]], expected)
+    np.testing.assert_equal(other.reset(), env.reset())
 
 
 @pytest.mark.parametrize(

@@ -273,9 +273,9 @@ def test_options_that_take_effect_and_evaluation_bring_no_warning():
 @pytest.mark.parametrize("maker", [gym.make, gym.make_vec])
 def test_a_spec_with_a_reference_and_a_range_survives_json(maker, reference):
     env = maker(TUNE_K, reference=reference, k_values=range(2, 5), hold=np.int64(2), **TINY)
-    twin = maker(EnvSpec.from_json(env.spec.to_json()))
-    assert twin._episodes.kind.reference == env._episodes.kind.reference
-    assert twin.action_space == env.action_space
+    remade = maker(EnvSpec.from_json(env.spec.to_json()))
+    assert remade._episodes.kind.reference == env._episodes.kind.reference
+    assert remade.action_space == env.action_space
 
 
 def test_a_vector_env_without_autoreset_resets_by_mask():
