@@ -18,6 +18,8 @@ ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "tanh": np.tanh,
     "relu": lambda values: np.maximum(values, 0),
 }
+DIRECT_GAIN = 10.0  # good scores are nearly linear in the features, and steep; so that part learns first
+_INPUT_LIMIT, _EMPTY_SLOT_LOGIT = 5.0, -1e9
 
 
 class GreedyActor(abc.ABC):
@@ -73,16 +75,15 @@ class StockActor(GreedyActor):
         self._activation, self._normalizer = activation, None
         if normalizer is not None:
             self._normalizer = Normalizer(Moments(weights["input_mean"], weights["input_var"]), **normalizer)
-            if not (
-                self._normalizer.clip > 0 and np.all(weights["input_var"] + self._normalizer.epsilon > 0)
-            ):
+            variances = weights["input_var"] + self._normalizer.epsilon
+            if not (self._normalizer.clip > 0 and np.all(variances > 0)):
                 raise InputError("the normalizer's clip and variances must be above 0")
         slots = range(kind.action_sizes[0] if masked else 0)
         self._presence = [kind.observation_names.index(f"slot{slot}_present") for slot in slots]
 
     def shapes(self, hidden: Sequence[int]) -> dict[str, tuple[int, ...]]:
         """Those that its weights should have."""
-        shapes = layer_shapes([self._inputs, *hidden, int(self._bounds[-1])])
+        shapes = _layer_shapes([self._inputs, *hidden, int(self._bounds[-1])])
         if self._normalizer:
             shapes |= {"input_mean": (self._inputs,), "input_var": (self._inputs,)}
         return shapes
@@ -92,16 +93,15 @@ class StockActor(GreedyActor):
             return np.array([*map(self._one_by_one, observations)])
         inputs = self._normalizer(observations) if self._normalizer else observations
         first = inputs @ self.weights["weight0"] + self.weights["bias0"]
-        scores = later_layers(self.weights, first, ACTIVATIONS[self._activation])
+        scores = _later_layers(self.weights, first, ACTIVATIONS[self._activation])
         return np.where(observations[:, self._presence] > 0, scores, -np.inf) if self._presence else scores
 
     def _one_by_one(self, observation: np.ndarray) -> np.ndarray:
         """For a fleet of another size: how each replica does in each place, among others that are average."""
         replicas, size = observation[len(CONTEXT) :].reshape(-1, len(FEATURES)), _replicas_in(self._inputs)
         is_own = np.eye(size, dtype=bool)[None, :, :, None]
-        fleets = np.where(is_own, replicas[:, None, None, :], replicas.mean(0)).reshape(
-            len(replicas) * size, -1
-        )
+        fleets = np.where(is_own, replicas[:, None, None, :], replicas.mean(0))
+        fleets = fleets.reshape(len(replicas) * size, -1)
         context = observation[None, : len(CONTEXT)].repeat(len(fleets), 0)
         logits = self.scores(np.hstack([context, fleets])).reshape(len(replicas), size, size)
         return (logits.diagonal(axis1=1, axis2=2) - logits.mean(2)).mean(1)
@@ -113,27 +113,11 @@ def _replicas_in(width: int) -> int:
     return 0 if rest else max(replicas, 0)
 
 
-def layer_shapes(widths: Sequence[int]) -> dict[str, tuple[int, ...]]:
-    shapes: dict[str, tuple[int, ...]] = {}
-    for layer, (before, after) in enumerate(itertools.pairwise(widths)):
-        shapes |= {f"weight{layer}": (before, after), f"bias{layer}": (after,)}
-    return shapes
+class Actor(GreedyActor):
+    """A network of our own trainer."""
 
-
-def later_layers(weights: Weights, values: Any, activation: Callable[[Any], Any]) -> Any:
-    """From the first layer's output to the last one's."""
-    layer = 1
-    while f"weight{layer}" in weights:
-        values = activation(values) @ weights[f"weight{layer}"] + weights[f"bias{layer}"]
-        layer += 1
-    return values
-
-
-INPUT_LIMIT = 5.0
-_EMPTY_SLOT_LOGIT = -1e9
-DIRECT_GAIN = (
-    10.0  # good scores are nearly linear in the features, and steep; this lets that part learn first
-)
+    def scores(self, observations: np.ndarray) -> np.ndarray:
+        return logits(self.weights, observations, np)
 
 
 def weight_shapes(kind: Kind, hidden: Sequence[int]) -> dict[str, tuple[int, ...]]:
@@ -144,7 +128,7 @@ def weight_shapes(kind: Kind, hidden: Sequence[int]) -> dict[str, tuple[int, ...
         features = len(kind.feature_names)
         shapes |= {"candidate_mean": (features,), "candidate_gain": (features,)}
         shapes |= {"candidate_weight": (features, hidden[0]), "direct_weight": (features, 1)}
-    return shapes | layer_shapes([shared, *hidden, 1 if picks else sum(kind.action_sizes)])
+    return shapes | _layer_shapes([shared, *hidden, 1 if picks else sum(kind.action_sizes)])
 
 
 def logits(weights: Weights, observations: Any, library: Any) -> Any:
@@ -152,22 +136,31 @@ def logits(weights: Weights, observations: Any, library: Any) -> Any:
     shared = len(weights["input_mean"])
     first = _standardise(observations[:, :shared], weights, "input") @ weights["weight0"] + weights["bias0"]
     if "candidate_weight" not in weights:
-        return later_layers(weights, first, library.tanh)
+        return _later_layers(weights, first, library.tanh)
     slots = observations[:, shared:].reshape(len(observations), -1, len(weights["candidate_mean"]))
     rows, columns = library.where(slots[:, :, 0] > 0)  # most slots are empty, and are not scored
     features = _standardise(slots[rows, columns], weights, "candidate")
-    scores = later_layers(weights, first[rows] + features @ weights["candidate_weight"], library.tanh)
+    scores = _later_layers(weights, first[rows] + features @ weights["candidate_weight"], library.tanh)
     result = library.full_like(slots[:, :, 0], _EMPTY_SLOT_LOGIT)
     result[rows, columns] = (scores + DIRECT_GAIN * features @ weights["direct_weight"])[:, 0]
     return result
 
 
-class Actor(GreedyActor):
-    """A network of our own trainer."""
-
-    def scores(self, observations: np.ndarray) -> np.ndarray:
-        return logits(self.weights, observations, np)
-
-
 def _standardise(values: Any, weights: Weights, name: str) -> Any:
-    return ((values - weights[f"{name}_mean"]) * weights[f"{name}_gain"]).clip(-INPUT_LIMIT, INPUT_LIMIT)
+    return ((values - weights[f"{name}_mean"]) * weights[f"{name}_gain"]).clip(-_INPUT_LIMIT, _INPUT_LIMIT)
+
+
+def _layer_shapes(widths: Sequence[int]) -> dict[str, tuple[int, ...]]:
+    shapes: dict[str, tuple[int, ...]] = {}
+    for layer, (before, after) in enumerate(itertools.pairwise(widths)):
+        shapes |= {f"weight{layer}": (before, after), f"bias{layer}": (after,)}
+    return shapes
+
+
+def _later_layers(weights: Weights, values: Any, activation: Callable[[Any], Any]) -> Any:
+    """From the first layer's output to the last one's."""
+    layer = 1
+    while f"weight{layer}" in weights:
+        values = activation(values) @ weights[f"weight{layer}"] + weights[f"bias{layer}"]
+        layer += 1
+    return values

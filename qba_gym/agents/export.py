@@ -1,6 +1,7 @@
 """Turning a stock SB3 model into a saved agent."""
 
 import contextlib
+import os
 import secrets
 import shutil
 import sys
@@ -18,7 +19,7 @@ from qba_gym._layers import layers_of
 from qba_gym.agents import store
 from qba_gym.agents.actors import ACTIVATIONS, StockActor
 from qba_gym.envs import sb3_models
-from qba_gym.envs.agent import Agent
+from qba_gym.envs.agent import Agent, scenario_among
 from qba_gym.envs.kinds import (
     SERVING,
     Admission,
@@ -30,7 +31,7 @@ from qba_gym.envs.kinds import (
 )
 from qba_gym.envs.sb3_models import Normalizer
 from qba_gym.envs.shell import plain
-from qba_gym.scenario import KEYWORDS, Scenario, as_plain_data, resolve
+from qba_gym.scenario import Scenario, as_plain_data, resolve
 from qba_gym.traffic.source import Source
 
 _OTHERWISE = "keep it with model.save, and evaluate it with qba_gym.Agent(model, ...)"
@@ -64,20 +65,15 @@ def save(
         weights[f"bias{index}"] = layer.bias.detach().cpu().numpy()
     if not all(np.isfinite(weight).all() for weight in weights.values()):
         raise InputError("some of this model's weights or statistics are not finite; train it again")
-    actor = StockActor(
-        weights,
-        kind,
-        activation=activation,
-        masked=is_maskable and isinstance(kind, Admission),
-        normalizer=scaling,
-    )
+    masked = is_maskable and isinstance(kind, Admission)
+    actor = StockActor(weights, kind, activation=activation, masked=masked, normalizer=scaling)
     description = {
         "env_id": kind.env_id,
         # The reference changes only the reward, which a saved agent has no use for.
         "env_kwargs": plain({key: value for key, value in kind.options.items() if key != "reference"}),
         "actor_layers": [int(layer.out_features) for layer in layers[:-1]],
         "algorithm": type(model).__name__,
-        **scenario,
+        **(_described(scenario) if scenario else {}),
         "seed": plain(model.seed),
         "steps": int(model.num_timesteps),
     }
@@ -87,15 +83,14 @@ def save(
 
 
 def _check_algorithm(model: Any) -> bool:
-    """Whether it is MaskablePPO. A library that is not loaded has no instances."""
-    plain = getattr(sys.modules.get("stable_baselines3"), "PPO", ())
-    maskable = getattr(sys.modules.get("sb3_contrib"), "MaskablePPO", ())
-    if not isinstance(model, (plain, maskable)):
+    """Whether it is MaskablePPO."""
+    is_maskable = sb3_models.is_instance(model, "sb3_contrib.MaskablePPO")
+    if not (is_maskable or sb3_models.is_instance(model, "stable_baselines3.PPO")):
         remedy = (
             _OTHERWISE if sb3_models.is_model(model) else "call save(model, folder) with the model itself"
         )
         raise InputError(f"save exports PPO and MaskablePPO models, not {type(model).__name__}; {remedy}")
-    return isinstance(model, maskable)
+    return is_maskable
 
 
 def _network_of(policy: Any) -> tuple[list[Any], str]:
@@ -133,8 +128,8 @@ def _refuse_wrappers(venv: Any) -> None:
             break
 
 
-def _env_of(venv: Any, env_id: str | None, keywords: Any, space: Any) -> tuple[Kind, dict[str, Any]]:
-    """The kind of env, and what the description says of the scenario, if that is known."""
+def _env_of(venv: Any, env_id: str | None, keywords: Any, space: Any) -> tuple[Kind, Scenario | None]:
+    """The kind of env, and its scenario if that is known."""
     if not isinstance(keywords, Mapping | None):
         raise InputError(f"env_kwargs must be a dict of gym.make's keywords, not {keywords!r:.80}")
     scenario: Scenario | None
@@ -152,14 +147,11 @@ def _env_of(venv: Any, env_id: str | None, keywords: Any, space: Any) -> tuple[K
             )
         env_id, scenario = found, sb3_models.scenario_of(venv)
     else:
-        given = {key: value for key, value in (keywords or {}).items() if key in KEYWORDS}
-        scenario = resolve(**given) if given else None
+        scenario = scenario_among(keywords or {})
     options = {key: value for key, value in (keywords or {}).items() if key != "render_mode"}
     env_id = check_env_id(env_id or SERVING)
-    kind = kind_of(
-        env_id, with_observation(env_id, observation_in(env_id, space) | options, scenario or resolve())
-    )
-    return kind, _described(scenario) if scenario else {}
+    options = with_observation(env_id, observation_in(env_id, space) | options, scenario or resolve())
+    return kind_of(env_id, options), scenario
 
 
 def _described(scenario: Scenario) -> dict[str, Any]:
@@ -172,10 +164,8 @@ def _described(scenario: Scenario) -> dict[str, Any]:
 
 
 def _check_spaces(model: Any, kind: Kind) -> None:
-    for name, space in (
-        ("observation_space", kind.observation_space()),
-        ("action_space", kind.action_space()),
-    ):
+    spaces = {"observation_space": kind.observation_space(), "action_space": kind.action_space()}
+    for name, space in spaces.items():
         if getattr(model, name) != space:
             raise InputError(
                 f"the model's {name} is {getattr(model, name)}, but that of {kind.env_id} is {space}; give "
@@ -196,7 +186,7 @@ def _scaling_of(normalizer: Any, kind: Kind) -> tuple[dict[str, np.ndarray], dic
 
 
 def _check_folder(folder: Any) -> Path:
-    if not isinstance(folder, str) and not hasattr(folder, "__fspath__"):
+    if not isinstance(folder, str | os.PathLike):
         raise InputError(f"folder must be a path, not {folder!r:.80}")
     path = as_path(folder)
     if path.is_symlink() and not path.exists():

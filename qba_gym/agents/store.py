@@ -29,6 +29,7 @@ FORMAT_VERSION = 4
 SHIPPED = Path(__file__).with_name("shipped")
 DESCRIPTION = "agent.json"
 
+_DAMAGE = (AttributeError, LookupError, OSError, TypeError, ValueError, safetensors.SafetensorError)
 _LIBRARIES = ("qba-gym", "gymnasium", "numba", "numpy", "stable-baselines3", "torch")
 
 
@@ -41,27 +42,17 @@ def load(name: PathLike) -> Agent:
     folder = _folder_of(name)
     if not folder.exists():
         raise InputError(f"{unknown('agent', str(name), shipped_names())}, or give a training run's folder")
-    path = folder / DESCRIPTION
-    if not path.is_file():
+    if not (folder / DESCRIPTION).is_file():
         raise InputError(
             f"{folder} has no {DESCRIPTION}; give a folder that `qba-gym train` or agents.save wrote"
         )
-    description = _described(folder)
+    description = description_of(folder)
     try:
-        agent = remembering(
-            _agent_from(description, folder), (Seen(**each) for each in description.get("seen", ()))
-        )
+        seen = (Seen(**each) for each in description.get("seen", ()))
+        agent = remembering(_agent_from(description, folder), seen)
         shipped = folder.name if folder.parent == SHIPPED else None
-        return note_training(agent, trained_on(folder), description.get("is_general", False), shipped)
-    except (
-        AttributeError,
-        IndexError,
-        KeyError,
-        OSError,
-        TypeError,
-        ValueError,
-        safetensors.SafetensorError,
-    ) as error:
+        return note_training(agent, _scenario_in(description), description.get("is_general", False), shipped)
+    except _DAMAGE as error:
         reason = f"{DESCRIPTION} lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(
             f"the agent in {folder} is damaged ({reason}); restore it from a copy, or train again"
@@ -92,15 +83,29 @@ def warn_if_hidden(folder: PathLike) -> None:
 
 
 def is_agent(text: str) -> bool:
-    return not names.names_a_baseline(text) and (
-        text in shipped_names() or bool(text and as_path(text).exists())
-    )
+    if names.names_a_baseline(text):
+        return False
+    return text in shipped_names() or bool(text and as_path(text).exists())
+
+
+def description_of(name: PathLike) -> dict[str, Any]:
+    """An agent's `agent.json`, in today's format."""
+    path = _folder_of(name) / DESCRIPTION
+    description = read_json(path)
+    check_version(description, FORMAT_VERSION, path)
+    if description.get("format_version") == FORMAT_VERSION:
+        return description
+    return agent_from_version_3(description, lambda old: terms_of(own) if (own := _scenario_in(old)) else {})
 
 
 def trained_on(name: PathLike) -> Scenario | None:
     """The scenario of an agent that `load` opens, if it recorded one that this release can read."""
+    return _scenario_in(description_of(name))
+
+
+def _scenario_in(description: Mapping[str, Any]) -> Scenario | None:
     try:
-        return resolve(**_described(_folder_of(name))["scenario"])
+        return resolve(**description["scenario"])
     except (InputError, KeyError, TypeError):
         return None
 
@@ -125,31 +130,16 @@ def shared_terms(scenarios: Sequence[Scenario]) -> dict[str, Any]:
 
 def served_with(name: PathLike) -> dict[str, Any]:
     """The plug-in's settings under which an agent's observations mean what they did in training."""
-    scenario, cutoff = trained_on(name), _cutoff_of(name)
-    terms = read_json(_folder_of(name) / DESCRIPTION).get("terms", terms_of(scenario) if scenario else {})
+    description = description_of(name)
+    terms, cutoff = description.get("terms", {}), description.get("long_tokens")
     if not isinstance(terms, dict):
         raise InputError(f"terms in the {DESCRIPTION} of {name} is damaged; restore it from a copy")
-    return terms | ({} if cutoff is None else {"long_tokens": cutoff})
-
-
-def _cutoff_of(name: PathLike) -> float | None:
-    """The response length above which its training called a request long, if that is on record."""
-    if (saved := read_json(_folder_of(name) / DESCRIPTION).get("long_tokens")) is not None:
-        return real_number(f"long_tokens in the {DESCRIPTION} of {name}", saved, 0, 1e12)
-    scenario = trained_on(name)
-    if scenario and scenario.workload.trace is None:
-        return Source(scenario).typical_cutoff()
-    return scenario.workload.long_tokens if scenario else None
-
-
-def _described(folder: Path) -> dict[str, Any]:
-    description = read_json(folder / DESCRIPTION)
-    check_version(description, FORMAT_VERSION, folder / DESCRIPTION)
-    return (
-        description
-        if description.get("format_version") == FORMAT_VERSION
-        else agent_from_version_3(description)
-    )
+    if cutoff is not None:
+        cutoff = real_number(f"long_tokens in the {DESCRIPTION} of {name}", cutoff, 0, 1e12)
+    elif scenario := _scenario_in(description):
+        workload = scenario.workload
+        cutoff = Source(scenario).typical_cutoff() if workload.trace is None else workload.long_tokens
+    return terms if cutoff is None else terms | {"long_tokens": cutoff}
 
 
 def _folder_of(name: PathLike) -> Path:

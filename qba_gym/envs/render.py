@@ -40,8 +40,8 @@ def _describe_fleet(view: FleetView) -> tuple[str, list[_Gauge]]:
     fullest = max(replicas.in_flight.max(), _FULL_REPLICA)
     for group in groups:
         label = f"replica {group[0]}" if len(group) == 1 else f"{group[0]} to {group[-1]}"
-        members = replicas[group]
-        in_flight, waiting, kv = members.in_flight.mean(), members.waiting.mean(), members.kv_share.mean()
+        in_flight, waiting = replicas["in_flight"][group].mean(), replicas["waiting"][group].mean()
+        kv = replicas["kv_share"][group].mean()
         detail = f"{in_flight:,.0f} in flight, {waiting:,.0f} waiting, KV {kv:.0%}"
         gauges.append(_Gauge(label, in_flight / fullest, detail, "#0072B2"))
     routed = "all have left"

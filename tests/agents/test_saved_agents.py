@@ -9,6 +9,7 @@ import pytest
 from conftest import ROOT
 
 import qba_gym
+from qba_gym.agents.store import FORMAT_VERSION
 from qba_gym.agents.training.recipe import read_recipe
 from qba_gym.baselines import FCFS, QBA
 from qba_gym.routers import RoundRobin
@@ -50,7 +51,7 @@ def edit_description(folder, **changes):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: edit_description(folder, format_version=4), "upgrade qba-gym"),
+        (lambda folder: edit_description(folder, format_version=FORMAT_VERSION + 1), "upgrade qba-gym"),
         (lambda folder: edit_description(folder, env_kwargs={}), "do not fit"),
         (lambda folder: edit_description(folder, weights_sha256="../x"), "damaged"),
         (lambda folder: (folder / "agent.json").write_text('{"format_ver'), "damaged"),

@@ -98,8 +98,9 @@ def test_an_export_runs_without_torch_and_on_the_command_line(tmp_path, cli):
     assert saved["env_kwargs"] == K | {"observation": "bounded"}
     assert saved["scenario"]["workload"]["requests"] == 80
     code = (
-        "import sys; sys.modules['torch'] = None; import qba_gym; from qba_gym.agents import *; "
-        f"print(qba_gym.simulate(load(sys.argv[1]), seed=1, **{SMALL}).metrics['cost'])"
+        "import sys, qba_gym; from qba_gym.agents import *; "
+        f"print(qba_gym.simulate(load(sys.argv[1]), seed=1, **{SMALL}).metrics['cost']); "
+        "assert 'torch' not in sys.modules"
     )
     printed = subprocess.check_output([sys.executable, "-c", code, tmp_path / "mine"], text=True)
     assert float(printed) == costs(model)[0]

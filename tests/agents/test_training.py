@@ -12,8 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import qba_gym
 from qba_gym.agents.training import ppo
-from qba_gym.agents.training.hindsight_env import HindsightVecEnv
-from qba_gym.agents.training.networks import Networks
+from qba_gym.agents.training.policy import Networks
+from qba_gym.agents.training.ppo import HindsightVecEnv
 from qba_gym.agents.training.recipe import read_recipe
 from qba_gym.agents.training.variants import _server_like
 from qba_gym.baselines import QBA
@@ -35,15 +35,15 @@ SMALL = {"workload": {"requests": 150, "rate": 60}}
 # The command, which waits at a checkpoint to be told which signal to take.
 PAUSED_AT_A_CHECKPOINT = """
 import signal
-from qba_gym.agents.training import run_folder
+from qba_gym.agents.training import learner
 from qba_gym.cli import main
 
-def write_checkpoint(folder, policy, progress, write=run_folder.write_checkpoint):
+def write_checkpoint(folder, policy, progress, write=learner.write_checkpoint):
     write(folder, policy, progress)
     if progress.steps >= 8192:
         signal.raise_signal(int(input("paused\\n")))
 
-run_folder.write_checkpoint = write_checkpoint
+learner.write_checkpoint = write_checkpoint
 signal.signal(signal.SIGINT, signal.default_int_handler)
 main()
 """
@@ -108,8 +108,8 @@ def test_a_seed_repeats_a_run_and_training_beats_the_reference(recipe, tmp_path)
         qba_gym.evaluate({"ppo": agent, "qba": QBA()}, workload=keywords["workload"]), "qba"
     )
     assert summary.iloc[0]["difference_high"] < 0
-    twins = [qba_gym.agents.train(recipe, out=tmp_path / name, steps=2048).policy.weights for name in "ab"]
-    np.testing.assert_equal(*twins)
+    repeats = [qba_gym.agents.train(recipe, out=tmp_path / name, steps=2048).policy.weights for name in "ab"]
+    np.testing.assert_equal(*repeats)
 
 
 @pytest.mark.parametrize("picks", [False, True])

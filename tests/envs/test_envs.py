@@ -41,7 +41,12 @@ def test_both_checkers_pass_without_warnings(env_id, keywords):
 
 @pytest.mark.parametrize(
     ("env_id", "begins_as"),
-    [("QBAServing-v0", None), ("QBATuneK-v0", None), ("QBAAdmission-v0", "QBATuneK-v0"), ("QBARouting-v0", None)],
+    [
+        ("QBAServing-v0", None),
+        ("QBATuneK-v0", None),
+        ("QBAAdmission-v0", "QBATuneK-v0"),
+        ("QBARouting-v0", None),
+    ],
 )
 def test_the_docstrings_table_lists_the_default_observation(env_id, begins_as):
     env = gym.make(env_id)

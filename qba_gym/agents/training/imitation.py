@@ -14,9 +14,8 @@ import torch
 
 from qba_gym._checks import InputError
 from qba_gym.agents.actors import DIRECT_GAIN, Actor
-from qba_gym.agents.training.first_policy import SHARPNESS
 from qba_gym.agents.training.learner import Learner
-from qba_gym.agents.training.networks import Networks
+from qba_gym.agents.training.policy import SHARPNESS, Networks
 from qba_gym.agents.training.recipe import Recipe, Rollouts
 from qba_gym.baselines.base import Baseline, setting_of
 from qba_gym.baselines.routers import Router
@@ -29,6 +28,12 @@ from qba_gym.envs.server_episodes import ServerEpisodes
 from qba_gym.envs.shell import open_episodes
 from qba_gym.scheduling.state import SETTING
 from qba_gym.traffic.source import Source
+
+_ROUND, _KEPT = 1000, 200_000  # choices that are costed between fits, and that are kept
+_ASKED = 0.25  # of the real choices, since neighbours teach much the same
+_EXPLORATION = 0.3  # the noise on the scores by which candidates are chosen for costing
+_CLIPPED = 0.95  # the quantile of the differences in cost, since a few lucky futures would outweigh the rest
+_SAMPLE_STEPS, _IDLE_STEPS = 256, 20_000
 
 
 class PickTeacher:
@@ -79,7 +84,7 @@ class RouteTeacher:
         self._shadow = Shadow(rule, episodes, settings.candidates)
 
     def begin(self, row: int, requests: Requests) -> None:
-        """Its shadow follows the env by itself."""
+        """Its copy of the fleets follows the env by itself."""
 
     def acts_at_once(self, slots: np.ndarray) -> np.ndarray:
         return slots[..., 0] > 0
@@ -91,22 +96,14 @@ class RouteTeacher:
         return self._shadow.costs(self._fleets, row, actions, self._arrivals)
 
 
-_ROUND, _KEPT = 1000, 200_000  # choices that are costed between fits, and that are kept
-_ASKED = 0.25  # of the real choices, since neighbours teach much the same
-_EXPLORATION = 0.3  # the noise on the scores by which candidates are chosen for costing
-_CLIPPED = 0.95  # the quantile of the differences in cost, since a few lucky futures would outweigh the rest
-_SAMPLE_STEPS, _IDLE_STEPS = 256, 20_000
-
-
 class _Games:
     """The policy's episodes in one scenario, and their teacher."""
 
     def __init__(
         self, recipe: Recipe, settings: Rollouts, source: Source, rule: Baseline, count: int
     ) -> None:
-        self.episodes = open_episodes(
-            recipe.env_id, count, {**recipe.env, "reference": None, "scenario": source}
-        )
+        keywords = {**recipe.env, "reference": None, "scenario": source}
+        self.episodes = open_episodes(recipe.env_id, count, keywords)
         self.observations, self._settings = self.episodes.empty_observations(), settings
         self.teacher: PickTeacher | RouteTeacher
         if isinstance(self.episodes, FleetEpisodes) and isinstance(rule, Router):
@@ -186,7 +183,7 @@ class Imitation(Learner):
     @torch.no_grad()
     def initialise(self) -> None:
         super().initialise()
-        is_copy = self.recipe._first_rule or not self.recipe.start_from
+        is_copy = self.recipe.first_rule or not self.recipe.start_from
         if is_copy:  # costs are noisy, so the odds between candidates are far from a rule's
             for name in ("direct_weight", f"weight{len(self._settings.actor_layers)}"):
                 self.networks.actor[name] /= SHARPNESS

@@ -1,23 +1,25 @@
 """What every way of learning shares: its scenarios, its progress, validation and checkpoints."""
 
 import abc
+import dataclasses
+import hashlib
 import itertools
+import json
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
+import torch
 
 from qba_gym._checks import InputError
 from qba_gym._display import progress_bar
-from qba_gym._files import read_json
+from qba_gym._files import check_version, write_file
 from qba_gym.agents import store
-from qba_gym.agents.training import run_folder
-from qba_gym.agents.training.first_policy import first_policy
-from qba_gym.agents.training.networks import Networks
+from qba_gym.agents.training.policy import Networks, first_policy
 from qba_gym.agents.training.recipe import BEST, Recipe
-from qba_gym.agents.training.run_folder import Progress
 from qba_gym.agents.training.validation import Validator
 from qba_gym.agents.training.variants import Resampled, at_loads, variants_of
 from qba_gym.baselines.base import Baseline
@@ -27,10 +29,20 @@ from qba_gym.engine.metrics import HIGHER_IS_BETTER, check_metric, untiered
 from qba_gym.envs.kinds import ROUTING, Serving, kind_of
 from qba_gym.experiments.tuning import quick_bar_of
 from qba_gym.scenario import as_plain_data
+from qba_gym.stored.agents import checkpoint_has_checksum
 from qba_gym.traffic.holdout import seen_in
 from qba_gym.traffic.source import Source
 
-_CHECKPOINT_SECONDS = 10
+_CHECKPOINT, _CHECKPOINT_VERSION, _CHECKPOINT_SECONDS = "checkpoint.safetensors", 2, 10
+
+
+@dataclasses.dataclass
+class Progress:
+    steps: int = 0
+    seconds: float = 0.0
+    env_seconds: float = 0.0
+    validations: int = 0
+    best_cost: float | None = None  # the recipe's metric, negated if higher is better
 
 
 class Learner(abc.ABC):
@@ -79,27 +91,25 @@ class Learner(abc.ABC):
     @property
     def share_done(self) -> float:
         recipe, progress = self.recipe, self.progress
-        return min(
-            1.0, progress.seconds / (60 * recipe.minutes) if recipe.minutes else progress.steps / recipe.steps
-        )
+        share = progress.seconds / (60 * recipe.minutes) if recipe.minutes else progress.steps / recipe.steps
+        return min(1.0, share)
 
     @property
     def is_done(self) -> bool:
         return self.progress.validations > self.recipe.validations
 
     def run(self) -> None:
-        restored = run_folder.read_checkpoint(self.folder, self.trained)
+        restored = read_checkpoint(self.folder, self.trained)
         self.progress = restored or Progress()
         if self.is_done:
             return
         if (self.folder / store.DESCRIPTION).exists():  # it may be newer than the checkpoint
             store.load(self.folder)  # a damaged one may stay the best, and be refused only at the end
-            saved = read_json(self.folder / store.DESCRIPTION)
+            saved = store.description_of(self.folder)
             self.progress.best_cost = self._as_cost(saved[f"validation_{self.recipe.metric}"])
         # Envs are seeded seed, seed + 1, ...: a hash keeps runs, and the parts of a resumed run, apart.
-        self.seed(
-            int(np.random.SeedSequence([self.recipe.seed, self.progress.steps]).generate_state(1)[0] >> 1)
-        )
+        [hashed] = np.random.SeedSequence([self.recipe.seed, self.progress.steps]).generate_state(1)
+        self.seed(int(hashed >> 1))
         if not restored:
             self.initialise()
         self._began, self._checkpointed = time.monotonic() - self.progress.seconds, -np.inf
@@ -125,7 +135,7 @@ class Learner(abc.ABC):
             self._validate(losses)
             progress.validations = int(self.share_done * recipe.validations) + 1
         if is_due or progress.seconds - self._checkpointed >= _CHECKPOINT_SECONDS:
-            run_folder.write_checkpoint(self.folder, self.trained, progress)
+            write_checkpoint(self.folder, self.trained, progress)
             self._checkpointed = progress.seconds
 
     def _as_cost(self, score: float) -> float:
@@ -133,7 +143,8 @@ class Learner(abc.ABC):
 
     def _validate(self, losses: Mapping[str, Any]) -> None:
         actor, progress, metric = self.networks.export(), self.progress, self.recipe.metric
-        metrics = self.validator.validate(actor, progress, losses)
+        timing = {"time/rollout_share": progress.env_seconds / max(progress.seconds, 1e-9)}
+        metrics = self.validator.validate(actor, progress.steps, {**losses, **timing})
         score = metrics[metric]
         is_best = progress.best_cost is None or self._as_cost(score) < progress.best_cost
         if is_best:
@@ -155,3 +166,46 @@ def _replicas_in(sources: Sequence[Source], recipe: Recipe) -> int:
     elif replicas == 1:
         raise InputError("a router has nothing to learn with one replica; set fleet.replicas")
     return replicas
+
+
+def write_checkpoint(folder: Path, policy: Any, progress: Progress) -> None:
+    tensors = {f"network.{name}": tensor for name, tensor in policy.state_dict().items()}
+    for index, moments in policy.optimizer.state_dict()["state"].items():
+        tensors |= {f"optimizer.{index}.{name}": tensor for name, tensor in moments.items()}
+    done = dataclasses.asdict(progress)
+    header = {"format_version": _CHECKPOINT_VERSION, "progress": done, "sha256": _checksum(tensors, done)}
+    write_file(folder / _CHECKPOINT, safetensors.torch.save(tensors, {"run": json.dumps(header)}))
+
+
+def read_checkpoint(folder: Path, policy: Any) -> Progress | None:
+    """Restore the networks and the optimiser, if the run got as far as a checkpoint."""
+    path = folder / _CHECKPOINT
+    if not path.exists():
+        return None
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            stored = json.loads(file.metadata()["run"])
+            check_version(stored, _CHECKPOINT_VERSION, path)
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (not a dict)
+        if checkpoint_has_checksum(stored) and stored["sha256"] != _checksum(tensors, stored["progress"]):
+            raise RuntimeError("it does not match its checksum")
+        networks, moments = {}, dict[int, dict[str, torch.Tensor]]()
+        for name, tensor in tensors.items():
+            kind, _, rest = name.partition(".")
+            if kind == "network":
+                networks[rest] = tensor
+            else:
+                index, _, moment = rest.partition(".")
+                moments.setdefault(int(index), {})[moment] = tensor
+        policy.load_state_dict(networks)
+        policy.optimizer.load_state_dict({**policy.optimizer.state_dict(), "state": moments})
+        return Progress(**stored["progress"])
+    except (KeyError, RuntimeError, TypeError, json.JSONDecodeError, safetensors.SafetensorError) as error:
+        raise InputError(f"{path} is damaged ({error}); restore it, or train into a new folder") from None
+
+
+def _checksum(tensors: dict[str, torch.Tensor], progress: dict[str, Any]) -> str:
+    digest = hashlib.sha256(json.dumps(progress, sort_keys=True).encode())
+    for name in sorted(tensors):
+        digest.update(name.encode() + tensors[name].numpy().tobytes())
+    return digest.hexdigest()

@@ -10,7 +10,7 @@ from qba_gym._checks import Count, InputError, NonNegative, Positive, Settings, 
 from qba_gym._files import PathLike, as_path
 from qba_gym.baselines import HRRN, QBA, Deadline, LeastWork
 from qba_gym.baselines.names import names_a_baseline, parse_baseline
-from qba_gym.envs.kinds import ADMISSION, ROUTING, SERVING, check_env_id, is_bar, kind_of, with_observation
+from qba_gym.envs.kinds import ADMISSION, ROUTING, SERVING, check_env_id, is_bar, kind_of
 from qba_gym.scenario import KEYWORDS, Scenario, as_plain_data, from_file_data, resolve
 from qba_gym.scenario.resolving import Resolver, read_settings
 
@@ -79,7 +79,7 @@ class Recipe(Settings):
         return self.rollouts or self.ppo
 
     @property
-    def _first_rule(self) -> str | None:
+    def first_rule(self) -> str | None:
         """The rule that the first policy copies, if any."""
         if self.start_from_reference:
             return self.reference
@@ -88,11 +88,11 @@ class Recipe(Settings):
     @model_validator(mode="before")
     @classmethod
     def _default_options(cls, values: Any) -> Any:
-        is_serving = check_env_id(values.get("env_id", SERVING)) == SERVING
-        options = values.get("env", {"controls": ["k"]} if is_serving else {})
-        if is_serving and isinstance(options, dict) and "step_on" not in options:
+        env_id = check_env_id(values.get("env_id", SERVING))
+        options = values.get("env", {"controls": ["k"]} if env_id == SERVING else {})
+        if env_id == SERVING and isinstance(options, dict) and "step_on" not in options:
             options = {**options, "step_on": "choice"}
-        routing = _ROUTING_DEFAULTS if check_env_id(values.get("env_id", SERVING)) == ROUTING else {}
+        routing = _ROUTING_DEFAULTS if env_id == ROUTING else {}
         reference = {"reference": BEST} if is_bar(values.get("reference")) else {}
         return {**routing, **values, **reference, "env": options}
 
@@ -100,19 +100,19 @@ class Recipe(Settings):
     def _is_usable(self) -> Self:
         if self.reference != BEST:
             kind_of(self.env_id, {"reference": self.reference})
-        if self.env_id == ROUTING and (self.reward == "twin" or self._first_rule):
+        if self.env_id == ROUTING and (self.reward == "twin" or self.first_rule):
             raise InputError(
                 f'{ROUTING} has only reward = "fork", and can start from an agent but not from a rule'
             )
-        if self._first_rule is not None:
-            rule = Deadline() if self._first_rule == BEST else parse_baseline(self._first_rule)
+        if self.first_rule is not None:
+            rule = Deadline() if self.first_rule == BEST else parse_baseline(self.first_rule)
             if not isinstance(rule, Startable if self.env_id == ADMISSION else QBA):
                 raise InputError(
                     f"start_from{'_reference' * self.start_from_reference} needs QBAAdmission-v0 and an hrrn "
                     "reference, or least-work, deadline or best; or an env that sets k, and qba"
                 )
             if isinstance(rule, Deadline) and self.env.get("observation") == "bounded":
-                raise InputError(f'starting from {self._first_rule} needs env.observation = "scale_free"')
+                raise InputError(f'starting from {self.first_rule} needs env.observation = "scale_free"')
         if self.rollouts and self.env_id not in (ADMISSION, ROUTING):
             raise InputError(
                 f"[rollouts] compares candidates, so it needs {ADMISSION} or {ROUTING} as env_id"
@@ -152,16 +152,10 @@ def read_recipe(
         raise InputError("give steps or minutes, not both")
     budget = {"minutes": None} if "steps" in changes else {}
     if "scenario" in keywords:  # another scenario replaces the recipe's, but not what it optimises
-        weights = {
-            key: value for key, value in scenario.objective if value != getattr(resolve().objective, key)
-        }
+        usual = resolve().objective
+        weights = {key: value for key, value in scenario.objective if value != getattr(usual, key)}
         scenario = read(keywords["scenario"], objective=weights)
     return Recipe(**{**dict(recipe), **budget, **changes}), resolve(**{**keywords, "scenario": scenario})
-
-
-def observing(recipe: Recipe, scenario: Scenario) -> Recipe:
-    """With the observation named, so that it is the same in all of its scenarios."""
-    return recipe.model_copy(update={"env": with_observation(recipe.env_id, recipe.env, scenario)})
 
 
 def _file_of(name: Path) -> Path:

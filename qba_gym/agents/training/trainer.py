@@ -1,8 +1,9 @@
-"""Starting and resuming a training run."""
+"""Starting a training run, and resuming one from the settings in its `run.json`."""
 
 import contextlib
 import functools
 import itertools
+import json
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -12,21 +13,23 @@ import filelock
 import torch
 
 from qba_gym._checks import InputError
-from qba_gym._files import PathLike, as_path, check_new
+from qba_gym._files import PathLike, as_path, check_new, check_version, read_json, write_file
 from qba_gym.agents import store
-from qba_gym.agents.training import run_folder
 from qba_gym.agents.training.imitation import Imitation
 from qba_gym.agents.training.ppo import PpoLearner
-from qba_gym.agents.training.recipe import TUNE_K_RECIPE, Recipe, observing, read_recipe
+from qba_gym.agents.training.recipe import TUNE_K_RECIPE, Recipe, read_recipe
 from qba_gym.envs.agent import Agent
+from qba_gym.envs.kinds import with_observation
+from qba_gym.experiments.journal import fingerprint_of
 from qba_gym.scenario import Scenario, as_plain_data, resolve
 from qba_gym.scenario.resolving import as_released
-from qba_gym.stored.agents import DEFAULT_RECIPE, observing_as_then
-from qba_gym.stored.scenarios import RELEASES
+from qba_gym.stored import agents as stored
+from qba_gym.stored.sweeps import columns_in_use
 from qba_gym.traffic.holdout import for_training
 from qba_gym.traffic.source import Source
 
-_LOCK = ".lock"
+_FORMAT_VERSION = 4
+_SETTINGS, _LOCK = "run.json", ".lock"
 _Begun = tuple[Recipe, list[Source]]
 
 
@@ -40,18 +43,12 @@ def train_run(
 ) -> Agent:
     folder = as_path(out)
     changes = {name: value for name, value in changes.items() if value is not None}
-    if not resume:
-        recipe, sources = _as_begun_today(recipe_path, changes, keywords)
+    if resume:
+        recipe, sources = _resumed(folder, recipe_path, changes, keywords)
+    else:
+        recipe, sources = _begun(recipe_path, changes, keywords)
         _check_unused(folder)
         store.warn_if_hidden(out)
-    elif not (folder / run_folder.SETTINGS).is_file():
-        raise InputError(f"{folder} holds no training run to resume; start one without resume")
-    else:
-        recipe, scenario = run_folder.read_settings(folder)
-        sources = [*map(Source, _scenarios_of(recipe, scenario))]
-        run_folder.check_same_traces(folder, sources)
-        if recipe_path or changes or keywords:
-            _check_same(folder, (recipe, sources), _meanings_of(folder, recipe_path, changes, keywords))
 
     on_scenario(sources[0].scenario)
     for source in sources:
@@ -64,7 +61,7 @@ def train_run(
             with filelock.FileLock(folder / _LOCK, timeout=0):
                 if not resume:
                     _check_unused(folder)  # again, now that no other process can start here
-                    run_folder.write_settings(folder, recipe, sources)
+                    _write_settings(folder, recipe, sources)
                 trainer.run()
         except filelock.Timeout:
             raise InputError(
@@ -76,38 +73,85 @@ def train_run(
 def _check_unused(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(path.name != _LOCK for path in folder.iterdir())):
         raise InputError(f"{folder} already exists; train into a new folder, or resume the run in it")
-    check_new(folder / run_folder.SETTINGS)
+    check_new(folder / _SETTINGS)
 
 
-def _as_begun_today(path: PathLike | None, changes: Mapping[str, Any], keywords: Mapping[str, Any]) -> _Begun:
+def _begun(path: PathLike | None, changes: Mapping[str, Any], keywords: Mapping[str, Any]) -> _Begun:
     recipe, scenario = read_recipe(path or TUNE_K_RECIPE, changes, keywords)
     sources = [for_training(Source(each)) for each in _scenarios_of(recipe, scenario)]
     mix = [as_plain_data(source.scenario) for source in sources[1:]]
-    return observing(recipe, scenario).model_copy(update={"mix": mix}), sources
+    options = with_observation(recipe.env_id, recipe.env, scenario)  # the same in all of its scenarios
+    return recipe.model_copy(update={"env": options, "mix": mix}), sources
 
 
-def _meanings_of(
+def _write_settings(folder: Path, recipe: Recipe, sources: list[Source]) -> None:
+    settings = {
+        "format_version": _FORMAT_VERSION,
+        "recipe": recipe.model_dump(),
+        "scenario": as_plain_data(sources[0].scenario),
+        "trace_sha256": _trace_checksum(sources[0]),
+        "mix_sha256": [_trace_checksum(source) for source in sources[1:]],
+    }
+    write_file(folder / _SETTINGS, json.dumps(settings, indent=2) + "\n")
+
+
+def _resumed(
     folder: Path, path: PathLike | None, changes: Mapping[str, Any], keywords: Mapping[str, Any]
+) -> _Begun:
+    if not (file := folder / _SETTINGS).is_file():
+        raise InputError(f"{folder} holds no training run to resume; start one without resume")
+    settings = read_json(file)
+    check_version(settings, _FORMAT_VERSION, file)
+    is_old = settings.get("format_version") != _FORMAT_VERSION
+    try:
+        settings = stored.run_from_version_3(settings) if is_old else settings
+        recipe, scenario = Recipe(**settings["recipe"]), resolve(**settings["scenario"])
+        if is_old:
+            checksums = stored.trace_checksums(settings, folder, scenario.workload.trace)
+        else:
+            checksums = [settings["trace_sha256"], *settings["mix_sha256"]]
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{file} is damaged ({error}); restore it, or train into a new folder") from None
+    sources = [*map(Source, _scenarios_of(recipe, scenario))]
+
+    # Scores on other requests could not be compared with that of the best agent so far.
+    for source, checksum in zip(sources, checksums, strict=False):
+        if checksum != _trace_checksum(source, is_old):
+            raise InputError(
+                f"{source.scenario.workload.trace} has changed since the run in {folder} began; restore it, "
+                "or train into a new folder"
+            )
+    if path or changes or keywords:
+        with warnings.catch_warnings(action="ignore"):  # the run's own scenarios have given them
+            meanings = (
+                _begun_earlier(path, changes, keywords) if is_old else [_begun(path, changes, keywords)]
+            )
+            if _comparable(recipe, sources) not in itertools.starmap(_comparable, meanings):
+                raise InputError(
+                    f"the run in {folder} was started with other settings; to resume it, give only its folder"
+                )
+    return recipe, sources
+
+
+def _begun_earlier(
+    path: PathLike | None, changes: Mapping[str, Any], keywords: Mapping[str, Any]
 ) -> Iterator[_Begun]:
-    """What these arguments could have begun, in the release that began the run."""
-    if not run_folder.began_earlier(folder):
-        yield _as_begun_today(path, changes, keywords)
-        return
-    for release, each in itertools.product(RELEASES, [path] if path else [TUNE_K_RECIPE, DEFAULT_RECIPE]):
+    """What these arguments could have begun in an earlier release."""
+    for release, each in stored.beginnings(path, TUNE_K_RECIPE):
         recipe, scenario = read_recipe(each, changes, keywords, functools.partial(as_released, release))
-        recipe = recipe.model_copy(update={"env": observing_as_then(recipe.env_id, recipe.env)})
+        recipe = recipe.model_copy(update={"env": stored.observing_as_then(recipe.env_id, recipe.env)})
         yield recipe, [*map(Source, _scenarios_of(recipe, scenario))]
 
 
-def _check_same(folder: Path, stored: _Begun, meanings: Iterator[_Begun]) -> None:
-    def settings(recipe: Recipe, sources: list[Source]) -> list[Any]:
-        return [recipe.model_copy(update={"mix": []}), *(as_plain_data(each.scenario) for each in sources)]
+def _comparable(recipe: Recipe, sources: list[Source]) -> list[Any]:
+    return [recipe.model_copy(update={"mix": []}), *(as_plain_data(each.scenario) for each in sources)]
 
-    with warnings.catch_warnings(action="ignore"):  # the run's own scenarios have given them
-        if settings(*stored) not in itertools.starmap(settings, meanings):
-            raise InputError(
-                f"the run in {folder} was started with other settings; to resume it, give only its folder"
-            )
+
+def _trace_checksum(source: Source, is_old: bool = False) -> str | None:
+    if not source.windows:
+        return None
+    columns = columns_in_use(source) if is_old else source.windows.trace.columns
+    return fingerprint_of([columns, source.prefixes.names] if len(source.prefixes.names) else columns)
 
 
 def _scenarios_of(recipe: Recipe, scenario: Scenario) -> list[Scenario]:

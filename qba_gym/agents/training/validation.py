@@ -13,7 +13,6 @@ from torch.utils.tensorboard import SummaryWriter
 from qba_gym._checks import InputError, whole_number
 from qba_gym.agents.actors import Actor
 from qba_gym.agents.training.recipe import Recipe
-from qba_gym.agents.training.run_folder import Progress
 from qba_gym.baselines import FCFS
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import PAPER_RULES, label_of
@@ -21,22 +20,14 @@ from qba_gym.baselines.routers import LMetric, RoundRobin
 from qba_gym.engine.requests import VALIDATION_SEEDS
 from qba_gym.envs.agent import Agent, Policy, as_policy, routes
 from qba_gym.envs.kinds import ROUTING, Kind, Serving
-from qba_gym.envs.sb3_models import env_of
+from qba_gym.envs.sb3_models import env_of, scenario_of
 from qba_gym.experiments.evaluation import name_policies
 from qba_gym.experiments.playing import Metrics, mean_metrics, run_episodes
 from qba_gym.scenario import resolve
 from qba_gym.traffic.source import Source
 
-_LOGGED = (
-    "cost",
-    "mean_wait",
-    "p99_wait",
-    "short_p99_wait",
-    "long_p99_wait",
-    "max_wait",
-    "kv_overflow_rate",
-    "slo_attainment",
-)
+_LOGGED_FOR_STOCK = ("cost", "mean_wait", "p99_wait", "max_wait", "slo_attainment")
+_LOGGED = (*_LOGGED_FOR_STOCK, "short_p99_wait", "long_p99_wait", "kv_overflow_rate")
 _AGENT = "agent"
 _QUEUE_SAMPLES = 10
 
@@ -51,7 +42,7 @@ class Validator:
         self._seeds = VALIDATION_SEEDS[: recipe.validation_episodes]
         self._reference = label_of(rules[0]) if len(set(rules)) == 1 else "the references"
         references = [mean_metrics(*pair, self._seeds) for pair in zip(rules, sources, strict=True)]
-        others = usual_rivals(kind.env_id == ROUTING) if len(sources) == 1 else {}
+        others = _usual_baselines(kind.env_id == ROUTING) if len(sources) == 1 else {}
         results = {name: self._measure(rule) for name, rule in others.items()} | {self._reference: references}
         if any(recipe.metric not in metrics for metrics in references):
             raise InputError(f"{recipe.metric} is undefined in this scenario; choose another metric")
@@ -75,44 +66,35 @@ class Validator:
             }
             yield
 
-    def validate(self, actor: Actor, progress: Progress, losses: Mapping[str, Any]) -> dict[str, float]:
-        """The mean of each metric."""
+    def validate(self, actor: Actor, steps: int, scalars: Mapping[str, Any]) -> dict[str, float]:
+        """The mean of each metric. These are logged, and the scalars beside them."""
         watched = _Watched(actor)
         metrics = self._combined(self._measure(Agent(watched, self._recipe.env_id, self._recipe.env)))
         for name, values in {_AGENT: metrics, **self._baselines}.items():
             for metric in {*_LOGGED, self._recipe.metric} & set(values):
-                self._writers[name].add_scalar(f"validation/{metric}", values[metric], progress.steps)
+                self._writers[name].add_scalar(f"validation/{metric}", values[metric], steps)
         writer = self._writers[_AGENT]
-        for name, value in {
-            **losses,
-            "time/rollout_share": progress.env_seconds / max(progress.seconds, 1e-9),
-        }.items():
-            writer.add_scalar(name, value, progress.steps)
+        for name, value in scalars.items():
+            writer.add_scalar(name, value, steps)
         for name, chosen in self._choices(np.concatenate(watched.actions)).items():
-            writer.add_histogram(f"chosen/{name}", chosen, progress.steps)
+            writer.add_histogram(f"chosen/{name}", chosen, steps)
         for writer in self._writers.values():
             writer.flush()
         return metrics
 
     def against_reference(self, score: float) -> str:
         reference = self._baselines[self._reference][self._recipe.metric]
-        return (
-            f"{score / reference - 1:+.1%} against {self._reference}"
-            if reference
-            else f"{self._reference}: 0"
-        )
+        if not reference:
+            return f"{self._reference}: 0"
+        return f"{score / reference - 1:+.1%} against {self._reference}"
 
     def _measure(self, policy: Policy) -> list[Metrics]:
         return [mean_metrics(policy, source, self._seeds) for source in self._sources]
 
     def _combined(self, results: Sequence[Metrics]) -> Metrics:
         shared = (name for name in results[0] if all(name in metrics for metrics in results))
-        return {
-            name: float(
-                np.mean(np.multiply([metrics[name] for metrics in results], self._weights.get(name, 1)))
-            )
-            for name in shared
-        }
+        columns = {name: np.array([metrics[name] for metrics in results]) for name in shared}
+        return {name: float(np.mean(each * self._weights.get(name, 1))) for name, each in columns.items()}
 
     def _choices(self, actions: np.ndarray) -> dict[str, np.ndarray]:
         if not isinstance(self._kind, Serving):
@@ -124,7 +106,7 @@ class Validator:
         }
 
 
-def usual_rivals(routes: bool) -> Mapping[str, Baseline]:
+def _usual_baselines(routes: bool) -> Mapping[str, Baseline]:
     return {"RoundRobin": RoundRobin(), "LMetric": LMetric()} if routes else PAPER_RULES
 
 
@@ -168,10 +150,9 @@ class _Watched:
         return actions, None
 
 
-_LOGGED_FOR_STOCK = ("cost", "mean_wait", "p99_wait", "max_wait", "slo_attainment")
-
-
 class ValidationCallback(BaseCallback):
+    """See `agents.validation_callback`."""
+
     def __init__(
         self,
         every: int,
@@ -189,21 +170,22 @@ class ValidationCallback(BaseCallback):
         self._as_agent, self._scenario = as_agent, scenario
 
     def _on_training_start(self) -> None:
+        self._agent: Policy
         if self._as_agent is None:
             remedy = (
                 "give the callback as_agent=lambda model: qba_gym.Agent(model, env_id, env_kwargs, wrappers)"
             )
-            self._agent = as_policy(Agent(self.model, *env_of(self.training_env, remedy)))
+            self._agent = Agent(self.model, *env_of(self.training_env, remedy))
         else:
             self._agent = as_policy(self._as_agent(self.model))
-        rivals = self._baselines or name_policies(usual_rivals(routes(self._agent)))
+        baselines = self._baselines or name_policies(_usual_baselines(routes(self._agent)))
         keywords = dict(self._scenario)
         if "scenario" not in keywords:
-            keywords["scenario"] = self.training_env.get_attr("scenario", 0)[0]
+            keywords["scenario"] = scenario_of(self.training_env)
         self._source = Source(resolve(**keywords))
         self._costs = {
             name: sum(mean_metrics(run, self._source, self._seeds)["cost"] for run in runs) / len(runs)
-            for name, runs in rivals.items()
+            for name, runs in baselines.items()
         }
         self._validate()
 

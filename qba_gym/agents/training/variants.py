@@ -14,6 +14,10 @@ from qba_gym.traffic.source import Source
 
 _BUDGETS, _RUNNING, _WATERMARKS = (256, 512, 1024, 2048, 4096, 8192), (64, 128, 256), (0, 0, 0.01, 0.03)
 _SAMPLE_SEEDS = TRAINING_SEEDS[:: len(TRAINING_SEEDS) // 15]
+# A request's chance of being drawn goes with each length to a power from this range. They lean towards large
+# prompts with short responses, which cost the most and of which a short trace may have few.
+_TILTS = {"prompt_tokens": (-0.5, 1.0), "response_tokens": (-0.8, 0.3)}
+_DONORS = 3  # windows
 
 
 def variants_of(source: Source, count: int, seed: int, needs_labels: bool) -> Iterator[Source]:
@@ -98,12 +102,6 @@ def _saturation(scenario: Scenario) -> float:
         return Source(resolve(scenario, workload={"rate": 1})).mean_saturation(_SAMPLE_SEEDS)
 
 
-# A request's chance of being drawn goes with each length to a power from this range. They lean towards large
-# prompts with short responses, which cost the most and of which a short trace may have few.
-_TILTS = {"prompt_tokens": (-0.5, 1.0), "response_tokens": (-0.8, 0.3)}
-_DONORS = 3  # windows
-
-
 class Resampled(Source):
     """A training seed keeps its window's times, and draws the requests for them from a few others.
 
@@ -131,6 +129,5 @@ class Resampled(Source):
         pool = {name: np.concatenate([donor[name] for donor in donors]) for name in columns}
         weights = np.prod([pool[name] ** random.uniform(*tilts) for name, tilts in _TILTS.items()], axis=0)
         rows = random.choice(len(weights), self.episode_length, p=weights / weights.sum())
-        return {name: column[rows] for name, column in pool.items()} | {
-            "arrival": columns["arrival"]
-        }, uniforms
+        drawn = {name: column[rows] for name, column in pool.items()}
+        return drawn | {"arrival": columns["arrival"]}, uniforms

@@ -1,5 +1,6 @@
-"""The policy that a learner begins with: a softened copy of a fixed rule, or another agent's weights."""
+"""The networks that a learner trains, and their first weights: a fixed rule's, softened, or an agent's."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,7 +12,7 @@ from torch import nn
 
 from qba_gym._checks import InputError
 from qba_gym.agents import store
-from qba_gym.agents.actors import DIRECT_GAIN, Actor, Weights, weight_shapes
+from qba_gym.agents.actors import DIRECT_GAIN, Actor, Weights, logits, weight_shapes
 from qba_gym.agents.training.recipe import BEST, Recipe, Startable
 from qba_gym.agents.training.variants import mean_rate
 from qba_gym.baselines import QBA, Deadline, LeastWork
@@ -26,6 +27,75 @@ from qba_gym.traffic.source import Source
 SHARPNESS, _FAVOUR = 8.0, 2.0
 _LEAST_PREFILL = {"prefill": -2.0, "in_flight": -0.1}
 _CACHED_SLOPE = 0.85  # of −log(the share not cached) against the feature, for a prompt that is 90% cached
+_MIN_SPREAD = 0.02
+
+
+class Networks(nn.Module):
+    """An actor on the env's observation, and a critic."""
+
+    def __init__(
+        self, inputs: int, kind: Kind, actor_layers: Sequence[int], critic_layers: Sequence[int]
+    ) -> None:
+        super().__init__()
+        self.kind, self.visible = kind, len(kind.observation_names)
+        shapes = weight_shapes(kind, actor_layers)
+        self.actor = nn.ParameterDict(
+            {name: _initial(name, shape, len(actor_layers)) for name, shape in shapes.items()}
+        )
+        # The critic values the queue as a whole, so it skips the candidates. It sees any hidden facts.
+        columns = [*range(kind.context_length), *range(self.visible, inputs)]
+        self.critic_columns = nn.Buffer(torch.tensor(columns))
+        self.critic_mean = nn.Buffer(torch.zeros(len(columns)))
+        self.critic_gain = nn.Buffer(torch.ones(len(columns)))
+        widths = [len(columns), *critic_layers]
+        hidden = [part for pair in itertools.pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU())]
+        self.critic = nn.Sequential(*hidden, nn.Linear(widths[-1], 1))
+
+    def forward(self, observations: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.forward_actor(observations), self.forward_critic(observations)
+
+    def forward_actor(self, observations: torch.Tensor) -> torch.Tensor:
+        return logits(dict(self.actor), observations[:, : self.visible], torch)
+
+    def forward_critic(self, observations: torch.Tensor) -> torch.Tensor:
+        inputs = observations.index_select(1, self.critic_columns)
+        return self.critic((inputs - self.critic_mean) * self.critic_gain)
+
+    @torch.no_grad()
+    def standardise_inputs(self, observations: np.ndarray) -> None:
+        """Fix each input's centre and gain from a sample. An input that never varies is switched off."""
+        sample, shared = torch.as_tensor(observations), len(self.actor["input_mean"])
+        targets = [
+            (sample[:, :shared], self.actor["input_mean"], self.actor["input_gain"]),
+            (sample[:, self.critic_columns], self.critic_mean, self.critic_gain),
+        ]
+        if self.kind.has_candidates:
+            slots = sample[:, shared : self.visible].reshape(-1, len(self.kind.feature_names))
+            filled = slots[slots[:, 0] > 0]
+            targets.append((filled, self.actor["candidate_mean"], self.actor["candidate_gain"]))
+        for values, mean, gain in targets:
+            spread = values.std(0)
+            mean.copy_(values.mean(0))
+            gain.copy_(torch.where(spread > 1e-6, 1 / spread.clamp(min=_MIN_SPREAD), 0))
+
+    def fix_units(self, units: Sequence[int]) -> None:
+        """Let nothing be learned on the way into these units of the actor's hidden layers."""
+        layers = range(_hidden_layers(self.actor))
+        hidden = (f"{part}{layer}" for part in ("weight", "bias") for layer in layers)
+        for name in ("candidate_weight", *hidden) if units else ():
+            self.actor[name].register_hook(lambda gradient: gradient.index_fill(-1, torch.tensor(units), 0))
+
+    def export(self) -> Actor:
+        weights = {name: weight.detach().numpy().copy() for name, weight in self.actor.items()}
+        return Actor(weights, self.kind)
+
+
+def _initial(name: str, shape: tuple[int, ...], last_layer: int) -> nn.Parameter:
+    values = torch.ones(shape) if name.endswith("_gain") else torch.zeros(shape)
+    if "weight" in name:
+        # Small outputs make the first policy uniform.
+        nn.init.orthogonal_(values, 0.01 if name in (f"weight{last_layer}", "direct_weight") else 1.0)
+    return nn.Parameter(values, requires_grad=not name.endswith(("_mean", "_gain")))
 
 
 class _Step(NamedTuple):
@@ -46,9 +116,9 @@ class FirstPolicy(NamedTuple):
 def first_policy(recipe: Recipe, kind: Kind, source: Source, reference: Baseline) -> FirstPolicy:
     if isinstance(kind, Routing) and recipe.start_from is None:  # a random network overloads one replica
         return FirstPolicy(partial(_copy_slopes, _LEAST_PREFILL, kind.feature_names))
-    if recipe._first_rule is None:
+    if recipe.first_rule is None:
         return FirstPolicy(partial(_load, _saved_weights(recipe, kind)))
-    rule = reference if recipe._first_rule == BEST else parse_baseline(recipe._first_rule)
+    rule = reference if recipe.first_rule == BEST else parse_baseline(recipe.first_rule)
     if isinstance(rule, QBA):
         assert isinstance(kind, Serving)
         action = kind.controls.action_for({"rule": "QBA", **settings_of(rule)})
