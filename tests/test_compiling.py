@@ -18,7 +18,7 @@ from qba_gym._compile import Kernel, kernels
 
 # The generator's kernel is the quickest to compile.
 DRAW = (
-    "from qba_gym.workloads.synthetic import *; "
+    "from qba_gym.traffic.generator import *; "
     "print(generate(Workload(requests=1), 42, 0, 4096, 4096)[0]['prompt_tokens'][0])"
 )
 FIRST_PROMPT = "102"
@@ -55,9 +55,8 @@ def test_the_cache_key_covers_every_module_with_compiled_code():
     assert {path.parent.name for path in compiled} >= {
         "scheduling",
         "engine",
-        "paper_server",
         "vllm_server",
-        "workloads",
+        "traffic",
     }
     assert compiled <= set(kernels.compiled_sources())
 
@@ -66,7 +65,7 @@ def test_an_edit_to_compiled_code_in_any_folder_compiles_again(package, own_cach
     options = {"cwd": package.parent, "env": own_cache}
     assert "compiling" in draw(**options).stderr
     assert draw(**options).stderr == ""
-    with (package / "engine/paper_server/state.py").open("a") as file:
+    with (package / "engine/vllm_server/pool.py").open("a") as file:
         file.write("# edited\n")
     assert "compiling" in draw(**options).stderr
 
@@ -86,7 +85,7 @@ def test_processes_that_compile_at_once_share_one_cache_which_heals(tmp_path, ow
 
 def test_it_runs_with_nowhere_to_cache(package):
     # Permissions do not stop root, but a file in each cache folder's place does.
-    (package / "workloads/__pycache__").touch()
+    (package / "traffic/__pycache__").touch()
     nowhere = {"HOME": os.devnull, "XDG_CACHE_HOME": os.devnull, "NUMBA_CACHE_DIR": ""}
     assert draw(cwd=package.parent, env=os.environ | nowhere).stdout.strip() == FIRST_PROMPT
     assert not list(package.rglob("*.nbi"))
@@ -97,11 +96,11 @@ def test_a_numba_that_names_its_cache_files_otherwise_gives_no_stale_result(pack
     options = {"cwd": package.parent, "env": own_cache}
     assert draw(renamed, **options).stdout.strip() == FIRST_PROMPT
     # Like a change in a callee's file, this is one that Numba itself does not notice.
-    source = package / "workloads/synthetic.py"
+    source = package / "traffic/generator.py"
     before = source.stat()
     source.write_text(source.read_text().replace("+ 1) * 40", "+ 1) * 20"))
     os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
-    shutil.rmtree(package / "workloads/__pycache__", ignore_errors=True)
+    shutil.rmtree(package / "traffic/__pycache__", ignore_errors=True)
     assert draw(renamed, **options).stdout.strip() == "51"
 
 
@@ -128,9 +127,9 @@ def test_an_edit_elsewhere_compiles_nothing_and_outdated_entries_go(package, own
     assert "compiling" in draw(other_numba, **options).stderr
     for name in (
         "engine/simulator.py",
-        "engine/view.py",
-        "supply/source.py",
-        "envs/base.py",
+        "engine/fleet/view.py",
+        "traffic/source.py",
+        "envs/shell.py",
         "_checks.py",
     ):
         with (package / name).open("a") as file:

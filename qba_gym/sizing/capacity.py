@@ -13,10 +13,10 @@ import pandas as pd
 
 from qba_gym._checks import InputError, real_number
 from qba_gym.baselines.names import has_name
+from qba_gym.engine.clients import REJECTED, TIMED_OUT
 from qba_gym.engine.cost import time_per_output_token
 from qba_gym.engine.metrics import OutsideFitWarning, tier_metric
 from qba_gym.engine.requests import Requests, end_to_end, rows_of
-from qba_gym.engine.state import REJECTED, TIMED_OUT
 from qba_gym.envs.agent import Policy, as_policy
 from qba_gym.experiments.comparison import interval
 from qba_gym.experiments.evaluation import check_seeds, seeds_for, with_own_scenario

@@ -31,7 +31,7 @@ from qba_gym.traffic.traces.shared import LARGE_BYTES, content_digest, open_trac
 
 _GOLDEN_SECTION = 0.381966
 _CHECKED_AT_ONCE = 1 << 20
-_HASHED_FORMATS = [format.name for format in FORMATS if format.marker in ("hash_ids", "chat_id")]
+_HASHED_FORMATS = [format.name for format in FORMATS if format.hash_tokens]
 
 
 class _Part(NamedTuple):

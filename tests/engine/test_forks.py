@@ -43,7 +43,8 @@ def test_a_fork_is_the_simulation_with_fewer_arrivals(scenario, moment, horizon,
     while traffic["finished"] < int(moment * (simulator.length - 1)):
         env.step(0)
     length = min(traffic["arrived"] + horizon, simulator.length)
-    unfinished = np.flatnonzero(np.isnan(simulator.sims.requests["finish"][0, :length]))
+    is_to_come = np.arange(length) >= traffic["arrived"]
+    unfinished = np.flatnonzero(np.isnan(simulator.sims.requests["finish"][0, :length]) | is_to_come)
     if len(unfinished) == 0:
         return
     untouched = copy.deepcopy(simulator)

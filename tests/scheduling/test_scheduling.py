@@ -142,6 +142,6 @@ def test_a_queue_loads_no_simulator():
     code = (
         "import sys, qba_gym.scheduling.online, qba_gym.scheduling.candidates; "
         "print({name.split('.')[1] for name in sys.modules if name.startswith('qba_gym.')}"
-        " - {'_compile', '_checks'})"
+        " - {'_compile', '_checks', 'stored'})"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "{'scheduling'}"
