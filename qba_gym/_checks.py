@@ -45,6 +45,34 @@ def whole_number(name: str, value: Any, low: int, high: int) -> int:
     return int(value)
 
 
+def real_number(name: str, value: Any, low: float, high: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not low <= float(value) <= high:
+        raise InputError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}")
+    return float(value)
+
+
+def check_k(k: Any) -> int:
+    return whole_number("k", k, 1, 10**9)
+
+
+def check_gamma(gamma: Any) -> float:
+    return real_number("gamma", gamma, 0, 1)
+
+
+def assignments(texts: Iterable[str] | None) -> dict[str, str]:
+    """Each KEY=VALUE, where one text may hold several, separated by commas."""
+    pairs: dict[str, str] = {}
+    for text in texts or ():
+        for part in [text] if re.search(r"[{'\"]", text) else re.split(r",(?=\s*[A-Za-z_][\w.]*=)", text):
+            key, equals, value = (piece.strip() for piece in part.partition("="))
+            if not (key and equals and value):
+                raise InputError(f"cannot read {part!r}; write KEY=VALUE")
+            if key in pairs:
+                raise InputError(f"{key} is given twice; keep one")
+            pairs[key] = value
+    return pairs
+
+
 def _number(value: Any) -> Any:
     if isinstance(value, np.generic):
         value = value.item()
@@ -103,31 +131,3 @@ def _explain(section: str, problem: Mapping[str, Any], values: Mapping[str, Any]
     if isinstance(values[key], Mapping):
         return f"{section}.{key}: {reason}"
     return f"{section}.{key} = {values[key]!r:.80}: {reason}"
-
-
-def real_number(name: str, value: Any, low: float, high: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not low <= float(value) <= high:
-        raise InputError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}")
-    return float(value)
-
-
-def check_k(k: Any) -> int:
-    return whole_number("k", k, 1, 10**9)
-
-
-def check_gamma(gamma: Any) -> float:
-    return real_number("gamma", gamma, 0, 1)
-
-
-def assignments(texts: Iterable[str] | None) -> dict[str, str]:
-    """Each KEY=VALUE, where one text may hold several, separated by commas."""
-    pairs: dict[str, str] = {}
-    for text in texts or ():
-        for part in [text] if re.search(r"[{'\"]", text) else re.split(r",(?=\s*[A-Za-z_][\w.]*=)", text):
-            key, equals, value = (piece.strip() for piece in part.partition("="))
-            if not (key and equals and value):
-                raise InputError(f"cannot read {part!r}; write KEY=VALUE")
-            if key in pairs:
-                raise InputError(f"{key} is given twice; keep one")
-            pairs[key] = value
-    return pairs

@@ -1,4 +1,4 @@
-"""How progress and numbers are shown to people."""
+"""How progress, numbers and names are shown to people."""
 
 import contextlib
 import math
@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
+
+_SHARES = ("prefix_hit_rate", "kv_overflow_rate", "slo_attainment", "timed_out")
 
 
 class Bar:
@@ -39,7 +41,18 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 99.95 or value == 0 else f"{value:#.3g}"
 
 
+def number(value: float, metric: str = "") -> str:
+    """A `figure`, but a share is a percentage, and a missing value is a dash."""
+    if math.isnan(value):
+        return "–"
+    return f"{value:.1%}" if metric in _SHARES else figure(value)
+
+
 def change(middle: float, low: float, high: float) -> str:
     """A relative change with its interval."""
     interval = "" if math.isnan(low) else f" [{100 * low:+.1f}, {100 * high:+.1f}]"
     return "" if math.isnan(middle) else f"{middle:+.1%}{interval}"
+
+
+def marked(name: str, is_oracle: bool) -> str:
+    return f"{name} (oracle)" if is_oracle and "oracle" not in name.lower() else name

@@ -6,14 +6,20 @@ import json
 import os
 import secrets
 import tomllib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qba_gym._checks import InputError
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 PathLike = str | os.PathLike[str]
 
+TABLES, PLOTS = (".csv", ".parquet"), (".png", ".pdf", ".svg")
+_TABLE_VERSION = 1
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _MAX_SETTINGS_BYTES = 16 << 20
 
 
@@ -76,13 +82,16 @@ def check_version(stored: Mapping[str, Any], newest: int, path: Path) -> None:
         )
 
 
-def check_new(path: PathLike, overwrite: bool = False) -> Path:
+def check_new(path: PathLike, overwrite: bool = False, suffixes: Sequence[str] = ()) -> Path:
     """Fail now, before any long work, if `path` could not be written or would replace a file.
 
     Without `overwrite`, writing to the returned path never replaces a file that appears in the meantime.
     """
     if isinstance(path, _NewPath):  # the work is done by now, and a refusal would lose it
         return path
+    if suffixes and Path(path).suffix.lower() not in suffixes:
+        choices = f"{', '.join(suffixes[:-1])} or {suffixes[-1]}"
+        raise InputError(f"cannot tell the format of {path}; end its name in {choices}")
     path = as_path(path)
     if path.is_dir():
         raise InputError(f"{path} is a folder; give a file name")
@@ -157,3 +166,22 @@ def write_each(writes: Iterable[Callable[[], object]]) -> None:
 def write_file(path: Path, content: str | bytes) -> None:
     with replacing(path) as scratch:
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def write_table(table: "pd.DataFrame", path: Path, float_format: str | None = None) -> None:
+    from pandas.api.types import infer_dtype
+
+    with replacing(path) as scratch:
+        if path.suffix.lower() == ".parquet":
+            mixed = {name: "string" for name in table if "mixed" in infer_dtype(table[name])}
+            stored = table.astype(mixed)
+            stored.attrs = {"format_version": _TABLE_VERSION}
+            stored.to_parquet(scratch, index=False)
+        else:
+            text = {name: table[name].map(_inert) for name in table.select_dtypes(exclude=["number", "bool"])}
+            table.assign(**text).to_csv(scratch, index=False, float_format=float_format)
+
+
+def _inert(value: object) -> object:
+    """A spreadsheet would run a name such as =1+1 as a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value

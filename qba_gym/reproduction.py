@@ -12,12 +12,13 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from qba_gym import surrogate
-from qba_gym._files import check_new, write_each
+from qba_gym._display import marked
+from qba_gym._files import check_new, write_each, write_table
 from qba_gym.baselines.names import PAPER_RULES
 from qba_gym.experiments.comparison import interval
+from qba_gym.experiments.evaluation import Named, name_policies
 from qba_gym.experiments.plots import AXIS_LABELS, Style, literal, new_figure, save_figure, styles_for
 from qba_gym.experiments.sweeps import sweep
-from qba_gym.experiments.tables import marked, write_table
 from qba_gym.scenario import resolve
 from qba_gym.traffic.source import Source
 from qba_gym.traffic.traces.errors import TraceError
@@ -38,7 +39,7 @@ FORMULA_RATES = range(27, 33)
 _TRACE_PROTOCOL = {"rate": 32, "token_scale": 0.44}
 
 
-def curves(sweep: Sweep, policies: Mapping[str, Any], seeds: Sequence[int], requests: int) -> pd.DataFrame:
+def curves(sweep: Sweep, policies: Named, seeds: Sequence[int], requests: int) -> pd.DataFrame:
     """A row for each axis, policy, value and metric. The value is NaN for a policy without that setting."""
     rows = []
     for axis, values in AXES.items():
@@ -68,7 +69,7 @@ def trace_protocol(trace: Any, seeds: Sequence[int], requests: int) -> tuple[dic
 
 
 def trace_table(
-    sweep: Sweep, policies: Mapping[str, Any], workload: dict[str, Any], seeds: Sequence[int]
+    sweep: Sweep, policies: Named, workload: dict[str, Any], seeds: Sequence[int]
 ) -> pd.DataFrame:
     """Table II. Windows are of one size, so the mean of their means is the pooled mean."""
     episodes = sweep(policies, None, seeds, workload=workload)
@@ -140,7 +141,7 @@ def _draw_curve(panel: Any, curve: pd.DataFrame, style: Style) -> Any:
 
 def reproduce(
     folder: Path,
-    extra: Mapping[str, Any],
+    extra: Named,
     seeds: Sequence[int],
     requests: int,
     trace: str | None,
@@ -169,10 +170,7 @@ def reproduce(
         warnings.warn(f"{folder / 'table2.csv'} is from an earlier run, and is left as it is", stacklevel=2)
     run = functools.partial(sweep, scenario="paper", jobs=jobs, cluster=cluster)
 
-    tables = {
-        "curves.csv": curves(run, policies, seeds, requests),
-        "surrogate.csv": formula_waits(),
-    }
+    tables = {"curves.csv": curves(run, policies, seeds, requests), "surrogate.csv": formula_waits()}
     if protocol:
         tables["table2.csv"] = trace_table(run, policies, *protocol).assign(trace=Path(str(trace)).name)
     writes = [functools.partial(write_table, table, paths[name], "%.6g") for name, table in tables.items()]
@@ -180,11 +178,11 @@ def reproduce(
     return list(paths.values())
 
 
-def _with_paper_rules(extra: Mapping[str, Any]) -> dict[str, Any]:
-    policies: dict[str, Any] = dict(PAPER_RULES)
-    for name, policy in extra.items():
-        label = marked(name, getattr(policy, "oracle", False))
-        while policies.setdefault(label, policy) != policy:  # a run's folder may have a rule's name
+def _with_paper_rules(extra: Named) -> Named:
+    policies: dict[str, Any] = name_policies(PAPER_RULES)
+    for name, runs in extra.items():
+        label = marked(name, getattr(runs[0], "oracle", False))
+        while policies.setdefault(label, runs) != runs:  # a run's folder may have a rule's name
             label = f"agent {label}"
     return policies
 

@@ -2,14 +2,27 @@
 
 import itertools
 import sys
-import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from qba_gym._display import number
+from qba_gym._files import TABLES, check_new
+from qba_gym.baselines.bars import BARS, frozen_bar
+from qba_gym.baselines.names import PAPER_RULES, label_of
+from qba_gym.baselines.rules import FCFS
 from qba_gym.cli import options, output
 from qba_gym.cli.options import Jobs, Json, Overwrite, Policies, Seeds, with_scenario
+from qba_gym.cli.policy_names import TypedPolicies, is_bar, on_each_task
+from qba_gym.engine.requests import REPORTING_SEEDS
+from qba_gym.experiments import scoring, speed, sweeps
+from qba_gym.experiments.grid import check_grid, sources_at
+from qba_gym.experiments.scoring import HEADINGS, windows_of
+from qba_gym.reproduction import AXES, reproduce
+from qba_gym.scenario import resolve
+from qba_gym.stored.scenarios import RELEASES
+from qba_gym.traffic.source import Source
 
 Cluster = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler, as in tcp://host:8786.")
@@ -37,27 +50,15 @@ def sweep(
     *,
     keywords: dict[str, Any],
 ) -> None:
-    """Run policies over a grid of scenario or policy settings."""
-    from qba_gym.baselines.names import PAPER_RULES
-    from qba_gym.cli.policy_names import TypedPolicies
-    from qba_gym.engine.requests import REPORTING_SEEDS
-    from qba_gym.experiments import comparison
-    from qba_gym.experiments import sweeps as grids
-    from qba_gym.experiments.grid import check_grid, sources_at
-    from qba_gym.experiments.sweeps import began_earlier
-    from qba_gym.experiments.tables import check_table_path
-    from qba_gym.stored.scenarios import RELEASES
-
-    out = out and check_table_path(out, overwrite)
+    out = out and check_new(out, overwrite, TABLES)
     checked_seeds = options.parse_seeds(seeds)
     count = len(checked_seeds or REPORTING_SEEDS) * len(set(policies or PAPER_RULES))
     axes = check_grid(options.parse_grid(grid), count)
-    typed = TypedPolicies(policies, keywords, RELEASES[0] if out and began_earlier(out) else None)
+    typed = TypedPolicies(policies, keywords, RELEASES[0] if out and sweeps.began_earlier(out) else None)
     keywords = keywords if "scenario" in axes else typed.keywords
     sources = sources_at(axes, keywords, typed.read)
     typed.settle(sources, checked_seeds)
-    typed.unseen(sources[0])
-    table = grids.sweep(
+    table = sweeps.sweep(
         typed.by_label,
         axes,
         checked_seeds,
@@ -67,10 +68,7 @@ def sweep(
         cluster=cluster,
         **keywords,
     )
-    with warnings.catch_warnings(action="ignore"):  # repeated windows have just been reported
-        summary = comparison.compare(table)
-    scenarios = [source.scenario for source in sources]
-    output.print_json(summary) if as_json else output.print_comparison(summary, None, scenarios)
+    output.print_comparison(table, None, [source.scenario for source in sources], as_json)
     if out:
         output.say_saved(out)
 
@@ -92,20 +90,9 @@ def paper(
     cluster: Cluster = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Reproduce the paper: the surrogate, Figures 2–5 and Table II."""
-    from qba_gym.cli.policy_names import TypedPolicies
-    from qba_gym.engine.requests import REPORTING_SEEDS
-    from qba_gym.reproduction import AXES, reproduce
-    from qba_gym.scenario import resolve
-    from qba_gym.traffic.source import Source
-
-    checked_seeds, typed = (
-        options.parse_seeds(seeds) or REPORTING_SEEDS,
-        TypedPolicies(agent, {"scenario": "paper"}),
-    )
-    typed.settle(
-        [Source(resolve("paper", workload={"requests": requests}))], checked_seeds, varied=list(AXES)
-    )
+    checked_seeds = options.parse_seeds(seeds) or REPORTING_SEEDS
+    typed = TypedPolicies(agent, {"scenario": "paper"})
+    typed.settle([Source(resolve("paper", workload={"requests": requests}))], checked_seeds, list(AXES))
     source = None if trace.lower() == "none" else trace
     if source:
         print(f"traffic of Table II: {source}", file=sys.stderr)
@@ -117,13 +104,8 @@ def bench(
     seconds: Annotated[float, typer.Option(min=0.01, max=600, help="How long to measure each figure.")] = 2.0,
     as_json: Json = False,
 ) -> None:
-    """Measure speed on one core, against CartPole-v1 in the same run."""
-    from qba_gym.cli.policy_names import say_scenario
-    from qba_gym.experiments import speed as benchmark
-    from qba_gym.scenario import resolve
-
-    say_scenario([resolve()])
-    figures = benchmark.bench(seconds)
+    output.say_scenario([resolve()])
+    figures = speed.bench(seconds)
     contests = {
         "serving_steps": ("QBAServing-v0, steps", "cartpole_steps"),
         "admission_steps": ("QBAAdmission-v0, steps", "cartpole_steps"),
@@ -132,12 +114,12 @@ def bench(
         "serving_1024_steps": ("QBAServing-v0 × 1,024, steps", "cartpole_1024_steps"),
         "simulate_batches": ("simulate, batches", "cartpole_steps"),
     }
-    ratios = {name: figures[name] / figures[rival] for name, (_, rival) in contests.items()}
+    ratios = {name: figures[name] / figures[cartpole] for name, (_, cartpole) in contests.items()}
     if as_json:
         return output.print_json(figures | {f"{name}_ratio": ratio for name, ratio in ratios.items()})
     rows = [
-        [label, f"{figures[name]:,.0f}", f"{figures[rival]:,.0f}", f"{ratios[name]:.3g}×"]
-        for name, (label, rival) in contests.items()
+        [label, f"{figures[name]:,.0f}", f"{figures[cartpole]:,.0f}", f"{ratios[name]:.3g}×"]
+        for name, (label, cartpole) in contests.items()
     ]
     note = (
         f"Warm start: {figures['warm_start_seconds']:.2f} s. Memory: "
@@ -164,28 +146,21 @@ def score(
     as_json: Json = False,
     overwrite: Overwrite = False,
 ) -> None:
-    """Score policies on the benchmark's tasks, against the best tuned rule of each."""
-    from qba_gym.baselines.bars import BARS
-    from qba_gym.cli.policy_names import is_bar, on_each_task, say_scenario
-    from qba_gym.experiments import scoring
-    from qba_gym.experiments.tables import check_table_path
-    from qba_gym.scenario import resolve
-
-    tasks = [*map(str, scoring.tasks_in(task or BARS))]
-    out = out and check_table_path(out, overwrite, scoring.SUFFIXES)
-    for own in (name for name in tasks if name not in BARS):
-        say_scenario([resolve(own)])
+    out = out and check_new(out, overwrite, scoring.SUFFIXES)
+    sources = scoring.sources_of(task or BARS)
+    for own in (name for name in sources if name not in BARS):
+        output.say_scenario([sources[own].scenario])
     checked_seeds, named = options.parse_seeds(seeds), dict[str, Any]()
     for text in itertools.filterfalse(is_bar, policies or ()):  # every table has the bar
-        label, by_task = on_each_task(text, tasks)
+        label, by_task = on_each_task(text, list(sources))
         named[text if label in named else label] = by_task
-    table = scoring.score(named, tasks, seeds=checked_seeds)
+    table = scoring.score_on(named, sources, checked_seeds)
     if as_json:
         output.print_json(table)
     else:
         note = "Times are in seconds, counts are per episode, and brackets hold the paired 95% interval."
         header = [name.replace(" ", "\n", 1) for name in scoring.HEADER]
-        output.print_table(header, scoring.cells(table), f"{note} {scoring.bars_note(table)}", labels=2)
+        output.print_table(header, scoring.cells(table), f"{note} {scoring.note_of(table)}", labels=2)
     if out:
         scoring.write(table, out)
         output.say_saved(out)
@@ -195,24 +170,15 @@ def task(
     name: Annotated[str, typer.Argument(help="A task, or a scenario of your own on a trace.")],
     as_json: Json = False,
 ) -> None:
-    """Show a task's windows: how fast each arrives, how hard that loads the server, and what the bar pays."""
-    from qba_gym.baselines.bars import frozen_bar
-    from qba_gym.baselines.names import label_of
-    from qba_gym.baselines.rules import FCFS
-    from qba_gym.cli.policy_names import say_scenario
-    from qba_gym.experiments.scoring import HEADINGS, windows_of
-    from qba_gym.scenario import resolve
-    from qba_gym.traffic.source import Source
-
     source = Source(resolve(name))
-    say_scenario([source.scenario])
+    output.say_scenario([source.scenario])
     rule = frozen_bar(source.scenario) or FCFS()
     table = windows_of(source, rule)
     if as_json:
         output.print_json(table)
         return
     rows = [
-        [row["part"], f"{row['first']:,}", *(output.number(row[column]) for column in list(HEADINGS)[2:])]
+        [row["part"], f"{row['first']:,}", *(number(row[column]) for column in list(HEADINGS)[2:])]
         for row in table.to_dict("records")
     ]
     note = f"The load is the rate over the saturation. The cost is that of {label_of(rule)}."

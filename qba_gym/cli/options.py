@@ -11,19 +11,17 @@ from typing import Annotated, Any
 import typer
 
 from qba_gym._checks import InputError, assignments
+from qba_gym.experiments.evaluation import check_seeds
 
 SEEDS_HELP = (
     "Workload seeds: ranges with both ends, or single seeds, separated by commas.  [default: 42-141, or to "
     "tune 1000-1099, without those that repeat an episode]"
 )
 POLICIES_HELP = (
-    "Baselines (fcfs, psf, aa, qba, hrrn, least-work, deadline, shortest-prompt, shortest-predicted, "
-    "oracle-sjf), with "
-    "settings as in qba:k=3,gamma=0.9, or qba:tuned for the best on the validation seeds; "
-    "routers (round-robin, least-loaded, power-of-two, vllm-balancer, cache-aware, kv-cost, weighted, "
-    "lmetric, least-delay); bar, the best of all rules; "
-    "shipped agents such as ppo-k; a training run's folder; or a folder of runs of one recipe.  "
-    "[default: fcfs psf aa qba]"
+    "Rules or routers such as fcfs, qba, least-work or cache-aware, with settings as in qba:k=3,gamma=0.9, "
+    "or qba:tuned for the best on the validation seeds; bar, the best of all rules; shipped agents such as "
+    "ppo-k; a training run's folder; or a folder of runs of one recipe. An unknown name lists all the known "
+    "ones.  [default: fcfs psf aa qba]"
 )
 _MAX_LISTED = 1_000_000
 
@@ -33,19 +31,6 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a tabl
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace output files that exist.")]
 Jobs = Annotated[int | None, typer.Option(help="Worker processes.  [default: all cores]", show_default=False)]
 Plot = Annotated[Path | None, typer.Option(help="Save a plot (.png, .pdf or .svg).")]
-Columns = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="OURS=THEIRS", help="Name the log's columns, as in arrival=ts,prompt_tokens=in. Repeatable."
-    ),
-]
-TimeUnit = Annotated[str | None, typer.Option(help="The unit of the log's times: s, ms, us or ns.")]
-
-
-DayFirst = Annotated[
-    bool | None, typer.Option("--day-first/--month-first", help="How to read dates such as 01/02/2024.")
-]
-Decimal = Annotated[str | None, typer.Option(help="The log's decimal mark: . or ,")]
 
 
 def _section(name: str, example: str) -> Any:
@@ -84,12 +69,8 @@ def with_scenario(command: Callable[..., None]) -> Callable[..., None]:
     def run(**arguments: Any) -> None:
         given = {name: value for name in _SCENARIO_OPTIONS if (value := arguments.pop(name)) is not None}
         shortcuts = {name: given.pop(name) for name in ("trace", "rate", "requests") if name in given}
-        keywords = {
-            name: value
-            if name == "scenario"
-            else (_parse_fleet if name == "fleet" else parse_settings)(value)
-            for name, value in given.items()
-        }
+        parsers: dict[str, Any] = {"scenario": str, "fleet": _parse_fleet}
+        keywords = {name: parsers.get(name, parse_settings)(value) for name, value in given.items()}
         if twice := set(shortcuts) & set(keywords.get("workload", ())):
             raise InputError(f"--{min(twice)} is also set through --workload; keep one")
         if shortcuts:
@@ -177,7 +158,6 @@ def _expand(item: str) -> list[Any]:
 
 
 def parse_seeds(text: str | None) -> list[int] | None:
-    from qba_gym.experiments.evaluation import check_seeds
 
     if text is None:
         return None

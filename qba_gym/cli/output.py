@@ -6,7 +6,7 @@ import math
 import sys
 import textwrap
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from qba_gym._display import change, figure
+from qba_gym._display import change, number
+from qba_gym._files import write_table
+from qba_gym.engine.metrics import split_tier_metric
+from qba_gym.experiments.comparison import compare, display_names, shown_values
+from qba_gym.experiments.differences import describe
+from qba_gym.experiments.plots import save_figure
+from qba_gym.scenario import Scenario
 
-_SHARES = ("prefix_hit_rate", "kv_overflow_rate", "slo_attainment", "timed_out")
 _NARROWEST = 80
 _LABEL: dict[str, Any] = {"max_width": 44, "overflow": "fold"}
 _FIGURE: dict[str, Any] = {"justify": "right", "no_wrap": True}
@@ -91,14 +96,25 @@ def noting_warnings() -> Iterator[list[str]]:
         yield noted
 
 
+def say_scenario(scenarios: Sequence[Scenario], varied: Iterable[str] = ()) -> None:
+    """A command that sweeps gives every scenario, or names the settings that it varies in `varied`."""
+    print(describe(scenarios, varied), file=sys.stderr)
+
+
 def say_saved(path: Path) -> None:
     print(f"saved {path}", file=sys.stderr)
 
 
-def number(value: float, metric: str = "") -> str:
-    if math.isnan(value):
-        return "–"
-    return f"{value:.1%}" if metric in _SHARES else figure(value)
+def save_table(table: Any, path: Path | None) -> None:
+    if path:
+        write_table(table, path)
+        say_saved(path)
+
+
+def save_plot(draw: Callable[[], Any], path: Path | None) -> None:
+    if path:
+        save_figure(draw(), path)
+        say_saved(path)
 
 
 HEADINGS = {
@@ -123,17 +139,20 @@ _UNDER_AN_SLO = ("mean_ttft", "mean_tpot", "slo_attainment")
 _BY_OVERFLOW = {"count": "kv_overflow_rate", "preempt": "preemptions"}
 
 
-def shown_metrics(available: Collection[str], scenarios: Sequence[Any]) -> list[str]:
+def shown_metrics(available: Collection[str], scenarios: Sequence[Scenario]) -> list[str]:
     hidden = {*_BY_OVERFLOW.values()} - {_BY_OVERFLOW[each.engine.kv_overflow] for each in scenarios}
     hidden |= set() if "slo_attainment" in available else {*_UNDER_AN_SLO}
     return [name for name in HEADINGS if name in available and name not in hidden]
 
 
-def print_comparison(summary: Any, against: str | None, scenarios: Sequence[Any]) -> None:
-    """A `compare` table, with a row for each policy and setting."""
-    from qba_gym.experiments.comparison import shown_values
-    from qba_gym.experiments.tables import display_names
-
+def print_comparison(
+    episodes: Any, against: str | None, scenarios: Sequence[Scenario], as_json: bool
+) -> None:
+    """What `compare` makes of them, with a row for each policy and setting."""
+    with warnings.catch_warnings(action="ignore"):  # repeated windows have just been reported
+        summary = compare(episodes, against)
+    if as_json:
+        return print_json(summary)
     summary = summary.assign(
         policy=display_names(summary), is_reference=summary["policy"] == against, shown=shown_values(summary)
     )
@@ -165,8 +184,6 @@ def print_comparison(summary: Any, against: str | None, scenarios: Sequence[Any]
 
 
 def _print_tiers(summary: Any, labels: list[str]) -> None:
-    from qba_gym.engine.metrics import split_tier_metric
-
     rows: dict[tuple[str, ...], dict[str, str]] = {}
     for row in summary.to_dict("records"):
         if found := split_tier_metric(row["metric"]):

@@ -10,8 +10,22 @@ from typing import Annotated, Any
 import typer
 
 from qba_gym._checks import InputError
+from qba_gym._display import number, progress_bar
+from qba_gym._files import PLOTS, TABLES, as_path, check_new, read_json, write_each
+from qba_gym.agents.store import DESCRIPTION
+from qba_gym.agents.training import require_train_extra
+from qba_gym.baselines.names import parse_baseline, settings_of
 from qba_gym.cli import options, output
 from qba_gym.cli.options import Jobs, Json, Overwrite, Plot, Policies, Seeds, with_scenario
+from qba_gym.cli.policy_names import TypedPolicies, free_settings
+from qba_gym.engine.metrics import TIER_METRICS, metrics_of, tier_metric
+from qba_gym.engine.requests import VALIDATION_SEEDS, check_seed
+from qba_gym.experiments import evaluation, tuning
+from qba_gym.experiments.plots import check_metrics, plot_comparison
+from qba_gym.experiments.timeline import check_span
+from qba_gym.scenario import resolve
+from qba_gym.traffic.holdout import for_tuning, unseen_by
+from qba_gym.traffic.source import Source
 
 _BEST_SHOWN = 10
 
@@ -36,20 +50,8 @@ def evaluate(
     *,
     keywords: dict[str, Any],
 ) -> None:
-    """Compare policies on the same workloads."""
-    from qba_gym._display import progress_bar
-    from qba_gym._files import write_each
-    from qba_gym.cli.policy_names import TypedPolicies
-    from qba_gym.engine.metrics import TIER_METRICS, metrics_of, tier_metric
-    from qba_gym.experiments import evaluation, plots, tables
-    from qba_gym.experiments.comparison import compare
-    from qba_gym.experiments.evaluation import seeds_for
-    from qba_gym.experiments.plots import check_metrics, plot_comparison
-    from qba_gym.scenario import resolve
-    from qba_gym.traffic.source import Source
-
-    csv = csv and tables.check_table_path(csv, overwrite)
-    plot = plot and plots.check_plot_path(plot, overwrite)
+    csv = csv and check_new(csv, overwrite, TABLES)
+    plot = plot and check_new(plot, overwrite, PLOTS)
     given_seeds, typed = options.parse_seeds(seeds), TypedPolicies(policies, keywords)
     source = Source(resolve(**typed.keywords))
     axes = [] if plot_metrics is None else [name.strip() for name in plot_metrics.split(",")]
@@ -60,29 +62,17 @@ def evaluate(
         tier_metric(each, name) for each in source.priorities for name in TIER_METRICS if name in known
     )
     check_metrics(axes, [*known, *by_tier])
-    typed.settle([source], given_seeds)
-    source = typed.unseen(source)
-    checked_seeds = seeds_for(source, given_seeds)
-    named, against = evaluation.name_policies(typed.by_label), typed.reference(against)
-    with progress_bar("evaluating", sum(map(len, named.values())) * len(checked_seeds)) as bar:
-        table = evaluation.tabulate(named, checked_seeds, source, bar.advance)
-    with warnings.catch_warnings(action="ignore"):  # repeated windows have just been reported
-        summary = compare(table, against)
-    output.print_json(summary) if as_json else output.print_comparison(summary, against, [source.scenario])
+    source = typed.settle([source], given_seeds)
+    checked_seeds, against = evaluation.seeds_for(source, given_seeds), typed.reference(against)
+    with progress_bar("evaluating", len(evaluation.everyone_in(typed.by_label)) * len(checked_seeds)) as bar:
+        table = evaluation.tabulate(typed.by_label, checked_seeds, source, bar.advance)
+    output.print_comparison(table, against, [source.scenario], as_json)
 
-    def save_table() -> None:
-        if csv:
-            tables.write_table(table, csv)
-            output.say_saved(csv)
+    def draw() -> Any:
+        with warnings.catch_warnings(action="ignore"):
+            return plot_comparison(table, *axes, against=against)
 
-    def save_plot() -> None:
-        if plot:
-            with warnings.catch_warnings(action="ignore"):
-                figure = plot_comparison(table, *axes, against=against)
-            plots.save_figure(figure, plot)
-            output.say_saved(plot)
-
-    write_each([save_table, save_plot])
+    write_each([lambda: output.save_table(table, csv), lambda: output.save_plot(draw, plot)])
 
 
 @with_scenario
@@ -108,24 +98,15 @@ def tune(
     *,
     keywords: dict[str, Any],
 ) -> None:
-    """Find the best fixed k, or other baseline settings.
-
-    It searches on the validation seeds, and the result is the bar for any agent.
-    """
-    from qba_gym.baselines.names import parse_baseline, settings_of
-    from qba_gym.cli.policy_names import free_settings, say_scenario
-    from qba_gym.experiments import tables, tuning
-    from qba_gym.scenario import resolve
-    from qba_gym.traffic.holdout import for_tuning, unseen_by
-    from qba_gym.traffic.source import Source
-
-    csv = csv and tables.check_table_path(csv, overwrite)
+    """It searches on the validation seeds, and the result is the bar for any agent."""
+    csv = csv and check_new(csv, overwrite, TABLES)
     with warnings.catch_warnings(action="ignore"):  # tuning gives them
         whole = Source(resolve(**keywords))
     start, scenarios = parse_baseline(baseline), [(part := for_tuning(whole)).scenario]
     axes = options.parse_grid(grid) or free_settings(baseline, scenarios[0].predictor)
-    say_scenario(scenarios, ["predictor.long_share"] * ("long_share" in axes))
-    tuned = tuning.tune_on(part, start, axes, metric, options.parse_seeds(seeds), jobs)
+    output.say_scenario(scenarios, ["predictor.long_share"] * ("long_share" in axes))
+    given_seeds = options.parse_seeds(seeds)
+    tuned = tuning.tune_on(part, start, axes, metric, given_seeds, jobs)
     best = {key: value for key, value in settings_of(tuned.best).items() if value is not None}
     rest = unseen_by([tuned.best], whole)
     held_out = {} if rest is whole else {"held_out_split": rest.scenario.workload.split}
@@ -136,21 +117,21 @@ def tune(
     else:
         shown = list(dict.fromkeys([metric, "cost", *output.shown_metrics(tuned.table, scenarios)]))
         rows = [
-            [*(f"{row[key]:g}" for key in axes), *(output.number(row[name], name) for name in shown)]
+            [*(f"{row[key]:g}" for key in axes), *(number(row[name], name) for name in shown)]
             for _, row in tuned.table.head(_BEST_SHOWN).iterrows()
         ]
-        spelled = (
-            f"{baseline.partition(':')[0]}:{','.join(f'{key}={value:g}' for key, value in best.items())}"
-        )
-        note = f"Best {metric} of {len(tuned.table)} settings, on seeds {seeds or '1000-1099'}: "
-        note += spelled.rstrip(":")
+        listed = ",".join(f"{key}={value:g}" for key, value in best.items())
+        episodes = len(part.one_per_episode(tried := given_seeds or VALIDATION_SEEDS))
+        where = f"seeds {seeds or '1000-1099'}"
+        if episodes < len(tried):
+            where = "one episode" if episodes == 1 else f"{episodes} episodes, from {where}"
+        note = f"Best {metric} of {len(tuned.table)} settings, on {where}: "
+        note += f"{baseline.partition(':')[0]}:{listed}".rstrip(":")
         for first, end in held_out.values():
             note += f". Judge it on the rest of the trace, with --workload split={first:.10g},{end:.10g}"
         header = [*axes, *(output.HEADINGS.get(name, name) for name in shown)]
         output.print_table(header, rows, note, len(axes))
-    if csv:
-        tables.write_table(tuned.table, csv)
-        output.say_saved(csv)
+    output.save_table(tuned.table, csv)
 
 
 @with_scenario
@@ -180,21 +161,15 @@ def train(
     *,
     keywords: dict[str, Any],
 ) -> None:
-    """Train an agent, and keep its best checkpoint."""
-    from qba_gym._files import as_path, read_json
-    from qba_gym.agents.store import DESCRIPTION
-    from qba_gym.agents.training import require_train_extra
-    from qba_gym.cli.policy_names import say_scenario
-
     if resume and out is None:
         raise InputError("--resume needs the run's folder; add --out FOLDER")
     out = as_path(out or Path("runs") / time.strftime("%Y%m%d-%H%M%S"))
     require_train_extra()
-    from qba_gym.agents.training.trainer import train_run
+    from qba_gym.agents.training.trainer import train_run  # which needs that extra
 
     changes = {"seed": seed, "steps": steps, "minutes": minutes, "metric": metric}
     try:
-        train_run(recipe, out, resume, changes, keywords, lambda scenario: say_scenario([scenario]))
+        train_run(recipe, out, resume, changes, keywords, lambda scenario: output.say_scenario([scenario]))
     except KeyboardInterrupt:
         if out.exists():
             print(
@@ -233,26 +208,14 @@ def timeline(
     *,
     keywords: dict[str, Any],
 ) -> None:
-    """Draw each request's wait, prefill and decode.
-
-    The policies run on the same workload and stand side by side, which shows who starves under each.
-    """
-    from qba_gym.cli.policy_names import TypedPolicies
-    from qba_gym.engine.requests import check_seed
-    from qba_gym.experiments import evaluation, plots
-    from qba_gym.experiments.timeline import check_span
-    from qba_gym.scenario import resolve
-    from qba_gym.traffic.source import Source
-
-    out = plots.check_plot_path(out, overwrite)
+    """The policies run on the same workload and stand side by side, which shows who starves under each."""
+    out = check_new(out, overwrite, PLOTS)
     seconds = None if span is None else check_span(options.parse_value(span.replace(":", ",")))
     seed, typed = check_seed(seed), TypedPolicies(policies, keywords)
-    typed.settle([source := Source(resolve(**typed.keywords))], [seed])
-    named, source = evaluation.name_policies(typed.by_label), typed.unseen(source)
+    source, named = typed.settle([Source(resolve(**typed.keywords))], [seed]), typed.by_label
     first, *others = (evaluation.run_once(runs[0], source, seed) for runs in named.values())
     names = [
         name if len(runs) == 1 else f"{name} (first of {len(runs)} runs)" for name, runs in named.items()
     ]
     draw = first.plot_replicas if by_replica else first.plot_timeline
-    plots.save_figure(draw(*others, span=seconds, names=names), out)
-    output.say_saved(out)
+    output.save_plot(lambda: draw(*others, span=seconds, names=names), out)

@@ -1,10 +1,9 @@
 """From the policies that a user types to labelled baselines and agents."""
 
 import functools
-import itertools
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,55 +13,24 @@ from qba_gym.agents import store
 from qba_gym.baselines import names
 from qba_gym.baselines.bars import BAR
 from qba_gym.baselines.base import Baseline
+from qba_gym.cli.output import say_scenario
 from qba_gym.engine.requests import REPORTING_SEEDS
-from qba_gym.envs.agent import note_training, specialty_of
-from qba_gym.experiments.differences import changes_from, server_of, text_of, warn_if_other
-from qba_gym.experiments.evaluation import name_policies, with_own_scenario
+from qba_gym.envs.agent import Policy, note_training, specialty_of
+from qba_gym.experiments.differences import text_of, warn_if_other
+from qba_gym.experiments.evaluation import everyone_in, name_policies, with_own_scenario
 from qba_gym.experiments.playing import check_runnable
-from qba_gym.experiments.tuning import bar_of
-from qba_gym.scenario import MAX_REQUESTS, Predictor, Scenario, Workload, resolve
+from qba_gym.experiments.tuning import bar_of, default_grid, tune_on
+from qba_gym.scenario import Predictor, resolve
 from qba_gym.scenario.resolving import Resolver, as_released
 from qba_gym.stored.sweeps import replaced_agents
 from qba_gym.traffic.holdout import for_tuning, outside_split, remembering, seen_in, unseen_by
 from qba_gym.traffic.source import Source
 
-# Saying which scenario a command runs.
-#
-# It is read off the scenario's fields, so a new setting needs nothing here.
-
-# Against these, a workload's pace and length always show.
-_GENERATED = Scenario(workload=Workload(load=1e-4, requests=MAX_REQUESTS))
-_TRACE = Scenario(workload=Workload(trace="", max_tokens=None))
-
-
-def say_scenario(scenarios: Sequence[Scenario], varied: Iterable[str] = ()) -> None:
-    """A command that sweeps gives every scenario, or names the settings that it varies in `varied`."""
-    print(describe(scenarios, varied), file=sys.stderr)
-
-
-def describe(scenarios: Sequence[Scenario], varied: Iterable[str] = ()) -> str:
-    varied, is_generated = list(varied), all(each.workload.trace is None for each in scenarios)
-    traffic = changes_from(_GENERATED if is_generated else _TRACE, scenarios, "workload", varied)
-    traffic = sorted((each for each in traffic if each != "load=none"), key=lambda each: "trace=" not in each)
-    labels = "the true classes" if is_generated else "the trace's predictions, or else the true classes"
-    predictor, objective, fleet = (
-        changes_from(resolve(), scenarios, section, varied) for section in ("predictor", "objective", "fleet")
-    )
-    parts = {
-        "server": [server_of(scenarios, varied)],
-        "traffic": ["generated"] * is_generated + traffic,
-        "predictor": predictor or [labels],
-        "objective": objective,
-        "fleet": fleet,
-    }
-    return "\n".join(f"{name}: {', '.join(words)}" for name, words in parts.items() if words)
-
-
 _TUNED, _TASK = ":tuned", "{task}"
 
 
 class TypedPolicies:
-    """`by_label` holds each policy once, under the name that tables show, after `settle`."""
+    """After `settle`, `by_label` holds each policy's runs once, under the name that tables show."""
 
     def __init__(self, texts: list[str] | None, keywords: dict[str, Any], release: str | None = None) -> None:
         """With a `release`, they mean what they did then, for a sweep that began there."""
@@ -72,11 +40,9 @@ class TypedPolicies:
         self._typed = {
             text: self._untuned("fcfs" if is_bar(text) else text) for text in texts or names.PAPER_RULES
         }
-        self._everyone = [
-            *itertools.chain(*name_policies({text: each[1] for text, each in self._typed.items()}).values())
-        ]
+        self._everyone = everyone_in(name_policies({text: each[1] for text, each in self._typed.items()}))
         self._given = keywords
-        self.by_label: dict[str, Any] = {}
+        self.by_label: dict[str, list[Policy]] = {}
         self._labels: dict[str, str] = {}
 
     @functools.cached_property
@@ -86,36 +52,33 @@ class TypedPolicies:
 
     def settle(
         self, sources: Sequence[Source], seeds: Sequence[int] | None, varied: Sequence[str] = ()
-    ) -> None:
+    ) -> Source:
         """Says the scenario, and checks the policies against its sources and seeds before any tuning.
 
-        `varied` names any settings that the command goes on to vary by itself.
+        `varied` names any settings that the command goes on to vary by itself. Returns the first source,
+        without the requests that any policy learned from.
         """
         scenarios = [source.scenario for source in sources]
         say_scenario(scenarios, varied)
         for source in sources:
             check_runnable(self._everyone, source, seeds or REPORTING_SEEDS)
         for text, (label, policy) in self._typed.items():
+            runs = policy if isinstance(policy, list) else [policy]
             if not isinstance(policy, Baseline):
-                for trained in filter(
-                    None, map(specialty_of, policy if isinstance(policy, list) else [policy])
-                ):
+                for trained in filter(None, map(specialty_of, runs)):
                     warn_if_other(text, trained, scenarios, varied)
             elif is_bar(text):
                 source = self._to_tune_on()
-                label, policy = BAR, remembering(bar_of(source), seen_in(source))
-                print(f"bar: {names.label_of(policy)}", file=sys.stderr)
+                label, runs = BAR, [remembering(bar_of(source), seen_in(source))]
+                print(f"bar: {names.label_of(runs[0])}", file=sys.stderr)
             elif text.endswith(_TUNED):
-                policy = _tuned(text, self._to_tune_on())
-                label = f"{names.label_of(policy)} tuned"
-            if label in self.by_label and self.by_label[label] != policy:
+                runs = [_tuned(text, self._to_tune_on())]
+                label = f"{names.label_of(runs[0])} tuned"
+            if self.by_label.get(label, runs) != runs:
                 label = text if text not in self.by_label else f"{text} ({len(self.by_label) + 1})"
-            self.by_label[label], self._labels[text] = policy, label
-
-    def unseen(self, source: Source) -> Source:
-        """Says so if some of its requests must be left out."""
-        rest = unseen_by(itertools.chain(*name_policies(self.by_label).values()), source)
-        if rest is not source and not self._release:
+            self.by_label[label], self._labels[text] = runs, label
+        rest = unseen_by(everyone_in(self.by_label), sources[0])
+        if rest is not sources[0] and not self._release:
             split = text_of(rest.scenario.workload.split)
             print(
                 f"held out: all run on split={split}, since a policy learned from the rest", file=sys.stderr
@@ -162,7 +125,6 @@ def on_each_task(text: str, tasks: Sequence[str]) -> tuple[str, dict[str, Any]]:
 
 def free_settings(text: str, predictor: Predictor) -> dict[str, Any]:
     """The default grid of each setting that a typed baseline does not hold."""
-    from qba_gym.experiments.tuning import default_grid
 
     held = assignments(filter(None, [text.partition(":")[2]]))
     grid = {
@@ -179,21 +141,15 @@ def _policy_of(text: str) -> tuple[str, Any]:
     """A baseline that is to be tuned is still as it was typed."""
     if store.is_agent(text) and text not in store.shipped_names():
         name = as_path(text).resolve().name.encode(errors="backslashreplace").decode()  # as valid Unicode
-        return name, [store.load(run) for run in _runs_of(text)]
+        runs = sorted(as_path(text).glob(f"*/{store.DESCRIPTION}")) or [as_path(text)]
+        return name, [*map(store.load, runs)]
     policy = store.policy_named(
         text.removesuffix(_TUNED) if names.names_a_baseline(text) else text, "a run's folder"
     )
     return names.label_of(policy) if isinstance(policy, Baseline) else text, policy
 
 
-def _runs_of(text: str) -> Sequence[str | Path]:
-    if text in store.shipped_names():
-        return [text]
-    return sorted(as_path(text).glob(f"*/{store.DESCRIPTION}")) or [as_path(text)]
-
-
 def _tuned(text: str, source: Source) -> Baseline:
-    from qba_gym.experiments.tuning import tune_on
 
     # The policies of one table share its classes, so the share of long requests stays as it is.
     held = text.removesuffix(_TUNED)

@@ -1,37 +1,90 @@
-"""Commands about a real server: describing it, and asking how much load it carries."""
+"""Commands about a real server: describing it and its logs, and asking how much load it carries."""
 
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from qba_gym._checks import InputError, assignments
-from qba_gym._display import change
+from qba_gym._display import change, marked, number, progress_bar
+from qba_gym._files import PLOTS, check_new
 from qba_gym.cli import options, output
-from qba_gym.cli.options import (
-    Columns,
-    DayFirst,
-    Decimal,
-    Json,
-    Overwrite,
-    Plot,
-    Policies,
-    Seeds,
-    TimeUnit,
-    with_scenario,
-)
-
-if TYPE_CHECKING:
-    from qba_gym.sizing.calibrating import Calibration
+from qba_gym.cli.options import Json, Overwrite, Plot, Policies, Seeds, with_scenario
+from qba_gym.cli.policy_names import TypedPolicies
+from qba_gym.experiments import trace_report
+from qba_gym.experiments.differences import server_of
+from qba_gym.experiments.playing import is_oracle
+from qba_gym.scenario import resolve
+from qba_gym.scenario.timing import alternatives_of
+from qba_gym.sizing import calibrating, estimating, recommending
+from qba_gym.sizing.capacity import searches, unpaced_source, with_slo
+from qba_gym.sizing.logs import read_logs, with_settings
+from qba_gym.sizing.replay import draw, score
+from qba_gym.traffic.traces.collecting import Options
+from qba_gym.traffic.traces.files import PUBLIC
 
 _EACH = ": once, or once for each log and then each --check."
 _GPU = "A name such as h100, or figures as in tflops=165,bandwidth=1008,memory=24 (GB/s and GiB)."
 _MODEL = "The model's config.json, or its folder."
+Columns = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="OURS=THEIRS", help="Name the log's columns, as in arrival=ts,prompt_tokens=in. Repeatable."
+    ),
+]
+TimeUnit = Annotated[str | None, typer.Option(help="The unit of the log's times: s, ms, us or ns.")]
+DayFirst = Annotated[
+    bool | None, typer.Option("--day-first/--month-first", help="How to read dates such as 01/02/2024.")
+]
+Decimal = Annotated[str | None, typer.Option(help="The log's decimal mark: . or ,")]
 Gpus = Annotated[int, typer.Option(help="vLLM's --tensor-parallel-size.")]
 Out = Annotated[Path | None, typer.Option(help="Save the scenario (.toml).")]
+Slo = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KEY=SECONDS", help="Limits on ttft, tpot and latency, as in ttft=2,tpot=0.05."),
+]
+Target = Annotated[float, typer.Option(help="The share of requests that must meet every limit.")]
+_TAILS = {"p99_ttft": "P99 TTFT", "max_ttft": "max TTFT", "timed_out": "timed out"}
+
+
+def trace(
+    file: Annotated[
+        str,
+        typer.Argument(help="A request log, a folder or glob of them, or azure2023-conv or azure2023-code."),
+    ],
+    columns: Columns = None,
+    time_unit: TimeUnit = None,
+    day_first: DayFirst = None,
+    decimal: Decimal = None,
+    scenario: Annotated[
+        str | None,
+        typer.Option(help="The preset or TOML file whose engine to compare with.  [default: a measured one]"),
+    ] = None,
+    engine: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="Set the engine, as in kv_capacity=40000. Repeatable."),
+    ] = None,
+    plot: Plot = None,
+    as_json: Json = False,
+    overwrite: Overwrite = False,
+) -> None:
+    plot = plot and check_new(plot, overwrite, PLOTS)
+    resolved = resolve(scenario, workload={"trace": file}, engine=options.parse_settings(engine or ()))
+    how = Options(assignments(columns) or None, time_unit, day_first, decimal)
+    read, measured = trace_report.read_with_timings(file, how)
+    report = trace_report.describe(read, resolved) | {
+        "measured": measured,
+        "engine": " with ".join([scenario, *([", ".join(engine)] if engine else [])])
+        if scenario
+        else server_of([resolved]),
+        "engine_is_assumed": not (scenario or engine),
+    }
+    report |= {"credit": PUBLIC[file].credit} if file in PUBLIC else {}
+    output.print_json(report) if as_json else output.print_statements(trace_report.in_words(report))
+    output.save_plot(lambda: trace_report.trace_figure(read), plot)
 
 
 def estimate(
@@ -42,11 +95,6 @@ def estimate(
     as_json: Json = False,
     overwrite: Overwrite = False,
 ) -> None:
-    """Estimate a vLLM server that has not been measured."""
-    from qba_gym._files import check_new
-    from qba_gym.scenario.timing import alternatives_of
-    from qba_gym.sizing import estimating
-
     out = out and check_new(out, overwrite)
     scenario = estimating.estimate(_gpu_from(gpu), model, gpus)
     engine, others = scenario.engine, alternatives_of(scenario.engine.fit)
@@ -126,15 +174,7 @@ def calibrate(
     as_json: Json = False,
     overwrite: Overwrite = False,
 ) -> None:
-    """Fit the simulated vLLM server to measured runs."""
-    from qba_gym._files import check_new
-    from qba_gym.experiments import plots
-    from qba_gym.sizing import calibrating
-    from qba_gym.sizing.logs import read_logs, with_settings
-    from qba_gym.sizing.replay import draw, score
-    from qba_gym.traffic.traces.collecting import Options
-
-    out, plot = out and check_new(out, overwrite), plot and plots.check_plot_path(plot, overwrite)
+    out, plot = out and check_new(out, overwrite), plot and check_new(plot, overwrite, PLOTS)
     how = Options(assignments(columns) or None, time_unit, day_first, decimal)
     known = options.parse_settings(engine or ())
     premises = calibrating.premises_of(known, base_time, shared_prefix, _gpu_from(gpu), model, gpus)
@@ -160,9 +200,7 @@ def calibrate(
     if out:
         fit.scenario.save(out, overwrite=overwrite)
         output.say_saved(out)
-    if plot:
-        plots.save_figure(draw(replays), plot)
-        output.say_saved(plot)
+    output.save_plot(lambda: draw(replays), plot)
 
 
 def _once_or_each(name: str, values: list[int] | None, groups: list[Any]) -> Any:
@@ -172,7 +210,7 @@ def _once_or_each(name: str, values: list[int] | None, groups: list[Any]) -> Any
     return values[0] if values and len(values) == 1 else values or None
 
 
-def _print_coefficients(fit: "Calibration") -> None:
+def _print_coefficients(fit: calibrating.Calibration) -> None:
     undetermined = fit.engine.fit.undetermined if fit.engine.fit else ()
     rows = [
         [
@@ -202,14 +240,6 @@ def _print_errors(logs: list[dict[str, Any]]) -> None:
     output.print_table(["log", "scored on", "TTFT", "time per token", "latency"], rows, note)
 
 
-Slo = Annotated[
-    list[str] | None,
-    typer.Option(metavar="KEY=SECONDS", help="Limits on ttft, tpot and latency, as in ttft=2,tpot=0.05."),
-]
-Target = Annotated[float, typer.Option(help="The share of requests that must meet every limit.")]
-_TAILS = {"p99_ttft": "P99 TTFT", "max_ttft": "max TTFT", "timed_out": "timed out"}
-
-
 @with_scenario
 def capacity(
     policies: Policies = None,
@@ -223,21 +253,11 @@ def capacity(
     *,
     keywords: dict[str, Any],
 ) -> None:
-    """Find the highest rate at which a policy attains an SLO."""
-    from qba_gym._display import progress_bar
-    from qba_gym.cli.policy_names import TypedPolicies
-    from qba_gym.experiments import evaluation, tables
-    from qba_gym.experiments.playing import is_oracle
-    from qba_gym.scenario import resolve
-    from qba_gym.sizing.capacity import searches, unpaced_source, with_slo
-
     typed, checked_seeds = TypedPolicies(policies, _with_limits(keywords, slo)), options.parse_seeds(seeds)
     source = unpaced_source(with_slo(resolve(**typed.keywords)))
-    typed.settle([source], checked_seeds, varied=["workload.rate"])
-    source = typed.unseen(source)
-    named = evaluation.name_policies(typed.by_label)
+    source, named = typed.settle([source], checked_seeds, varied=["workload.rate"]), typed.by_label
     labelled = {
-        tables.marked(name, is_oracle(policy, source)) + f" (run {run})" * (len(runs) > 1): policy
+        marked(name, is_oracle(policy, source)) + f" (run {run})" * (len(runs) > 1): policy
         for name, runs in named.items()
         for run, policy in enumerate(runs)
     }
@@ -272,9 +292,6 @@ def recommend(
     *,
     keywords: dict[str, Any],
 ) -> None:
-    """Find the best order, batch limits and number of replicas, and their flags."""
-    from qba_gym.sizing import recommending
-
     with output.noting_warnings() as warned:
         advice = recommending.recommend(policies or None, target, **_with_limits(keywords, slo))
     if as_json:
@@ -331,10 +348,8 @@ def _print_capacities(results: Mapping[str, Any], note: str, over_fcfs: Sequence
     def rate(found: Any) -> str:
         if not 0 < (found.rate or 0) < math.inf:
             return "any" if found.rate else "none"
-        bounds = (
-            "" if math.isnan(found.low) else f" [{output.number(found.low)}, {output.number(found.high)}]"
-        )
-        return output.number(found.rate) + bounds
+        bounds = "" if math.isnan(found.low) else f" [{number(found.low)}, {number(found.high)}]"
+        return number(found.rate) + bounds
 
     columns = {"": list(results), "requests/s": [*map(rate, results.values())]}
     if over_fcfs:
@@ -344,7 +359,7 @@ def _print_capacities(results: Mapping[str, Any], note: str, over_fcfs: Sequence
     output.print_table(list(columns), zip(*columns.values(), strict=True))
     print()
     rows = [
-        [name, found.binding or "", *(output.number(getattr(found, tail), tail) for tail in _TAILS)]
+        [name, found.binding or "", *(number(getattr(found, tail), tail) for tail in _TAILS)]
         for name, found in results.items()
     ]
     note += " Brackets hold 95% intervals, and times are in seconds, at each row's own rate."

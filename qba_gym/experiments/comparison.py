@@ -8,8 +8,11 @@ import pandas as pd
 from scipy.special import stdtrit
 
 from qba_gym._checks import InputError, real_number, unknown
+from qba_gym._display import marked
 from qba_gym.engine.metrics import ALL_METRICS, HIGHER_IS_BETTER, untiered
 from qba_gym.scenario import SECTIONS
+
+_IDENTITY = ("policy", "run", "oracle", "seed", "window")
 
 
 class Summary(pd.DataFrame):
@@ -24,9 +27,6 @@ class Summary(pd.DataFrame):
 
     def _repr_html_(self) -> str | None:
         return self.to_html(border=0) if pd.get_option("display.notebook_repr_html") else None
-
-
-_IDENTITY = ("policy", "run", "oracle", "seed", "window")
 
 
 def compare(table: pd.DataFrame, against: str | None = None, *, confidence: float = 0.95) -> pd.DataFrame:
@@ -73,6 +73,11 @@ def is_shown_at_worst(metric: str) -> bool:
 def shown_values(summary: pd.DataFrame) -> pd.Series:
     """The figure that stands for each row of `compare` in a table or a plot."""
     return summary["mean"].mask(summary["metric"].map(is_shown_at_worst), summary["worst"])
+
+
+def display_names(summary: pd.DataFrame) -> list[str]:
+    """Policy names, with every oracle marked as one."""
+    return [marked(row["policy"], row.get("oracle") is True) for row in summary.to_dict("records")]
 
 
 def check_table(table: Any, caller: str) -> None:

@@ -1,4 +1,7 @@
-"""How a scenario differs from a preset, or from the one that an agent was trained on."""
+"""A scenario in words: how it differs from a preset, or from the one that an agent was trained on.
+
+They are read off the scenario's fields, so a new setting needs nothing here.
+"""
 
 import os
 import warnings
@@ -8,33 +11,40 @@ from typing import Any
 from qba_gym._checks import Settings
 from qba_gym._files import as_path
 from qba_gym.baselines.bars import BARS
-from qba_gym.scenario import Engine, Scenario, preset_names, resolve
+from qba_gym.scenario import MAX_REQUESTS, Engine, Scenario, Workload, preset_names, resolve
 from qba_gym.scenario.timing import COEFFICIENTS
 from qba_gym.traffic.generator import DEFAULT_RATE, DEFAULT_REQUESTS
 
+# Against these, a workload's pace and length always show.
+_GENERATED = Scenario(workload=Workload(load=1e-4, requests=MAX_REQUESTS))
+_TRACE = Scenario(workload=Workload(trace="", max_tokens=None))
 # These choose which requests are scored, and scoring on others than training saw is right.
 _SAMPLING = ("workload.requests", "workload.split", "workload.parts", "workload.warmup")
 
 
-def warn_if_other(
-    label: str, trained: Scenario, scenarios: Sequence[Scenario], varied: Iterable[str] = ()
-) -> None:
-    known, differences = flat_settings(trained), []
-    only_reported = () if trained.objective.measure == "slo" else ("objective.slo",)
-    ignored = (*_SAMPLING, "fleet.router", *only_reported, *varied)
-    for key, values in values_of(scenarios).items():
-        others = [value for value in values if not _is_within(value, known.get(key))]
-        if others and not key.startswith(ignored):
-            here = text_of(others[0]) + (" and others" if len(others) > 1 else "")
-            differences.append(f"{key} was {text_of(known.get(key))}, and is {here}")
-    if differences:
-        warnings.warn(f"{label} was trained on another scenario: {'; '.join(differences)}", stacklevel=2)
+def describe(scenarios: Sequence[Scenario], varied: Iterable[str] = ()) -> str:
+    varied, is_generated = list(varied), all(each.workload.trace is None for each in scenarios)
+    traffic = _changes_from(_GENERATED if is_generated else _TRACE, scenarios, "workload", varied)
+    traffic = sorted((each for each in traffic if each != "load=none"), key=lambda each: "trace=" not in each)
+    labels = "the true classes" if is_generated else "the trace's predictions, or else the true classes"
+    predictor, objective, fleet = (
+        _changes_from(resolve(), scenarios, section, varied)
+        for section in ("predictor", "objective", "fleet")
+    )
+    parts = {
+        "server": [server_of(scenarios, varied)],
+        "traffic": ["generated"] * is_generated + traffic,
+        "predictor": predictor or [labels],
+        "objective": objective,
+        "fleet": fleet,
+    }
+    return "\n".join(f"{name}: {', '.join(words)}" for name, words in parts.items() if words)
 
 
 def server_of(scenarios: Sequence[Scenario], varied: Iterable[str] = ()) -> str:
     """The nearest server with a name, and how these differ from it."""
     likes = _servers_like(scenarios[0].engine)
-    changes = {name: changes_from(base, scenarios, "engine", varied) for name, base in likes.items()}
+    changes = {name: _changes_from(base, scenarios, "engine", varied) for name, base in likes.items()}
     nearest = min(changes, key=lambda name: len(changes[name]))
     return ", ".join([nearest, *changes[nearest]])
 
@@ -51,14 +61,15 @@ def _servers_like(engine: Engine) -> dict[str, Scenario]:
     return {"the paper's": resolve(), "vLLM's": Scenario(engine=Engine(server="vllm")), **presets}
 
 
-def changes_from(
+def _changes_from(
     base: Scenario, scenarios: Sequence[Scenario], section: str, varied: Iterable[str] = ()
 ) -> list[str]:
     """Each setting of a section that differs from the base's, as key=value."""
     shown = {
-        key: text_of(found[0]) if len(found) == 1 else "varied" for key, found in values_of(scenarios).items()
+        key: text_of(found[0]) if len(found) == 1 else "varied"
+        for key, found in _values_of(scenarios).items()
     }
-    usual = {key: text_of(value) for key, value in flat_settings(base).items()}
+    usual = {key: text_of(value) for key, value in _flat_settings(base).items()}
     return [
         f"{key.partition('.')[2]}={text}"
         for key, text in (shown | dict.fromkeys(varied, "varied")).items()
@@ -66,22 +77,37 @@ def changes_from(
     ]
 
 
+def warn_if_other(
+    label: str, trained: Scenario, scenarios: Sequence[Scenario], varied: Iterable[str] = ()
+) -> None:
+    known, differences = _flat_settings(trained), []
+    only_reported = () if trained.objective.measure == "slo" else ("objective.slo",)
+    ignored = (*_SAMPLING, "fleet.router", *only_reported, *varied)
+    for key, values in _values_of(scenarios).items():
+        others = [value for value in values if not _is_within(value, known.get(key))]
+        if others and not key.startswith(ignored):
+            here = text_of(others[0]) + (" and others" if len(others) > 1 else "")
+            differences.append(f"{key} was {text_of(known.get(key))}, and is {here}")
+    if differences:
+        warnings.warn(f"{label} was trained on another scenario: {'; '.join(differences)}", stacklevel=2)
+
+
 def differences_between(one: Scenario, other: Scenario) -> list[str]:
     return [
         f"{key} is {' and '.join(map(text_of, values))}"
-        for key, values in values_of([one, other]).items()
+        for key, values in _values_of([one, other]).items()
         if len({*map(text_of, values)}) > 1
     ]
 
 
-def values_of(scenarios: Sequence[Scenario]) -> dict[str, list[Any]]:
+def _values_of(scenarios: Sequence[Scenario]) -> dict[str, list[Any]]:
     """Each setting's distinct values."""
-    rows = [flat_settings(scenario) for scenario in scenarios]
+    rows = [_flat_settings(scenario) for scenario in scenarios]
     keys = dict.fromkeys(key for row in rows for key in row)
     return {key: list({repr(row.get(key)): row.get(key) for row in rows}.values()) for key in keys}
 
 
-def flat_settings(scenario: Scenario) -> dict[str, Any]:
+def _flat_settings(scenario: Scenario) -> dict[str, Any]:
     settings = {key: value for key, value in _flat(scenario).items() if not key.startswith("engine.fit")}
     trace = scenario.workload.trace
     if trace is None:

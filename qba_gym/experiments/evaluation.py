@@ -1,15 +1,15 @@
-"""Running policies: one episode in detail, or many into a table."""
+"""Running policies: many episodes into a table, or one in detail."""
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy.stats import kendalltau
 
 from qba_gym._checks import InputError
+from qba_gym._display import marked
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.running import AnySimulator
 from qba_gym.engine.fleet.simulator import FleetSimulator
@@ -19,6 +19,7 @@ from qba_gym.engine.state import REJECTED
 from qba_gym.envs.agent import Policy, as_policy, own_scenario
 from qba_gym.experiments.differences import differences_between, server_of
 from qba_gym.experiments.playing import (
+    Metrics,
     OwnMetrics,
     check_runnable,
     is_oracle,
@@ -35,7 +36,74 @@ from qba_gym.scheduling.predictor import size_of
 from qba_gym.traffic.holdout import unseen_by
 from qba_gym.traffic.source import Source
 
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
 MAX_SEEDS = 1_000_000
+Named = Mapping[str, Sequence[Policy]]
+
+
+def evaluate(
+    policies: Any, seeds: Iterable[int] | None = None, *, metrics: Any = None, **scenario: Any
+) -> "pd.DataFrame":
+    """Run each policy on the same workloads. Returns a row for each policy and seed.
+
+    `policies` maps names to baselines or agents; a list of agents under one name is several training runs of
+    one recipe. Beside `policy`, `seed` and the metrics, the table has `run` if there are such lists,
+    `window` on a trace, and `oracle` if any policy is one. `metrics` adds columns of your own: a dict from
+    their names to functions that make a number of an episode's `requests` table, after any warm-up.
+
+    The seeds default to 42–141, without those that would repeat an episode, and the scenario to the agents'
+    own. Requests of a trace that any of the policies was tuned or trained on are left out for all.
+    """
+    own, named, seeds = named_metrics(metrics), name_policies(policies), check_seeds(seeds)
+    source = Source(resolve(**with_own_scenario(everyone_in(named), scenario)))
+    source = unseen_by(everyone_in(named), source)
+    return tabulate(named, seeds_for(source, seeds), source, own=own)
+
+
+def name_policies(policies: Any) -> dict[str, list[Policy]]:
+    """Policies by name, each as a list of its training runs. Unnamed baselines name themselves."""
+    if not isinstance(policies, Mapping):
+        listed = [
+            as_policy(policy) for policy in (policies if isinstance(policies, list | tuple) else [policies])
+        ]
+        policies = {_name_of(policy): policy for policy in listed}
+        if len(policies) < len(listed):
+            raise InputError(
+                "these policies cannot be told apart; name them in a dict, such as {'mine': agent}"
+            )
+    named = {}
+    for name, runs in policies.items():
+        if not isinstance(name, str):
+            raise InputError(f"a policy's name must be a string, not {name!r}")
+        named[name] = [as_policy(run) for run in (runs if isinstance(runs, list | tuple) else [runs])]
+    if not named or not all(named.values()):
+        raise InputError("there is no policy to run; give a dict such as {'qba': QBA()}")
+    return named
+
+
+def _name_of(policy: Policy) -> str:
+    return repr(policy) if isinstance(policy, Baseline) else "agent"
+
+
+def everyone_in(named: Named) -> list[Policy]:
+    return [policy for runs in named.values() for policy in runs]
+
+
+def check_seeds(seeds: Iterable[int] | None) -> list[int] | None:
+    if seeds is None:
+        return None
+    if not isinstance(seeds, Iterable):
+        raise InputError(f"seeds must be a list or a range, such as range(42, 142), not {seeds!r}")
+    listed = list(itertools.islice(seeds, MAX_SEEDS + 1))
+    if not 0 < len(listed) <= MAX_SEEDS:
+        raise InputError(f"give from 1 to {MAX_SEEDS:,} seeds")
+    checked = [check_seed(seed) for seed in listed]
+    if len(set(checked)) < len(checked):
+        raise InputError("seeds has repeats, which would count one workload twice; give each seed once")
+    return checked
 
 
 def with_own_scenario(policies: Iterable[Policy], keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -63,11 +131,6 @@ def with_own_scenario(policies: Iterable[Policy], keywords: Mapping[str, Any]) -
     return {**keywords, "scenario": own[0]}
 
 
-def source_for(policies: Sequence[Policy], keywords: Mapping[str, Any]) -> Source:
-    """On which these can be compared fairly."""
-    return unseen_by(policies, Source(resolve(**with_own_scenario(policies, keywords))))
-
-
 def seeds_for(source: Source, seeds: Sequence[int] | None, usual: range = REPORTING_SEEDS) -> list[int]:
     """Those that were asked for, or else as many of the usual ones as give different episodes."""
     if seeds is None:
@@ -76,23 +139,70 @@ def seeds_for(source: Source, seeds: Sequence[int] | None, usual: range = REPORT
     return list(seeds)
 
 
-def check_seeds(seeds: Iterable[int] | None) -> list[int] | None:
-    if seeds is None:
-        return None
-    if not isinstance(seeds, Iterable):
-        raise InputError(f"seeds must be a list or a range, such as range(42, 142), not {seeds!r}")
-    listed = list(itertools.islice(seeds, MAX_SEEDS + 1))
-    if not 0 < len(listed) <= MAX_SEEDS:
-        raise InputError(f"give from 1 to {MAX_SEEDS:,} seeds")
-    checked = [check_seed(seed) for seed in listed]
-    if len(set(checked)) < len(checked):
-        raise InputError("seeds has repeats, which would count one workload twice; give each seed once")
-    return checked
+def tabulate(
+    policies: Named,
+    seeds: Sequence[int],
+    source: Source,
+    on_episode: Callable[[], None] = lambda: None,
+    own: OwnMetrics = (),
+) -> "pd.DataFrame":
+    check_runnable(everyone_in(policies), source, seeds)
+    warn_if_nothing_to_route(everyone_in(policies), source.scenario)
+    rows = []
+    for name, runs in policies.items():
+        for run, policy in enumerate(runs):
+            for row in rows_of(name, run, policy, source, seeds, measure(policy, source, seeds, own)):
+                rows.append(row)
+                on_episode()
+    table = as_table(rows, own=own)
+    table.attrs["server"] = server_of([source.scenario])
+    return table
 
 
-if TYPE_CHECKING:
+def rows_of(
+    name: str, run: int, policy: Policy, source: Source, seeds: Sequence[int], measured: Iterable[Metrics]
+) -> Iterator[dict[str, Any]]:
+    """Each episode's metrics, after the columns that say which episode it is."""
+    labels = {"policy": name, "run": run, "oracle": is_oracle(policy, source)}
+    for seed, metrics in zip(seeds, measured, strict=True):
+        yield {
+            **labels,
+            "seed": seed,
+            "window": source.windows.index(seed) if source.windows else None,
+            **metrics,
+        }
+
+
+def as_table(
+    rows: list[dict[str, Any]], settings: Sequence[str] = (), own: OwnMetrics = ()
+) -> "pd.DataFrame":
     import pandas as pd
-    from matplotlib.figure import Figure
+
+    present = {name for name in OPTIONAL_METRICS if any(name in row for row in rows)}
+    present |= {*SLO_METRICS} if SLO_METRICS[0] in present else set()
+    metrics = [*METRICS, *(name for name in OPTIONAL_METRICS if name in present)]
+    keys = dict.fromkeys(itertools.chain.from_iterable(rows))
+    tiers = {name: found[0] for name in keys if (found := split_tier_metric(name))}
+    metrics += [*sorted(tiers, key=tiers.__getitem__), *dict(own)]
+    table = pd.DataFrame(rows, columns=["policy", "run", "oracle", *settings, "seed", "window", *metrics])
+    unused = {
+        "run": not table["run"].any(),
+        "oracle": not table["oracle"].any(),
+        "window": table["window"].isna().all(),
+    }
+    return table.drop(columns=[name for name, is_unused in unused.items() if is_unused])
+
+
+def simulate(policy: Any, seed: int = 42, **scenario: Any) -> "Run":
+    """Run a baseline or an `Agent` on the workload of one seed, by default in the agent's own scenario."""
+    policy = as_policy(policy)
+    return run_once(policy, Source(resolve(**with_own_scenario([policy], scenario))), check_seed(seed))
+
+
+def run_once(policy: Policy, source: Source, seed: int) -> "Run":
+    check_runnable([policy], source, [seed])
+    [(simulator, row)] = run_episodes(policy, source, [seed])
+    return Run(simulator, row, policy, source)
 
 
 class Run:
@@ -128,14 +238,13 @@ class Run:
     @functools.cached_property
     def prediction_quality(self) -> dict[str, float]:
         """How good the scheduler's predictions were after the warm-up. The manual explains each figure."""
-
         records = self._history.requests[self._scenario.workload.warmup :]
-        return quality_of(records[records["outcome"] != REJECTED], self._scenario.predictor)
+        return _quality_of(records[records["outcome"] != REJECTED], self._scenario.predictor)
 
     def plot_timeline(
         self, *others: "Run", span: tuple[float, float] | None = None, names: Sequence[str] | None = None
     ) -> "Figure":
-        """Draw each request's wait, prefill and decode, with promotions and evictions, by true class.
+        """Draw each request's wait, prefill and decode, with promotions and preemptions, by true class.
 
         `others` are runs of the same workload to draw beside this one, and `names` has a title for each run.
         `span` is the first and last second to show; by default it surrounds the longest wait.
@@ -159,8 +268,6 @@ class Run:
         return draw_replicas([run._history for run in runs], sizes, titles, span)
 
     def _titles(self, others: Sequence["Run"], names: Sequence[str] | None) -> list[str]:
-        from qba_gym.experiments.tables import marked
-
         runs = (self, *others)
         if not all(isinstance(run, Run) for run in others):
             raise InputError("give runs from qba_gym.simulate, as in run.plot_timeline(other, span=(10, 40))")
@@ -170,115 +277,10 @@ class Run:
         return [marked(str(name), run._is_oracle) for name, run in zip(names, runs, strict=True)]
 
 
-def simulate(policy: Any, seed: int = 42, **scenario: Any) -> Run:
-    """Run a baseline or an `Agent` on the workload of one seed, by default in the agent's own scenario."""
-    policy = as_policy(policy)
-    return run_once(policy, Source(resolve(**with_own_scenario([policy], scenario))), check_seed(seed))
-
-
-def run_once(policy: Policy, source: Source, seed: int) -> Run:
-    check_runnable([policy], source, [seed])
-    [(simulator, row)] = run_episodes(policy, source, [seed])
-    return Run(simulator, row, policy, source)
-
-
-def evaluate(
-    policies: Any, seeds: Iterable[int] | None = None, *, metrics: Any = None, **scenario: Any
-) -> "pd.DataFrame":
-    """Run each policy on the same workloads. Returns a row for each policy and seed.
-
-    `policies` maps names to baselines or agents; a list of agents under one name is several training runs of
-    one recipe. Beside `policy`, `seed` and the metrics, the table has `run` if there are such lists,
-    `window` on a trace, and `oracle` if any policy is one. `metrics` adds columns of your own: a dict from
-    their names to functions that make a number of an episode's `requests` table, after any warm-up.
-
-    The seeds default to 42–141, without those that would repeat an episode, and the scenario to the agents'
-    own. Requests of a trace that any of the policies was tuned or trained on are left out for all.
-    """
-    own, named, seeds = named_metrics(metrics), name_policies(policies), check_seeds(seeds)
-    source = source_for([*itertools.chain(*named.values())], scenario)
-    return tabulate(named, seeds_for(source, seeds), source, own=own)
-
-
-def tabulate(
-    policies: Mapping[str, Sequence[Policy]],
-    seeds: Sequence[int],
-    source: Source,
-    on_episode: Callable[[], None] = lambda: None,
-    own: OwnMetrics = (),
-) -> "pd.DataFrame":
-    check_runnable(itertools.chain(*policies.values()), source, seeds)
-    warn_if_nothing_to_route(itertools.chain(*policies.values()), source.scenario)
-    rows = []
-    for name, runs in policies.items():
-        for run, policy in enumerate(runs):
-            for seed, metrics in zip(seeds, measure(policy, source, seeds, own), strict=True):
-                rows.append({**identify(name, run, policy, seed, source), **metrics})
-                on_episode()
-    table = as_table(rows, own=own)
-    table.attrs["server"] = server_of([source.scenario])
-    return table
-
-
-def identify(name: str, run: int, policy: Policy, seed: int, source: Source) -> dict[str, Any]:
-    """The columns that say which episode a row is."""
-    window = source.windows.index(seed) if source.windows else None
-    return {
-        "policy": name,
-        "run": run,
-        "oracle": is_oracle(policy, source),
-        "seed": seed,
-        "window": window,
-    }
-
-
-def as_table(
-    rows: list[dict[str, Any]], settings: Sequence[str] = (), own: OwnMetrics = ()
-) -> "pd.DataFrame":
-    import pandas as pd
-
-    present = {name for name in OPTIONAL_METRICS if any(name in row for row in rows)}
-    present |= {*SLO_METRICS} if SLO_METRICS[0] in present else set()
-    metrics = [*METRICS, *(name for name in OPTIONAL_METRICS if name in present)]
-    keys = dict.fromkeys(itertools.chain.from_iterable(rows))
-    tiers = {name: found[0] for name in keys if (found := split_tier_metric(name))}
-    metrics += [*sorted(tiers, key=tiers.__getitem__), *dict(own)]
-    table = pd.DataFrame(rows, columns=["policy", "run", "oracle", *settings, "seed", "window", *metrics])
-    unused = {
-        "run": not table["run"].any(),
-        "oracle": not table["oracle"].any(),
-        "window": table["window"].isna().all(),
-    }
-    return table.drop(columns=[name for name, is_unused in unused.items() if is_unused])
-
-
-def name_policies(policies: Any) -> dict[str, list[Policy]]:
-    """Policies by name, each as a list of its training runs. Unnamed baselines name themselves."""
-    if not isinstance(policies, Mapping):
-        listed = [
-            as_policy(policy) for policy in (policies if isinstance(policies, list | tuple) else [policies])
-        ]
-        policies = {_name_of(policy): policy for policy in listed}
-        if len(policies) < len(listed):
-            raise InputError(
-                "these policies cannot be told apart; name them in a dict, such as {'mine': agent}"
-            )
-    named = {}
-    for name, runs in policies.items():
-        if not isinstance(name, str):
-            raise InputError(f"a policy's name must be a string, not {name!r}")
-        named[name] = [as_policy(run) for run in (runs if isinstance(runs, list | tuple) else [runs])]
-    if not named or not all(named.values()):
-        raise InputError("there is no policy to run; give a dict such as {'qba': QBA()}")
-    return named
-
-
-def _name_of(policy: Policy) -> str:
-    return repr(policy) if isinstance(policy, Baseline) else "agent"
-
-
-def quality_of(requests: np.ndarray, predictor: Predictor) -> dict[str, float]:
+def _quality_of(requests: np.ndarray, predictor: Predictor) -> dict[str, float]:
     """For the engine's records. A figure that is undefined is left out."""
+    from scipy.stats import kendalltau  # which is slow to load
+
     predicted, response = requests["predicted_tokens"], requests["response"].astype(float)
     quality = {}
     if len(requests) > 1 and not np.isnan(predicted).any():

@@ -11,7 +11,7 @@ import pandas as pd
 from qba_gym._checks import InputError, unknown
 from qba_gym.baselines.names import NAMED, settings_of, with_settings
 from qba_gym.envs.agent import Policy, portable
-from qba_gym.experiments.evaluation import as_table, identify
+from qba_gym.experiments.evaluation import Named, as_table, rows_of
 from qba_gym.experiments.playing import OwnMetrics, check_runnable
 from qba_gym.scenario import SECTIONS, SLO, given_settings, resolve
 from qba_gym.scenario.resolving import Resolver
@@ -40,7 +40,7 @@ class _Variant(NamedTuple):
 class Plan:
     def __init__(
         self,
-        policies: Mapping[str, Sequence[Policy]],
+        policies: Named,
         axes: Mapping[str, list[Any]],
         sources: Sequence[Source],
         seeds: Sequence[list[int]],
@@ -70,13 +70,8 @@ class Plan:
         for key in sorted(results):
             point, block = self.blocks[key]
             for position, (name, run, settings, policy) in enumerate(self.variants):
-                rows.setdefault((point, position), []).extend(
-                    identify(name, run, policy, seed, self.sources[point])
-                    | points[point]
-                    | settings
-                    | metrics
-                    for seed, metrics in zip(block, results[key][position], strict=True)
-                )
+                own = rows_of(name, run, policy, self.sources[point], block, results[key][position])
+                rows.setdefault((point, position), []).extend(row | points[point] | settings for row in own)
         return as_table([row for group in rows.values() for row in group], list(self._axes), self.own)
 
 
@@ -169,7 +164,7 @@ def sources_at(
     return sources
 
 
-def _variants(policies: Mapping[str, Sequence[Policy]], axes: Mapping[str, list[Any]]) -> list[_Variant]:
+def _variants(policies: Named, axes: Mapping[str, list[Any]]) -> list[_Variant]:
     variants = []
     for name, runs in policies.items():
         for run, policy in enumerate(runs):

@@ -27,15 +27,81 @@ from qba_gym.envs.agent import Agent
 from qba_gym.envs.sb3_models import Normalizer
 from qba_gym.traffic.source import Source
 
-# What identifies a sweep, so that a journal is resumed only by the sweep that began it.
-#
-# A setting counts only when it is not at its default, so that adding one changes no fingerprint.
-
-Rewrite = Callable[[Any], Any]
+FORMAT_VERSION = 2
 
 
-def fingerprint_of(value: Any, rewrite: Rewrite = lambda value: value) -> str:
-    """`rewrite` comes before each step of taking the value apart, and serves an older journal."""
+def journal_of(out: Path) -> Path:
+    return out.with_name(f"{out.name}.unfinished")
+
+
+def read_journal(path: Path) -> tuple[dict[str, Any], dict[int, Any], int]:
+    """Its header, the results by task, and the bytes that hold them."""
+    content = path.read_bytes()
+    whole = content[: content.rfind(b"\n") + 1]  # a kill may have cut the last line short
+    try:
+        header, *entries = map(json.loads, whole.splitlines())
+        check_version(header, FORMAT_VERSION, path)
+        finished = {entry["task"]: entry["results"] for entry in entries}
+        return header | {"settings": header["settings"]}, finished, len(whole)
+    except (AttributeError, KeyError, TypeError, UnicodeError, json.JSONDecodeError):
+        raise InputError(f"{path} is damaged; delete it to start this sweep again") from None
+
+
+def other_settings(path: Path) -> InputError:
+    return InputError(
+        f"{path} holds an unfinished sweep with other policies, grid, seeds or scenario; "
+        "repeat those to resume it, choose another output, or delete it"
+    )
+
+
+class Journal:
+    def __init__(self, path: Path, fingerprint: str, code: str | None) -> None:
+        self.path = path
+        if not path.exists():
+            begun = {"format_version": FORMAT_VERSION, "settings": fingerprint, "code": code}
+            write_file(path, json.dumps(begun) + "\n")
+        header, self.finished, length = read_journal(path)
+        if header["settings"] != fingerprint:
+            raise other_settings(path)
+        if header.get("code", code) != code:
+            raise InputError(
+                f"{path} holds an unfinished sweep with other code: one of your functions, or something that "
+                "it reads, has changed; undo that to resume it, choose another output, or delete it"
+            )
+        if code and "code" not in header:
+            warnings.warn(
+                f"{path} is from a release that did not record what your functions read; if any of that has "
+                "changed, delete it and start again",
+                stacklevel=2,
+            )
+        with path.open("rb+") as file:
+            file.truncate(length)
+
+    def add(self, task: int, results: Any) -> None:
+        with writing(self.path), self.path.open("a") as file:
+            file.write(json.dumps({"task": task, "results": results}) + "\n")
+
+
+@contextlib.contextmanager
+def open_journal(out: Path, fingerprint: str, code: Iterable[Any]) -> Iterator[Journal]:
+    """The journal beside `out`. It is removed once the block ends without an error."""
+    path = journal_of(out)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = path.with_name(f".{path.name}.lock")
+    try:
+        with filelock.FileLock(lock, timeout=0):
+            yield Journal(path, fingerprint, code_fingerprint(code))
+            path.unlink()
+    except filelock.Timeout:
+        raise InputError(f"another process is writing {out}; wait for it, or choose another output") from None
+    lock.unlink(missing_ok=True)
+
+
+def fingerprint_of(value: Any, rewrite: Callable[[Any], Any] = lambda value: value) -> str:
+    """A setting counts only when it is not at its default, so that adding one changes no fingerprint.
+
+    `rewrite` comes before each step of taking the value apart, and serves an older journal.
+    """
 
     def describe(value: Any) -> Any:
         match parts := _parts_of(rewrite(value)):
@@ -96,10 +162,6 @@ def _attributes_of(policy: Baseline | Agent) -> dict[str, Any]:
     }
 
 
-# What a user's functions read from their modules: constants, helpers and classes.
-#
-# An importable function pickles as its name, so a sweep's fingerprint misses a change to any of these.
-
 _DATA = np.ndarray | np.generic | pd.DataFrame | pd.Series | pd.Index
 _HOLDERS = Baseline | Agent | types.SimpleNamespace | argparse.Namespace
 # How a method, a partial, a property or a decorator holds the function that does the work.
@@ -109,7 +171,11 @@ _BOOKKEEPING = ("__doc__", "__firstlineno__", "__slotnames__", "__annotations__"
 
 
 def code_fingerprint(roots: Iterable[Any]) -> str | None:
-    """None if these objects lead to none of the user's code."""
+    """Of the constants, helpers and classes that a user's functions read, or None if there are none.
+
+    A pickle would not do. It holds a cached helper by name alone, and its sets and classes differ from one
+    process to the next.
+    """
     walk = _Walk()
     for root in roots:
         walk.describe(root)
@@ -199,73 +265,3 @@ class _Walk:
         if callable(value) or isinstance(value, property | classmethod | functools.cached_property):
             return self.describe(tuple(getattr(value, name, None) for name in ("__name__", *_WRAPPED)))
         return None
-
-
-FORMAT_VERSION = 2
-
-
-def journal_of(out: Path) -> Path:
-    return out.with_name(f"{out.name}.unfinished")
-
-
-def read_journal(path: Path) -> tuple[dict[str, Any], dict[int, Any], int]:
-    """Its header, the results by task, and the bytes that hold them."""
-    content = path.read_bytes()
-    whole = content[: content.rfind(b"\n") + 1]  # a kill may have cut the last line short
-    try:
-        header, *entries = map(json.loads, whole.splitlines())
-        check_version(header, FORMAT_VERSION, path)
-        finished = {entry["task"]: entry["results"] for entry in entries}
-        return header | {"settings": header["settings"]}, finished, len(whole)
-    except (AttributeError, KeyError, TypeError, UnicodeError, json.JSONDecodeError):
-        raise InputError(f"{path} is damaged; delete it to start this sweep again") from None
-
-
-def other_settings(path: Path) -> InputError:
-    return InputError(
-        f"{path} holds an unfinished sweep with other policies, grid, seeds or scenario; "
-        "repeat those to resume it, choose another output, or delete it"
-    )
-
-
-class Journal:
-    def __init__(self, path: Path, fingerprint: str, code: str | None) -> None:
-        self.path = path
-        if not path.exists():
-            begun = {"format_version": FORMAT_VERSION, "settings": fingerprint, "code": code}
-            write_file(path, json.dumps(begun) + "\n")
-        header, self.finished, length = read_journal(path)
-        if header["settings"] != fingerprint:
-            raise other_settings(path)
-        if header.get("code", code) != code:
-            raise InputError(
-                f"{path} holds an unfinished sweep with other code: one of your functions, or something that "
-                "it reads, has changed; undo that to resume it, choose another output, or delete it"
-            )
-        if code and "code" not in header:
-            warnings.warn(
-                f"{path} is from a release that did not record what your functions read; if any of that has "
-                "changed, delete it and start again",
-                stacklevel=2,
-            )
-        with path.open("rb+") as file:
-            file.truncate(length)
-
-    def add(self, task: int, results: Any) -> None:
-        with writing(self.path), self.path.open("a") as file:
-            file.write(json.dumps({"task": task, "results": results}) + "\n")
-
-
-@contextlib.contextmanager
-def open_journal(out: Path, fingerprint: str, code: Iterable[Any]) -> Iterator[Journal]:
-    """The journal beside `out`. It is removed once the block ends without an error."""
-    path = journal_of(out)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    lock = path.with_name(f".{path.name}.lock")
-    try:
-        with filelock.FileLock(lock, timeout=0):
-            yield Journal(path, fingerprint, code_fingerprint(code))
-            path.unlink()
-    except filelock.Timeout:
-        raise InputError(f"another process is writing {out}; wait for it, or choose another output") from None
-    lock.unlink(missing_ok=True)

@@ -15,19 +15,17 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
 from qba_gym._checks import InputError, unknown
-from qba_gym._files import PathLike, check_new, replacing
+from qba_gym._files import replacing
 from qba_gym.engine.metrics import HIGHER_IS_BETTER, OPTIONAL_METRICS, missing_metric, split_tier_metric
 from qba_gym.experiments.comparison import (
     check_table,
     compare,
     conditions_in,
+    display_names,
     is_shown_at_worst,
     metrics_in,
     shown_values,
 )
-from qba_gym.experiments.tables import display_names
-
-_FORMATS = (".png", ".pdf", ".svg")
 
 
 class Style(NamedTuple):
@@ -86,12 +84,6 @@ def literal(text: str) -> str:
 def wrapped(text: str, width: int = 26) -> str:
     """Literal text in short lines, so that a long name leaves room for the picture."""
     return literal(textwrap.fill(text, width, max_lines=4, placeholder="…")) or " "
-
-
-def check_plot_path(path: PathLike, overwrite: bool) -> Path:
-    if Path(path).suffix.lower() not in _FORMATS:
-        raise InputError(f"cannot tell the format of {path}; end its name in {', '.join(_FORMATS)}")
-    return check_new(path, overwrite)
 
 
 def save_figure(figure: Figure, path: Path) -> None:

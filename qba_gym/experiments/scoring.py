@@ -13,18 +13,17 @@ import pandas as pd
 
 from qba_gym._checks import InputError, unknown
 from qba_gym._display import change, figure, progress_bar
-from qba_gym._files import PathLike, write_file
+from qba_gym._files import PathLike, check_new, write_file, write_table
 from qba_gym.baselines import FCFS
 from qba_gym.baselines.bars import BAR, BARS, EDITION
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import label_of
 from qba_gym.engine.requests import REPORTING_SEEDS, VALIDATION_SEEDS
-from qba_gym.envs.agent import Policy, routes, specialty_of
-from qba_gym.experiments.comparison import compare, shown_values
+from qba_gym.envs.agent import routes, specialty_of
+from qba_gym.experiments.comparison import compare, display_names, shown_values
 from qba_gym.experiments.differences import warn_if_other
-from qba_gym.experiments.evaluation import check_seeds, name_policies, tabulate
+from qba_gym.experiments.evaluation import Named, check_seeds, name_policies, tabulate
 from qba_gym.experiments.playing import OwnMetrics, check_runnable, measure, named_metrics
-from qba_gym.experiments.tables import check_table_path, display_names, write_table
 from qba_gym.experiments.tuning import bar_of
 from qba_gym.scenario import Engine, limits_of, resolve
 from qba_gym.traffic.holdout import for_training
@@ -40,68 +39,15 @@ BESIDE_COST = {
 }
 HEADER = ("task", "policy", "cost", "against the bar", *BESIDE_COST.values())
 
+
+_UNTUNED, _FCFS = "FCFS on vLLM's defaults", "FCFS"
+_KNOBS = ("token_budget", "watermark")
+
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "−": "$-$"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"},
 }
-
-
-def write(table: pd.DataFrame, path: Path) -> None:
-    if path.suffix.lower() == ".csv":
-        write_table(table, path)
-    else:
-        write_file(path, markdown(table) if path.suffix.lower() == ".md" else _latex(table))
-
-
-def cells(table: pd.DataFrame) -> list[list[str]]:
-    """The text under HEADER."""
-    return [
-        [
-            *(" ".join(row[name].split()) for name in ("task", "policy")),
-            figure(row["cost"]),
-            "" if row["policy"] == BAR else change(row["change"], row["low"], row["high"]).replace("-", "−"),
-            *(figure(row[name]) for name in BESIDE_COST),
-        ]
-        for row in table.to_dict("records")
-        if (row["task"], row["policy"]) != (AGGREGATE, BAR)
-    ]
-
-
-def bars_note(table: pd.DataFrame) -> str:
-    bars = table[table["rule"] != ""]
-    notes = [f"The bar of {task} is {rule}." for task, rule in zip(bars["task"], bars["rule"], strict=True)]
-    return " ".join([*notes, table.attrs.get("caveat", "")]).strip()
-
-
-def markdown(table: pd.DataFrame) -> str:
-    def text(cell: str) -> str:
-        return re.sub(r"[\\`*<>|&$~]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[]", r"\\\g<0>", cell)
-
-    def line(row: Sequence[str]) -> str:
-        return f"| {' | '.join(map(text, row))} |\n"
-
-    rule = "|---|---|" + "--:|" * (len(HEADER) - 2) + "\n"
-    return line(HEADER) + rule + "".join(map(line, cells(table))) + f"\n{text(bars_note(table))}\n"
-
-
-def _latex(table: pd.DataFrame) -> str:
-    def line(row: Sequence[str]) -> str:
-        return " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in row) + r" \\"
-
-    lines = [
-        f"% {' '.join(bars_note(table).split())}",
-        *(rf"\begin{{tabular}}{{ll{'r' * (len(HEADER) - 2)}}}", r"\hline", line(HEADER), r"\hline"),
-        *map(line, cells(table)),
-        *(r"\hline", r"\end{tabular}"),
-    ]
-    return "\n".join(lines) + "\n"
-
-
-_UNTUNED, _FCFS = "FCFS on vLLM's defaults", "FCFS"
-_KNOBS = ("token_budget", "watermark")
-
-Named = Mapping[str, Sequence[Policy]]
 
 
 def score(
@@ -123,16 +69,33 @@ def score(
     as in `evaluate`, takes the cost's place, and each bar is then tuned for it.
     `out` is a file to write, ending in .md, .csv or .tex.
     """
-    path = None if out is None else check_table_path(out, overwrite, SUFFIXES)
-    seeds, sources, own = (
-        check_seeds(seeds) or list(REPORTING_SEEDS),
-        _sources_of(tasks),
-        named_metrics(metric),
-    )
+    path = None if out is None else check_new(out, overwrite, SUFFIXES)
+    table = score_on(policies, sources_of(tasks), check_seeds(seeds), named_metrics(metric), progress)
+    if path:
+        write(table, path)
+    return table
+
+
+def sources_of(tasks: Iterable[PathLike]) -> dict[str, Source]:
+    listed = [tasks] if isinstance(tasks, str | os.PathLike) else list(tasks)
+    if not listed or not all(isinstance(task, str | os.PathLike) for task in listed):
+        raise InputError(f"tasks must list presets or scenario files, such as {', '.join(BARS)}")
+    listed = [task for name in listed for task in (BARS if name == EDITION else [name])]
+    return {os.fspath(task): for_training(Source(resolve(task))) for task in listed}
+
+
+def score_on(
+    policies: Any,
+    sources: Mapping[str, Source],
+    seeds: Sequence[int] | None,
+    own: OwnMetrics = (),
+    progress: bool = True,
+) -> pd.DataFrame:
+    seeds = seeds or list(REPORTING_SEEDS)
     if len(own) > 1:
         raise InputError("metric must be one function of the requests' table; score each apart")
     if not set(seeds) <= set(REPORTING_SEEDS):
-        warnings.warn("seeds outside 42–141 score training or validation data; report on those", stacklevel=2)
+        warnings.warn("seeds outside 42–141 score training or validation data; report on those", stacklevel=3)
     _check_task_names(policies, [*dict.fromkeys([*sources, *BARS])])
     entered = {task: _entries(policies, task, source, seeds) for task, source in sources.items()}
     episodes = len(seeds) * sum(3 + sum(map(len, named.values())) for named in entered.values())
@@ -149,21 +112,9 @@ def score(
         table.attrs["caveat"] = (
             f"The cost here is the metric {own[0][0]}, so these are not the benchmark's figures."
         )
-    if path:
-        write(table, path)
+    cut = {task: source.scenario.workload.parts for task, source in sources.items() if task not in BARS}
+    table.attrs["parts"] = {task: parts for task, parts in cut.items() if parts}
     return table
-
-
-def tasks_in(given: Iterable[PathLike]) -> list[PathLike]:
-    """With the benchmark's name replaced by its tasks."""
-    return [task for name in given for task in (BARS if name == EDITION else [name])]
-
-
-def _sources_of(tasks: Iterable[PathLike]) -> dict[str, Source]:
-    listed = [tasks] if isinstance(tasks, str | os.PathLike) else list(tasks)
-    if not listed or not all(isinstance(task, str | os.PathLike) for task in listed):
-        raise InputError(f"tasks must list presets or scenario files, such as {', '.join(BARS)}")
-    return {os.fspath(task): for_training(Source(resolve(task))) for task in tasks_in(listed)}
 
 
 def _check_task_names(policies: Any, known: Sequence[str]) -> None:
@@ -191,7 +142,7 @@ def _entries(policies: Any, task: str, source: Source, seeds: Sequence[int]) -> 
                 raise InputError("it is a router, and this task has one server")
             check_runnable(runs, source, seeds)
         except InputError as error:
-            warnings.warn(f"{name} is left out of {task}: {error}", stacklevel=3)
+            warnings.warn(f"{name} is left out of {task}: {error}", stacklevel=4)
             del named[name]
         else:
             for trained in filter(None, map(specialty_of, runs[:1])):
@@ -256,6 +207,66 @@ def _aggregate(table: pd.DataFrame, tasks: int) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["task", "policy", "rule", "change", "low", "high"])
 
 
+def write(table: pd.DataFrame, path: Path) -> None:
+    if path.suffix.lower() == ".csv":
+        write_table(table, path)
+    else:
+        write_file(path, markdown(table) if path.suffix.lower() == ".md" else _latex(table))
+
+
+def cells(table: pd.DataFrame) -> list[list[str]]:
+    """The text under HEADER."""
+    return [
+        [
+            *(" ".join(row[name].split()) for name in ("task", "policy")),
+            figure(row["cost"]),
+            "" if row["policy"] == BAR else change(row["change"], row["low"], row["high"]).replace("-", "−"),
+            *(figure(row[name]) for name in BESIDE_COST),
+        ]
+        for row in table.to_dict("records")
+        if (row["task"], row["policy"]) != (AGGREGATE, BAR)
+    ]
+
+
+def note_of(table: pd.DataFrame) -> str:
+    bars = table[table["rule"] != ""]
+    notes = [
+        "The longest wait is the worst of all episodes.",
+        *(f"The bar of {task} is {rule}." for task, rule in zip(bars["task"], bars["rule"], strict=True)),
+        *(
+            f"The trace of {task} is cut into {parts[0]:.0%} for training, {parts[1]:.0%} for validation and "
+            f"{parts[2]:.0%} for testing."
+            for task, parts in table.attrs.get("parts", {}).items()
+        ),
+        table.attrs.get("caveat", ""),
+    ]
+    return " ".join(notes).strip()
+
+
+def markdown(table: pd.DataFrame) -> str:
+    def text(cell: str) -> str:
+        return re.sub(r"[\\`*<>|&$~]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[]", r"\\\g<0>", cell)
+
+    def line(row: Sequence[str]) -> str:
+        return f"| {' | '.join(map(text, row))} |\n"
+
+    rule = "|---|---|" + "--:|" * (len(HEADER) - 2) + "\n"
+    return line(HEADER) + rule + "".join(map(line, cells(table))) + f"\n{text(note_of(table))}\n"
+
+
+def _latex(table: pd.DataFrame) -> str:
+    def line(row: Sequence[str]) -> str:
+        return " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in row) + r" \\"
+
+    lines = [
+        f"% {' '.join(note_of(table).split())}",
+        *(rf"\begin{{tabular}}{{ll{'r' * (len(HEADER) - 2)}}}", r"\hline", line(HEADER), r"\hline"),
+        *map(line, cells(table)),
+        *(r"\hline", r"\end{tabular}"),
+    ]
+    return "\n".join(lines) + "\n"
+
+
 HEADINGS = {
     **{"part": "part", "first": "first row\nor seed", "mean_prompt": "mean\nprompt", "rate": "rate"},
     **{"saturation": "saturation", "load": "load", "cost": "cost", "share": "share\nof cost"},
@@ -270,17 +281,8 @@ def windows_of(source: Source, rule: Baseline) -> pd.DataFrame:
         for seed, metrics in zip(seeds, measure(rule, source, seeds), strict=True):
             requests, first = source.draw(seed), source.windows.first_row(seed) if source.windows else seed
             rate = len(requests.arrival) / (requests.arrival[-1] or np.nan)
-            rows.append(
-                (
-                    part,
-                    first,
-                    requests.prompt_tokens.mean(),
-                    rate,
-                    source.saturation(seed),
-                    np.nan,
-                    metrics["cost"],
-                )
-            )
+            prompt = requests.prompt_tokens.mean()
+            rows.append((part, first, prompt, rate, source.saturation(seed), np.nan, metrics["cost"]))
     table = pd.DataFrame(rows, columns=list(HEADINGS)[:-1]).groupby(["part", "first"], as_index=False).mean()
     table["load"] = table["rate"] / table["saturation"]
     table["share"] = table["cost"] / table.groupby("part")["cost"].transform("sum")

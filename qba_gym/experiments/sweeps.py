@@ -3,9 +3,8 @@
 import contextlib
 import copy
 import functools
-import itertools
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +12,20 @@ import pandas as pd
 
 from qba_gym._checks import InputError
 from qba_gym._display import progress_bar
-from qba_gym._files import PathLike, check_new
+from qba_gym._files import TABLES, PathLike, check_new, write_table
 from qba_gym.engine.requests import REPORTING_SEEDS
 from qba_gym.envs.agent import Agent, Policy
-from qba_gym.experiments.evaluation import check_seeds, name_policies, seeds_for, with_own_scenario
+from qba_gym.experiments.evaluation import (
+    Named,
+    check_seeds,
+    everyone_in,
+    name_policies,
+    seeds_for,
+    with_own_scenario,
+)
 from qba_gym.experiments.grid import Plan, check_grid, sources_at
 from qba_gym.experiments.journal import fingerprint_of, journal_of, open_journal, other_settings, read_journal
 from qba_gym.experiments.playing import OwnMetrics, measure_all, named_metrics
-from qba_gym.experiments.tables import check_table_path, write_table
 from qba_gym.experiments.workers import run_tasks
 from qba_gym.scenario.resolving import as_released
 from qba_gym.stored import sweeps as stored
@@ -48,13 +53,13 @@ def sweep(
     The work runs on `jobs` local processes (default: all cores), or on the Dask scheduler at `cluster`.
     With `out` (.csv or .parquet) the table is saved, and an interrupted sweep resumes when called again.
     """
-    path = None if out is None else check_table_path(out, overwrite)
+    path = None if out is None else check_new(out, overwrite, TABLES)
     seeds, named, own = check_seeds(seeds), name_policies(policies), named_metrics(metrics)
     axes = check_grid(grid, len(seeds or REPORTING_SEEDS) * len(named))
     if path and began_earlier(path):
-        plan, fingerprint = plan_as_begun(path, named, axes, seeds or list(REPORTING_SEEDS), own, scenario)
+        plan, fingerprint = _plan_as_begun(path, named, axes, seeds or list(REPORTING_SEEDS), own, scenario)
     else:
-        everyone = [*itertools.chain(*named.values())]
+        everyone = everyone_in(named)
         keywords = scenario if "scenario" in axes else with_own_scenario(everyone, scenario)
         sources = [unseen_by(everyone, source) for source in sources_at(axes, keywords)]
         plan = Plan(named, axes, sources, [seeds_for(source, seeds) for source in sources], own)
@@ -88,9 +93,9 @@ def began_earlier(out: Path) -> bool:
     return stored.is_version_1(journal_of(out))
 
 
-def plan_as_begun(
+def _plan_as_begun(
     out: Path,
-    policies: Mapping[str, Sequence[Policy]],
+    policies: Named,
     axes: Mapping[str, list[Any]],
     seeds: list[int],
     own: OwnMetrics,

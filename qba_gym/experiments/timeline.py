@@ -28,12 +28,12 @@ _PHASES = {
     "prefill": ("start", "first_token", "#000000"),
     "decode": ("first_token", "finish", "#9AD2F2"),
 }
-_EVICTED = "#F0E442"
+_PREEMPTED = "#F0E442"
 
 
 def draw_timeline(histories: Sequence[History], names: Sequence[str], span: Span | None) -> Figure:
     """A column for each run, and a row of panels for each true class that has requests in the span."""
-    histories = [with_every_time(history) for history in histories]
+    histories = [_with_every_time(history) for history in histories]
     workload = histories[0].requests
     for history in histories[1:]:
         if not all(
@@ -87,7 +87,7 @@ def draw_timeline(histories: Sequence[History], names: Sequence[str], span: Span
     return figure
 
 
-def with_every_time(history: History) -> History:
+def _with_every_time(history: History) -> History:
     """A dropped request's last phase ends where its client gave up."""
     requests = history.requests.copy()
     gone = requests["arrival"] + np.where(requests["outcome"] == TIMED_OUT, history.timeout or 0, 0)
@@ -130,11 +130,11 @@ def _draw_panel(axis: Axes, history: History, present: np.ndarray, per_row: int,
     if (brief := requests["finish"] - requests["arrival"] < _THINNEST * (span[1] - span[0])).any():
         axis.plot(requests["arrival"][brief], rows[brief], ".", color="#777777", markersize=2, label="brief")
 
-    evictions = history.evictions[np.isin(history.evictions["request"], shown)]
-    if len(evictions):
-        evicted_rows, evicted_at = np.searchsorted(shown, evictions["request"]), evictions["evicted_at"]
-        _draw_bars(axis, evicted_rows, evicted_at, evictions["resumed_at"], _EVICTED, "preempted")
-        axis.plot(evicted_at, evicted_rows, "kx", markersize=3, markeredgewidth=0.6, label="preemption")
+    preempted = history.evictions[np.isin(history.evictions["request"], shown)]
+    if len(preempted):
+        own_rows, times = np.searchsorted(shown, preempted["request"]), preempted["evicted_at"]
+        _draw_bars(axis, own_rows, times, preempted["resumed_at"], _PREEMPTED, "preempted")
+        axis.plot(times, own_rows, "kx", markersize=3, markeredgewidth=0.6, label="preemption")
     if (dropped := requests["outcome"] != FINISHED).any():
         axis.plot(requests["finish"][dropped], rows[dropped], "k>", markersize=4, label="dropped")
     if (promoted := requests["promoted"]).any():
@@ -174,7 +174,7 @@ def draw_replicas(
     histories: Sequence[History], sizes: Sequence[int], names: Sequence[str], span: Span | None
 ) -> Figure:
     """A column for each run. The panels of a row share their scale."""
-    runs = [with_every_time(history).requests for history in histories]
+    runs = [_with_every_time(history).requests for history in histories]
     start, end = (0.0, max(run["finish"].max() for run in runs) or 1.0) if span is None else check_span(span)
     edges = np.linspace(start, end, _BINS + 1)
     figure, axes = new_figure(len(runs), len(_LOADS), max(3.8, 7.6 / len(runs)), 2.4)

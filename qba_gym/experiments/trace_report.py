@@ -9,21 +9,43 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from qba_gym._checks import InputError
+from qba_gym._display import number
 from qba_gym.baselines import FCFS
 from qba_gym.engine.requests import largest_scale
 from qba_gym.experiments.evaluation import simulate
 from qba_gym.experiments.plots import STYLES, new_figure
 from qba_gym.scenario import Scenario, resolve
 from qba_gym.traffic.source import Source
-from qba_gym.traffic.traces.collecting import Trace
-from qba_gym.traffic.traces.formats import CORE, LABELS
+from qba_gym.traffic.traces.collecting import Options, Trace
+from qba_gym.traffic.traces.errors import TraceError
+from qba_gym.traffic.traces.formats import CORE, LABELS, NO_START_TIMES
+from qba_gym.traffic.traces.reading import read_trace
+from qba_gym.traffic.traces.timings import as_measured
 
 TARGET_LOAD = 0.9
 _SAMPLE = 5000
+_LEVELS = {"min": 0, "p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
 _PREDICTED, _LEARNING = 10_000, 1000  # requests
 _PLOTTED = 1_000_000
 _MIN_QUARTER = 5  # requests
 _FALLING_BEHIND = 0.05  # seconds of extra wait for each second of the log
+
+
+def read_with_timings(file: str, how: Options) -> tuple[Trace, dict[str, Any] | None]:
+    """The trace, and how its server fared if it tells."""
+    read = measured = None
+    try:
+        read = read_trace(file, how, timings=True, hashes=True)
+        if not {"ttft", "first_token"}.isdisjoint(read.columns) and read.format != NO_START_TIMES:
+            measured = _describe_server(as_measured(read))
+    except TraceError as error:  # bad timings leave the rest worth describing
+        read = read or read_trace(file, how)
+        read.notes.append(
+            f"its timings and hash ids are not used ({str(error).removeprefix(f'{read.name}: ')})"
+        )
+    if read.notes:
+        warnings.warn(f"{read.name}: {'; '.join(read.notes)}", stacklevel=1)
+    return read, measured
 
 
 def describe(trace: Trace, scenario: Scenario) -> dict[str, Any]:
@@ -37,13 +59,7 @@ def describe(trace: Trace, scenario: Scenario) -> dict[str, Any]:
         if span > 0:
             report |= {"rate": count / span, "arrival_cv2": float(gaps.var() / gaps.mean() ** 2)}
     for name in CORE[1:]:
-        levels = dict(
-            zip(
-                ("min", "p50", "p90", "p99", "max"),
-                np.quantile(columns[name], [0, 0.5, 0.9, 0.99, 1]),
-                strict=True,
-            )
-        )
+        levels = dict(zip(_LEVELS, np.quantile(columns[name], [*_LEVELS.values()]), strict=True))
         report[name] = {"sum": int(columns[name].sum()), "mean": float(columns[name].mean()), **levels}
 
     scale = _suitable_scale(trace, scenario)
@@ -95,7 +111,7 @@ def _predictions(trace: Trace) -> dict[str, dict[str, float]]:
         return {}
 
 
-def describe_server(run: Trace) -> dict[str, Any]:
+def _describe_server(run: Trace) -> dict[str, Any]:
     """How the server of a measured run fared. It was overloaded if TTFT kept growing."""
     arrival, finish = run.columns["arrival"], run.columns["finish"]
     ttft, quarter = run.columns["first_token"] - arrival, max(len(arrival) // 4, 1)
@@ -142,6 +158,61 @@ def _two_digits(value: float) -> float:
     """Rounded down."""
     places = 1 - math.floor(math.log10(value))
     return round(math.floor(value * 10**places) / 10**places, places)
+
+
+def in_words(report: dict[str, Any]) -> list[tuple[str, str]]:
+    unit = {None: "no times", "dates": "times as dates"}.get(
+        report["time_unit"], f"times in {report['time_unit']}"
+    )
+    span = f" over {report['span']:,.1f} s" if "span" in report else ""
+    rows = [("format", f"{report['format']}, {unit}"), ("requests", f"{report['requests']:,}{span}")]
+    if "rate" in report:
+        rows.append(("rate", f"{number(report['rate'])} requests/s"))
+        rows.append(("burstiness", f"c² = {number(report['arrival_cv2'])} (Poisson is 1)"))
+    if report.get("tied_share", 0) > 0.01:
+        ties = f"{report['tied_share']:.0%} share a time with the request before"
+        rows.append(("ties", f"{ties}; rounded times make false bursts"))
+    for name in ("prompt_tokens", "response_tokens"):
+        rows.append(
+            (name.replace("_", " "), "  ".join(f"{key} {value:,.0f}" for key, value in report[name].items()))
+        )
+    rows += [
+        (f"{name} lengths", _quality(figures)) for name, figures in report["predictions"].items() if figures
+    ]
+    if report["clients"]:
+        rows.append(("closed loop", f"at most {report['clients']} in flight, so the server set the pace"))
+    if measured := report["measured"]:
+        rows += _server_rows(measured)
+    advice = " (assumed; give yours with --scenario, which calibrate --out writes)"
+    rows.append(("engine", report["engine"] + advice * report["engine_is_assumed"]))
+    # Beside a real server's timings, the load on an engine that nobody chose would mislead.
+    if "rate" in report and not (measured and report["engine_is_assumed"]):
+        load = report["offered_load"]
+        share = f"{load:.1%} of what that engine can serve" if load else None
+        rows.append(("offered load", share or "some requests can never fit as they are"))
+    rate, scale = report["suggested"]["rate"], report["suggested"]["token_scale"]
+    if rate:
+        options = f"--rate {rate:g}" + f" --workload token_scale={scale:g}" * (scale != 1)
+        rows.append(("suggested", f"{options}  (about {TARGET_LOAD:.0%} load on it)"))
+    return rows + ([("credit", report["credit"])] if "credit" in report else [])
+
+
+def _quality(figures: dict[str, float]) -> str:
+    words = {
+        "kendall_tau": "Kendall's τ {:.2f}",
+        "log_error": "log_error {:.2f}",
+        "short_to_long": "short_to_long {:.2f}",
+        "long_to_short": "long_to_short {:.2f}",
+    }
+    return ", ".join(text.format(figures[name]) for name, text in words.items() if name in figures)
+
+
+def _server_rows(measured: dict[str, Any]) -> list[tuple[str, str]]:
+    shown = {name: number(value) for name, value in measured.items() if name != "overloaded"}
+    means = "finished {finished_rate} requests/s; mean TTFT {mean_ttft} s, mean latency {mean_latency} s"
+    trend = "median TTFT went from {early_ttft} s in the first quarter to {late_ttft} s in the last"
+    verdict = {True: "overloaded: ", False: "no growing backlog: ", None: ""}[measured["overloaded"]]
+    return [("measured", means.format(**shown)), ("logged server", verdict + trend.format(**shown))]
 
 
 def trace_figure(trace: Trace) -> Figure:

@@ -93,8 +93,8 @@ def with_alternatives(value: Any) -> Any:
     parts = as_it_was(value)
     if _our_names(type(value))[:1] != ["Fit"]:
         return parts
-    rivals = parts.pop("rivals", ())
-    listed = {name: [getattr(rival, name) for rival in rivals] for name in _FITTED}
+    others = parts.pop("rivals", ())
+    listed = {name: [getattr(other, name) for other in others] for name in _FITTED}
     varied = {name: values for name, values in listed.items() if len(set(values)) > 1}
     return {"alternatives": varied, **parts} if varied else parts
 

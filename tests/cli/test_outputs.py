@@ -13,7 +13,7 @@ QUICK = ["--requests", "50", "--seeds", "1,2"]
 
 
 @pytest.fixture
-def rival(monkeypatch, tmp_path):
+def other_process(monkeypatch, tmp_path):
     """Another process, which takes a name while the first episode runs."""
     from qba_gym.traffic.source import Source
 
@@ -37,9 +37,11 @@ def rival(monkeypatch, tmp_path):
         "timeline qba --out same.svg",
     ],
 )
-def test_of_two_runs_at_once_the_slower_is_refused_and_both_results_are_kept(cli, tmp_path, rival, command):
+def test_of_two_runs_at_once_the_slower_is_refused_and_both_results_are_kept(
+    cli, tmp_path, other_process, command
+):
     name = command.split()[-1]
-    rival(name)
+    other_process(name)
     done, kept = cli(*command.split(), "--requests", "20"), name.replace(".", "-2.")
     assert done.returncode == 1
     assert done.stderr.endswith(f"result is in {kept}")
@@ -47,8 +49,8 @@ def test_of_two_runs_at_once_the_slower_is_refused_and_both_results_are_kept(cli
     assert (tmp_path / kept).stat().st_size > 100
 
 
-def test_one_refused_output_loses_no_other(cli, tmp_path, rival):
-    rival("same.csv")
+def test_one_refused_output_loses_no_other(cli, tmp_path, other_process):
+    other_process("same.csv")
     assert cli("evaluate", *QUICK, "--csv", "same.csv", "--plot", "p.svg").returncode == 1
     assert len(pd.read_csv("same-2.csv")) == 8
     assert sorted(os.listdir(tmp_path)) == ["p.svg", "same-2.csv", "same.csv"]  # noqa: PTH208

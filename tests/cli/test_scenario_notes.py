@@ -8,7 +8,7 @@ import pytest
 from conftest import ROOT
 
 from qba_gym import reproduction
-from qba_gym.cli.policy_names import describe
+from qba_gym.experiments.differences import describe
 from qba_gym.scenario import Engine, resolve
 
 QUICK = ["--requests", "20", "--seeds", "1"]
