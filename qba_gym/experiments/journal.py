@@ -150,15 +150,13 @@ def _parts_of(value: Any) -> Any:
 
 def _attributes_of(policy: Baseline | Agent) -> dict[str, Any]:
     """With whatever a user has added. Our own private ones never change how a policy acts."""
-    is_ours, parameters = (
-        type(policy).__module__.startswith("qba_gym."),
-        inspect.signature(type(policy)).parameters,
-    )
-    defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+    if not type(policy).__module__.startswith("qba_gym."):
+        return dict(sorted(vars(policy).items()))
+    parameters = inspect.signature(type(policy)).parameters
     return {
         name: value
         for name, value in sorted(vars(policy).items())
-        if not (is_ours and (name.startswith("_") or (name in defaults and value == defaults[name])))
+        if name[0] != "_" and not (name in parameters and np.array_equal(value, parameters[name].default))
     }
 
 

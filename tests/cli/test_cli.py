@@ -1,5 +1,6 @@
 import json
 import shutil
+import subprocess
 import sys
 
 import pandas as pd
@@ -8,7 +9,7 @@ from conftest import ROOT
 
 import qba_gym
 from qba_gym.baselines import FCFS, QBA
-from qba_gym.baselines.names import label_of
+from qba_gym.baselines.names import NAMED, label_of
 
 QUICK = ["--requests", "200", "--seeds", "1-4"]
 
@@ -43,6 +44,18 @@ def test_evaluate_prints_saves_and_keeps_existing_files(cli, tmp_path):
     assert "already exists" in cli("evaluate", *QUICK, "--csv", "t.csv").stderr
     assert (tmp_path / "t.csv").read_bytes() == saved
     assert cli("evaluate", *QUICK, "--csv", "t.csv", "--overwrite").stdout.count("% [") == 3
+
+
+def test_help_lists_the_commands_without_loading_them():
+    command = [sys.executable, "-X", "importtime", "-m", "qba_gym", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "Compare policies on the same workloads." in done.stdout
+    assert not {"numba", "pandas", "matplotlib"} & {*done.stderr.split()}
+
+
+def test_an_unknown_policy_lists_every_name_as_the_help_says(cli):
+    assert "An unknown name lists all" in " ".join(cli("evaluate", "--help").stdout.split())
+    assert ", ".join(NAMED) in cli("evaluate", "nobody").stderr
 
 
 def three_runs(folder):
@@ -149,7 +162,9 @@ def test_evaluate_and_train_on_a_real_trace(cli, azure):
     scenario = ["--trace", azure, "--rate", "32", "--requests", "500", "--workload", "token_scale=0.44"]
     trained = cli("train", "--steps", "1", "--out", "run", *scenario, "--workload", "split=(0,0.7)")
     assert "validation cost" in trained.stdout
-    done = cli("evaluate", "qba", "run", *scenario, "--workload", "split=0.7,1")
+    done = cli(
+        "evaluate", "qba", "run", *scenario, "--workload", "split=0.7,1,parts=none", "--seeds", "42-141"
+    )
     assert "Means over 11 workloads" in done.stdout
     assert done.stderr.count("repeat the same 11 window") == 1
 

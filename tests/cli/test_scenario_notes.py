@@ -8,6 +8,7 @@ import pytest
 from conftest import ROOT
 
 from qba_gym import reproduction
+from qba_gym.baselines import HRRN
 from qba_gym.experiments.differences import describe
 from qba_gym.scenario import Engine, resolve
 
@@ -65,6 +66,36 @@ def test_a_command_says_its_scenario_apart_from_its_json(cli, command, rate):
     done = cli(*command.split(), *QUICK, "--engine", "jitter=0.1", "--json")
     assert f"server: the paper's, jitter=0.1\ntraffic: generated, rate={rate}, requests=20\n" in done.stderr
     assert json.loads(done.stdout)
+
+
+def write_log(rows):
+    lengths = {"prompt_tokens": [10 + row % 7 for row in range(rows)], "response_tokens": 9}
+    pd.DataFrame({"arrival": [row / 10 for row in range(rows)], **lengths}).to_csv("log.csv", index=False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "where"),
+    [
+        ("--trace log.csv", "one episode"),
+        ("--trace log.csv --requests 20", "3 episodes, from seeds 1000-1099"),
+        ("--requests 20", "seeds 1000-1099"),
+    ],
+)
+def test_tune_says_how_many_episodes_it_ran(cli, arguments, where):
+    write_log(120)
+    printed = cli("tune", "--grid", "k=1,2", "--jobs", "1", *arguments.split()).stdout
+    assert f"of 2 settings, on {where}: qba:" in " ".join(printed.split())
+
+
+def test_score_says_how_it_cut_a_trace_and_what_the_longest_wait_is(cli, tmp_path, monkeypatch):
+    write_log(120)
+    resolve(workload={"trace": "log.csv"}).save("own.toml")
+    monkeypatch.setattr("qba_gym.experiments.scoring.bar_of", lambda *_: HRRN())
+    done = cli("score", "--task", "own.toml", "--seeds", "42", "--out", "s.md")
+    assert "parts=(0.3, 0.2, 0.5)" in done.stderr
+    for note in (" ".join(done.stdout.split()), (tmp_path / "s.md").read_text()):
+        assert "The longest wait is the worst of all episodes." in note
+        assert "own.toml is cut into 30% for training, 20% for validation and 50% for testing." in note
 
 
 def test_a_resumed_run_says_the_scenario_that_it_began_with(cli, tmp_path):

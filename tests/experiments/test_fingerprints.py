@@ -98,7 +98,7 @@ def test_a_later_baseline_field_counts_only_away_from_its_default(default):
 def test_a_later_agent_argument_counts_only_away_from_its_default(monkeypatch, of):
     released, construct = of(qba_gym.Agent(abs)), qba_gym.Agent.__init__
 
-    def later(self, policy, offset=None, normalizer=None, batched=False):
+    def later(self, policy, offset=None, env_id="QBAServing-v0", wrappers=(), normalizer=None, batched=False):
         construct(self, policy)
         self.offset, self._cache = offset, {}
 

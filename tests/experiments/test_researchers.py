@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
+from conftest import ROOT
 from scenarios import ONE_AT_A_TIME, random_vllm_scenario, trace_of
 
 import qba_gym
@@ -96,7 +97,8 @@ def test_score_tunes_the_bar_for_a_metric_of_the_users_own(tmp_path):
     table = qba_gym.score({"hrrn": HRRN()}, tmp_path / "task.toml", metric=slowest, progress=False).set_index(
         "policy"
     )
-    assert table["cost"].tolist() == table["max_wait"].tolist()
+    longest = qba_gym.evaluate(HRRN(), scenario=tmp_path / "task.toml")["max_wait"]
+    assert table.loc["hrrn", ["cost", "max_wait"]].tolist() == pytest.approx([longest.mean(), longest.max()])
     assert table["cost"]["bar"] == table["cost"]["FCFS"] < table["cost"]["hrrn"]
 
 
@@ -115,10 +117,10 @@ def test_a_metric_that_cannot_work_is_refused(metrics, words):
 
 
 def test_score_warns_of_an_agent_from_another_scenario_and_leaves_out_a_router():
-    policies = {"ppo-k": qba_gym.agents.load("ppo-k"), "router": LMetric()}
-    with pytest.warns(UserWarning, match="ppo-k|router") as caught:
+    policies = {"mine": qba_gym.agents.load(ROOT / "tests/fixtures/v2/run"), "router": LMetric()}
+    with pytest.warns(UserWarning, match="mine|router") as caught:
         table = qba_gym.score(policies, "paper-hard", seeds=[42, 43], progress=False)
-    assert "ppo-k, on paper-hard, was trained on another scenario: engine.kv_overflow was count" in str(
+    assert "mine, on paper-hard, was trained on another scenario: workload.rate was (50, 70)" in str(
         caught[0].message
     )
     assert "router is left out of paper-hard" in str(caught[1].message)

@@ -1,5 +1,6 @@
 import functools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -20,7 +21,7 @@ GRID = {"workload.rate": [40, 80], "policy.k": [1, 9]}
 KILLED_AFTER_THREE_TASKS = """
 import signal
 from qba_gym.cli import main
-from qba_gym.sweeps.journal import Journal
+from qba_gym.experiments.journal import Journal
 
 def add(self, task, results, add=Journal.add):
     add(self, task, results)
@@ -130,7 +131,8 @@ def test_a_killed_sweep_keeps_its_work_and_resumes_only_under_the_same_settings(
     assert not out.exists()
     # A marked result shows that finished work is read back, and half a line that a kill can cut one.
     journal.write_text(
-        journal.read_text().replace('"preemptions": 0', '"preemptions": 77', 1) + '{"task": 40, "res'
+        re.sub(r'"preemptions": \d+', '"preemptions": 777', journal.read_text(), count=1)
+        + '{"task": 40, "res'
     )
 
     arguments = ({"QBA": QBA()}, {"workload.rate": range(20, 41)}, range(50))
@@ -140,7 +142,7 @@ def test_a_killed_sweep_keeps_its_work_and_resumes_only_under_the_same_settings(
     with pytest.raises(ValueError, match="unfinished sweep with other"):
         qba_gym.sweep(*arguments, out=out, engine={"jitter": 0.1})
     resumed, fresh = qba_gym.sweep(*arguments, out=out, jobs=1), qba_gym.sweep(*arguments, jobs=1)
-    fresh.loc[0, "preemptions"] = 77
+    fresh.loc[0, "preemptions"] = 777
     pd.testing.assert_frame_equal(resumed, fresh, check_exact=True)
     pd.testing.assert_frame_equal(pd.read_parquet(out), fresh, check_exact=True)
     assert [path.name for path in tmp_path.iterdir()] == [out.name]

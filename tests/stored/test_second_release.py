@@ -57,7 +57,7 @@ def test_a_sweep_of_a_users_own_rule_resumes(tmp_path, monkeypatch):
 def test_a_pickled_summary_opens():
     episodes = pd.read_parquet(V2 / "sweep.parquet")[["policy", "seed", "workload.rate", "cost"]]
     stored = pickle.loads((V2 / "summary.pickle").read_bytes())
-    pd.testing.assert_frame_equal(stored, qba_gym.compare(episodes, "own"))
+    pd.testing.assert_frame_equal(stored, qba_gym.compare(episodes, "own").drop(columns="worst"))
 
 
 @pytest.mark.parametrize(("kind", "make"), [("single", gym.make), ("vector", gym.make_vec)])
