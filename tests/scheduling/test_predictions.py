@@ -236,7 +236,11 @@ def test_the_plug_in_learns_no_lengths_for_a_rule_that_reads_none(policy):
 
 
 def test_in_the_plug_in_an_agent_that_was_trained_by_response_stays_so():
-    assert classes_in({"policy": str(ROOT / "tests/fixtures/v1/admission-agent")}) == (0.15, False, True)
+    assert classes_in({"policy": str(ROOT / "tests/fixtures/v3/chat-run")}) == (0.15, False, True)
+
+
+def test_in_the_plug_in_an_agent_that_was_told_the_true_classes_goes_by_size():
+    assert classes_in({"policy": str(ROOT / "tests/fixtures/v1/admission-agent")}) == (0.6, True, True)
 
 
 def test_in_the_plug_in_a_hint_feeds_the_size_or_meets_a_given_cutoff():
