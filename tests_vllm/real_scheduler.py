@@ -126,7 +126,7 @@ class RealServer:
         return self.future[0].arrival + self.engine.request_overhead
 
     def snapshot(self):
-        """Running requests with their computed tokens, the evicted, and each free block's prefix."""
+        """Running requests with their computed tokens, the preempted, and each free block's prefix."""
         scheduler = self.scheduler
         free = scheduler.kv_cache_manager.block_pool.free_block_queue.get_all_free_blocks()
         return (

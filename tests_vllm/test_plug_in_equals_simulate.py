@@ -46,7 +46,7 @@ def random_case(seed, policy):
         keywords = with_priorities(keywords, seed)
         keywords["engine"]["tier_quota"] = [None, 1, 3][seed // 3 % 3]
     workload, engine = keywords["workload"], keywords["engine"]
-    if engine["prefix_caching"] and rng.random() < 0.4:  # only an evicted request can then find blocks
+    if engine["prefix_caching"] and rng.random() < 0.4:  # only a preempted request can then find blocks
         workload |= {"trace": workload["trace"].drop(columns="hash_ids"), "hash_tokens": None}
     if __name__ in policy:  # a Priority sees the cache as it is now for only this many
         workload["trace"] = workload["trace"][:64]

@@ -191,12 +191,14 @@ def test_under_fcfs_every_step_is_vllms_own(tmp_path):
             assert told == expected, f"case {seed}, step {step}"
             assert waiting == order or ("priority" in stock.features and sorted(waiting) == sorted(order))
             seen.update(
-                name for name, part in zip(("drafts", "evictions", "images"), told[1:4], strict=True) if part
+                name
+                for name, part in zip(("drafts", "preemptions", "images"), told[1:4], strict=True)
+                if part
             )
             seen["passed over"] += bool(stock.scheduler.deferred_waiting)
         assert not ours.scheduler._follower.has_failed
         ours.scheduler._follower.close()
-    assert all(seen[name] for name in ("drafts", "evictions", "images", "passed over"))
+    assert all(seen[name] for name in ("drafts", "preemptions", "images", "passed over"))
 
 
 @pytest.mark.parametrize("policy", ["qba:k=1", "hrrn", "rollout-vllm", "ppo-k-size", f"{__name__}:longest"])

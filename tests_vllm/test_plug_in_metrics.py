@@ -87,7 +87,11 @@ print(*sorted(name for name in sys.modules if name.startswith(("qba_gym.", "numb
         capture_output=True,
         text=True,
     )
-    assert (ran.stdout.split(), ran.stderr) == (["qba_gym.vllm", "qba_gym.vllm.metrics"], "")
+    with_any_import = ["qba_gym.stored", "qba_gym.stored.modules"]  # the names of modules in old pickles
+    assert (ran.stdout.split(), ran.stderr) == (
+        [*with_any_import, "qba_gym.vllm", "qba_gym.vllm.metrics"],
+        "",
+    )
     assert list(tmp_path.iterdir()) == []
 
 

@@ -53,7 +53,7 @@ def test_the_metrics_count_what_the_simulator_does(logged):
         "prediction_log_error_count",
     )
     scenario = resolve(
-        QUEUE, engine={"async_scheduling": False, "max_wait": 2.5}, predictor={"long_by": "size"}
+        QUEUE, engine={"async_scheduling": False, "max_wait": 2.5}, predictor={"enabled": False}
     )
     run = qba_gym.simulate(QBA(1, 0.5), scenario=scenario)
     options = {"policy": "qba:k=1,gamma=0.5", "long_by": "size", "max_wait": 2.5, "fallback": "none"}

@@ -45,11 +45,7 @@ def test_classes_by_size_give_the_times_of_simulate(policy, learns):
 
 
 def with_the_defaults_of_a_trace(trace, **engine):
-    return resolve(
-        engine=ENGINE | {"aging_window": AGING_WINDOW} | engine,
-        workload={"trace": trace, "max_tokens": None},
-        predictor={"long_by": "size", "learned": True},
-    )
+    return resolve(engine=ENGINE | {"aging_window": AGING_WINDOW} | engine, workload={"trace": trace})
 
 
 def ordinary(count):
@@ -70,6 +66,18 @@ def test_a_rule_alone_reorders_ordinary_requests_as_simulate_does(policy, count)
     times = RealServer(scenario, {"policy": policy}, has_limits=False).run()
     np.testing.assert_allclose(times, requests[["start", "first_token", "finish"]], atol=1e-9)
     assert (np.diff(times[:, 0]) < 0).mean() > 0.1
+
+
+def test_an_agent_that_was_told_the_true_classes_gets_classes_by_size_as_on_a_trace():
+    scenario = with_the_defaults_of_a_trace(ordinary(300), async_scheduling=False)
+    requests = qba_gym.simulate(policy_named("ppo-k"), scenario=scenario).requests
+    simulated = requests[["start", "first_token", "finish"]]
+    by_default, by_response = (
+        RealServer(scenario, {"policy": "ppo-k", **given}, has_limits=False).run()
+        for given in ({}, {"long_by": "response"})
+    )
+    np.testing.assert_allclose(by_default, simulated, atol=1e-9)
+    assert not np.allclose(by_response, simulated)
 
 
 @pytest.mark.parametrize(

@@ -182,7 +182,7 @@ def test_a_max_tokens_from_the_models_defaults_is_no_prediction(logged, monkeypa
     assert logged("without a prediction") == 1
 
 
-def test_after_a_failure_evictions_and_aborts_are_as_in_vllm():
+def test_after_a_failure_preemptions_and_aborts_are_as_in_vllm():
     rows = [(0.01 * n, 30 + n, 60) for n in range(20)]
     engine = ENGINE | {"max_running": 8, "kv_capacity": 256}
     scenario = resolve(engine=engine, workload=trace_of(*rows) | {"timeout": 2})
@@ -273,6 +273,7 @@ def test_the_cutoff_is_the_agents_own_unless_given(logged):
         scheduler_for(Engine(**ENGINE), options)
     cutoff = Source(resolve()).typical_cutoff()
     assert [logged(f'"long_tokens":{float(tokens)}') for tokens in (400, cutoff, 77)] == [1, 1, 1]
+    assert (logged('"long_tokens":77.0,"long_by":"response"'), logged("has no effect")) == (1, 0)
 
 
 def test_the_manuals_commands_start_servers(tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ from qba_gym.scenario import resolve
 
 def snapshot(simulator):
     [limits], [state], [active], [extents], _, _ = simulator.sims.server
-    running, evicted = np.split(active[: state["running"] + state["evicted"]], [state["running"]])
+    running, preempted = np.split(active[: state["running"] + state["evicted"]], [state["running"]])
     cached, index = [], extents["after"][0] if len(extents) else 0
     while index:
         cached += [
@@ -23,7 +23,7 @@ def snapshot(simulator):
         ]
         index = extents["after"][index]
     free = [None] * (state["free_blocks"] - len(cached)) + cached
-    return running[["request", "computed"]].tolist(), evicted["request"].tolist(), free
+    return running[["request", "computed"]].tolist(), preempted["request"].tolist(), free
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("VLLM_CASES", 120))))
@@ -42,7 +42,7 @@ def test_every_step_matches(seed, policy):
         assert simulator.clock(0) == pytest.approx(real.clock, abs=1e-9)
         assert snapshot(simulator) == real.snapshot()
 
-    # `simulate` coasts through many steps at once.
+    # `simulate` skips many steps at once.
     run = qba_gym.simulate(FCFS(), scenario=scenario)
     np.testing.assert_allclose(run.requests[["start", "first_token", "finish"]], real.run(), atol=1e-9)
     assert run.metrics["preemptions"] == real.preemptions

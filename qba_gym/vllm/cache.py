@@ -8,6 +8,8 @@ _BOUNDLESS = 2**30  # blocks, for a model that keeps no KV
 
 
 class Cache:
+    """What is free, in use and cached. It is plain if it has one KV group of full attention, or none."""
+
     def __init__(self, scheduler: Any) -> None:
         manager = scheduler.kv_cache_manager
         self._pool, self._coordinator = manager.block_pool, manager.coordinator
@@ -38,7 +40,7 @@ class Cache:
 
 
 class Allocations:
-    """Reports those requests while it `watches`, which slows every one of them a little."""
+    """Reports each request for blocks. It watches only when asked to, since that slows each a little."""
 
     def __init__(
         self,

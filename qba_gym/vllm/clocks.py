@@ -6,9 +6,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 _ROUND = 2.0**16  # a multiple of this can be subtracted exactly
+_REMEMBERED, _FEWEST = 64, 3  # steps with prompts; a median of three ignores one that stalled
+_DECODES_REMEMBERED, _MOST_IN_FLIGHT = 5, 64
+_WORTH_TELLING = 0.02  # of the last figure, since a new one ranks the whole queue again
 
 
 class SteadyClock:
+    """The machine's clock, shifted whenever that steps back."""
+
     def __init__(self, read: Callable[[], float]) -> None:
         self._read, self._latest, self._latest_arrival = read, 0.0, 0.0
         self._shift: float | None = None
@@ -29,11 +34,6 @@ class SteadyClock:
         return self._latest_arrival
 
 
-_REMEMBERED, _FEWEST = 64, 3  # steps with prompts; a median of three ignores one that stalled
-_DECODES_REMEMBERED, _MOST_IN_FLIGHT = 5, 64
-_WORTH_TELLING = 0.02  # of the last figure, since a new one ranks the whole queue again
-
-
 class _Step(NamedTuple):
     name: int
     scheduled_at: float
@@ -42,7 +42,7 @@ class _Step(NamedTuple):
 
 
 class Speedometer:
-    """Times are on a clock that never runs backwards."""
+    """Measures the time per prompt token in a full batch. Its times come from a `SteadyClock`."""
 
     def __init__(self, token_budget: int) -> None:
         self._budget, self._free_since, self._told = token_budget, 0.0, 0.0

@@ -54,6 +54,8 @@ class Follower:
         self._running_limit = getattr(scheduler, "max_num_active_reqs", scheduler.max_num_running_reqs)
         self.caches, self.has_failed = self.cache.shares_prefixes, False
         self.is_by_priority = is_by_priority(scheduler)
+        # A preempted request goes before new ones of any priority, unless priorities are strict.
+        self.resumes_first = not self.is_by_priority or bool(self._options.tier_quota)
 
         self._read_clock, self._clock = read_clock, SteadyClock(read_clock)
         self._chooser = chooser_for(plan, self)
@@ -72,7 +74,7 @@ class Follower:
         self._aside: set[int] = set()  # those of them that vLLM has passed over in this step
         self._prefill_left: dict[Any, int] = {}
         self._decoding: set[Any] = set()
-        self._evicted: set[Any] = set()
+        self._preempted: set[Any] = set()
         self._awaiting_tokens: set[Any] = set()  # their first, if that is recorded
         self._misfit: Any = None  # the last request that did not fit, until room is made or shared
         self._started = 0
@@ -85,7 +87,7 @@ class Follower:
             scheduler.kv_cache_manager, self._decoding, self._prefills, self._refused
         )
         self._chunks: dict[Any, int] = {}
-        self._prompts_done: list[Any] = []  # which the queue hears of once no eviction can undo that
+        self._prompts_done: list[Any] = []  # which the queue hears of once no preemption can undo that
         self.status()  # fails now if vLLM has changed
 
         parallel = scheduler.parallel_config  # in which each engine of a dense model has the rank 0
@@ -95,6 +97,8 @@ class Follower:
 
     def _recording_for(self, plan: Plan) -> Recording | None:
         scheduler, (policy, options) = self._scheduler, plan
+        if options.record is None:
+            return None
         server = {
             "format_version": RECORDING_VERSION,
             "token_budget": scheduler.max_num_scheduled_tokens,
@@ -105,8 +109,6 @@ class Follower:
             "long_prefill_tokens": scheduler.scheduler_config.long_prefill_token_threshold or 0,
             "is_fcfs": int(policy == FCFS() and not self.is_by_priority),
         }
-        if options.record is None:
-            return None
         return Recording(options.record, options.record_megabytes, server, self._monitor.recording)
 
     def fail(self) -> None:
@@ -216,8 +218,8 @@ class Follower:
         return listed
 
     @_event
-    def goes_before_the_waiting(self, evicted: Any) -> bool:
-        return _priority_of(evicted) <= self._queue.priority_in_turn()
+    def goes_before_the_waiting(self, preempted: Any) -> bool:
+        return _priority_of(preempted) <= self._queue.priority_in_turn()
 
     @_event
     def set_aside(self, request: Any) -> None:
@@ -242,7 +244,7 @@ class Follower:
         """The open batch computes `tokens` of a prompt, after `hits` that it has just found cached."""
         if (passage := self._passages.get(request)) and passage.start is None:
             self._start(request, passage, hits)
-        self._evicted.discard(request)
+        self._preempted.discard(request)
         self._chunks[request], self._misfit = tokens, None
         self._prefill_left[request] = request.num_tokens - request.num_computed_tokens - hits - tokens
         if self._prefill_left[request] <= 0 < tokens:  # with none, it only loads KV from elsewhere
@@ -255,11 +257,11 @@ class Follower:
         self._misfit = request
 
     @_event
-    def evict(self, request: Any) -> None:
+    def preempt(self, request: Any) -> None:
         """Under priorities, the victim may have its place in the open batch already."""
         if not self._stop_running(request):
             return
-        self._evicted.add(request)
+        self._preempted.add(request)
         if self._now is not None:
             self._chunks.pop(request, None)
             for listed in (self._allocations.decodes, self._prompts_done):
@@ -277,7 +279,7 @@ class Follower:
     def leave(self, request: Any) -> None:
         """It has finished or been aborted, at any stage."""
         self._stop_running(request)
-        self._evicted.discard(request)
+        self._preempted.discard(request)
         self._awaiting_tokens.discard(request)
         if (passage := self._passages.pop(request, None)) is None:
             return
@@ -344,15 +346,14 @@ class Follower:
             decoding=_seemingly_decoding(decodes, left_out, budget - decodes - prefill),
             running=len(self._scheduler.running),
             running_limit=self._running_limit,
-            evicted=len(self._evicted),
+            evicted=len(self._preempted),
             prefill_left=sum(self._prefill_left.values()),
             first_tokens=1,
             reserves_prompts=True,
         )
 
     def admission_possible(self) -> bool:
-        may_pass = self.is_by_priority and not self._options.tier_quota
-        is_blocked = self._misfit in self._evicted and not may_pass
+        is_blocked = self.resumes_first and self._misfit in self._preempted
         return len(self._scheduler.running) < self._running_limit and not is_blocked and self.has_free_block()
 
     def has_free_block(self) -> bool:

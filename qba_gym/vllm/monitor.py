@@ -6,7 +6,7 @@ from collections import Counter
 from qba_gym.scenario.sections import MAX_TIERS
 from qba_gym.vllm.metrics import COUNTER, GAUGE, HISTOGRAM, Board, Metric
 from qba_gym.vllm.plan import log
-from qba_gym.vllm.predictions import Passage
+from qba_gym.vllm.predictions import SOURCES, Passage
 
 _LOG_EVERY = 60.0  # seconds
 _BY_KIND = ("class", "tier")
@@ -108,19 +108,14 @@ class Monitor:
         self._lately.clear()
 
     def _summary(self) -> str:
-        lately, sources = self._lately, ("hints", "learned", "max_tokens", "none")
+        lately, error = self._lately, ""
         events = ", ".join(f"{lately[name]} {name.replace('_', ' ')}" for name in ("starts", *_EVENTS))
-        predictions = (
-            ", ".join(f"{lately[source]} {source}" for source in sources if lately[source]) or "none"
-        )
-        error = (
-            f", typically off by a factor of {math.exp(self._error / lately['scored']):.2f}"
-            if lately["scored"]
-            else ""
-        )
+        predictions = ", ".join(f"{lately[source]} {source}" for source in SOURCES if lately[source])
+        if lately["scored"]:
+            error = f", typically off by a factor of {math.exp(self._error / lately['scored']):.2f}"
         return (
             f"{self._policy}: {self._waiting.total()} waiting; {events}; longest wait "
-            f"{self._longest_wait:.1f} s; predictions: {predictions}{error}"
+            f"{self._longest_wait:.1f} s; predictions: {predictions or 'none'}{error}"
         )
 
     def _count_waiting(self, passage: Passage, change: int) -> tuple[str, str]:
@@ -132,14 +127,12 @@ class Monitor:
 
     def _tier_of(self, priority: int) -> str:
         """Clients choose priorities, and each label is a series that lasts."""
-        if priority not in self._tiers and len(self._tiers) < MAX_TIERS:
-            self._tiers[priority] = str(priority)
-        if priority not in self._tiers and self._waiting.keys().isdisjoint(
-            {("short", "other"), ("long", "other")}
-        ):
+        if priority in self._tiers or len(self._tiers) < MAX_TIERS:
+            return self._tiers.setdefault(priority, str(priority))
+        if all(tier != "other" for _, tier in self._waiting):
             log.warning(
                 "qba-gym: requests have had over %d priorities. The later ones are the tier 'other' in "
                 "metrics, and while over that many wait, one joins the nearest; use fewer",
                 MAX_TIERS,
             )
-        return self._tiers.get(priority, "other")
+        return "other"

@@ -67,8 +67,7 @@ def plan_from(additional_config: Any) -> Plan:
     usual = {
         "max_wait": default_max_wait(policy),
         "fallback": "learned" if _reads_predictions(policy) else "none",
-        # An agent whose terms name no classes had them by response.
-        "long_by": "response" if isinstance(policy, Agent) or "long_tokens" in given else "size",
+        "long_by": "response" if "long_tokens" in given else "size",
     }
     options = Options(**{**usual, **saved, **given, **_share_of(policy, given)})
     if isinstance(policy, Deadline) and options.ttft is None:
@@ -135,8 +134,10 @@ def _saved_with(name: str) -> dict[str, Any]:
     terms.pop("time_per_prompt_token", None)  # of the server that it was trained on
     if scenario:
         terms["aging_reference"] = scenario.engine.aging_reference
-    if scenario and scenario.workload.trace is None and scenario.predictor == Predictor():
-        terms["long_by"] = "size"  # it was told the true classes, and meets a trace in this way too
+    # No server knows the true classes, so an agent that was told them gets the usual ones, as on a trace.
+    was_told = scenario and scenario.workload.trace is None and scenario.predictor == Predictor()
+    if not was_told:
+        terms.setdefault("long_by", "response")  # which terms leave unsaid
     if scenario and scenario.predictor.long_by == "size" and not scenario.predictor.enabled:
         terms["fallback"] = "none"  # its classes went by the prompt alone
     return terms

@@ -16,58 +16,19 @@ from qba_gym.envs.kinds import kind_of
 from qba_gym.scheduling.online import OnlineQueue
 from qba_gym.vllm.plan import Plan, log
 
-# How many tokens are read: for the start, for the first turn if it ends or else, and for the last turns.
-_START, _LONGEST_OPENING, _OPENING, _TAIL = 12, 2048, 48, 4096
-_AFTER_LAST_TURN = 32  # a chat's template only opens the answer there
-_REMEMBERED = 16_384  # hashes
-
-
-class Familiar:
-    """A beginning that no earlier prompt had says nothing of an application, and so is no cue."""
-
-    def __init__(self) -> None:
-        self._seen = OrderedDict[int, None]()
-
-    def cue(self, beginning: int) -> int:
-        if beginning in self._seen:
-            self._seen.move_to_end(beginning)
-            return beginning
-        self._seen[beginning] = None
-        if len(self._seen) > _REMEMBERED:
-            self._seen.popitem(last=False)
-        return 0
-
-
-def turns_of(ids: Sequence[int], turn_ends: Sequence[int]) -> tuple[int, int, int, int]:
-    """The arguments of the predictor's `cues_of`."""
-    head, backwards = tuple(ids[:_LONGEST_OPENING]), tuple(ids[: -_TAIL - 1 : -1])
-    end = next((token for token in backwards[:_AFTER_LAST_TURN] if token in turn_ends), None)
-    if end is None or backwards[:2] == (end, end):  # which is padding, and no turn
-        return hash(head[:_OPENING]), hash(head[:_START]), 0, 0
-    last = backwards.index(end)
-    question = _find(backwards, end, last + 1)
-    answer = _find(backwards, end, question + 1)
-    first = _find(head, end, 0)
-    opening = head[: first if first < len(head) else _OPENING]
-    # A turn that reaches back to the prompt's start is the system prompt, and no answer.
-    return hash(opening), hash(head[:_START]), question - last, (answer - question) * (answer < len(ids))
-
-
-def _find(ids: tuple[int, ...], token: int, start: int) -> int:
-    try:
-        return ids.index(token, start)
-    except ValueError:
-        return len(ids)
-
-
 _MOST_TOKENS = 1_000_000
 _REVIEWED = 100  # requests at a time
-_SOURCES = {
+SOURCES = {
     "hints": "predictions come from its vllm_xargs",
     "learned": "it has no hints, so its length is predicted from the requests that have finished",
     "max_tokens": "it has no hints, so its max_tokens stands for its length",
     "none": "it has no hints, and goes without a prediction",
 }
+
+# How many tokens are read: for the start, for the first turn if it ends or else, and for the last turns.
+_START, _LONGEST_OPENING, _OPENING, _TAIL = 12, 2048, 48, 4096
+_AFTER_LAST_TURN = 32  # a chat's template only opens the answer there
+_REMEMBERED = 16_384  # hashes
 
 
 class Hints(NamedTuple):
@@ -83,19 +44,32 @@ class Prediction(NamedTuple):
     hints: Hints
 
 
+@dataclass(slots=True)
+class Passage:
+    """One request's way through the server."""
+
+    handle: int
+    prediction: Prediction
+    priority: int
+    queued: float  # on the queue's clock, where the others are on the machine's
+    start: float | None = None
+    first_token: float | None = None
+    cached_tokens: int = 0
+
+
 class Predictions:
     def __init__(self, plan: Plan, queue: OnlineQueue) -> None:
         policy, options = plan
         self._options, self._queue = options, queue
-        self._openings, self._starts = Familiar(), Familiar()
+        self._openings, self._starts = _Familiar(), _Familiar()
         sets_rule = (
             isinstance(policy, Agent) and not kind_of(policy.env_id, policy.env_options()).has_candidates
         )
         reads_classes = (needs_classes(policy) or sets_rule) and options.long_by == "response"
-        reads_predictions = reads_classes or isinstance(policy, ShortestPredicted)
-        self._may_warn = reads_predictions and options.fallback != "learned"
+        needs_lengths = reads_classes or isinstance(policy, ShortestPredicted)
+        self._may_warn = needs_lengths and options.fallback != "learned"
         self._guesses = Counter[float | None]()  # of the latest requests without hints
-        self.by_source, self.ignored = Counter[str](), 0
+        self._by_source, self.ignored = Counter[str](), 0
 
     def predict(
         self,
@@ -148,13 +122,13 @@ class Predictions:
 
     def _count(self, source: str, tokens: float | None) -> None:
         """One `max_tokens` that nearly all clients send says no more than none does."""
-        self.by_source[source] += 1
-        if self.by_source[source] == 1:
-            log.info("qba-gym: first request of its kind: %s", _SOURCES[source])
+        self._by_source[source] += 1
+        if self._by_source[source] == 1:
+            log.info("qba-gym: first request of its kind: %s", SOURCES[source])
         if not self._may_warn:
             return
         self._guesses[tokens] += source in ("max_tokens", "none")
-        if self.by_source.total() % _REVIEWED == 0:
+        if self._by_source.total() % _REVIEWED == 0:
             if self._guesses[None] > _REVIEWED / 2 or max(self._guesses.values()) > 0.9 * _REVIEWED:
                 self._may_warn = False
                 log.warning(
@@ -165,6 +139,44 @@ class Predictions:
             self._guesses.clear()
 
 
+class _Familiar:
+    """A beginning that no earlier prompt had says nothing of an application, and so is no cue."""
+
+    def __init__(self) -> None:
+        self._seen = OrderedDict[int, None]()
+
+    def cue(self, beginning: int) -> int:
+        if beginning in self._seen:
+            self._seen.move_to_end(beginning)
+            return beginning
+        self._seen[beginning] = None
+        if len(self._seen) > _REMEMBERED:
+            self._seen.popitem(last=False)
+        return 0
+
+
+def turns_of(ids: Sequence[int], turn_ends: Sequence[int]) -> tuple[int, int, int, int]:
+    """The arguments of the predictor's `cues_of`."""
+    head, backwards = tuple(ids[:_LONGEST_OPENING]), tuple(ids[: -_TAIL - 1 : -1])
+    end = next((token for token in backwards[:_AFTER_LAST_TURN] if token in turn_ends), None)
+    if end is None or backwards[:2] == (end, end):  # which is padding, and no turn
+        return hash(head[:_OPENING]), hash(head[:_START]), 0, 0
+    last = backwards.index(end)
+    question = _find(backwards, end, last + 1)
+    answer = _find(backwards, end, question + 1)
+    first = _find(head, end, 0)
+    opening = head[: first if first < len(head) else _OPENING]
+    # A turn that reaches back to the prompt's start is the system prompt, and no answer.
+    return hash(opening), hash(head[:_START]), question - last, (answer - question) * (answer < len(ids))
+
+
+def _find(ids: tuple[int, ...], token: int, start: int) -> int:
+    try:
+        return ids.index(token, start)
+    except ValueError:
+        return len(ids)
+
+
 def _is_length(value: Any) -> bool:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     return is_number and bool(0 <= value <= _MOST_TOKENS)
@@ -172,14 +184,3 @@ def _is_length(value: Any) -> bool:
 
 def _is_label(value: Any) -> bool:
     return isinstance(value, numbers.Real | np.bool_) and value in (0, 1)
-
-
-@dataclass(slots=True)
-class Passage:
-    handle: int
-    prediction: Prediction
-    priority: int
-    queued: float  # on the queue's clock, where the others are on the machine's
-    start: float | None = None
-    first_token: float | None = None
-    cached_tokens: int = 0

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from qba_gym._checks import InputError, MissingExtraError
-from qba_gym.vllm.plan import is_by_priority, log, plan_from, refuse_conflicts, warn_of_limits
+from qba_gym.vllm.plan import log, plan_from, refuse_conflicts, warn_of_limits
 
 _REMEDY = "install vLLM 0.35, against which qba-gym is tested, or leave out --scheduler-cls"
 
@@ -48,7 +48,7 @@ class Scheduler(AsyncScheduler):
         try:
             _check_interface(self)
             self._follower = Follower(plan, self, self._read_clock)
-            self._policy_queue = Waiting(self._follower, plan, is_by_priority(self))
+            self._policy_queue = Waiting(self._follower, plan)
             warn_of_limits(self, plan, self._follower.cache.is_plain)
         except (AttributeError, TypeError) as error:
             raise InputError(f"this vLLM's scheduler has changed ({error}); {_REMEDY}") from error

@@ -17,14 +17,14 @@ from qba_gym.vllm.plan import Plan
 class Waiting(RequestQueue):
     """It holds the requests itself, so without a choice from the policy it is vLLM's own FCFS queue."""
 
-    def __init__(self, follower: Follower, plan: Plan, is_by_priority: bool) -> None:
-        self._follower, self._is_by_priority, self._is_fcfs = follower, is_by_priority, plan.policy == FCFS()
-        self._resumes_first = not is_by_priority or bool(plan.options.tier_quota)
-        self._started: deque[Any] = deque()  # and then evicted
+    def __init__(self, follower: Follower, plan: Plan) -> None:
+        self._follower, self._is_by_priority = follower, follower.is_by_priority
+        self._is_fcfs = plan.policy == FCFS()
+        self._started: deque[Any] = deque()  # and then preempted
         self._new: OrderedDict[Any, None] = OrderedDict()
         # vLLM's own order by priority goes by each request's stamp, and has no limit on tiers.
         self._is_vllms_order = (
-            is_by_priority and self._is_fcfs and not (plan.options.tier_quota or plan.options.max_wait)
+            self._is_by_priority and self._is_fcfs and not (plan.options.tier_quota or plan.options.max_wait)
         )
         self._heap: list[Any] = []  # of the new in that order, and of some that have left
         self._next: Any = None  # what vLLM has been shown, which it then takes
@@ -60,13 +60,13 @@ class Waiting(RequestQueue):
             self._new.move_to_end(request, last=False)
             self._push(request)
             return
-        self._follower.evict(request)
+        self._follower.preempt(request)
         self._started.insert(bisect.bisect(self._started, request) if self._is_by_priority else 0, request)
 
     def _choose(self) -> Any:
         if not self:
             raise IndexError("peek from an empty queue")
-        if self._started and (self._resumes_first or not self._new):
+        if self._started and (self._follower.resumes_first or not self._new):
             return self._started[0]
         if self._started and not self._is_fcfs and self._follower.goes_before_the_waiting(self._started[0]):
             return self._started[0]
@@ -107,7 +107,7 @@ class Waiting(RequestQueue):
 
     def __iter__(self) -> Iterator[Any]:
         """In the order in which they would start now, worked out only as far as it is read."""
-        if self._resumes_first:
+        if self._follower.resumes_first:
             return itertools.chain(self._started, self._in_order())
         return heapq.merge(self._started, self._in_order(), key=lambda request: request.priority)
 
