@@ -1,42 +1,36 @@
 """What the plug-in adds to vLLM's own scheduler. Run it with the Python of `make test-vllm`.
 
-Usage: python benchmarks/plug_in.py time|sync|prefix|memory|predictor
+Usage: python benchmarks/plug_in.py step|prefix [--rounds N]
+       python benchmarks/plug_in.py predictor
 
-Metrics, a recording and the learned predictor are on. `sync` is `time` with async scheduling off. In
-`prefix`, 70 requests wait behind a shared prefix of 30,000 tokens and a full cache. `predictor` times one
-request's prediction and what is learned from it.
+Metrics, a recording and the learned predictor are on.
 """
 
-import sys
 import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
-import psutil
-
-sys.path.extend(str(Path(__file__).parents[1] / folder) for folder in ("tests", "tests_vllm"))
+from common import run
 from real_scheduler import ModelRunnerOutput, Request, SamplingParams, hasher_for, scheduler_for
 
 from qba_gym.scenario import Engine
 
-POLICIES = ["qba", "hrrn", "deadline", "ppo-k-size", "rollout-vllm"]
-ROUNDS, STEPS = 100, 30
+RUNNING, LONGEST_PROMPT, LONGEST_RESPONSE = 16, 400, 300
+STEPS, WARM_UP = 30, 10  # steps in a round, and rounds that do not count
 FOLDER = tempfile.TemporaryDirectory()
 
 
 class BusyServer:
-    """A new request arrives for each that finishes, so that `running` run and the others wait."""
+    """A new request arrives for each that finishes, so that as many always wait."""
 
-    def __init__(self, policy, running, longest_prompt, longest_response, waiting=1000, shared=0, **settings):
-        engine = Engine(server="vllm", max_running=running, **{"kv_capacity": 200_000} | settings)
+    def __init__(self, policy, waiting=1000, shared=0, kv_capacity=200_000):
+        engine = Engine(server="vllm", max_running=RUNNING, kv_capacity=kv_capacity)
         options = {"policy": policy, "ttft": 5, "max_wait": 1e6, "fallback": "learned"}
         self.scheduler = scheduler_for(engine, policy and options | {"record": f"{FOLDER.name}/trace.jsonl"})
         self.scheduler.clock = lambda: self.now
         self.random, self.now, self.sent = np.random.default_rng(0), 0.0, 0
-        self.hasher, self.longest = hasher_for(engine), (longest_prompt, longest_response)
-        self.writing = 0.0
-        self.present, self.shared = running + waiting, [0] * shared
+        self.hasher, self.writing = hasher_for(engine), 0.0
+        self.present, self.shared = RUNNING + waiting, [0] * shared
 
     def step(self):
         """Returns the seconds spent in the scheduler."""
@@ -64,9 +58,10 @@ class BusyServer:
     def request(self):
         """Its hint says nothing, so that every policy serves responses of the same lengths."""
         self.sent += 1
-        prompt, response, hint = self.random.integers(1, [*self.longest, 500], endpoint=True).tolist()
+        longest = [LONGEST_PROMPT, LONGEST_RESPONSE, 500]
+        prompt, response, hint = self.random.integers(1, longest, endpoint=True).tolist()
         sampling = SamplingParams(max_tokens=response, extra_args={"predicted_tokens": hint})
-        tokens = self.shared + [self.sent] * (prompt // 4 + 3 * self.longest[0] // 4)
+        tokens = self.shared + [self.sent] * (prompt // 4 + 3 * LONGEST_PROMPT // 4)
         return Request(
             str(self.sent), tokens, sampling, None, arrival_time=self.now, block_hasher=self.hasher
         )
@@ -76,20 +71,22 @@ def least_to_compute(waiting, now):
     return waiting.cached_tokens - waiting.prompt_tokens
 
 
-def behind_a_prefix():
-    settings = {"waiting": 59, "shared": 30_000, "kv_capacity": 32_000}
-    step_time(
-        ["qba", "least-work:cache_weight=1,fit_weight=2", "rollout-vllm", "__main__:least_to_compute"],
-        30,
-        **settings,
-    )
+def step(rounds: int = 90):
+    """The time of a step while 1,000 requests wait."""
+    compare_steps(["qba", "hrrn", "deadline", "ppo-k-size", "rollout-vllm"], rounds)
 
 
-def step_time(policies=POLICIES, count=ROUNDS, **settings):
+def prefix(rounds: int = 20):
+    """The same while about 70 wait behind a shared prefix of 30,000 tokens and a full cache."""
+    policies = ["qba", "least-work:cache_weight=1,fit_weight=2", "rollout-vllm", "__main__:least_to_compute"]
+    compare_steps(policies, rounds, waiting=59, shared=30_000, kv_capacity=32_000)
+
+
+def compare_steps(policies, count, **settings):
     """The servers take turns, so that each sees the same machine."""
-    servers = {policy: BusyServer(policy, 16, 400, 300, **settings) for policy in [None, *policies]}
-    rounds = [[server.round() for server in servers.values()] for _ in range(count)]
-    (own, *others), (_, *writing) = np.transpose(rounds[10:])
+    servers = {policy: BusyServer(policy, **settings) for policy in [None, *policies]}
+    rounds = [[server.round() for server in servers.values()] for _ in range(WARM_UP + count)]
+    (own, *others), (_, *writing) = np.transpose(rounds[WARM_UP:])
     print(f"{'vLLM alone':12} {1e3 * np.median(own):.3f} ms a step")
     for policy, times, apart in zip(policies, others, writing, strict=True):
         added = np.median(times / own) - 1
@@ -97,6 +94,7 @@ def step_time(policies=POLICIES, count=ROUNDS, **settings):
 
 
 def predictor():
+    """The time to predict one request's length and to learn from it."""
     engine = Engine(server="vllm", kv_capacity=200_000, prefix_caching=False)
     options = {"policy": "qba"}
     follower, random = scheduler_for(engine, options)._follower, np.random.default_rng(0)
@@ -105,12 +103,8 @@ def predictor():
     for length in (200, 4096, 128_000):
         seconds = []
         for _ in range(200):
-            ids = [
-                *random.integers(3, 10**5, length - 3).tolist(),
-                2,
-                1,
-                1,
-            ]  # one turn is the slowest to read
+            # One turn is the slowest to read.
+            ids = [*random.integers(3, 10**5, length - 3).tolist(), 2, 1, 1]
             request = Request("", ids, sampling, None)
             request.append_output_token_ids([5] * 50)
             began = time.perf_counter()
@@ -124,21 +118,5 @@ def predictor():
     assert not follower.has_failed
 
 
-def memory():
-    server, process = BusyServer("qba", 256, 4, 1), psutil.Process()
-    for goal in range(100_000, 1_000_001, 100_000):
-        while server.sent < goal:
-            server.step()
-        print(f"{goal:>9,} requests: {process.memory_info().rss / 1e6:.1f} MB", flush=True)
-    assert not server.scheduler._follower.has_failed
-
-
 if __name__ == "__main__":
-    tasks = {
-        "time": step_time,
-        "sync": lambda: step_time(async_scheduling=False),
-        "prefix": behind_a_prefix,
-        "memory": memory,
-        "predictor": predictor,
-    }
-    tasks.get(sys.argv[-1], lambda: sys.exit(__doc__))()
+    run(__doc__, step, prefix, predictor)

@@ -1,23 +1,22 @@
-"""Random actions and scenarios, with bounds checking. Usage: python benchmarks/stress.py [STEPS [SERVER]]"""
+"""Random actions on random scenarios, with every index of the compiled code checked against its bounds.
+
+Usage: python benchmarks/stress.py paper|vllm [--steps N]
+"""
 
 import os
 import resource
-import sys
-import warnings
-from pathlib import Path
 
 os.environ["NUMBA_BOUNDSCHECK"] = "1"
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 import gymnasium as gym
 import numpy as np
+from common import run
 from scenarios import random_scenario, random_vllm_scenario
 
 import qba_gym
 from qba_gym.baselines import HRRN, QBA
 from qba_gym.scenario import preset_names
 
-SERVER = sys.argv[2] if len(sys.argv) > 2 else "paper"
 ENVS, MOST_STEPS = 16, 4000
 KINDS = [("QBAServing-v0", {}), ("QBAServing-v0", {"step_on": "choice", "hold": 2}), ("QBAAdmission-v0", {})]
 KINDS += [
@@ -26,8 +25,8 @@ KINDS += [
 ]
 
 
-def scenario_for(seed):
-    if SERVER == "vllm":
+def scenario_for(server, seed):
+    if server == "vllm":
         scenario = random_vllm_scenario(seed, most_requests=[10, 60, 600][seed % 7 % 3])
         scenario["workload"] |= {"concurrency": 9} if seed % 11 == 0 else {}
         return scenario
@@ -44,9 +43,9 @@ def is_settled(requests):
     return requests["outcome" if "outcome" in requests else "finish"].notna().all()
 
 
-def stress(seed):
+def play(server, seed):
     """Returns the steps and episodes played."""
-    (env_id, options), scenario = KINDS[seed % 23 % len(KINDS)], scenario_for(seed)
+    (env_id, options), scenario = KINDS[seed % 23 % len(KINDS)], scenario_for(server, seed)
     envs = gym.make_vec(env_id, ENVS, autoreset_mode="SameStep", **options, **scenario)
     envs.reset(seed=seed)
     space, steps, episodes = envs.single_action_space, 0, 0
@@ -55,7 +54,7 @@ def stress(seed):
         observations, rewards, terminated, _, infos = envs.step(actions)
         assert observations in envs.observation_space, seed
         assert (np.isfinite(rewards) & (infos["elapsed"] >= 0)).all(), seed
-        assert "reference" in options or SERVER == "vllm" or (rewards <= 0).all(), seed
+        assert "reference" in options or server == "vllm" or (rewards <= 0).all(), seed
         steps, episodes = steps + ENVS, episodes + int(terminated.sum())
         if terminated.any():
             assert np.isfinite(list(infos["final_info"]["metrics"].values())).all(), seed
@@ -67,19 +66,25 @@ def stress(seed):
     return steps, episodes
 
 
-def main(wanted):
+def stress(server, wanted):
     totals, scenarios = np.zeros(2, int), 0
     for part in range(1, 6):
         while totals[0] < wanted * part / 5:
-            totals += stress(scenarios)
+            totals += play(server, scenarios)
             scenarios += 1
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
-        print(
-            f"{totals[0]:,} steps, {totals[1]:,} episodes, {scenarios:,} scenarios, peak {peak} MB",
-            flush=True,
-        )
+        print(f"{totals[0]:,} steps, {totals[1]:,} episodes, {scenarios:,} scenarios, peak {peak} MB")
+
+
+def paper(steps: int = 10_000_000):
+    """On the paper's server, and on the presets."""
+    stress("paper", steps)
+
+
+def vllm(steps: int = 10_000_000):
+    """On vLLM's server."""
+    stress("vllm", steps)
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore", UserWarning)  # random scenarios are far from what presets were fitted on
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 10_000_000)
+    run(__doc__, paper, vllm)

@@ -6,7 +6,7 @@ from qba_gym.baselines.rules import Deadline, LeastWork
 from qba_gym.scenario import Scenario, resolve
 
 BAR = "bar"
-# From `python benchmarks/bars.py rules TASK`.
+# From `python benchmarks/tasks.py bars TASK`.
 BARS: dict[str, Baseline] = {
     "paper-hard": LeastWork(
         work_exponent=0.25, exponent=0.625, long_weight=0.8, head_start=0.5, fit_weight=6

@@ -175,7 +175,7 @@ def _unusual(kind: str, config: Mapping[str, Any]) -> str | None:
 
 
 class Efficiency(NamedTuple):
-    """The shares of its peaks that a GPU reaches, from `python benchmarks/step_tables.py fit`."""
+    """The shares of its peaks that a GPU reaches, from `python benchmarks/calibration.py step-times`."""
 
     weights: float = 0.84
     compute: float = 0.73

@@ -17,7 +17,7 @@ RECORDED = sorted((ROOT / "tests/fixtures/routers").glob("*.json"))
 
 @pytest.mark.parametrize("path", RECORDED, ids=lambda path: path.stem)
 def test_the_real_routers_recorded_choices_are_ours(path):
-    """`benchmarks/against_routers.py` recorded them. Dynamo breaks ties at random."""
+    """`benchmarks/live.py routers` recorded them. Dynamo breaks ties at random."""
     recording = json.loads(path.read_text())
     replay = Replay(parse_baseline(recording["router"]), recording["replicas"])
     choices = list(replay.play(recording["events"]))

@@ -1,6 +1,6 @@
-"""Drives a real router through random requests, and prints what happened as JSON. See against_routers.py.
+"""Drives a real router through random requests, and prints what happened as JSON. `live.py routers` runs it.
 
-Usage: PYTHON benchmarks/real_routers.py dynamo|"vllm-router FLAGS" REQUESTS
+Usage: PYTHON benchmarks/router_driver.py dynamo|"vllm-router FLAGS" REQUESTS
 
 Everything listens on 127.0.0.1. It runs in the routers' own environment, without qba-gym.
 """
