@@ -87,7 +87,7 @@ def _changed_settings(baseline: Baseline) -> dict[str, Any]:
 
 
 BAR = "bar"
-# From `python benchmarks/bars.py rules TASK`.
+# From `python benchmarks/tasks.py bars TASK`.
 BARS: dict[str, Baseline] = {
     "paper-hard": LeastWork(
         work_exponent=0.25, exponent=0.625, long_weight=0.8, head_start=0.5, fit_weight=6
