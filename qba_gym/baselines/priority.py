@@ -34,7 +34,7 @@ def _server_of(status: Status) -> Server:
     known = as_if_none_ends.py_func(status)  # type: ignore[attr-defined]
     kv = known.kv_capacity, known.kv_used, max(known.kv_safe - known.kv_planned, 0.0)
     budget = known.token_budget, known.token_budget - known.decode_tokens - known.prefill_tokens
-    return Server(*kv, *budget, known.running, known.running_limit, known.evicted)
+    return Server(*kv, *budget, known.running, known.running_limit, known.preempted)
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ def advance(sim: Sim, stop: Stop) -> int:
 def run_batches(sim: Sim, stop: Stop, until: float) -> bool:
     """One, or several in which nothing is decided. Returns False if it stopped inside one, for a pick."""
     replica = sim.replica
-    if not replica.forming and server.coast(sim, stop, until):
+    if not replica.forming and server.skip_batches(sim, stop, until):
         lifecycle.begin_batch(sim, False)
         return True
     may_admit, replica.forming = replica.forming or server.open_batch(sim), True

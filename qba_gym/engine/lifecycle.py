@@ -72,21 +72,25 @@ def first_token(sim: Sim, index: int) -> None:
 
 
 @inlined
-def evict(sim: Sim, index: int) -> None:
+def preempt(sim: Sim, index: int) -> None:
     request = sim.requests[index]
-    queue.evict(sim.queue, request.handle)
+    queue.preempt(sim.queue, request.handle)
     sim.replica.preemptions += 1
     if _accrues(sim, WAIT):
         begin_delay(sim, request, request.delay)
 
 
 @inlined
-def resume(sim: Sim, index: int, evicted_at: float) -> None:
+def resume(sim: Sim, index: int, preempted_at: float) -> None:
     request = sim.requests[index]
-    request.delay += sim.replica.clock - evicted_at
-    if sim.traffic.resumptions < len(sim.evictions):
-        eviction = sim.evictions[sim.traffic.resumptions]
-        eviction.request, eviction.evicted_at, eviction.resumed_at = index, evicted_at, sim.replica.clock
+    request.delay += sim.replica.clock - preempted_at
+    if sim.traffic.resumptions < len(sim.preemptions):
+        preemption = sim.preemptions[sim.traffic.resumptions]
+        preemption.request, preemption.preempted_at, preemption.resumed_at = (
+            index,
+            preempted_at,
+            sim.replica.clock,
+        )
     sim.traffic.resumptions += 1
     if _accrues(sim, WAIT):
         end_delay(sim, request, request.delay)

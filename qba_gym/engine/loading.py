@@ -10,11 +10,11 @@ from qba_gym.engine.lifecycle import expect_next_arrival
 from qba_gym.engine.requests import Prefixes, Requests, check_servable
 from qba_gym.engine.state import (
     CONFIG,
-    EVICTION,
     MEASURES,
     NEVER,
     NO_REQUEST,
     ORDER,
+    PREEMPTION,
     REPLICA,
     REQUEST,
     TIMING,
@@ -55,7 +55,7 @@ def allocate(
         np.zeros(rows, TRAFFIC),
         unset((rows, length)[axes], REQUEST),
         unset((rows, length)[axes], ORDER),
-        np.zeros((rows, length if engine.kv_overflow == "preempt" else 0)[axes], EVICTION),
+        np.zeros((rows, length if engine.kv_overflow == "preempt" else 0)[axes], PREEMPTION),
         np.zeros(rows, REPLICA),
         queues.allocate(rows, setting, aging, length, terms, observed=observed, zeroed=zeroed),
         _SERVERS[engine.server](engine, rows, length),

@@ -24,7 +24,7 @@ LIMITS = record(
 STATE = record(
     kv="i8",
     running="i4",
-    interrupted="i4",  # started and not running: the continuation and the evicted
+    interrupted="i4",  # started and not running: the continuation and the preempted
     prefilled="i4",  # of the continuation's prompt
     prefill_left="i4",
     next_finish="i8",  # the next batch in which a request ends
@@ -40,7 +40,7 @@ STATE = record(
 
 ACTIVE = record(
     last_batch="i8",  # knowing when it will finish spares a running request any work per batch
-    evicted_at="f8",
+    preempted_at="f8",
     request="u4",
     shortfall="i4",  # of its last block, against a full one
     generated="i4",  # while interrupted
@@ -51,7 +51,7 @@ ACTIVE = record(
 class PaperServer(NamedTuple):
     limits: Record
     state: Record
-    active: Array  # the running requests, then the continuation, then the evicted
+    active: Array  # the running requests, then the continuation, then the preempted
 
 
 def allocate(engine: Engine, rows: int, requests: int) -> PaperServer:
@@ -134,7 +134,7 @@ def begin_running(sim: Sim) -> None:
 
 
 @inlined
-def evict_newest(sim: Sim) -> None:
+def preempt_newest(sim: Sim) -> None:
     """Free the continuation's KV, or else the newest running request's."""
     state = sim.server.state
     was_running = state.prefilled == 0
@@ -149,8 +149,8 @@ def evict_newest(sim: Sim) -> None:
     else:
         state.kv -= state.prefilled
         state.prefilled = state.prefill_left = 0
-    entry.evicted_at = sim.replica.clock
-    lifecycle.evict(sim, entry.request)
+    entry.preempted_at = sim.replica.clock
+    lifecycle.preempt(sim, entry.request)
 
 
 @server.abort.register(PaperServer)
@@ -167,11 +167,11 @@ def abort(sim: Sim, index: int) -> int:
         state.running -= 1
     else:
         state.interrupted -= 1
-        if np.isnan(entry.evicted_at):  # the continuation
+        if np.isnan(entry.preempted_at):  # the continuation
             state.kv -= state.prefilled
             state.prefilled = state.prefill_left = 0
         else:
-            lifecycle.resume(sim, index, entry.evicted_at)
+            lifecycle.resume(sim, index, entry.preempted_at)
     while position < state.running + state.interrupted:
         active[position] = active[position + 1]
         position += 1
@@ -194,7 +194,11 @@ def retire_finished(sim: Sim) -> None:
         kept += stays
     for position in range(state.interrupted):
         entry, place = active[running + position], active[kept + position]
-        place.request, place.generated, place.evicted_at = entry.request, entry.generated, entry.evicted_at
+        place.request, place.generated, place.preempted_at = (
+            entry.request,
+            entry.generated,
+            entry.preempted_at,
+        )
     state.running, state.next_finish, state.next_shortfall = kept, next_finish, shortfall
     for position in range(running - kept):
         index = active[position].ended
@@ -220,10 +224,10 @@ def _sooner(next_finish: int, shortfall: int, last_batch: int, short_by: int) ->
 @server.open_batch.register(PaperServer)
 def open_batch(sim: Sim) -> bool:
     limits, state = sim.server.limits, sim.server.state
-    evicted = False
+    preempted = False
     while limits.preempts and state.kv + decode_tokens(sim.server, sim.replica.batches) > limits.kv_capacity:
-        evict_newest(sim)
-        evicted = True
+        preempt_newest(sim)
+        preempted = True
     decode = decode_tokens(sim.server, sim.replica.batches)
     state.decoding = state.running
     state.decode_charged = min(decode, limits.token_budget)
@@ -231,7 +235,7 @@ def open_batch(sim: Sim) -> bool:
     state.kv_growth = decode
     state.kv_committed = state.kv + (decode if limits.preempts else state.decode_charged)
     has_memory_and_seats = state.kv < limits.kv_safe and state.running < limits.running_limit
-    may_admit = not evicted if limits.preempts else has_memory_and_seats
+    may_admit = not preempted if limits.preempts else has_memory_and_seats
     lifecycle.begin_batch(sim, may_admit)
     return may_admit
 
@@ -268,9 +272,9 @@ def admit(sim: Sim, index: int) -> bool:
         entry.request, entry.generated = index, 0
         state.interrupted += 1
         lifecycle.start(sim, index)
-    elif not np.isnan(entry.evicted_at):
-        lifecycle.resume(sim, index, entry.evicted_at)
-    entry.evicted_at = np.nan
+    elif not np.isnan(entry.preempted_at):
+        lifecycle.resume(sim, index, entry.preempted_at)
+    entry.preempted_at = np.nan
 
     growth = chunk = min(prefill, budget)
     state.prefill_tokens += chunk
@@ -316,7 +320,7 @@ def status(sim: Sim) -> Status:
         decoding=state.decoding,
         running=state.running,
         running_limit=limits.running_limit,
-        evicted=state.interrupted - (state.prefilled > 0),
+        preempted=state.interrupted - (state.prefilled > 0),
         prefill_left=state.prefill_left,
         first_tokens=limits.decode_block,
         reserves_prompts=limits.preempts,
@@ -331,8 +335,8 @@ def admission_possible(sim: Sim) -> bool:
     return has_memory and state.running < limits.running_limit and decode < limits.token_budget
 
 
-@server.coast.register(PaperServer)
-def coast(sim: Sim, stop: Stop, until: float) -> bool:
+@server.skip_batches.register(PaperServer)
+def skip_batches(sim: Sim, stop: Stop, until: float) -> bool:
     limits, state = sim.server.limits, sim.server.state
     first, decode = sim.replica.batches, state.running * limits.decode_block
     last, chunk = min(state.next_finish, stop.batches), 0

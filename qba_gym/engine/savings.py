@@ -24,7 +24,7 @@ _HORIZON, _STRIDE = 40, 40
 # The saving is divided by √(the reference's cost + this), so that overloaded moments do not drown the rest.
 _COST_FLOOR = 20.0
 _ROUNDING = 1e-11  # equal costs that were added up in another order differ by less than this share
-# For a spread of about 1/3 or less, which suits stock learners. Evictions make the savings more erratic.
+# For a spread of about 1/3 or less, which suits stock learners. Preemptions make the savings more erratic.
 SCALES = {"count": 0.8, "preempt": 0.4}
 
 # What the rule would yet cost for the unfinished requests among the first `length`, or NaN if not known.

@@ -16,7 +16,7 @@ def open_server(sim: Sim) -> None:
 
 
 @_of_each_server
-def coast(sim: Sim, stop: Stop, until: float) -> bool:
+def skip_batches(sim: Sim, stop: Stop, until: float) -> bool:
     """Run batches in which nothing is decided, if there are any. Returns whether some ran.
 
     It stops once the clock reaches `until`, or the next arrival if that could be admitted. It passes no
@@ -26,7 +26,7 @@ def coast(sim: Sim, stop: Stop, until: float) -> bool:
 
 @_of_each_server
 def open_batch(sim: Sim) -> bool:
-    """Schedule the running requests, evicting as needed, and call `lifecycle.begin_batch`.
+    """Schedule the running requests, preempting as needed, and call `lifecycle.begin_batch`.
 
     Returns whether anything may be admitted.
     """
@@ -74,7 +74,7 @@ def quiet_until(sim: Sim) -> float:
 
 @_of_each_server
 def admission_possible(sim: Sim) -> bool:
-    """False if, until a request finishes or is evicted, no order of the queue could admit anything."""
+    """False if, until a request finishes or is preempted, no order of the queue could admit anything."""
 
 
 @_of_each_server

@@ -23,11 +23,11 @@ _SIMS_TYPES: dict[type, Any] = {}
 
 
 class History(NamedTuple):
-    """What became of one episode's requests, as REQUEST and EVICTION records."""
+    """What became of one episode's requests, as REQUEST and PREEMPTION records."""
 
     requests: np.ndarray
-    evictions: np.ndarray  # those that have ended, up to as many as there are requests
-    has_every_eviction: bool
+    preemptions: np.ndarray  # those that have ended, up to as many as there are requests
+    has_every_preemption: bool
     timeout: float | None
     config: np.ndarray
 
@@ -143,11 +143,11 @@ class Simulator:
 
     def history(self, row: int) -> History:
         ended = self.sims.traffic["resumptions"][row]
-        evictions = self.sims.evictions[row, :ended]
+        preemptions = self.sims.preemptions[row, :ended]
         return History(
             self.requests(row),
-            evictions,
-            len(evictions) == ended,
+            preemptions,
+            len(preemptions) == ended,
             self.scenario.workload.timeout,
             self.sims.config,
         )

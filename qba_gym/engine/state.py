@@ -88,7 +88,7 @@ REQUEST = record(
     start="f8",
     first_token="f8",
     finish="f8",
-    delay="f8",  # the wait, plus any time spent evicted; for a time-out, what it is charged for
+    delay="f8",  # the wait, plus any time spent preempted; for a time-out, what it is charged for
     predicted_tokens="f8",
     prompt="i4",
     response="i4",
@@ -110,7 +110,7 @@ REQUEST = record(
 
 # The requests in the order in which they started, and in which they finished.
 ORDER = record(started="u4", finished="u4")
-EVICTION = record(request="i8", evicted_at="f8", resumed_at="f8")
+PREEMPTION = record(request="i8", preempted_at="f8", resumed_at="f8")
 
 
 class Stop(NamedTuple):
@@ -131,7 +131,7 @@ class Sim(NamedTuple):
     traffic: Record
     requests: Array
     order: Array
-    evictions: Array  # the first ones, in the order in which they ended
+    preemptions: Array  # the first ones, in the order in which they ended
     # The last three are one server's.
     replica: Record
     queue: Queue
@@ -145,8 +145,8 @@ def sim_in(sims: Sim, row: int) -> Sim:
 
 @spliced
 def sim_row(sims: Sim, row: int) -> Sim:
-    config, prefixes, clients, traffic, requests, order, evictions, replicas, queues, servers = sims
-    own = traffic[row], requests[row], order[row], evictions[row], replicas[row]
+    config, prefixes, clients, traffic, requests, order, preemptions, replicas, queues, servers = sims
+    own = traffic[row], requests[row], order[row], preemptions[row], replicas[row]
     return Sim(
         config[0], prefixes, clients_row(clients, row), *own, queue_row(queues, row), row_of(servers, row)
     )

@@ -220,7 +220,7 @@ def _observe_candidates_scale_free(actions: Picks, sim: Sim, row: int, kind: int
     if kind == observing.FORECAST:
         for column in range(len(out)):
             out[column] = 0.0
-        for position in range(sim.replica.unfinished - status.evicted):
+        for position in range(sim.replica.unfinished - status.preempted):
             index, left = server.started_request(sim, position)
             observing.note_running(
                 sim.queue, sim.requests[index].handle, sim.requests[index].response - left, out

@@ -38,7 +38,7 @@ class View:
     waiting: np.recarray
     """Arrived and not started, oldest first."""
     running: np.recarray
-    """Started and not finished, in order of admission; part-prefilled and evicted requests included."""
+    """Started and not finished, in order of admission; part-prefilled and preempted requests included."""
     started: np.recarray
     """Started during the last step."""
     finished: np.recarray

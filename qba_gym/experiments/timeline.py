@@ -72,8 +72,8 @@ def draw_timeline(histories: Sequence[History], names: Sequence[str], span: Span
         top.annotate(
             wrapped(name, 32), (0.5, 1), (0, 20), "axes fraction", "offset points", ha="center", weight="bold"
         )
-        unrecorded = f"\nOnly the run's first {len(history.evictions):,} preemptions are shown"
-        bottom.set_xlabel("Time (s)" + ("" if history.has_every_eviction else unrecorded))
+        unrecorded = f"\nOnly the run's first {len(history.preemptions):,} preemptions are shown"
+        bottom.set_xlabel("Time (s)" + ("" if history.has_every_preemption else unrecorded))
     keys = {artist.get_label(): artist for axis in axes for artist in (*axis.collections, *axis.lines)}
     figure.legend(
         keys.values(),
@@ -130,9 +130,9 @@ def _draw_panel(axis: Axes, history: History, present: np.ndarray, per_row: int,
     if (brief := requests["finish"] - requests["arrival"] < _THINNEST * (span[1] - span[0])).any():
         axis.plot(requests["arrival"][brief], rows[brief], ".", color="#777777", markersize=2, label="brief")
 
-    preempted = history.evictions[np.isin(history.evictions["request"], shown)]
+    preempted = history.preemptions[np.isin(history.preemptions["request"], shown)]
     if len(preempted):
-        own_rows, times = np.searchsorted(shown, preempted["request"]), preempted["evicted_at"]
+        own_rows, times = np.searchsorted(shown, preempted["request"]), preempted["preempted_at"]
         _draw_bars(axis, own_rows, times, preempted["resumed_at"], _PREEMPTED, "preempted")
         axis.plot(times, own_rows, "kx", markersize=3, markeredgewidth=0.6, label="preemption")
     if (dropped := requests["outcome"] != FINISHED).any():

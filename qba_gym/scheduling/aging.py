@@ -32,7 +32,7 @@ def note_start(queue: Queue, wait: float) -> None:
 
 @inlined
 def note_queued(queue: Queue, arrival: float, is_queued: bool) -> None:
-    """A request is queued from its arrival until its prompt is done, and again after an eviction."""
+    """A request is queued from its arrival until its prompt is done, and again after a preemption."""
     if queue.state.aging == CURRENT_WAITS:
         _keep_arrival(queue, arrival, is_queued)
 

@@ -23,7 +23,7 @@ COUNT = 2 * PER_CLASS
 def offer(queue: Queue, candidates: Array) -> None:
     """Fill `candidates` with handles, and NOBODY in empty slots."""
     for kind in (SHORT, LONG):
-        _climb(queue, kind, candidates[kind * PER_CLASS :])
+        _list_shorter(queue, kind, candidates[kind * PER_CLASS :])
 
 
 @inlined
@@ -42,24 +42,24 @@ def may_stand(queue: Queue, status: Status) -> bool:
 
 
 @inlined
-def _climb(queue: Queue, kind: int, stairs: Array) -> None:
+def _list_shorter(queue: Queue, kind: int, slots: Array) -> None:
     for step in range(PER_CLASS):
-        stairs[step] = NOBODY
+        slots[step] = NOBODY
     if queue.state.waiting[kind] == 0:
         return
-    stairs[0] = queue.state.oldest[kind]
+    slots[0] = queue.state.oldest[kind]
     shortest = lowest_key(queue, kind)
-    # A staircase that does not fit is taken again in strides, evenly spaced in log length, to its end.
+    # A list that does not fit is taken again in strides, evenly spaced in log length, to its end.
     for thinned in (False, True):
         for step in range(1, PER_CLASS):
-            previous = stairs[step - 1]
-            stairs[step] = NOBODY
+            previous = slots[step - 1]
+            slots[step] = NOBODY
             if previous != NOBODY and queue.entries[previous].prompt > shortest:
                 bound = float(queue.entries[previous].prompt)
                 if thinned:
                     bound = min(bound, bound * (shortest / bound) ** (1 / (PER_CLASS - step)) + 0.5)
-                stairs[step] = next_below(queue, previous, bound)
-        last = stairs[PER_CLASS - 1]
+                slots[step] = next_below(queue, previous, bound)
+        last = slots[PER_CLASS - 1]
         if last == NOBODY or queue.entries[last].prompt == shortest:
             return
 
@@ -77,26 +77,26 @@ def widen(queue: Queue, now: float, candidates: Array) -> None:
 
 @inlined
 def _fill(queue: Queue, now: float, kind: int, slots: Array) -> None:
-    state, stairs = queue.state, 0
-    while stairs < PER_CLASS and slots[stairs] != NOBODY:
-        stairs += 1
+    state, taken = queue.state, 0
+    while taken < PER_CLASS and slots[taken] != NOBODY:
+        taken += 1
     old, young = state.oldest[kind], state.youngest[kind]
-    head_start = _HEAD_START * (now - queue.entries[old].arrival) + 1e-9
-    for turn in range(min(state.waiting[kind], 2 * _SCANNED) if stairs < PER_CLASS else 0):
+    head_start = _HEAD_START * (now - queue.entries[old].arother) + 1e-9
+    for turn in range(min(state.waiting[kind], 2 * _SCANNED) if taken < PER_CLASS else 0):
         if turn & 1:
             handle, young = young, queue.entries[young].older
         else:
             handle, old = old, queue.entries[old].younger
         is_offered = False
-        for slot in range(stairs):
+        for slot in range(taken):
             is_offered |= slots[slot] == handle
         promise, slot = _promise(state, queue.entries[handle], now, head_start), PER_CLASS
-        while not is_offered and slot > stairs:  # an insertion sort, which drops the last
-            rival = slots[slot - 1]
-            if rival != NOBODY and _promise(state, queue.entries[rival], now, head_start) >= promise:
+        while not is_offered and slot > taken:  # an insertion sort, which drops the last
+            other = slots[slot - 1]
+            if other != NOBODY and _promise(state, queue.entries[other], now, head_start) >= promise:
                 break
             if slot < PER_CLASS:
-                slots[slot] = rival
+                slots[slot] = other
             slot -= 1
             slots[slot] = handle
 
@@ -104,7 +104,7 @@ def _fill(queue: Queue, now: float, kind: int, slots: Array) -> None:
 @inlined
 def _promise(state: Record, entry: Record, now: float, head_start: float) -> float:
     """The wait over the size. Under a limit it is the smallest that is still in time, as for Deadline."""
-    to_compute, wait = float(entry.prompt - entry.cached_tokens), now - entry.arrival
+    to_compute, wait = float(entry.prompt - entry.cached_tokens), now - entry.arother
     if state.terms.ttft_limit < np.inf:
         is_in_time = wait + to_compute * state.terms.time_per_prompt_token <= state.terms.ttft_limit
         return 1 / to_compute if is_in_time else -to_compute

@@ -103,7 +103,7 @@ def observe_bounded(queue: Queue, status: Status, now: float, out: Array) -> Non
     out[10] = entries[entries[state.oldest[LONG]].younger].prompt * (state.waiting[LONG] > 1)
     out[11], out[12] = status.kv_used / capacity, status.running / status.running_limit
     out[13], out[14] = state.decoding_long, state.decoding_prompt_sum / capacity
-    out[15], out[16] = status.prefill_left, status.evicted
+    out[15], out[16] = status.prefill_left, status.preempted
     out[17], out[18] = state.quota, state.debt
     out[19], out[20] = threshold, long[1] > threshold
     out[21] = min(RECENT_ARRIVALS, state.arrived - 1) / max(now - state.recent_since, 1e-6)

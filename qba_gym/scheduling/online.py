@@ -107,8 +107,8 @@ class OnlineQueue:
     def prompt_done(self, handle: int) -> None:
         self._kernels[_prompt_done](self.arrays, handle)
 
-    def evict(self, handle: int) -> None:
-        self._kernels[_evict](self.arrays, handle)
+    def preempt(self, handle: int) -> None:
+        self._kernels[_preempt](self.arrays, handle)
 
     def finish(self, handle: int, response_tokens: int, is_capped: bool = False) -> None:
         self._present -= 1
@@ -212,8 +212,8 @@ def _prompt_done(queues: Queue, handle: int) -> None:
 
 
 @kernel(numba.int64)
-def _evict(queues: Queue, handle: int) -> None:
-    queue.evict(queue_in(queues, 0), handle)
+def _preempt(queues: Queue, handle: int) -> None:
+    queue.preempt(queue_in(queues, 0), handle)
 
 
 @kernel(numba.int64, numba.int64, numba.boolean)

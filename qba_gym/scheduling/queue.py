@@ -1,6 +1,6 @@
 """The online queue: everything that a server tells its scheduler, and asks of it.
 
-    arrive → (begin_batch → peek →) start → prompt_done → (evict → prompt_done →) finish
+    arrive → (begin_batch → peek →) start → prompt_done → (preempt → prompt_done →) finish
 
 A request is known by the handle that `arrive` returns, until `finish` releases it for a later one, or `abort`
 does at any stage. Before it arrives, `predictor.py` and `labels.py` can give it a length and a class.
@@ -94,7 +94,7 @@ def arrive(
 
 @inlined
 def begin_batch(queue: Queue, now: float, may_admit: bool) -> None:
-    """Call this for every batch, after its evictions. One call can stand for several that admit nothing."""
+    """Call this for every batch, after its preemptions. One call can stand for several that admit nothing."""
     state = queue.state
     state.now = max(state.now, now)
     paper_rules.incur_debt(state)
@@ -158,7 +158,7 @@ def prompt_done(queue: Queue, handle: int) -> None:
 
 
 @inlined
-def evict(queue: Queue, handle: int) -> None:
+def preempt(queue: Queue, handle: int) -> None:
     """A started request has lost its KV. It is for the server to resume, before any waiting one."""
     entry = queue.entries[handle]
     if entry.stage == DECODING:

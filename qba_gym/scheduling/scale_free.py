@@ -61,7 +61,7 @@ def observe(queue: Queue, status: Status, now: float, out: Array) -> None:
     out[22] = (state.decoding_long / max(status.running, 1) - 0.25) * 4
     out[23] = (state.decoding_prompt_sum / max(status.kv_used + status.prefill_tokens, 1) - 0.4) * 4
     out[24] = np.log1p(status.prefill_left / status.token_budget) * 2
-    out[25] = np.log1p(status.evicted) * 2
+    out[25] = np.log1p(status.preempted) * 2
     out[26] = np.log((recent_gaps + 1) * gap / (now - state.recent_since + gap)) * 4
     out[27] = (state.arrived_long / max(state.arrived, 1) - 0.2) * 5
     clip(out[:_BATCH_COLUMN])

@@ -12,7 +12,7 @@ from qba_gym.scheduling.rules import AGING_RULES, LONG, SETTING, SHORT, Setting,
 # The handle of no request. Its entry may be written to freely, and is younger than any, which saves branches.
 NOBODY = 0
 
-# A request waits, then processes its prompt, then decodes. An eviction sends it back to its prompt.
+# A request waits, then processes its prompt, then decodes. A preemption sends it back to its prompt.
 WAITING, PREFILLING, DECODING = range(3)
 
 RECENT_ARRIVALS, SLOW_ARRIVALS = 32, 512

@@ -18,7 +18,7 @@ class Status(NamedTuple):
     decoding: int  # the requests behind `decode_tokens`, and on vLLM see `seemingly_decoding`
     running: int  # those, and the ones whose prompts end in the batch or, on vLLM, are under way
     running_limit: int
-    evicted: int  # requests that wait to be resumed
+    preempted: int  # requests that wait to be resumed
     prefill_left: int  # of prompts that are partly processed
     first_tokens: int  # the most that a request emits with the end of its prompt
     reserves_prompts: bool  # whether a whole prompt must fit, and not only its first chunk
@@ -64,7 +64,7 @@ def as_if_none_ends(status: Status) -> Status:
         status.decoding,
         status.running,
         status.running_limit,
-        status.evicted,
+        status.preempted,
         status.prefill_left,
         status.first_tokens,
         status.reserves_prompts,

@@ -267,7 +267,7 @@ class Follower:
             for listed in (self._allocations.decodes, self._prompts_done):
                 listed[:] = [each for each in listed if each is not request]
         if passage := self._passages.get(request):
-            self._queue.evict(passage.handle)
+            self._queue.preempt(passage.handle)
 
     @_event
     def _note_first_tokens(self) -> None:
@@ -346,7 +346,7 @@ class Follower:
             decoding=_seemingly_decoding(decodes, left_out, budget - decodes - prefill),
             running=len(self._scheduler.running),
             running_limit=self._running_limit,
-            evicted=len(self._preempted),
+            preempted=len(self._preempted),
             prefill_left=sum(self._prefill_left.values()),
             first_tokens=1,
             reserves_prompts=True,

@@ -49,7 +49,7 @@ def test_a_fleet_of_one_is_a_lone_server():
         assert type(lone) is not type(fleet)
         assert_same(fleet.requests(0), lone.requests(0), seed)
         assert fleet.metrics(0) == lone.metrics(0)
-        assert fleet.history(0).evictions.tolist() == lone.history(0).evictions.tolist()
+        assert fleet.history(0).preemptions.tolist() == lone.history(0).preemptions.tolist()
 
 
 def test_each_replica_is_a_lone_server_with_the_requests_that_it_was_sent():

@@ -92,7 +92,7 @@ def drive(setting, aging, batches, crowd, max_wait=math.inf):
             plain.waiting.append(request)
         if plain.decoding and stream.random() < 0.2:
             plain.prefilling.append(take(stream, plain.decoding))
-            queue.evict(plain.prefilling[-1].handle)
+            queue.preempt(plain.prefilling[-1].handle)
         queue.begin_batch(now)
         plain.begin_batch(now)
         for _ in range(min(stream.randrange(6), len(plain.waiting))):

@@ -223,9 +223,9 @@ def hear_report(fleet: Fleet, replica: int) -> None:
     """Its state during the batch that is under way, which does not show who will finish in it."""
     sim = fleet.sim
     started = sim.replica.unfinished + sim.traffic.finished - fleet.heard[replica].finished
-    evicted = server.status(sim).evicted
-    waiting = count_waiting(sim.queue.state) + sim.queue.state.waiting_elsewhere + evicted
-    ledger.report(fleet.router, replica, waiting, started - evicted, sim.replica.batch_kv if started else 0)
+    preempted = server.status(sim).preempted
+    waiting = count_waiting(sim.queue.state) + sim.queue.state.waiting_elsewhere + preempted
+    ledger.report(fleet.router, replica, waiting, started - preempted, sim.replica.batch_kv if started else 0)
 
 
 @inlined

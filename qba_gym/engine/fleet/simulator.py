@@ -204,7 +204,7 @@ class FleetSimulator:
     def history(self, row: int) -> History:
         sims, parts, is_whole = self.fleets.sims, [], True
         for replica in range(row * self.replicas, (row + 1) * self.replicas):
-            own = sims.evictions[: (ended := sims.traffic["resumptions"][replica]), replica].copy()
+            own = sims.preemptions[: (ended := sims.traffic["resumptions"][replica]), replica].copy()
             own["request"] = sims.requests["id"][own["request"], replica]
             parts.append(own)
             is_whole &= len(own) == ended

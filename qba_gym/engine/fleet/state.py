@@ -80,9 +80,9 @@ def fleet_in(fleets: Fleets, row: int) -> Fleet:
 @spliced
 def replicas_of(fleets: Fleets) -> Sim:
     """With the rows as the first axis of every array that `sim_row` takes so."""
-    config, prefixes, clients, traffic, requests, order, evictions, replicas, queues, servers = fleets.sims
+    config, prefixes, clients, traffic, requests, order, preemptions, replicas, queues, servers = fleets.sims
     return Sim(
-        config, prefixes, clients, traffic, requests.T, order.T, evictions.T, replicas, queues, servers
+        config, prefixes, clients, traffic, requests.T, order.T, preemptions.T, replicas, queues, servers
     )
 
 

@@ -1,4 +1,4 @@
-"""One step of vLLM's scheduler: running requests first, then the evicted, then new ones.
+"""One step of vLLM's scheduler: running requests first, then the preempted, then new ones.
 
 With async scheduling a batch is chosen while the one before it runs, so a step ends when that one does.
 """
@@ -22,7 +22,7 @@ def open_batch(sim: Sim) -> bool:
     state.decoding = state.ending = state.prefill_tokens = state.context = 0
     state.pairs = 0.0
     state.kv_at_opening = kv_used(sim.server)
-    cap, evicted_before, position = _chunk_cap(sim), state.evicted, 0
+    cap, preempted_before, position = _chunk_cap(sim), state.preempted, 0
     while position < state.running and _budget_left(sim.server) > 0:
         entry, keeps_running = active[position], True
         entry.chunk = 0
@@ -38,7 +38,7 @@ def open_batch(sim: Sim) -> bool:
                 _schedule(sim, active[position], chunk)
         position += keeps_running
 
-    may_admit = state.evicted == evicted_before
+    may_admit = state.preempted == preempted_before
     lifecycle.begin_batch(sim, may_admit)
     for position in range(state.running if state.prefill_tokens else 0):
         _note_if_prompt_done(sim, active[position])
@@ -53,7 +53,7 @@ def has_room(sim: Sim) -> bool:
 @server.next_interrupted.register(VllmServer)
 def next_interrupted(sim: Sim) -> int:
     state = sim.server.state
-    if state.evicted == 0:
+    if state.preempted == 0:
         return NO_REQUEST
     index = sim.server.active[state.running].request
     if sim.server.limits.resumes_first or count_waiting(sim.queue.state) == 0:
@@ -83,15 +83,15 @@ def admit(sim: Sim, index: int) -> bool:
 
     cap = _chunk_cap(sim)
     if is_new:
-        if state.evicted:
-            _move(sim.server, state.running + state.evicted, state.running)
+        if state.preempted:
+            _move(sim.server, state.running + state.preempted, state.running)
         entry.request, entry.prompt, entry.total = index, request.prompt, request.prompt + request.response
         entry.known, entry.emits, entry.in_flight = known, False, False
         request.cached_tokens = hits * sim.server.limits.block_size
         lifecycle.start(sim, index)
     else:
-        state.evicted -= 1
-        lifecycle.resume(sim, index, entry.evicted_at)
+        state.preempted -= 1
+        lifecycle.resume(sim, index, entry.preempted_at)
     pool.take_hits(sim, entry, hits)
     entry.is_prefilling = True
     state.running += 1
@@ -118,11 +118,11 @@ def run_batch(sim: Sim) -> None:
     replica.clock = begins if is_async else replica.busy_until
 
     active, running, kept = sim.server.active, state.running, 0
-    for position in range(running + state.evicted):
+    for position in range(running + state.preempted):
         entry = active[position]
         gets_token = entry.in_flight if is_async else entry.emits
         entry.in_flight, entry.emits = is_async and entry.emits, False
-        if gets_token:  # even if it has been evicted since
+        if gets_token:  # even if it has been preempted since
             entry.known += 1
             if entry.known == entry.prompt + 1:
                 lifecycle.first_token(sim, entry.request)
@@ -144,7 +144,7 @@ def abort(sim: Sim, index: int) -> int:
         position += 1
     left = active[position].total - active[position].known
     _let_go(sim, active[position], position < state.running)
-    for later in range(position, state.running + state.evicted):
+    for later in range(position, state.running + state.preempted):
         active[later] = active[later + 1]
     return left
 
@@ -181,7 +181,7 @@ def status(sim: Sim) -> Status:
         decoding=seemingly_decoding(state.decoding, state.ending, _budget_left(sim.server)),
         running=state.running,
         running_limit=limits.running_limit,
-        evicted=state.evicted,
+        preempted=state.preempted,
         prefill_left=state.prefill_left,
         first_tokens=1,
         reserves_prompts=True,
@@ -214,7 +214,7 @@ def _chunk_cap(sim: Sim) -> int:
     """The long-prefill cap is waived for a lone request."""
     limits, state = sim.server.limits, sim.server.state
     is_alone = (
-        state.running + state.evicted + count_waiting(sim.queue.state) + sim.queue.state.waiting_elsewhere
+        state.running + state.preempted + count_waiting(sim.queue.state) + sim.queue.state.waiting_elsewhere
         == 1
     )
     return limits.token_budget if is_alone else limits.chunk_limit
@@ -250,7 +250,7 @@ def _note_if_prompt_done(sim: Sim, entry: Record) -> None:
 
 @rarely_called
 def _make_room(sim: Sim, position: int, blocks: int) -> tuple[int, bool]:
-    """Evict until a running request can have these. Returns its new position, and whether it still runs."""
+    """Preempt until a running request can have these. Returns its new position, and whether it still runs."""
     state, active = sim.server.state, sim.server.active
     while blocks > state.free_blocks:
         victim = state.running - 1
@@ -258,7 +258,7 @@ def _make_room(sim: Sim, position: int, blocks: int) -> tuple[int, bool]:
             victim = other if _ranks_before(sim, active[victim], active[other]) else victim
         if victim < position:
             _unschedule(sim, active[victim])
-        _evict(sim, victim)
+        _preempt(sim, victim)
         if victim == position:
             return position, False
         position -= victim < position
@@ -286,16 +286,16 @@ def _unschedule(sim: Sim, entry: Record) -> None:
 
 
 @inlined
-def _evict(sim: Sim, position: int) -> None:
-    """It becomes the first of the evicted, or takes its place among them by priority."""
+def _preempt(sim: Sim, position: int) -> None:
+    """It becomes the first of the preempted, or takes its place among them by priority."""
     state, active = sim.server.state, sim.server.active
     entry = active[position]
     _stop_running(sim, entry)
-    state.evicted += 1
-    entry.evicted_at = sim.replica.clock
-    lifecycle.evict(sim, entry.request)
+    state.preempted += 1
+    entry.preempted_at = sim.replica.clock
+    lifecycle.preempt(sim, entry.request)
     to = state.running
-    for other in range(state.running + 1, state.running + state.evicted * sim.server.limits.is_by_priority):
+    for other in range(state.running + 1, state.running + state.preempted * sim.server.limits.is_by_priority):
         to += _ranks_before(sim, active[other], entry)
     _move(sim.server, position, to)
 
@@ -316,8 +316,8 @@ def _let_go(sim: Sim, entry: Record, is_running: bool) -> None:
     if is_running:
         _stop_running(sim, entry)
     else:
-        sim.server.state.evicted -= 1
-        lifecycle.resume(sim, entry.request, entry.evicted_at)
+        sim.server.state.preempted -= 1
+        lifecycle.resume(sim, entry.request, entry.preempted_at)
 
 
 @inlined

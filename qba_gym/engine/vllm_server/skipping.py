@@ -21,21 +21,21 @@ def admission_possible(sim: Sim) -> bool:
     limits, state = sim.server.limits, sim.server.state
     is_blocked = (
         limits.resumes_first
-        and state.evicted > 0
+        and state.preempted > 0
         and is_known_misfit(sim.server, sim.server.active[state.running].request)
     )
     return state.running < limits.running_limit and room(sim.server) > 0 and not is_blocked
 
 
-@server.coast.register(VllmServer)
-def coast(sim: Sim, stop: Stop, until: float) -> bool:
+@server.skip_batches.register(VllmServer)
+def skip_batches(sim: Sim, stop: Stop, until: float) -> bool:
     state, traffic = sim.server.state, sim.traffic
     if state.running == 0 or state.prefill_left > 0:
         return False
     watches_queue = False
     if admission_possible(sim):
         watches_queue, until = count_waiting(sim.queue.state) > 0, min(until, traffic.next_arrival)
-        if state.evicted or (watches_queue and (stop.for_picks or traffic.started >= stop.started)):
+        if state.preempted or (watches_queue and (stop.for_picks or traffic.started >= stop.started)):
             return False
         if watches_queue and (favours_fit(sim.queue.state) or not _head_is_stuck(sim)):
             return False
@@ -48,10 +48,10 @@ def coast(sim: Sim, stop: Stop, until: float) -> bool:
 @server.quiet_until.register(VllmServer)
 def quiet_until(sim: Sim) -> float:
     state, context = sim.server.state, 0
-    may_admit = state.evicted or (count_waiting(sim.queue.state) and admission_possible(sim))
+    may_admit = state.preempted or (count_waiting(sim.queue.state) and admission_possible(sim))
     if state.running == 0 or state.prefill_left > 0 or may_admit:
         return sim.replica.clock
-    # A full cache would evict, after which batches are shorter.
+    # A full cache would preempt, after which batches are shorter.
     steps = min(_steady_steps(sim), state.free_blocks // state.running * sim.server.limits.block_size)
     for position in range(state.running):
         context += sim.server.active[position].computed

@@ -22,7 +22,7 @@ LIMITS = record(
     is_async="?",
     caches="?",
     is_by_priority="?",
-    resumes_first="?",  # an evicted request goes before new ones of any priority
+    resumes_first="?",  # a preempted request goes before new ones of any priority
 )
 
 STATE = record(
@@ -31,7 +31,7 @@ STATE = record(
     spare_extent="i8",  # the first of a chain of erased ones
     extents_used="i8",
     running="i8",
-    evicted="i8",
+    preempted="i8",
     prefill_left="i8",
     # The batch being formed, or the last one.
     decoding="i8",
@@ -46,7 +46,7 @@ STATE = record(
 )
 
 ACTIVE = record(
-    evicted_at="f8",
+    preempted_at="f8",
     request="u4",
     prompt="i4",
     total="i4",  # prompt and response
@@ -69,10 +69,10 @@ LINK = record(before="u4", after="u4")
 class VllmServer(NamedTuple):
     limits: Record
     state: Record
-    active: Array  # the running requests in their order of admission, then the evicted
+    active: Array  # the running requests in their order of admission, then the preempted
     extents: Array  # this and `links` are empty without prefix caching
     links: Array
-    due: Array  # scratch for coasting
+    due: Array  # scratch for skipping
 
 
 def allocate(engine: Engine, rows: int, requests: int) -> VllmServer:
@@ -97,7 +97,7 @@ def allocate(engine: Engine, rows: int, requests: int) -> VllmServer:
     return VllmServer(
         limits,
         states,
-        # If a new request starts only when none is evicted, there are never more than can run.
+        # If a new request starts only when none is preempted, there are never more than can run.
         np.zeros((rows, (min(requests, running) if resumes_first else requests) + 1), ACTIVE),
         np.zeros((rows, listed), EXTENT),
         np.zeros((rows, listed and listed + (1 << (listed // 8).bit_length())), LINK),
@@ -109,7 +109,7 @@ def allocate(engine: Engine, rows: int, requests: int) -> VllmServer:
 def _copy(sims: Sim, row: int, copies: Sim, to: int) -> None:
     source, copy = sims.server, copies.server
     copy.state[to] = source.state[row]
-    for position in range(source.state[row].running + source.state[row].evicted):
+    for position in range(source.state[row].running + source.state[row].preempted):
         copy.active[to, position] = source.active[row, position]
     if source.limits[row].caches:
         for index in range(source.state[row].extents_used + 1):
