@@ -81,7 +81,7 @@ def _fill(queue: Queue, now: float, kind: int, slots: Array) -> None:
     while taken < PER_CLASS and slots[taken] != NOBODY:
         taken += 1
     old, young = state.oldest[kind], state.youngest[kind]
-    head_start = _HEAD_START * (now - queue.entries[old].arother) + 1e-9
+    head_start = _HEAD_START * (now - queue.entries[old].arrival) + 1e-9
     for turn in range(min(state.waiting[kind], 2 * _SCANNED) if taken < PER_CLASS else 0):
         if turn & 1:
             handle, young = young, queue.entries[young].older
@@ -104,7 +104,7 @@ def _fill(queue: Queue, now: float, kind: int, slots: Array) -> None:
 @inlined
 def _promise(state: Record, entry: Record, now: float, head_start: float) -> float:
     """The wait over the size. Under a limit it is the smallest that is still in time, as for Deadline."""
-    to_compute, wait = float(entry.prompt - entry.cached_tokens), now - entry.arother
+    to_compute, wait = float(entry.prompt - entry.cached_tokens), now - entry.arrival
     if state.terms.ttft_limit < np.inf:
         is_in_time = wait + to_compute * state.terms.time_per_prompt_token <= state.terms.ttft_limit
         return 1 / to_compute if is_in_time else -to_compute
