@@ -46,7 +46,7 @@ def test_the_cache_key_covers_every_module_with_compiled_code():
     compiled = set()
     for found in pkgutil.walk_packages(qba_gym.__path__, "qba_gym."):
         if not found.name.endswith(
-            ("__main__", "vllm.scheduler", "vllm.waiting", "vllm.follower", "vllm.monitor")
+            ("__main__", "vllm.scheduler", "vllm.waiting", "vllm.follower", "vllm.monitor", "vllm.metrics")
         ):  # those need vLLM
             module = importlib.import_module(found.name)
             own = [x for x in vars(module).values() if is_jitted(x) and x.__module__ == found.name]
