@@ -5,9 +5,22 @@ import operator
 from typing import Any
 
 import numba
+import numpy as np
 from numba.core import cgutils
 from numba.core.typing.templates import AttributeTemplate
-from numba.extending import infer_getattr, intrinsic, lower_getattr_generic, models, register_model
+from numba.extending import (
+    NativeValue,
+    infer_getattr,
+    intrinsic,
+    lower_getattr_generic,
+    models,
+    register_model,
+    unbox,
+)
+
+from qba_gym._compile.kernels import kernel
+
+_PINNED_BYTES = 8192
 
 
 class _Reference(numba.types.Type):
@@ -107,3 +120,38 @@ def row_of(typing: Any, arrays: Any, row: Any) -> Any:
         return context.make_tuple(builder, result, rows)
 
     return result(arrays, numba.intp), emit
+
+
+class Pinned:
+    """A named tuple that kernels take by its `address`, since unpacking it takes as long as an env's step.
+
+    Keep this for as long as the address is used, and make another after a copy.
+    """
+
+    def __init__(self, arrays: Any) -> None:
+        kind, self._arrays, self._memory = (
+            numba.typeof(arrays),
+            arrays,
+            np.zeros(_PINNED_BYTES // 8, np.int64),
+        )
+        self.type, self.address = _Reference(kind), self._memory.ctypes.data
+        _pin.taking(kind)(arrays, self.address)
+
+
+@unbox(_Reference)
+def _from_address(_: Any, address: Any, unboxer: Any) -> NativeValue:
+    return NativeValue(unboxer.pyapi.long_as_voidptr(address))
+
+
+@intrinsic
+def _store(typing: Any, fields: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+        assert context.get_abi_sizeof(arguments[0].type) <= _PINNED_BYTES
+        builder.store(arguments[0], builder.inttoptr(arguments[1], arguments[0].type.as_pointer()))
+
+    return numba.void(fields, address), emit
+
+
+@kernel(numba.int64)
+def _pin(fields: Any, address: int) -> None:
+    _store(fields, address)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from qba_gym._compile import Array, array_type, generic, inlined, kernel, repoint
+from qba_gym._compile import Array, array_type, by_value, generic, inlined, kernel, repoint
 from qba_gym.engine import server
 from qba_gym.engine.advance import BATCHES_PER_CALL, OVER, PAUSED, UNFINISHED, advance
 from qba_gym.engine.clients import PENDING
@@ -37,13 +37,18 @@ class Picks(NamedTuple):
 
 
 class Envs(NamedTuple):
+    """The kernels take it `Pinned`."""
+
     sims: Sim
     actions: Settings | Picks
 
 
 @kernel(numba.int64, numba.int64, numba.int64, array_type("f4"))
-def step_one(envs: Envs, row: int, command: int, action: int, observation: Array) -> tuple[int, float, float]:
+def step_one(
+    pinned: Any, row: int, command: int, action: int, observation: Array
+) -> tuple[int, float, float]:
     """Returns the status, the reward and the simulated time taken."""
+    envs = by_value(pinned)
     sim = sim_in(envs.sims, row)
     if command == ACT:
         _begin_step(envs.actions, sim, row, action)
@@ -54,7 +59,7 @@ def step_one(envs: Envs, row: int, command: int, action: int, observation: Array
 
 @kernel(array_type("i8", 2), array_type("i8"), array_type("f4", 2), *[array_type("f8")] * 2, array_type("i1"))
 def step_all(
-    envs: Envs,
+    pinned: Any,
     actions: Array,
     choices: Array,
     observations: Array,
@@ -67,6 +72,7 @@ def step_all(
         for part in range(len(choices)):
             if not 0 <= actions[row, part] < choices[part]:
                 return False, 0
+    envs = by_value(pinned)
     unusual, sim = 0, sim_in(envs.sims, 0)
     for row in range(len(actions)):
         repoint(sim, sim_row(envs.sims, row))
@@ -81,16 +87,18 @@ def step_all(
 
 
 @kernel(numba.int64, array_type("f4", 2), numba.int64)
-def observe_scale_free(envs: Envs, first_row: int, observations: Array, kind: int) -> None:
+def observe_scale_free(pinned: Any, first_row: int, observations: Array, kind: int) -> None:
     """A kernel of its own, so that the engine is not compiled again for each observation."""
+    envs = by_value(pinned)
     for offset in range(len(observations)):
         row = first_row + offset
         _observe_scale_free(envs.actions, sim_in(envs.sims, row), row, kind, observations[offset])
 
 
 @kernel(numba.int64, array_type(SETTING))
-def best_slot(envs: Any, row: int, settings: Array) -> int:
+def best_slot(pinned: Any, row: int, settings: Array) -> int:
     """The candidate that a ranked rule likes best. The second setting is scratch."""
+    envs = by_value(pinned)
     sim = sim_in(envs.sims, row)
     return candidates.best_slot(sim.queue, server.status(sim), envs.actions.candidates[row], settings)
 

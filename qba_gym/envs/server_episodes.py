@@ -8,7 +8,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from qba_gym._compile import map_arrays
+from qba_gym._compile import Pinned, map_arrays
 from qba_gym.baselines.base import Baseline, setting_of
 from qba_gym.baselines.running import (
     check_labels,
@@ -87,7 +87,7 @@ class ServerEpisodes(Episodes):
             prefixes=source.prefixes,
             observed=True,
         )
-        self.packed = steps.Envs(self.simulator.sims, kind.actions(count))
+        self._pin(kind.actions(count))
         self.reference = (
             Reference(kind.reference, self.simulator, kind.has_candidates) if kind.reference else None
         )
@@ -95,31 +95,35 @@ class ServerEpisodes(Episodes):
         self.is_plain = not (kind.is_scale_free or kind.reference)
 
     def __getstate__(self) -> dict[str, Any]:
-        kernels = ("step_one", "_step_all", "_scale_free", "_best_slot")
+        kernels = ("step_one", "_step_all", "_scale_free", "_best_slot", "_pinned", "address")
         return {name: value for name, value in vars(self).items() if name not in kernels}
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         vars(self).update(stored)
-        self.packed = steps.Envs(self.simulator.sims, map_arrays(np.array, self.packed.actions))
+        self._pin(map_arrays(np.array, self.actions))
+
+    def _pin(self, actions: steps.Settings | steps.Picks) -> None:
+        self.actions, self._pinned = actions, Pinned(steps.Envs(self.simulator.sims, actions))
+        self.address = self._pinned.address
 
     @functools.cached_property
     def step_one(self) -> Callable[..., tuple[int, float, float]]:
-        return steps.step_one.taking(numba.typeof(self.packed))
+        return steps.step_one.taking(self._pinned.type)
 
     @functools.cached_property
     def _step_all(self) -> Callable[..., tuple[bool, int]]:
-        return steps.step_all.taking(numba.typeof(self.packed))
+        return steps.step_all.taking(self._pinned.type)
 
     @functools.cached_property
     def _scale_free(self) -> Callable[..., None]:
-        return steps.observe_scale_free.taking(numba.typeof(self.packed))
+        return steps.observe_scale_free.taking(self._pinned.type)
 
     @functools.cached_property
     def _best_slot(self) -> Callable[..., int]:
-        return steps.best_slot.taking(numba.typeof(self.packed))
+        return steps.best_slot.taking(self._pinned.type)
 
     def best_slot(self, row: int, settings: np.ndarray) -> int:
-        return self._best_slot(self.packed, row, settings)
+        return self._best_slot(self.address, row, settings)
 
     def begin(self, row: int, requests: Requests, observation: np.ndarray) -> None:
         if self.reference:
@@ -133,10 +137,10 @@ class ServerEpisodes(Episodes):
     def run(self, row: int, command: int, action: int, observation: np.ndarray) -> tuple[int, float, float]:
         """Carry out a command to its end, and observe. Returns the status, the plain reward and the time."""
         bounded = _UNOBSERVED if self.kind.is_scale_free else observation
-        while (result := self.step_one(self.packed, row, command, action, bounded))[0] == UNFINISHED:
+        while (result := self.step_one(self.address, row, command, action, bounded))[0] == UNFINISHED:
             command = steps.CARRY_ON if command == steps.ACT else command
         if self.kind.is_scale_free:
-            self._scale_free(self.packed, row, observation[None], self.kind.observation.kind)
+            self._scale_free(self.address, row, observation[None], self.kind.observation.kind)
         return result
 
     def step_row(self, row: int, action: int, observation: np.ndarray) -> tuple[int, float, float]:
@@ -158,20 +162,20 @@ class ServerEpisodes(Episodes):
     ) -> tuple[bool, int]:
         bounded = observations if self.is_plain else np.empty((self.count, 0), np.float32)
         are_valid, unusual = self._step_all(
-            self.packed, indices, self._choices, bounded, rewards, elapsed, statuses
+            self.address, indices, self._choices, bounded, rewards, elapsed, statuses
         )
         if are_valid and not self.is_plain:
-            self._scale_free(self.packed, 0, observations, self.kind.observation.kind)
+            self._scale_free(self.address, 0, observations, self.kind.observation.kind)
         for row in np.flatnonzero(statuses == UNFINISHED).tolist() if unusual else ():
             statuses[row], rewards[row], elapsed[row] = self.run(row, steps.CARRY_ON, 0, observations[row])
         return are_valid, unusual
 
     def action_masks(self) -> np.ndarray:
-        if not isinstance(self.packed.actions, steps.Picks):
+        if not isinstance(self.actions, steps.Picks):
             raise AttributeError(f"every action of {self.kind.env_id} is valid, so it has no action masks")
         if self.unready and any(self.resets):  # the candidates may be stale
             self.require_loaded()
-        masks = self.packed.actions.candidates != NOBODY
+        masks = self.actions.candidates != NOBODY
         masks[:, 0] |= ~masks.any(axis=1)  # a masked softmax needs an action, even once the episode is over
         return masks
 

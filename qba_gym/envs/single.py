@@ -56,7 +56,7 @@ class SchedulingEnv(Shell, gym.Env[np.ndarray, Any]):
         episodes: Any = self._episodes  # only those on lone servers can be plain or unfinished
         try:
             if episodes.is_plain:
-                status, reward, elapsed = episodes.step_one(episodes.packed, 0, ACT, flat, observation)
+                status, reward, elapsed = episodes.step_one(episodes.address, 0, ACT, flat, observation)
             else:
                 status, reward, elapsed = episodes.step_row(0, flat, observation)
             if status == PAUSED:

@@ -202,9 +202,11 @@ def test_the_candidates_are_each_classs_staircase(scenario, seed):
 
     def act(observation):
         assert observation in env.observation_space
-        envs, waiting = env._episodes.packed, env.view.waiting
-        handles = envs.actions.candidates[0]
-        offered = np.where(handles == 0, -1, envs.sims.queue.entries["id"][handles, 0]).reshape(2, 8)
+        episodes, waiting = env._episodes, env.view.waiting
+        handles = episodes.actions.candidates[0]
+        offered = np.where(handles == 0, -1, episodes.simulator.sims.queue.entries["id"][handles, 0]).reshape(
+            2, 8
+        )
         assert env.action_masks().tolist() == (offered >= 0).ravel().tolist()
         for is_long, slots in enumerate(offered):
             queue, ids = waiting[waiting.predicted_long == is_long], slots[slots >= 0].tolist()

@@ -135,7 +135,7 @@ def test_wide_candidates_add_the_most_promising_requests_to_the_staircases(slo):
     while not is_over:
         entries = wide._episodes.simulator.sims.queue.entries[:, 0]
         stairs, offered = (
-            {int(entries["id"][handle]) for handle in env._episodes.packed.actions.candidates[0] if handle}
+            {int(entries["id"][handle]) for handle in env._episodes.actions.candidates[0] if handle}
             for env in (plain, wide)
         )
         expected, waiting = set(stairs), wide.view.waiting

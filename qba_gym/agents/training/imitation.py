@@ -38,7 +38,7 @@ _SAMPLE_STEPS, _IDLE_STEPS = 256, 20_000
 
 class PickTeacher:
     def __init__(self, episodes: ServerEpisodes, rule: Baseline, settings: Rollouts) -> None:
-        simulator, actions = episodes.simulator, episodes.packed.actions
+        simulator, actions = episodes.simulator, episodes.actions
         assert isinstance(actions, Picks)
         self._episodes, self._handles, self._futures = episodes, actions.candidates, settings.futures
         forks = (forks_of(simulator, rule) for _ in range(2))
