@@ -16,7 +16,7 @@ OPEN, CONSIDER, CHOOSE, DISPATCH, FIRST_TOKEN, LEAVE = range(6)
 @numba.njit(**KERNEL_OPTIONS)
 def _tell(routers, event, replica, names, tokens):
     router = by_reference(row_of(routers, 0))
-    prompt = ledger.Prompt(BLOCK * len(names), BLOCK * len(names), names, np.nan)
+    prompt = ledger.Prompt(BLOCK * len(names), BLOCK * len(names), names, np.nan, names[:0])
     if event == CHOOSE:
         return routing_rules.choose(router, prompt)
     if event == DISPATCH:

@@ -10,6 +10,8 @@ from qba_gym.baselines.rules import (
     Deadline,
     LeastWork,
     OracleSJF,
+    Pinning,
+    SessionCap,
     ShortestPredicted,
     ShortestPrompt,
 )
@@ -23,7 +25,9 @@ __all__ = [
     "Deadline",
     "LeastWork",
     "OracleSJF",
+    "Pinning",
     "Priority",
+    "SessionCap",
     "ShortestPredicted",
     "ShortestPrompt",
 ]

@@ -98,3 +98,20 @@ class OracleSJF(Baseline, name="oracle-sjf", rule=rules.SHORTEST_PREDICTED):
     """The shortest true response first. No real scheduler knows that, so tables mark it as an oracle."""
 
     oracle = True
+
+
+@dataclass(frozen=True, repr=False)
+class SessionCap(Baseline, name="session-cap", rule=rules.FCFS):
+    """FCFS behind a gateway that holds a new session back while `max_sessions` are under way."""
+
+    max_sessions: int = knob(8, 1, 10**6, grid=(2, 3, 4, 6, 8, 12, 16, 20, 24, 28, 32, 48, 64))
+
+
+@dataclass(frozen=True, repr=False)
+class Pinning(Baseline, name="pinning", rule=rules.PSF):
+    """Each context stays in the cache for `pin_seconds` after its turn, much as in Continuum.
+
+    Cached requests go first. The others start in order, once they need no pinned block or nothing runs.
+    """
+
+    pin_seconds: float = knob(100.0, 1e-3, 1e6, grid=(3.0, 10.0, 30.0, 100.0, 300.0, 1000.0))

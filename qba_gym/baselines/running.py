@@ -9,7 +9,7 @@ from qba_gym.baselines.base import Baseline, labels_of, setting_of
 from qba_gym.baselines.names import BASELINES, ROUTERS, parse_baseline
 from qba_gym.baselines.priority import Priority, scorer_of, scores_of
 from qba_gym.baselines.routers import Router, Score, choice_of, routing_of
-from qba_gym.baselines.rules import AA, PSF, QBA, Deadline, ShortestPredicted
+from qba_gym.baselines.rules import AA, PSF, QBA, Deadline, Pinning, SessionCap, ShortestPredicted
 from qba_gym.engine.fleet.simulator import FleetSimulator
 from qba_gym.engine.fleet.view import replicas_table, request_of
 from qba_gym.engine.requests import Prefixes, Requests
@@ -104,6 +104,8 @@ def simulator_for(
 
 def forks_of(simulator: Simulator, baseline: Baseline) -> Simulator:
     """Room for one fork of its simulations, which this rule plays on."""
+    if isinstance(baseline, SessionCap):
+        raise InputError("SessionCap cannot take over from an agent; choose another reference, such as qba")
     forks = simulator_for(baseline, simulator.scenario, simulator.length, simulator.prefixes)
     forks.share_turns(simulator)
     return forks
@@ -114,6 +116,12 @@ def check_scenario(baseline: Baseline, scenario: Scenario) -> None:
         raise InputError("Deadline needs a limit on the time to first token; set objective.slo.ttft")
     if isinstance(baseline, Priority):
         check_lone("Priority", scenario)
+    if isinstance(baseline, Pinning) and scenario.predictor.long_by != "cache":
+        raise InputError('Pinning needs classes by cache; set predictor.long_by to "cache"')
+    if isinstance(baseline, SessionCap) and not (scenario.workload.sessions and scenario.fleet.replicas == 1):
+        raise InputError(
+            "SessionCap needs sessions on one server; give such a trace, and leave out the fleet"
+        )
 
 
 def check_lone(subject: str, scenario: Scenario) -> None:

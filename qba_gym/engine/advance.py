@@ -4,13 +4,12 @@ import numpy as np
 
 from qba_gym._compile import Record, inlined, rarely_called
 from qba_gym.engine import clients, lifecycle, server
-from qba_gym.engine.clients import PENDING
+from qba_gym.engine.clients import LOST, PENDING
 from qba_gym.engine.state import NO_REQUEST, Sim, Stop, is_over
-from qba_gym.scheduling import queue
-from qba_gym.scheduling.fitting import best_with_fit, favours_fit
+from qba_gym.scheduling.caching import goes_by_cache
 from qba_gym.scheduling.queue import is_overdue
 from qba_gym.scheduling.rules import LONG, SHORT
-from qba_gym.scheduling.state import count_waiting
+from qba_gym.scheduling.state import NOBODY, count_waiting
 
 # Why the loop returned. After UNFINISHED, calling again carries on; Python hears Ctrl-C in between.
 PAUSED, OVER, UNFINISHED = range(3)
@@ -59,9 +58,9 @@ def _fill_batch(sim: Sim, for_picks: bool) -> bool:
                 break
             index, sim.replica.pick = sim.replica.pick, NO_REQUEST
         if index == NO_REQUEST:
-            handle = queue.peek(sim.queue)
-            if favours_fit(sim.queue.state):
-                handle = best_with_fit(sim.queue, server.status(sim), handle)
+            handle = server.next_waiting(sim)
+            if handle == NOBODY:
+                break
             entry = sim.queue.entries[handle]
             if for_picks and not is_overdue(sim.queue.state, entry):
                 return server.might_admit(sim, entry.prompt)  # the queue then ranks by prompt
@@ -99,7 +98,8 @@ def next_interruption(sim: Sim) -> float:
     One ends the warm-up, and a rule may ask what the cache holds as each arrives.
     """
     traffic = sim.traffic
-    matters = traffic.arrived <= traffic.warmup or sim.queue.state.setting.cache_weight > 0
+    reads_cache = sim.queue.state.setting.cache_weight > 0 or goes_by_cache(sim.queue.state)
+    matters = traffic.arrived <= traffic.warmup or reads_cache
     return min(traffic.next_timeout, traffic.next_arrival if matters else np.inf)
 
 
@@ -115,7 +115,7 @@ def _send_next(sim: Sim) -> None:
     lifecycle.expect_next_arrival(sim)
     if traffic.expiring == index:
         traffic.next_timeout = request.arrival + sim.config.timeout
-    if request.prompt + request.response > sim.config.longest_request:
+    if request.role == LOST or request.prompt + request.response > sim.config.longest_request:
         lifecycle.reject(sim, index)
     else:
         lifecycle.arrive(sim, index)

@@ -7,7 +7,7 @@ each true class's sums of 1, w, w² and w³.
 import numpy as np
 
 from qba_gym._compile import Array, Record, inlined
-from qba_gym.engine.clients import REJECTED, TIMED_OUT
+from qba_gym.engine.clients import LOST, REJECTED, TIMED_OUT
 from qba_gym.engine.state import LATENCY, SLO, TTFT, WAIT, Sim
 from qba_gym.scheduling.rules import LONG, SHORT
 
@@ -38,6 +38,14 @@ def final_cost(config: Record, request: Record) -> float:
     if config.measure == LATENCY:
         return cost_of(config, request, request.finish - request.arrival)
     return cost_of(config, request, request.delay)
+
+
+@inlined
+def cost_in_fork(config: Record, request: Record) -> float:
+    """A fork never meets the costliest request, so there a lost turn costs what a time-out does."""
+    if request.role == LOST and config.timeout < np.inf:
+        return 1.0 if config.measure == SLO else cost_of(config, request, 2 * config.timeout)
+    return final_cost(config, request)
 
 
 @inlined

@@ -13,7 +13,7 @@ from qba_gym.scheduling.status import Status
 @kernel(numba.int64, numba.uint64)
 def begin(sims: Sim, row: int, seed: int) -> None:
     sim = sim_in(sims, row)
-    loading.open_simulation(sim, seed, len(sim.requests), sim.config.warmup)
+    loading.open_simulation(sim, seed, sim.clients.state.length, sim.config.warmup)
 
 
 @kernel(numba.int64, numba.boolean, numba.int64)

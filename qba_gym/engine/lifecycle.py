@@ -16,16 +16,20 @@ from qba_gym.engine.cost import (
     weight_of,
 )
 from qba_gym.engine.state import LATENCY, NEVER, SLO, TTFT, WAIT, Sim, work_of
-from qba_gym.scheduling import predictor, queue
+from qba_gym.scheduling import caching, predictor, queue
+from qba_gym.scheduling.fitting import best_with_fit, favours_fit
 
 
 @inlined
 def arrive(sim: Sim, index: int) -> None:
-    request = sim.requests[index]
-    cues = _predict(sim, request) if sim.queue.state.terms.long_share >= 0 else predictor.NO_CUES
+    request, state = sim.requests[index], sim.queue.state
+    predicts = state.terms.long_share >= 0 or state.terms.learns_lengths
+    cues = _predict(sim, request) if predicts else predictor.NO_CUES
     predicted = request.response if sim.config.reveals_lengths else request.predicted_tokens
-    is_long = request.predicted_class != 0
     cached = server.find_cached(sim, index)[0] if len(sim.prefixes) else 0
+    if caching.goes_by_cache(state):
+        request.predicted_class = caching.is_long(state, request.prompt, cached)
+    is_long = request.predicted_class != 0
     request.handle = queue.arrive(
         sim.queue, index, request.arrival, request.prompt, is_long, predicted, cached, cues, request.priority
     )
@@ -40,6 +44,22 @@ def arrive(sim: Sim, index: int) -> None:
 @inlined
 def begin_batch(sim: Sim, may_admit: bool) -> None:
     queue.begin_batch(sim.queue, sim.replica.clock, may_admit)
+
+
+@inlined
+def next_by_rule(sim: Sim) -> int:
+    """A handle."""
+    leader = queue.peek(sim.queue)
+    return best_with_fit(sim.queue, server.status(sim), leader) if favours_fit(sim.queue.state) else leader
+
+
+@inlined
+def change_class(sim: Sim, index: int, predicted_class: int) -> None:
+    """The queue has put a waiting request in this one."""
+    request = sim.requests[index]
+    _count_work(sim.traffic, request, -1)
+    request.predicted_class = predicted_class
+    _count_work(sim.traffic, request, 1)
 
 
 @inlined
@@ -145,7 +165,8 @@ def _predict(sim: Sim, request: Record) -> np.uint64:
     cues = predictor.NO_CUES
     if sim.queue.state.terms.learns_lengths:
         if request.prefix_tokens:  # a trace knows how a prompt begins only by its first hash ids
-            second = request.first_prefix + (request.prefix_tokens > sim.config.tokens_per_prefix)
+            first_run = sim.run_ends[request.first_prefix] if request.runs else sim.config.tokens_per_prefix
+            second = request.first_prefix + (min(request.prefix_tokens, request.prompt) > first_run)
             cues = predictor.cues_of(sim.prefixes[second], sim.prefixes[request.first_prefix], 0, 0)
         request.predicted_tokens = predictor.predict(sim.queue, request.prompt, cues)
         if request.predicted_tokens > sim.config.max_tokens:
@@ -198,9 +219,9 @@ def _leave(sim: Sim, index: int) -> None:
     if request.finish > request.arrival + sim.config.timeout:  # it left during the last batch
         _charge_for_giving_up(sim, request)
     if clients.waits_for_ends(sim.clients):
-        clients.note_end(sim.clients, sim.replica.clock)
+        clients.note_end(sim.clients, request, sim.replica.clock)
         expect_next_arrival(sim)
-    if sim.config.is_observed and sim.config.longest_request < NEVER:
+    if sim.config.is_observed and (sim.config.longest_request < NEVER or len(sim.clients.links)):
         traffic.highest_cost = max(traffic.highest_cost, final_cost(sim.config, request))
         if traffic.finished == traffic.length:
             traffic.cost += traffic.rejections * rejection_cost(sim.config, traffic.highest_cost)

@@ -24,6 +24,7 @@ from qba_gym.engine.state import (
 from qba_gym.scenario import Engine, Scenario, limits_of
 from qba_gym.scenario.sections import SLO, Tier, labelling_of
 from qba_gym.scheduling import state as queues
+from qba_gym.scheduling.caching import most_uncached
 from qba_gym.scheduling.queue import open_queue
 from qba_gym.scheduling.rules import Setting
 
@@ -51,7 +52,8 @@ def allocate(
     return Sim(
         _config_of(scenario, prefixes, observed, reveals_lengths),
         prefixes.names,
-        clients.allocate(rows, 0 if are_replicas else length, scenario.workload.concurrency),
+        prefixes.ends,
+        clients.allocate(rows, 0 if are_replicas else length, scenario.workload, setting.max_sessions),
         np.zeros(rows, TRAFFIC),
         unset((rows, length)[axes], REQUEST),
         unset((rows, length)[axes], ORDER),
@@ -90,7 +92,9 @@ def _terms_of(scenario: Scenario) -> queues.Terms:
     ttft_limit = (slo and slo.ttft) or np.inf
     has_tiers = engine.scheduling_policy == "priority"
     times = engine.max_wait or np.inf, ttft_limit, limits_of(engine).time_per_prompt_token
-    return queues.Terms(*times, *labelling_of(scenario.predictor), has_tiers, engine.tier_quota or np.inf)
+    by_cache = most_uncached(limits_of(engine).kv) if scenario.predictor.long_by == "cache" else np.nan
+    tiers = has_tiers, engine.tier_quota or np.inf
+    return queues.Terms(*times, *labelling_of(scenario.predictor), *tiers, by_cache, engine.protect_cache)
 
 
 def _config_of(scenario: Scenario, prefixes: Prefixes, observed: bool, reveals_lengths: bool) -> np.ndarray:

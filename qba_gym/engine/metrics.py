@@ -8,7 +8,7 @@ import numpy as np
 
 from qba_gym._checks import InputError, unknown
 from qba_gym._compile import Array, array_type, inlined, kernel
-from qba_gym.engine.clients import FINISHED, REJECTED
+from qba_gym.engine.clients import FINISHED, LOST, OPENS, REJECTED
 from qba_gym.engine.cost import compiled_tpot, final_cost, meets_slo, rejection_cost
 from qba_gym.engine.requests import quantiles
 from qba_gym.engine.state import CONFIG, REQUEST
@@ -20,17 +20,18 @@ from qba_gym.scheduling.rules import LONG
 _TIMES = ("ttft", "tpot", "latency")
 _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
 SLO_METRICS = ("slo_attainment", "goodput")
+SESSION_METRICS = ("turns_per_hour", "max_ttft", "lost_turns")
 METRICS = (
     *("cost", "mean_wait", "p50_wait", "p99_wait", "max_wait", "short_p99_wait", "long_p99_wait"),
     *(f"{statistic}_{time}" for time in _TIMES for statistic in ("mean", *_PERCENTILES)),
     *("throughput", "utilization", "kv_peak", "kv_overflow_rate", "preemptions", "promotions", "batches"),
 )
 # Those that only some scenarios have.
-OPTIONAL_METRICS = ("prefix_hit_rate", "timeouts", "rejections", *SLO_METRICS, "imbalance")
+OPTIONAL_METRICS = ("prefix_hit_rate", "timeouts", "rejections", *SLO_METRICS, "imbalance", *SESSION_METRICS)
 ALL_METRICS = METRICS + OPTIONAL_METRICS
 # A table has these for each tier, as in tier_10_mean_ttft.
 TIER_METRICS = ("cost", "mean_ttft", "p99_ttft", "max_wait", "slo_attainment")
-HIGHER_IS_BETTER = ("prefix_hit_rate", "throughput", "utilization", *SLO_METRICS)
+HIGHER_IS_BETTER = ("prefix_hit_rate", "throughput", "utilization", *SLO_METRICS, "turns_per_hour")
 
 
 def metrics_of(scenario: Scenario) -> tuple[str, ...]:
@@ -40,6 +41,7 @@ def metrics_of(scenario: Scenario) -> tuple[str, ...]:
         "imbalance": scenario.fleet.replicas > 1,
         "rejections": limits_of(scenario.engine).longest_request,
         **dict.fromkeys(SLO_METRICS, has_slo(scenario.objective)),
+        **dict.fromkeys(SESSION_METRICS, scenario.workload.sessions),
     }
     return METRICS + tuple(name for name in OPTIONAL_METRICS if applies[name])
 
@@ -50,6 +52,7 @@ def missing_metric(metric: str) -> InputError:
         "imbalance": "several replicas; set fleet.replicas",
         "timeouts": "clients that give up; set workload.timeout",
         "rejections": "a limit on a request's length; set engine.max_model_len",
+        **dict.fromkeys(SESSION_METRICS, "sessions; give a trace whose turns wait"),
     }.get(metric, "an SLO; set objective.slo, such as {'ttft': 2.0}, or --objective slo.ttft=2")
     return InputError(f"{metric} needs {needs}")
 
@@ -82,13 +85,28 @@ def measure(config: Array, replica: Array, requests: Array, scenario: Scenario) 
     metrics["preemptions"] = int(replica["preemptions"])
     metrics["promotions"] = int(replica["promotions"])
     metrics["batches"] = batches
+    if scenario.workload.sessions:
+        metrics["lost_turns"] = int((requests["role"] == LOST).sum())
+        metrics["rejections"] -= metrics["lost_turns"]
+        metrics |= _turns_per_hour(everyone, requests["arrival"].min())
     if scenario.fleet.replicas > 1:
-        tokens = np.bincount(requests["replica"], requests["prompt"] + requests["response"].astype(float))
-        metrics["imbalance"] = float(tokens.max() / tokens.sum()) * scenario.fleet.replicas - 1
+        sent = (requests["prompt"] + requests["response"].astype(float)) * (requests["role"] != LOST)
+        tokens = np.bincount(requests["replica"], sent)
+        metrics["imbalance"] = float(tokens.max() / max(tokens.sum(), 1)) * scenario.fleet.replicas - 1
     metrics = {name: metrics[name] for name in metrics_of(scenario) if name in metrics}
     for priority, own in by_tier(config, requests, scenario).items() if has_tiers(scenario) else ():
         metrics |= {tier_metric(priority, name): own[name] for name in TIER_METRICS if name in own}
     return metrics
+
+
+def _turns_per_hour(requests: Array, begin: float) -> dict[str, float]:
+    """Until the last session starts, since fewer and fewer are in flight after that."""
+    finishes = requests["finish"][requests["outcome"] == FINISHED]
+    end = requests["arrival"][requests["role"] == OPENS].max()
+    if end <= begin or not (finishes <= end).any():
+        end = finishes.max(initial=begin)
+    done = np.count_nonzero((finishes > begin) & (finishes <= end))
+    return {"turns_per_hour": 3600 * done / float(end - begin)} if end > begin else {}
 
 
 def tier_metric(priority: int, name: str) -> str:
@@ -144,6 +162,8 @@ def _of_requests(config: Array, requests: Array) -> dict[str, float]:
             for name, value in zip(_PERCENTILES, quantiles(sample, _PERCENTILES.values()), strict=True):
                 metrics[f"{name}_{time}"] = value
 
+    if len(ttft):
+        metrics["max_ttft"] = float(ttft.max())
     if totals.span > 0:
         metrics |= {"throughput": totals.tokens / totals.span, "goodput": totals.attained / totals.span}
     return metrics | {

@@ -252,6 +252,11 @@ def next_interrupted(sim: Sim) -> int:
     return active[state.running].request if state.interrupted else NO_REQUEST
 
 
+@server.next_waiting.register(PaperServer)
+def next_waiting(sim: Sim) -> int:
+    return lifecycle.next_by_rule(sim)
+
+
 @server.might_admit.register(PaperServer)
 def might_admit(sim: Sim, shortest_prompt: int) -> bool:
     return would_fit(server.status(sim), shortest_prompt, 0)

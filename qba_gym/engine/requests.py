@@ -19,6 +19,7 @@ class Prefixes(NamedTuple):
 
     names: np.ndarray  # for all the prompts of a source, one after another
     tokens_per_name: float
+    ends: np.ndarray = np.empty(0, np.int32)  # of each name's run, if runs differ in length
 
 
 NO_PREFIXES = Prefixes(np.empty(0, np.uint64), 1.0)
@@ -48,7 +49,7 @@ _ODD = 0x9E3779B97F4A7C15
 
 
 class Requests(NamedTuple):
-    """Columns in arrival order."""
+    """Columns in arrival order. The turns of a session are adjacent, and all have the time of its start."""
 
     seed: int
     arrival: np.ndarray
@@ -63,6 +64,13 @@ class Requests(NamedTuple):
     # Errors in a class that the scheduler works out itself: bit 0 flips a short one, and bit 1 a long one.
     flips: np.ndarray | None = None
     priority: np.ndarray | None = None
+    # Only in sessions, as in a trace's table but with the number of `runs` among `prefixes`.
+    session: np.ndarray | None = None
+    turn: np.ndarray | None = None
+    after: np.ndarray | None = None
+    think: np.ndarray | None = None
+    joins: np.ndarray | None = None
+    runs: np.ndarray | None = None
     prefixes: Prefixes = NO_PREFIXES
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from qba_gym._compile import Array, array_type, inlined, kernel, rarely_called, scrambled
 from qba_gym.engine import server
 from qba_gym.engine.advance import advance
-from qba_gym.engine.clients import PENDING, skip_turns
-from qba_gym.engine.cost import cost_at_first_token, final_cost
+from qba_gym.engine.clients import PENDING, skip_turns, waits_for_ends
+from qba_gym.engine.cost import cost_at_first_token, cost_in_fork
 from qba_gym.engine.fork import fork
 from qba_gym.engine.lifecycle import expect_next_arrival
 from qba_gym.engine.state import NEVER, NO_REQUEST, TTFT, WAIT, Sim, Stop, is_over, sim_in
@@ -67,7 +67,7 @@ def _fork(sims: Sim, row: int, copies: Sim, setting: Array, length: int) -> None
 @inlined
 def _imagine_arrivals(sim: Sim, future: Sim, bits: np.uint64) -> None:
     skipped = _below(bits, min(_SOON, sim.traffic.length - future.traffic.length) + 1)
-    if future.traffic.arrived == future.traffic.length or skipped == 0 or sim.clients.state.is_closed_loop:
+    if future.traffic.arrived == future.traffic.length or skipped == 0 or waits_for_ends(sim.clients):
         return
     skip_turns(future.clients, skipped, sim.replica.clock - sim.config.request_overhead)
     expect_next_arrival(future)
@@ -97,7 +97,7 @@ def _like(sim: Sim, index: int, least: int, alike: Array, places: Array, bits: n
             _below(scrambled(bits + np.uint64(index * _TRIES + attempt + 1)), 2 * _NEIGHBOURS + 1)
             - _NEIGHBOURS
         )
-        neighbour = alike[min(max(places[request.turn] + step, 0), len(alike) - 1)]
+        neighbour = alike[min(max(places[request.turn] + step, 0), sim.traffic.length - 1)]
         response = sim.clients.turns[neighbour].response_tokens
         if least <= response <= sim.config.longest_request - request.prompt:
             return response
@@ -125,7 +125,7 @@ def _cost_after(sim: Sim, pick: int, holds: bool) -> float:
         )
     cost = 0.0
     for rank in range(finished, traffic.finished):
-        cost += final_cost(sim.config, sim.requests[sim.order[rank].finished])
+        cost += cost_in_fork(sim.config, sim.requests[sim.order[rank].finished])
     for position in range(sim.replica.unfinished):
         cost += cost_at_first_token(sim.config, sim.requests[server.started_request(sim, position)[0]])
     return cost

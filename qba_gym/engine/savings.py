@@ -11,7 +11,7 @@ import numpy as np
 
 from qba_gym._compile import Array, inlined, kernel, rarely_called, record
 from qba_gym.engine.advance import advance
-from qba_gym.engine.cost import final_cost
+from qba_gym.engine.cost import cost_in_fork
 from qba_gym.engine.fork import fork
 from qba_gym.engine.state import NEVER, NO_REQUEST, Sim, Stop, is_over, sim_in
 from qba_gym.scheduling import queue
@@ -128,5 +128,5 @@ def _cost_since(sim: Sim, finished: int) -> float:
     """Of the requests that have finished after the first so many."""
     total = 0.0
     for rank in range(finished, sim.traffic.finished):
-        total += final_cost(sim.config, sim.requests[sim.order[rank].finished])
+        total += cost_in_fork(sim.config, sim.requests[sim.order[rank].finished])
     return total

@@ -43,6 +43,11 @@ def next_interrupted(sim: Sim) -> int:
 
 
 @_of_each_server
+def next_waiting(sim: Sim) -> int:
+    """The handle of the waiting request to try next, or NOBODY if all must wait."""
+
+
+@_of_each_server
 def might_admit(sim: Sim, shortest_prompt: int) -> bool:
     """False if no waiting request could fit in the open batch."""
 

@@ -10,7 +10,7 @@ from qba_gym._checks import InputError
 from qba_gym._compile import Kernel, map_arrays
 from qba_gym.engine import kernels, metrics
 from qba_gym.engine.advance import OVER, UNFINISHED
-from qba_gym.engine.clients import PENDING
+from qba_gym.engine.clients import PENDING, sharing_turns
 from qba_gym.engine.loading import MAX_TOTAL_REQUESTS, allocate, blanks_of, load_turns, make_blank
 from qba_gym.engine.metrics import warn_if_outside
 from qba_gym.engine.requests import NO_PREFIXES, Prefixes, Requests
@@ -39,7 +39,7 @@ class Totals(NamedTuple):
 
 
 class Simulator:
-    """`count` simulations of `length` requests each, which begin under `setting`.
+    """`count` simulations of up to `length` requests each, which begin under `setting`.
 
     Unless they are `observed`, they keep only what that one rule needs. With `reveals_lengths`, the queue
     is given true response lengths as its predictions.
@@ -66,6 +66,8 @@ class Simulator:
             scenario, count, length, setting, prefixes, observed=observed, reveals_lengths=reveals_lengths
         )
         self._blanks = blanks_of(self.sims)
+        self.sessions: list[Requests | None] = [None] * count
+        """The turns that each row has loaded, if they form sessions."""
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         # Kernels write in place, and an unpickled array may be a read-only or shared buffer.
@@ -94,11 +96,12 @@ class Simulator:
         """Begin an episode."""
         load_turns(self.sims.clients, row, requests, self.scenario.engine)
         make_blank(self.sims, self._blanks, row, 1)
+        self.sessions[row] = None if requests.session is None else requests
         self.call(kernels.begin, row, requests.seed)
 
     def share_turns(self, origin: "Simulator") -> None:
         """Make this one fit to hold forks of the other's simulations."""
-        self.sims = self.sims._replace(clients=self.sims.clients._replace(turns=origin.sims.clients.turns))
+        self.sims = self.sims._replace(clients=sharing_turns(self.sims.clients, origin.sims.clients))
 
     def run(self, row: int, choose: Callable[[], int] | None = None) -> None:
         """Run to the end. `choose`, if given, names each waiting request to try next, in the rule's place."""
@@ -107,7 +110,7 @@ class Simulator:
             pick = choose() if choose and status != UNFINISHED else NO_REQUEST
 
     def is_over(self, row: int) -> bool:
-        return bool(self.sims.traffic["finished"][row] == self.length)
+        return bool(self.sims.traffic["finished"][row] == self.sims.traffic["length"][row])
 
     def clock(self, row: int) -> float:
         return self.sims.replica["clock"].item(row)
@@ -126,14 +129,14 @@ class Simulator:
 
     def requests(self, row: int) -> np.ndarray:
         """The REQUEST records, which hold the truth of those that have arrived, until the next `load`."""
-        return self.sims.requests[row]
+        return self.sims.requests[row, : self.sims.traffic["length"][row]]
 
     def totals(self, row: int) -> Totals:
         return Totals(*self.sims.replica[list(Totals._fields)][row].tolist())
 
     def yet_to_arrive(self) -> np.ndarray:
         """The number of requests, for each row."""
-        return self.length - self.sims.traffic["arrived"]
+        return self.sims.traffic["length"] - self.sims.traffic["arrived"]
 
     def setting(self, row: int) -> Setting:
         return Setting(*self.sims.queue.state["setting"][row].tolist())

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from qba_gym._checks import MAX_TIERS
 from qba_gym._compile import Array, Record, by_reference, inlined, record, row_of, spliced
 from qba_gym.engine.clients import Clients, clients_row
@@ -95,6 +97,7 @@ REQUEST = record(
     handle="u4",  # in the queue, from arrival to finish
     first_prefix="u4",  # the names of its first `prefix_tokens` begin here in `prefixes`
     prefix_tokens="i4",
+    runs="i4",  # how many, if they differ in length
     cached_tokens="i4",  # at its first admission
     priority="i4",
     id="u4",  # its index among all of a fleet's requests
@@ -102,6 +105,7 @@ REQUEST = record(
     replica="u1",
     tier="u1",  # its place among the objective's
     outcome="u1",
+    role="u1",
     true_class="u1",
     predicted_class="u1",
     flips="u1",  # as in a workload's `Requests`
@@ -125,8 +129,9 @@ class Stop(NamedTuple):
 class Sim(NamedTuple):
     """One simulation. Python holds the same fields with a leading axis, a row for each simulation."""
 
-    config: Record  # the first two are shared by all rows
+    config: Record  # the first three are shared by all rows
     prefixes: Array
+    run_ends: Array
     clients: Clients
     traffic: Record
     requests: Array
@@ -145,11 +150,26 @@ def sim_in(sims: Sim, row: int) -> Sim:
 
 @spliced
 def sim_row(sims: Sim, row: int) -> Sim:
-    config, prefixes, clients, traffic, requests, order, preemptions, replicas, queues, servers = sims
-    own = traffic[row], requests[row], order[row], preemptions[row], replicas[row]
-    return Sim(
-        config[0], prefixes, clients_row(clients, row), *own, queue_row(queues, row), row_of(servers, row)
-    )
+    config, prefixes, ends, clients, traffic, requests, order, preemptions, replicas, queues, servers = sims
+    own = clients_row(clients, row), traffic[row], requests[row], order[row], preemptions[row], replicas[row]
+    return Sim(config[0], prefixes, ends, *own, queue_row(queues, row), row_of(servers, row))
+
+
+@inlined
+def run_with(sim: Sim, request: Record, token: int) -> tuple[int, int]:
+    """Which of a request's named runs holds this token, and where that run ends."""
+    if request.runs:
+        low, high = 0, request.runs - 1
+        while low < high:
+            middle = (low + high) >> 1
+            is_later = sim.run_ends[request.first_prefix + middle] <= token
+            low, high = (middle + 1, high) if is_later else (low, middle)
+        return low, min(sim.run_ends[request.first_prefix + low], request.prefix_tokens)
+    per_name = sim.config.tokens_per_prefix
+    run = int(token / per_name)
+    # Run r begins at token ⌈r × per_name⌉, which the division can miss by rounding.
+    run = run + (np.ceil((run + 1) * per_name) <= token) - (np.ceil(run * per_name) > token)
+    return run, int(min(np.ceil((run + 1) * per_name), request.prefix_tokens))
 
 
 @inlined

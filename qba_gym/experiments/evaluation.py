@@ -213,7 +213,9 @@ class Run:
         self._is_oracle = is_oracle(policy, source)
         self._scenario = simulator.scenario
         is_routed = isinstance(simulator, FleetSimulator)
-        self._table = functools.partial(requests_table, self._history.requests, self._scenario, is_routed)
+        self._table = functools.partial(
+            requests_table, self._history.requests, self._scenario, is_routed, simulator.sessions[row]
+        )
 
     def __repr__(self) -> str:
         about = f"requests={len(self._history.requests)}, cost={self.metrics['cost']:.4g}"
@@ -223,6 +225,28 @@ class Run:
     def requests(self) -> "pd.DataFrame":
         """A row for each request, with times in seconds."""
         return self._table()
+
+    @functools.cached_property
+    def sessions(self) -> "pd.DataFrame":
+        """A row for each session, in order of arrival. One that was cut short has no `finish`."""
+        if not self._scenario.workload.sessions:
+            raise InputError("this run has no sessions; give a trace whose turns wait, or read run.requests")
+        requests = self._table()
+        requests = requests.assign(
+            ttft=requests["first_token"] - requests["arrival"], finished=requests["outcome"] == "finished"
+        )
+        table = requests.groupby("session", sort=False).agg(
+            arrival=("arrival", "min"),
+            finish=("finish", "max"),
+            turns=("turn", "size"),
+            finished_turns=("finished", "sum"),
+            think=("think", "sum"),
+            mean_ttft=("ttft", "mean"),
+            max_ttft=("ttft", "max"),
+        )
+        return table.assign(
+            finish=table["finish"].where(table["finished_turns"] == table["turns"])
+        ).reset_index()
 
     @functools.cached_property
     def by_tier(self) -> "pd.DataFrame":
@@ -291,6 +315,8 @@ def _quality_of(requests: np.ndarray, predictor: Predictor) -> dict[str, float]:
     if predictor.long_by == "size" and len(requests):
         sizes = size_of(requests["prompt"], response)
         is_long = sizes > np.quantile(sizes, 1 - labelling_of(predictor).long_share)
+    if predictor.long_by == "cache":  # those classes predict nothing
+        is_long = looks_long = np.empty(0, bool)
     for name, are_wrong in (("short_to_long", looks_long[~is_long]), ("long_to_short", ~looks_long[is_long])):
         if len(are_wrong):
             quality[name] = are_wrong.mean()

@@ -20,9 +20,10 @@ from qba_gym.baselines.running import (
     run_baseline,
     warn_if_no_classes,
 )
-from qba_gym.engine.clients import FINISHED, OUTCOMES
+from qba_gym.engine.clients import FINISHED, LOST, OUTCOMES
 from qba_gym.engine.fleet.simulator import FleetSimulator, check_size
 from qba_gym.engine.metrics import ALL_METRICS, untiered
+from qba_gym.engine.requests import Requests
 from qba_gym.envs.acting import play_agent
 from qba_gym.envs.agent import Agent, Policy, labels_for, routes
 from qba_gym.scenario import Scenario, limits_of
@@ -131,8 +132,9 @@ def measure_all(
 
 def _metrics_of(simulator: AnySimulator, row: int, own: OwnMetrics) -> Metrics:
     metrics, scenario = simulator.metrics(row), simulator.scenario
+    is_routed = isinstance(simulator, FleetSimulator)
     for name, function in own:  # each gets a table that it may change
-        table = requests_table(simulator.requests(row), scenario, isinstance(simulator, FleetSimulator))
+        table = requests_table(simulator.requests(row), scenario, is_routed, simulator.sessions[row])
         value = function(table[scenario.workload.warmup :].copy())
         if not isinstance(value, numbers.Real | np.bool_):
             raise InputError(
@@ -143,7 +145,9 @@ def _metrics_of(simulator: AnySimulator, row: int, own: OwnMetrics) -> Metrics:
     return metrics
 
 
-def requests_table(records: np.ndarray, scenario: Scenario, is_routed: bool) -> "pd.DataFrame":
+def requests_table(
+    records: np.ndarray, scenario: Scenario, is_routed: bool, sessions: Requests | None
+) -> "pd.DataFrame":
     import pandas as pd
 
     columns = {
@@ -167,6 +171,9 @@ def requests_table(records: np.ndarray, scenario: Scenario, is_routed: bool) -> 
         columns["cached_tokens"] = records["cached_tokens"].astype(np.int64)
     if limits_of(engine).longest_request or workload.timeout or workload.concurrency:
         columns["outcome"] = pd.Series(records["outcome"]).map(OUTCOMES)
+    if sessions:
+        columns["outcome"] = pd.Series(records["outcome"]).map(OUTCOMES).mask(records["role"] == LOST, "lost")
+        columns |= {name: getattr(sessions, name)[records["turn"]] for name in ("session", "turn", "think")}
     if is_routed:
         columns["replica"] = records["replica"].astype(np.int64)
     return pd.DataFrame(columns)

@@ -10,6 +10,7 @@ from qba_gym.scenario.sections import OrNone
 from qba_gym.scenario.timing import COEFFICIENTS, Fit, Timing, step_time
 
 MAX_KV_TOKENS, MAX_CACHED_BLOCKS = 10**12, 10_000_000
+PROTECT_CACHE = 100.0
 # The paper's own settings, at the values that hold on vLLM, and vLLM's own, at its defaults on a GPU.
 _PAPER_ONLY = {"decode_block": 1, "kv_safety": 1.0, "kv_packing": 1.0, "kv_overflow": "preempt"}
 _VLLM_ONLY = {
@@ -37,6 +38,7 @@ class _Scheduling(Settings):
     aging_window: OrNone[Count] = None
     max_wait: OrNone[Positive] = None
     max_model_len: OrNone[Count] = None
+    protect_cache: NonNegative = PROTECT_CACHE
 
     block_size: OrNone[Annotated[Count, Field(le=4096)]] = None
     prefix_caching: OrNone[bool] = None

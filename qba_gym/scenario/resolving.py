@@ -102,10 +102,18 @@ def resolve(scenario: PathLike | Scenario | None = None, **sections: Any) -> Sce
     given = {name: given_settings(name, sections.get(name)) for name in SECTIONS}
     workload = _workload(base.workload, given["workload"])
     has_trace = workload.trace is not None
+    engine = _engine({**inherited(base.engine, given["engine"]), **given["engine"]}, has_trace)
+    usual = "cache" if workload.sessions and engine.prefix_caching else "size" if has_trace else None
+    predictor = _predictor({**spelled(base.predictor), **given["predictor"]}, usual)
+    if predictor.long_by == "cache" and not engine.prefix_caching:
+        raise InputError(
+            'long_by = "cache" needs prefix caching; set engine.server to "vllm" and leave prefix_caching '
+            'on, or set predictor.long_by to "size"'
+        )
     return Scenario(
         workload=workload,
-        predictor=_predictor({**spelled(base.predictor), **given["predictor"]}, has_trace),
-        engine=_engine({**inherited(base.engine, given["engine"]), **given["engine"]}, has_trace),
+        predictor=predictor,
+        engine=engine,
         objective=Objective(**_objective(base.objective, given["objective"])),
         fleet=Fleet(**{**spelled(base.fleet), **given["fleet"]}),
     )
@@ -116,21 +124,25 @@ def _workload(below: Workload, given: Mapping[str, Any]) -> Workload:
     is_same = trace is below.trace or (isinstance(trace, str) and trace == str(below.trace))
     defaults = {key: getattr(below, key) for key in OF_ITS_TRAFFIC if is_same}
     defaults |= {"max_tokens": None} if _is_set(trace) else {}
-    replaces_pace = any(_is_set(given.get(key)) for key in _PACES)  # either takes the other's place
+    replaces_pace = any(_is_set(given.get(key)) for key in (*_PACES, "concurrency"))
     return filled(Workload, {**spelled(below), **dict.fromkeys(_PACES * replaces_pace), **given}, defaults)
 
 
-def _predictor(given: Mapping[str, Any], has_trace: bool) -> Predictor:
-    """On a trace, the classes are those that a real server can work out."""
-    if not has_trace:
+def _predictor(given: Mapping[str, Any], usual: str | None) -> Predictor:
+    """On a trace, the `usual` classes are ones that a real server can work out."""
+    if not usual:
         return Predictor(**given)
     has_source = _is_set(given.get("log_error")) or given.get("function") is not None
-    learns = given.get("long_by", "size") == "size" and given.get("enabled", True) and not has_source
-    return filled(Predictor, given, {"long_by": "size", "learned": bool(learns)})
+    learns = given.get("long_by", usual) == "size" and given.get("enabled", True) and not has_source
+    return filled(Predictor, given, {"long_by": usual, "learned": bool(learns)})
 
 
-def using_predictions(scenario: Scenario, columns: Collection[str]) -> Scenario:
-    """A trace's own predictions take the place of the default ones."""
+def suiting_trace(scenario: Scenario, columns: Collection[str]) -> Scenario:
+    """With the defaults for a trace that has these columns. Its own predictions replace the learned ones."""
+    if (has_sessions := "think" in columns) != scenario.workload.sessions:
+        given = {key: value for key, value in spelled(scenario.workload).items() if key != "sessions"}
+        workload = filled(Workload, given, dict(scenario.workload) | {"sessions": has_sessions})
+        scenario = resolve(scenario.model_copy(update={"workload": workload}))
     predictor = scenario.predictor
     if "learned" in predictor.model_fields_set or not predictor.learned:
         return scenario

@@ -12,7 +12,10 @@ from qba_gym._checks import MAX_TIERS, Count, InputError, NonNegative, Positive,
 
 MAX_REQUESTS, MAX_REPLICAS = 30_000_000, 256
 
-_TRACE_KEYS = "split", "parts", "token_scale", "columns", "time_unit", "day_first", "decimal", "hash_tokens"
+_TRACE_KEYS = (
+    *("split", "parts", "token_scale", "columns", "time_unit", "day_first", "decimal", "hash_tokens"),
+    *("sessions", "max_think"),
+)
 # These suit one source of traffic, so a preset's hold only for its own.
 OF_ITS_TRAFFIC = ("rate", "load", "load_at", "load_every", "requests", "warmup", *_TRACE_KEYS)
 _GENERATOR_KEYS = ["arrival_cv2", "drift"]
@@ -66,6 +69,8 @@ class Workload(Settings):
     day_first: OrNone[bool] = None
     decimal: OrNone[Literal[".", ","]] = None
     hash_tokens: OrNone[Count] = None
+    sessions: bool = False  # whether its turns wait, which is filled in once the trace has been read
+    max_think: OrNone[NonNegative] = None
 
     shared_prefix: Annotated[Whole, Field(ge=0, le=10**9)] = 0
     timeout: OrNone[Positive] = None
@@ -120,7 +125,7 @@ class Predictor(Settings):
     function: Callable[..., Any] | None = None
     enabled: bool = True
     learned: bool = False
-    long_by: Literal["response", "size"] = "response"
+    long_by: Literal["response", "size", "cache"] = "response"
     long_share: OrNone[Share] = None
 
     @model_validator(mode="after")
@@ -134,13 +139,17 @@ class Predictor(Settings):
             raise InputError(f"{given[0]} and {given[1]} both set predicted_tokens; keep one of them")
         has_lengths = self.log_error or self.function or self.learned
         shapes_classes = self.short_to_long or self.long_to_short or self.long_share is not None
+        if shapes_classes and self.long_by == "cache":
+            raise InputError(
+                'classes by cache have no share and no errors; remove those, or set long_by to "size"'
+            )
         if not self.enabled and (has_lengths or (shapes_classes and self.long_by != "size")):
             raise InputError("enabled = false means that there is no predictor; remove its other settings")
         return self
 
 
 class Labelling(NamedTuple):
-    """What a scheduler works out for itself. Its `long_share` is NaN if it is told the classes."""
+    """What a scheduler works out for itself. Its `long_share` is NaN unless the long are a share."""
 
     long_share: float
     is_long_by_size: bool
@@ -150,6 +159,8 @@ class Labelling(NamedTuple):
 def labelling_of(predictor: Predictor) -> Labelling:
     by_size, share = predictor.long_by == "size", predictor.long_share
     usual = 0.6 if by_size else 0.15 if predictor.learned else math.nan
+    if predictor.long_by == "cache":
+        return Labelling(math.nan, False, predictor.learned)
     return Labelling(usual if share is None else share, by_size, predictor.learned)
 
 
@@ -159,7 +170,7 @@ def ranks_requests(predictor: Predictor) -> bool:
 
 
 def has_classes(predictor: Predictor) -> bool:
-    return predictor.enabled or predictor.long_by == "size"
+    return predictor.enabled or predictor.long_by != "response"
 
 
 class SLO(Settings):

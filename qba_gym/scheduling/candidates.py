@@ -9,10 +9,10 @@ import numpy as np
 
 from qba_gym._compile import Array, Record, inlined
 from qba_gym.scheduling.fitting import favours_fit, score_with_fit
-from qba_gym.scheduling.rules import LONG, SHORT, contest, rank_key
+from qba_gym.scheduling.rules import LONG, SHORT, rank_key
 from qba_gym.scheduling.state import NOBODY, Queue
 from qba_gym.scheduling.status import Status, as_if_none_ends, would_fit
-from qba_gym.scheduling.tournament import best_ranked, lowest_key, next_below
+from qba_gym.scheduling.tournament import best_ranked, is_ahead, lowest_key, next_below
 from qba_gym.scheduling.waiting import oldest_waiting
 
 PER_CLASS = 8
@@ -141,4 +141,4 @@ def _is_ahead(state: Record, status: Status, one: Record, other: Record) -> bool
     if favours_fit(state):
         own, others = score_with_fit(state, status, one), score_with_fit(state, status, other)
         return own > others or (own == others and one.id < other.id)
-    return contest(state, other, one)[0] if other.id < one.id else not contest(state, one, other)[0]
+    return is_ahead(state, one, other)

@@ -45,6 +45,7 @@ class Terms(NamedTuple):
     time_per_kv_token: float
     ttft_limit: float
     tokens_per_name: float
+    runs_vary: bool = False
 
 
 class Prompt(NamedTuple):
@@ -54,6 +55,7 @@ class Prompt(NamedTuple):
     named_tokens: int
     names: Array
     predicted_response: float  # NaN without a hint
+    ends: Array  # of the runs; empty if each has `tokens_per_name`
 
 
 STATE = record(
@@ -194,7 +196,7 @@ def release(router: Router, replica: int, prompt: Prompt) -> int:
         if node.users == 0:
             node.before, node.after = nodes[head].before, head
             nodes[node.before].after = nodes[head].before = index
-            router.loads[replica].runs += 1
+            router.loads[replica].runs += _weight_of(router, node)
     while router.loads[replica].runs > router.state.runs_kept:
         oldest = nodes[head].after
         lost += nodes[oldest].tokens
@@ -205,7 +207,10 @@ def release(router: Router, replica: int, prompt: Prompt) -> int:
 
 @inlined
 def tokens_in(router: Router, prompt: Prompt, runs: int) -> int:
-    return int(min(np.ceil(runs * router.state.terms.tokens_per_name), prompt.named_tokens)) if runs else 0
+    if runs == 0:
+        return 0
+    end = prompt.ends[runs - 1] if len(prompt.ends) else np.ceil(runs * router.state.terms.tokens_per_name)
+    return int(min(end, prompt.named_tokens))
 
 
 @inlined
@@ -253,7 +258,15 @@ def _remove(router: Router, index: int) -> None:
 def _leave_ring(router: Router, index: int) -> None:
     node = router.nodes[index]
     router.nodes[node.before].after, router.nodes[node.after].before = node.after, node.before
-    router.loads[node.replica].runs -= 1
+    router.loads[node.replica].runs -= _weight_of(router, node)
+
+
+@inlined
+def _weight_of(router: Router, node: Record) -> int:
+    """A run of many blocks takes as much of the record as they would."""
+    return (
+        max(int(node.tokens / router.state.terms.tokens_per_name), 1) if router.state.terms.runs_vary else 1
+    )
 
 
 # The online router: everything that it is told, as it happens.

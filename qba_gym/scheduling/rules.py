@@ -37,6 +37,8 @@ class Setting(NamedTuple):
     fit_weight: float = 1.0
     urgency: float = 1.0
     fill_weight: float = 0.0
+    pin_seconds: float = 0.0
+    max_sessions: float = np.inf  # which the clients keep to, since a queue knows no sessions
 
 
 def reads_fit(setting: Record) -> bool:

@@ -39,6 +39,8 @@ class Terms(NamedTuple):
     learns_lengths: bool = False
     has_tiers: bool = False  # or else priorities are ignored
     tier_quota: float = np.inf
+    most_uncached: float = np.nan  # tokens in a short request's prompt, if the classes go by cache
+    protect_cache: float = 0.0
 
 
 TERMS = record(**{name: np.dtype(kind) for name, kind in Terms.__annotations__.items()})
@@ -164,7 +166,7 @@ def allocate(
         np.zeros((rows, SLOW_ARRIVALS if observed else 0)),
         np.zeros((rows, aging.window)),
         np.zeros((MAX_ADVISERS if observed and is_ranked else 0, rows), ADVISER),
-        np.zeros((rows, int(terms.has_tiers or not np.isnan(terms.long_share))), EXTRAS),
+        np.zeros((rows, int(terms.has_tiers or terms.learns_lengths or terms.long_share >= 0)), EXTRAS),
     )
 
 

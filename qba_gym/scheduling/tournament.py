@@ -7,7 +7,7 @@ When a lane runs out, the tournament is drawn again, at a width that suits the q
 
 import numpy as np
 
-from qba_gym._compile import inlined, rarely_called
+from qba_gym._compile import Record, inlined, rarely_called
 from qba_gym.scheduling.rules import LONG, SHORT, contest, rank_key
 from qba_gym.scheduling.state import NOBODY, Queue
 
@@ -75,9 +75,20 @@ def best_ranked(queue: Queue) -> int:
 
 
 @inlined
+def best_in_class(queue: Queue, predicted_class: int) -> int:
+    """After `best_ranked`. It is NOBODY if the class is empty."""
+    return queue.matches[queue.state.tier, _FIRST_LANE + predicted_class].winner
+
+
+@inlined
+def is_ahead(state: Record, one: Record, other: Record) -> bool:
+    return contest(state, other, one)[0] if other.id < one.id else not contest(state, one, other)[0]
+
+
+@inlined
 def lowest_key(queue: Queue, predicted_class: int) -> float:
     """In a class that has waiting requests, under a rule that serves the lowest key."""
-    return queue.entries[queue.matches[queue.state.tier, _FIRST_LANE + predicted_class].winner].rank_key
+    return queue.entries[best_in_class(queue, predicted_class)].rank_key
 
 
 @inlined

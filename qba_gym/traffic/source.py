@@ -5,7 +5,7 @@ import copy
 import statistics
 import warnings
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,12 +25,20 @@ from qba_gym.engine.requests import (
     side_stream,
 )
 from qba_gym.scenario import Engine, Scenario, resolve
-from qba_gym.scenario.resolving import has_tiers, using_predictions
+from qba_gym.scenario.resolving import has_tiers, suiting_trace
 from qba_gym.scenario.sections import ranks_requests
 from qba_gym.traffic import generator
 from qba_gym.traffic.labels import label, long_cutoff
 from qba_gym.traffic.saturation import saturation_of
 
+if TYPE_CHECKING:
+    from qba_gym.traffic.windows import Windows
+
+_SESSION_COLUMNS = ("session", "turn", "after", "think", "joins")
+_NO_LOAD = (
+    "sessions have no one rate that fills a server, so they have no load; set workload.rate, in sessions a "
+    "second, or workload.concurrency"
+)
 _REMEMBERED = 100_000  # saturation rates
 
 
@@ -38,16 +46,14 @@ class Source:
     def __init__(self, scenario: Scenario) -> None:
         self.scenario = scenario
         workload = scenario.workload
-        _warn_of_ignored(scenario)
         _warn_of_fit(scenario.engine)
-        self.windows = None
+        self.windows: Windows | None = None
         self._pacing = resolve(scenario, engine=workload.load_at if workload.load else None).engine
         self._all_fit, self._saturations = False, dict[tuple[int, int], np.ndarray]()
         if workload.trace is not None:
-            from qba_gym.traffic.windows import Windows  # pandas and Arrow are slow to import
-
-            self.windows = Windows(workload, scenario.engine.prefix_caching)
-            self.scenario = using_predictions(scenario, self.windows.names)
+            self.windows = _windows_of(scenario)
+            self.scenario = suiting_trace(scenario, self.windows.names)
+        _warn_of_ignored(self.scenario)
         self._check_share()
         self.priorities: set[int] = set()  # of its requests, if the scenario makes anything of them
         if has_tiers(scenario):
@@ -59,10 +65,12 @@ class Source:
         self.episode_length = (
             self.windows.episode_length if self.windows else workload.requests or generator.DEFAULT_REQUESTS
         )
-        if workload.warmup >= self.episode_length:
+        self._check_warmup(self.episode_length)
+
+    def _check_warmup(self, length: int) -> None:
+        if (warmup := self.scenario.workload.warmup) >= length:
             raise InputError(
-                f"workload.warmup ({workload.warmup:,}) leaves none of the {self.episode_length:,} "
-                "requests to measure; lower it"
+                f"workload.warmup ({warmup:,}) leaves none of the {length:,} requests to measure; lower it"
             )
 
     @property
@@ -77,6 +85,7 @@ class Source:
         """On real traffic, where no server could know them. Generated traffic takes them as its premise."""
         predictor = self.scenario.predictor
         is_blurred = predictor.short_to_long or predictor.long_to_short or ranks_requests(predictor)
+        is_blurred = is_blurred or predictor.long_by == "cache"
         is_told = self.windows and predictor.enabled and "predicted_long" not in self.windows.names
         return bool(is_told and not is_blurred and not self.has_lengths)
 
@@ -103,19 +112,25 @@ class Source:
             columns["arrival"] = _levelled(
                 columns["arrival"], load * self._stretch_saturations(seed, stretches)
             )
+        self._check_warmup(length := len(columns["arrival"]))
         if workload.concurrency:  # the engine sets the later ones as clients become free
-            columns["arrival"] = np.zeros(self.episode_length)
+            columns["arrival"] = np.zeros(length)
         priority = columns.get("priority")
         if priority is None and (shares := workload.priorities):
             chances = np.array([*shares.values()]) / sum(shares.values())
-            priority = side_stream(seed, "priorities").choice([*shares], self.episode_length, p=chances)
-        return self._with_prefixes(label(self.scenario, seed, columns, uniforms)._replace(priority=priority))
+            priority = side_stream(seed, "priorities").choice([*shares], length, p=chances)
+            priority = priority[np.arange(length) - columns.get("turn", 0)]  # a session has one
+        links: dict[str, Any] = {name: columns[name] for name in _SESSION_COLUMNS if workload.sessions}
+        requests = label(self.scenario, seed, columns, uniforms[:length])
+        return self._with_prefixes(requests._replace(priority=priority, **links))
 
     def saturation(self, seed: int) -> float:
         """The rate that FCFS can sustain on this seed's requests: in a fleet, a lone server's for each."""
         return self._stretch_saturations(seed, 1).item()
 
     def _stretch_saturations(self, seed: int, count: int) -> np.ndarray:
+        if self.scenario.workload.sessions:
+            raise InputError(_NO_LOAD)
         key = self._requests_key(seed), count
         if key not in self._saturations:
             columns, nobody = self._columns(seed, None)[0], np.zeros(self.episode_length, bool)
@@ -153,12 +168,13 @@ class Source:
     def _with_prefixes(self, requests: Requests) -> Requests:
         if len(self.prefixes.names) == 0:
             return requests
-        if runs := self.windows and self.windows.runs_of(requests.seed):
-            first, named = runs[0], np.floor(runs[1] * self.prefixes.tokens_per_name)
+        if self.windows and self.windows.prefixes:
+            named = self.windows.prefixes_in(requests.seed, requests._asdict())
         else:
-            first, named = None, self.scenario.workload.shared_prefix
-        tokens = np.minimum(requests.prompt_tokens, named)
-        return requests._replace(first_prefix=first, prefix_tokens=tokens, prefixes=self.prefixes)
+            named = {
+                "prefix_tokens": np.minimum(requests.prompt_tokens, self.scenario.workload.shared_prefix)
+            }
+        return requests._replace(**named, prefixes=self.prefixes)
 
     def _longest(self) -> tuple[int, int]:
         """The generator's tail has no end, so without a limit it stops at what the engine can hold."""
@@ -257,6 +273,25 @@ class Source:
         return self.windows.first_row(seed)
 
 
+def _windows_of(scenario: Scenario) -> "Windows":
+    from qba_gym.traffic.sessions import SessionWindows  # pandas and Arrow are slow to import
+    from qba_gym.traffic.traces.shared import open_trace
+    from qba_gym.traffic.windows import Windows
+
+    workload, caches = scenario.workload, scenario.engine.prefix_caching
+    trace = open_trace(workload, hashes=bool(caches))
+    if trace.sessions is None:
+        if workload.max_think is not None:
+            warnings.warn("workload.max_think has no effect, since no turn waits; remove it", stacklevel=4)
+        return Windows(trace, workload, caches)
+    if workload.load:
+        raise InputError(_NO_LOAD)
+    windows = SessionWindows(trace, workload, caches)
+    if too_long := windows.too_long_for(scenario.engine):
+        warnings.warn(too_long, stacklevel=4)
+    return windows
+
+
 def _levelled(arrival: np.ndarray, rates: np.ndarray) -> np.ndarray:
     """Each of so many equal stretches at its own rate."""
     stretches = np.array_split(np.diff(arrival, prepend=arrival[0]), len(rates))
@@ -305,12 +340,14 @@ def _warn_of_fit(engine: Engine) -> None:
 def _warn_of_ignored(scenario: Scenario) -> None:
     workload, objective = scenario.workload, scenario.objective
     tail = ["short_tail_weight", "long_tail_weight", "tail_power"]
+    is_by_other = scenario.predictor.long_by != "cache"
     for settings, keys, is_ignored, reason in (
         (workload, ["drift_period"], workload.trace is not None, "with a trace"),
         (workload, ["drift_period"], workload.trace is None and not workload.drift, "without workload.drift"),
         (workload, ["long_quantile"], workload.long_tokens is not None, "beside workload.long_tokens"),
         (workload, ["shared_prefix"], not scenario.engine.prefix_caching, "without prefix caching"),
         (scenario.engine, ["knee_tokens"], scenario.engine.timing != "knee", 'under the timing "roofline"'),
+        (scenario.engine, ["protect_cache"], is_by_other, 'unless predictor.long_by is "cache"'),
         (objective, tail, objective.measure == "slo", 'under the measure "slo"'),
     ):
         for key in keys if is_ignored else ():

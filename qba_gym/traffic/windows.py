@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +34,7 @@ _CHECKED_AT_ONCE = 1 << 20
 _HASHED_FORMATS = [format.name for format in FORMATS if format.hash_tokens]
 
 
-class _Part(NamedTuple):
+class Part(NamedTuple):
     """The rows from which one range of seeds takes its episodes."""
 
     first: int
@@ -46,30 +46,16 @@ class _Part(NamedTuple):
 class Windows:
     """The split's consecutive runs of `episode_length` requests."""
 
-    def __init__(self, workload: Workload, caches_prefixes: bool | None) -> None:
+    def __init__(self, trace: Trace, workload: Workload, caches_prefixes: bool | None) -> None:
         """`caches_prefixes` is None on a server that cannot."""
         self._workload = workload
         self._kept: dict[int, dict[str, np.ndarray]] = {}
-        trace = open_trace(workload, hashes=bool(caches_prefixes))
         self.trace = trace._replace(hashes=None)
         self.names = [*trace.columns]
-        self.prefixes = _prefixes_of(trace, workload)
-        self._first_prefix = trace.hashes.offsets if trace.hashes and self.prefixes else None
-        rows = len(self.trace.columns["arrival"])
-        self._first, end = (round(share * rows) for share in workload.split)
-        self._rows = end - self._first
-        bounds = _part_bounds(self._first, self._rows, workload.parts)
-        fewest = min(end - first for first, end in bounds)
-        self.episode_length = workload.requests or fewest
-        if not 0 < self.episode_length <= fewest:
-            where = f"{'the smallest of the parts of ' if workload.parts else ''}split {workload.split}"
-            raise InputError(
-                f"the trace has {fewest:,} requests in {where}, too few for an episode of "
-                f"{max(self.episode_length, 1):,}; lower workload.requests or widen workload.split"
-            )
+        self._find_prefixes(trace, caches_prefixes)
+        self._cut(workload)
         if self.episode_length > MAX_REQUESTS:
             raise InputError(f"an episode holds at most {MAX_REQUESTS:,} requests; set workload.requests")
-        self._training, self._validation, self._test = (_part(*ends, self.episode_length) for ends in bounds)
         notes = [*self.trace.notes, *self._clipping_notes()]
         if workload.long_tokens is not None and "true_long" in self.trace.columns:
             notes.append("its own true_long column is used, not workload.long_tokens")
@@ -80,6 +66,33 @@ class Windows:
             notes.append('its hash_ids are used only by engine.server = "vllm" with prefix caching')
         if notes:
             warnings.warn(f"{self.trace.name}: {'; '.join(notes)}", stacklevel=2)
+
+    def _find_prefixes(self, trace: Trace, caches_prefixes: bool | None) -> None:
+        self.prefixes = _prefixes_of(trace, self._workload)
+        self._first_prefix = trace.hashes.offsets if trace.hashes and self.prefixes else None
+
+    def _cut(self, workload: Workload) -> None:
+        rows = len(self.trace.columns["arrival"])
+        self._first, end = (round(share * rows) for share in workload.split)
+        self._rows = end - self._first
+        bounds = self._part_bounds()
+        fewest = min(end - first for first, end in bounds)
+        self.episode_length: int = workload.requests or fewest
+        if not 0 < self.episode_length <= fewest:
+            where = f"{'the smallest of the parts of ' if workload.parts else ''}split {workload.split}"
+            raise InputError(
+                f"the trace has {fewest:,} requests in {where}, too few for an episode of "
+                f"{max(self.episode_length, 1):,}; lower workload.requests or widen workload.split"
+            )
+        self._training, self._validation, self._test = (_part(*ends, self.episode_length) for ends in bounds)
+
+    def _part_bounds(self) -> list[tuple[int, int]]:
+        """For training, validation and testing. Without shares, each has every row."""
+        first, rows, shares = self._first, self._rows, self._workload.parts
+        if shares is None:
+            return [(first, first + rows)] * 3
+        ends = (round(share * rows) for share in (0, shares[0], shares[0] + shares[1], 1))
+        return list(itertools.pairwise(first + end for end in ends))
 
     @functools.cached_property
     def digest(self) -> str:
@@ -117,7 +130,7 @@ class Windows:
 
     def under(self, workload: Workload) -> "Windows":
         """The same windows, for a workload that differs in neither its split nor its length."""
-        other = object.__new__(Windows)  # a copy would go through `__getstate__`, and open the trace again
+        other = object.__new__(type(self))  # a copy would go through `__getstate__`, and open the trace again
         vars(other).update(vars(self), _workload=workload)
         return other
 
@@ -133,17 +146,18 @@ class Windows:
         part = self._test if seed in REPORTING_SEEDS else self._validation
         return part.first + seed * part.stride % part.windows * self.episode_length
 
+    def rows_of(self, seed: int) -> slice:
+        return slice(first := self.first_row(seed), first + self.episode_length)
+
     def index(self, seed: int) -> int:
         """Which of the non-overlapping windows this seed's episode starts in."""
         return (self.first_row(seed) - self._first) // self.episode_length
 
     def _window(self, seed: int) -> dict[str, np.ndarray]:
-        first = self.first_row(seed)
-        if first in self._kept:
-            return dict(self._kept[first])
-        return {
-            name: column[first : first + self.episode_length] for name, column in self.trace.columns.items()
-        }
+        rows = self.rows_of(seed)
+        if rows.start in self._kept:
+            return dict(self._kept[rows.start])
+        return {name: column[rows] for name, column in self.trace.columns.items()}
 
     def take(self, seed: int, rate: float | None) -> dict[str, np.ndarray]:
         workload, columns = self._workload, self._window(seed)
@@ -154,12 +168,12 @@ class Windows:
             columns["predicted_tokens"] = columns["predicted_tokens"] * workload.token_scale
         return columns
 
-    def runs_of(self, seed: int) -> tuple[np.ndarray, np.ndarray] | None:
-        """Where each request's names begin among `prefixes`, and how many it has, if the trace has them."""
-        if self._first_prefix is None:
-            return None
+    def prefixes_in(self, seed: int, columns: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        """The columns of `Requests` that name the tokens of what `take` gave, if there are `prefixes`."""
+        assert self._first_prefix is not None and self.prefixes  # noqa: PT018
         offsets = self._first_prefix[self.first_row(seed) :][: self.episode_length + 1]
-        return offsets[:-1], np.diff(offsets)
+        named = np.floor(np.diff(offsets) * self.prefixes.tokens_per_name)
+        return {"first_prefix": offsets[:-1], "prefix_tokens": np.minimum(columns["prompt_tokens"], named)}
 
     def priorities(self) -> set[int]:
         """The trace's own, for a scenario that needs them, so this refuses those that it cannot use."""
@@ -219,21 +233,17 @@ class Windows:
         ]
 
 
-def _part_bounds(first: int, rows: int, shares: tuple[float, ...] | None) -> list[tuple[int, int]]:
-    """For training, validation and testing. Without shares, each has every row."""
-    if shares is None:
-        return [(first, first + rows)] * 3
-    ends = (round(share * rows) for share in (0, shares[0], shares[0] + shares[1], 1))
-    return list(itertools.pairwise(first + end for end in ends))
-
-
-def _part(first: int, end: int, episode_length: int) -> _Part:
+def _part(first: int, end: int, episode_length: int) -> Part:
     windows = (end - first) // episode_length
-    # A stride that shares no factor with the count visits every window once, spread over the trace.
+    return Part(first, end - first, windows, stride_for(windows))
+
+
+def stride_for(windows: int) -> int:
+    """One that shares no factor with the count visits every window once, spread over the trace."""
     stride = max(1, round(windows * _GOLDEN_SECTION))
     while math.gcd(stride, windows) != 1:
         stride += 1
-    return _Part(first, end - first, windows, stride)
+    return stride
 
 
 def _prefixes_of(trace: Trace, workload: Workload) -> Prefixes | None:

@@ -57,8 +57,8 @@ class PickTeacher:
 
     def begin(self, row: int, requests: Requests) -> None:
         telling = requests.prompt_tokens if requests.predicted_tokens is None else requests.predicted_tokens
-        self._arrays.alike[row] = np.argsort(telling, kind="stable")
-        self._arrays.places[row, self._arrays.alike[row]] = np.arange(len(telling))
+        alike = self._arrays.alike[row, : len(telling)] = np.argsort(telling, kind="stable")
+        self._arrays.places[row, alike] = np.arange(len(telling))
 
     def acts_at_once(self, slots: np.ndarray) -> np.ndarray:
         """Picks that do not fit all hold the queue up alike, so one of them is enough to ask about."""
@@ -88,7 +88,7 @@ class RouteTeacher:
         return slots[..., 0] > 0
 
     def has_future(self) -> np.ndarray:
-        return self._fleets.length - self._fleets.progress["routed"] > self._arrivals
+        return self._fleets.progress["length"] - self._fleets.progress["routed"] > self._arrivals
 
     def costs(self, row: int, actions: np.ndarray, seed: int) -> np.ndarray:
         return self._shadow.costs(self._fleets, row, actions, self._arrivals)

@@ -18,7 +18,7 @@ from qba_gym.engine.advance import (
     next_interruption,
     run_batches,
 )
-from qba_gym.engine.clients import FINISHED, REJECTED
+from qba_gym.engine.clients import FINISHED, LOST, REJECTED
 from qba_gym.engine.cost import cost_at_first_token, final_cost, rejection_cost
 from qba_gym.engine.fleet.state import Fleet, prompt_of, turn_to
 from qba_gym.engine.lifecycle import expect_next_arrival
@@ -66,6 +66,12 @@ def dispatch(fleet: Fleet, replica: int) -> None:
     traffic.length += 1
     expect_next_arrival(sim)
     fleet.due[replica] = min(fleet.due[replica], max(traffic.next_arrival, sim.replica.clock))
+    _expect_next(fleet)
+
+
+@inlined
+def _expect_next(fleet: Fleet) -> None:
+    state = fleet.state
     state.routed, state.is_choosing = state.routed + 1, False
     state.next_arrival = clients.next_due(fleet.clients) if state.routed < state.length else np.inf
 
@@ -172,12 +178,24 @@ def _consider(fleet: Fleet) -> None:
     state, router = fleet.state, fleet.router
     state.now, state.is_choosing = state.next_arrival, True
     clients.release(fleet.clients, fleet.sim.config, fleet.requests[state.routed], state.routed)
+    if fleet.requests[state.routed].role == LOST:
+        _lose(fleet)
+        return
     prompt = prompt_of(fleet, fleet.requests[state.routed])
     ledger.consider(router, prompt)
     if router.state.hears_caches and len(fleet.sim.prefixes):
         _look_in_caches(fleet, prompt)
     state.advice = choose(router, prompt)
     state.work += 1
+
+
+@rarely_called
+def _lose(fleet: Fleet) -> None:
+    """The turn that has just been released is never sent, so the router does not hear of it."""
+    request = fleet.requests[fleet.state.routed]
+    request.outcome, fleet.tickets[request.id].charged = REJECTED, 0.0
+    _expect_next(fleet)
+    _settle(fleet, request, fleet.state.now)
 
 
 @inlined
@@ -230,11 +248,16 @@ def hear_report(fleet: Fleet, replica: int) -> None:
 
 @inlined
 def _hear_end(fleet: Fleet, replica: int, request: Record) -> None:
-    state, config, now = fleet.state, fleet.sim.config, fleet.sim.replica.clock
     _end_prefill(fleet, replica, request)
     response = request.response if request.outcome == FINISHED else 0
     ledger.leave(fleet.router, replica, prompt_of(fleet, request), response)
     fleet.requests[request.id] = request
+    _settle(fleet, request, fleet.sim.replica.clock)
+
+
+@rarely_called
+def _settle(fleet: Fleet, request: Record, now: float) -> None:
+    state, config = fleet.state, fleet.sim.config
     fleet.tickets[request.id].has_left, fleet.tickets[state.finished].finished = True, request.id
     state.finished += 1
     state.now = max(state.now, now)
@@ -249,7 +272,7 @@ def _hear_end(fleet: Fleet, replica: int, request: Record) -> None:
         state.cost += state.rejections * rejection_cost(config, state.highest_cost)
 
     if _waits_for_ends(fleet):
-        clients.note_end(fleet.clients, state.now)
+        clients.note_end(fleet.clients, request, state.now)
         state.next_arrival = min(state.next_arrival, clients.next_due(fleet.clients))
 
 

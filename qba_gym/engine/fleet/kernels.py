@@ -20,7 +20,7 @@ def begin(fleets: Fleets, row: int, seed: int) -> None:
     fleet = fleet_in(fleets, row)
     state, config = fleet.state, fleet.sim.config
     clients.open_clients(fleet.clients)
-    state.length, state.next_arrival = len(fleet.requests), clients.next_due(fleet.clients)
+    state.length, state.next_arrival = fleet.clients.state.length, clients.next_due(fleet.clients)
     ledger.open_router(fleet.router, seed)
     for replica in range(len(fleet.due)):
         turn_to(fleet, replica)

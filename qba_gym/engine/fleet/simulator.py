@@ -63,7 +63,7 @@ def check_size(scenario: Scenario, length: int, count: int = 1) -> None:
 
 
 class FleetSimulator:
-    """`count` fleets of `length` requests each, whose routers go by `routing` and replicas by `setting`."""
+    """`count` fleets of up to `length` requests, whose routers go by `routing` and replicas by `setting`."""
 
     def __init__(
         self,
@@ -87,7 +87,7 @@ class FleetSimulator:
         slots = driver.slots_for(replicas, len(prefixes.names)) if router.state["hears_caches"][0] else 0
         self.fleets = Fleets(
             np.zeros(count, STATE),
-            clients.allocate(count, length, scenario.workload.concurrency),
+            clients.allocate(count, length, scenario.workload),
             np.zeros((count, length), REQUEST),
             np.zeros((count, length), TICKET),
             np.zeros((count, replicas), HEARD),
@@ -117,7 +117,9 @@ class FleetSimulator:
     def load(self, row: int, requests: Requests) -> None:
         """Begin an episode, as far as its first arrival."""
         load_turns(self.fleets.clients, row, requests, self.scenario.engine)
-        if requests.prefix_tokens is not None:
+        if requests.runs is not None:
+            self._make_room(int(requests.runs.sum()))
+        elif requests.prefix_tokens is not None:
             self._make_room(
                 int(requests.prefix_tokens.sum() / requests.prefixes.tokens_per_name) + self.length
             )
@@ -157,13 +159,14 @@ class FleetSimulator:
         assert requests is not None
         if self.loaded[row] is not requests or self.routed(row) > leader.routed(row):
             self.load(row, requests)
-        for replica in leader.requests(row)["replica"][self.routed(row) : leader.routed(row)].tolist():
+        sent = leader.requests(row)[self.routed(row) : leader.routed(row)]
+        for replica in sent["replica"][sent["role"] != clients.LOST].tolist():
             self.send(row, [replica])
 
     def fork(self, source: "FleetSimulator", row: int, to: int, arrivals: int) -> None:
         """Make a row carry on from one of a like simulator, for so many more arrivals, to give a cost."""
         self._make_room(source.fleets.router.nodes.shape[1])
-        shared = self.fleets.clients._replace(turns=source.fleets.clients.turns)
+        shared = clients.sharing_turns(self.fleets.clients, source.fleets.clients)
         self.fleets = self.fleets._replace(clients=shared)
         kernels.copy_fleet.taking(self._type, self._type)(source.fleets, self.fleets, row, to, arrivals)
 
@@ -175,11 +178,15 @@ class FleetSimulator:
         """The STATE records, which give each row's time, cost and rule's choice."""
         return self.fleets.state
 
+    @property
+    def sessions(self) -> list[Requests | None]:
+        return self.loaded if self.scenario.workload.sessions else [None] * self.count
+
     def routed(self, row: int) -> int:
         return self.fleets.state["routed"].item(row)
 
     def is_over(self, row: int) -> bool:
-        return bool(self.fleets.state["finished"][row] == self.length)
+        return bool(self.fleets.state["finished"][row] == self.fleets.state["length"][row])
 
     def loads(self, row: int) -> np.ndarray:
         """The router's LOAD records."""
@@ -187,7 +194,7 @@ class FleetSimulator:
 
     def requests(self, row: int) -> np.ndarray:
         """The REQUEST records, which have their times once the router has heard of their ends."""
-        return self.fleets.requests[row]
+        return self.fleets.requests[row, : self.fleets.clients.state["length"][row]]
 
     def finished(self, row: int, since: int) -> np.ndarray:
         """The indices of the requests that have left after the first so many."""
@@ -223,4 +230,5 @@ class FleetSimulator:
 def _terms_of(scenario: Scenario, prefixes: Prefixes) -> routers.Terms:
     engine, limits, slo = scenario.engine, limits_of(scenario.engine), scenario.objective.slo
     times = engine.base_time, limits.time_per_prompt_token, engine.time_per_kv_token
-    return routers.Terms(limits.kv, *times, (slo and slo.ttft) or np.inf, prefixes.tokens_per_name)
+    runs = prefixes.tokens_per_name, len(prefixes.ends) > 0
+    return routers.Terms(limits.kv, *times, (slo and slo.ttft) or np.inf, *runs)

@@ -15,7 +15,7 @@ from qba_gym._compile import (
     spliced,
 )
 from qba_gym.engine.clients import Clients, clients_row
-from qba_gym.engine.state import Sim, sim_row
+from qba_gym.engine.state import Sim, run_with, sim_row
 from qba_gym.scheduling.ledger import Prompt, Router
 
 STATE = record(
@@ -80,10 +80,11 @@ def fleet_in(fleets: Fleets, row: int) -> Fleet:
 @spliced
 def replicas_of(fleets: Fleets) -> Sim:
     """With the rows as the first axis of every array that `sim_row` takes so."""
-    config, prefixes, clients, traffic, requests, order, preemptions, replicas, queues, servers = fleets.sims
-    return Sim(
-        config, prefixes, clients, traffic, requests.T, order.T, preemptions.T, replicas, queues, servers
+    config, prefixes, ends, clients, traffic, requests, order, preemptions, replicas, queues, servers = (
+        fleets.sims
     )
+    by_row = requests.T, order.T, preemptions.T
+    return Sim(config, prefixes, ends, clients, traffic, *by_row, replicas, queues, servers)
 
 
 @rarely_called
@@ -93,8 +94,7 @@ def turn_to(fleet: Fleet, replica: int) -> None:
 
 @inlined
 def prompt_of(fleet: Fleet, request: Record) -> Prompt:
-    named, first = request.prefix_tokens, request.first_prefix
-    runs = int((named - 1) / fleet.sim.config.tokens_per_prefix) + 1 if named else 0
-    return Prompt(
-        int(request.prompt), int(named), fleet.sim.prefixes[first : first + runs], request.predicted_tokens
-    )
+    sim, named, first = fleet.sim, min(request.prefix_tokens, request.prompt), request.first_prefix
+    end = first + (run_with(sim, request, named - 1)[0] + 1 if named else 0)
+    names, ends = sim.prefixes[first:end], sim.run_ends[first:end]
+    return Prompt(int(request.prompt), int(named), names, request.predicted_tokens, ends)

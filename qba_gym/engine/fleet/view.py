@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.recfunctions import append_fields
 
+from qba_gym.engine.clients import LOST
 from qba_gym.engine.fleet.simulator import FleetSimulator
 from qba_gym.engine.view import FINISHED_COLUMNS, table_of
 
@@ -40,7 +41,7 @@ def events_of(simulator: FleetSimulator, rows: range, before: np.ndarray) -> tup
     routed, finished = [], []
     for row in rows:
         sent = simulator.requests(row)[before["routed"][row] : simulator.routed(row)]
-        routed.append(_renamed(sent, _REQUEST | {"replica": "replica"}))
+        routed.append(_renamed(sent[sent["role"] != LOST], _REQUEST | {"replica": "replica"}))
         finished.append(finished_table(simulator, row, before["finished"][row]))
     return _joined(routed, rows), _joined(finished, rows)
 

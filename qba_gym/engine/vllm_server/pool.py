@@ -14,7 +14,7 @@ import numpy as np
 
 from qba_gym._compile import Array, Record, inlined, rarely_called, scrambled
 from qba_gym.engine import server
-from qba_gym.engine.state import Sim
+from qba_gym.engine.state import Sim, run_with
 from qba_gym.engine.vllm_server.state import VllmServer
 
 _NONE = 0
@@ -64,9 +64,8 @@ def take_hits(sim: Sim, entry: Record, hits: int) -> None:
             index = _split_off_below(vllm, index, position)
         extent = vllm.extents[index]
         if extent.users == 0:
-            _unlink(vllm.extents, index)
+            _uncache(vllm, index, extent.end - extent.first)
             vllm.state.free_blocks -= extent.end - extent.first
-            vllm.state.cached_free -= extent.end - extent.first
         extent.users += 1
     entry.held = entry.hits = entry.published = hits
     entry.computed, entry.last_extent = hits * vllm.limits.block_size, _NONE
@@ -105,7 +104,38 @@ def release(sim: Sim, entry: Record) -> None:
             _link_after(extents, extents[_NONE].before, index)
             state.free_blocks += extent.end - extent.first
             state.cached_free += extent.end - extent.first
+            state.recent_free += extent.end - extent.first
+            state.first_recent = index if state.first_recent == _NONE else state.first_recent
+            extent.freed_at = sim.replica.clock
     entry.held = entry.hits = entry.published = entry.computed = 0
+
+
+@inlined
+def freed_since(vllm: VllmServer, time: float) -> int:
+    """The free blocks that cache something and were freed at this time or later. It must never fall."""
+    state = vllm.state
+    state.recent_since = max(state.recent_since, time)
+    while state.first_recent != _NONE and vllm.extents[state.first_recent].freed_at < state.recent_since:
+        extent = vllm.extents[state.first_recent]
+        state.recent_free, state.first_recent = state.recent_free - (extent.end - extent.first), extent.after
+    return state.recent_free
+
+
+@inlined
+def oldest_recent(vllm: VllmServer) -> float:
+    """When the first of those was freed."""
+    return np.inf if vllm.state.first_recent == _NONE else vllm.extents[vllm.state.first_recent].freed_at
+
+
+@inlined
+def _uncache(vllm: VllmServer, index: int, blocks: int) -> None:
+    """So many of a free extent's blocks are taken. If those are all, it leaves the free list."""
+    state, extent = vllm.state, vllm.extents[index]
+    state.cached_free -= blocks
+    state.recent_free -= blocks * (extent.freed_at >= state.recent_since)
+    if blocks == extent.end - extent.first:
+        state.first_recent = extent.after if state.first_recent == index else state.first_recent
+        _unlink(vllm.extents, index)
 
 
 @rarely_called
@@ -130,10 +160,9 @@ def _erase_oldest(vllm: VllmServer) -> None:
         index = vllm.extents[_NONE].after
         extent = vllm.extents[index]
         erased = min(state.cached_free - state.free_blocks, extent.end - extent.first)
+        _uncache(vllm, index, erased)
         extent.end -= erased
-        state.cached_free -= erased
         if extent.end == extent.first:
-            _unlink(vllm.extents, index)
             _unlink(vllm.links, index)
             extent.after, state.spare_extent = state.spare_extent, index
 
@@ -172,15 +201,12 @@ def _oldest_copy(sim: Sim, index: int, position: int) -> tuple[int, int]:
 @inlined
 def _name_of(sim: Sim, index: int, position: int) -> tuple[np.uint64, int]:
     """The name of the run in which a request's block ends, and the first block that ends beyond it."""
-    request, size, per_name = sim.requests[index], sim.server.limits.block_size, sim.config.tokens_per_prefix
+    request, size = sim.requests[index], sim.server.limits.block_size
     last_token = (position + 1) * size - 1
     if last_token >= request.prefix_tokens:
         return scrambled(~np.uint64(index)), _NO_END  # no other request has these tokens
-    run = int(last_token / per_name)
-    # Run r begins at token ⌈r × per_name⌉, which the division can miss by rounding.
-    run = run + (np.ceil((run + 1) * per_name) <= last_token) - (np.ceil(run * per_name) > last_token)
-    end = int(min(np.ceil((run + 1) * per_name), request.prefix_tokens)) // size
-    return sim.prefixes[request.first_prefix + run], max(end, position + 1)
+    run, end = run_with(sim, request, last_token)
+    return sim.prefixes[request.first_prefix + run], max(end // size, position + 1)
 
 
 @inlined

@@ -4,16 +4,21 @@ The loop has the arithmetic of `run_batch`, and only counts blocks. They are han
 gives the same pool, because decoding takes from the head of the free list whoever does it.
 """
 
-from qba_gym._compile import inlined
+import numpy as np
+
+from qba_gym._compile import inlined, rarely_called
 from qba_gym.engine import lifecycle, server
 from qba_gym.engine.state import Sim, Stop
 from qba_gym.engine.timing import batch_time, least_batch_time, time_for_tokens
 from qba_gym.engine.vllm_server import pool
 from qba_gym.engine.vllm_server.batch import is_known_misfit, kv_used, room
 from qba_gym.engine.vllm_server.state import VllmServer
-from qba_gym.scheduling import queue
+from qba_gym.scheduling import caching, queue
 from qba_gym.scheduling.fitting import favours_fit
-from qba_gym.scheduling.state import count_waiting
+from qba_gym.scheduling.rules import SHORT
+from qba_gym.scheduling.state import NOBODY, count_waiting
+
+_JUST_UNDER = 1 - 1e-12  # so that rounding cannot hide the moment at which a block stops being recent
 
 
 @server.admission_possible.register(VllmServer)
@@ -37,6 +42,8 @@ def skip_batches(sim: Sim, stop: Stop, until: float) -> bool:
         watches_queue, until = count_waiting(sim.queue.state) > 0, min(until, traffic.next_arrival)
         if state.preempted or (watches_queue and (stop.for_picks or traffic.started >= stop.started)):
             return False
+        if watches_queue and caching.looks_up(sim.queue.state):
+            until = min(until, _cache_holds_until(sim))
         if watches_queue and (favours_fit(sim.queue.state) or not _head_is_stuck(sim)):
             return False
     steps = min(_steady_steps(sim), stop.batches - sim.replica.batches)
@@ -61,7 +68,21 @@ def quiet_until(sim: Sim) -> float:
 @inlined
 def _head_is_stuck(sim: Sim) -> bool:
     lifecycle.begin_batch(sim, True)
-    return is_known_misfit(sim.server, sim.queue.entries[queue.peek(sim.queue)].id)
+    head = sim.queue.entries[queue.peek(sim.queue)]
+    return caching.must_spare(sim.queue.state, head) or is_known_misfit(sim.server, head.id)
+
+
+@rarely_called
+def _cache_holds_until(sim: Sim) -> float:
+    """Decoding only erases, so long requests stay long, and passed over until recent blocks grow old."""
+    state = sim.queue.state
+    lifecycle.begin_batch(sim, True)
+    handle = server.next_waiting(sim)
+    may_change = caching.must_spare(state, sim.queue.entries[handle]) or state.setting.cache_weight > 0
+    if state.waiting[SHORT] or (handle != NOBODY and may_change):
+        return -np.inf
+    seconds = caching.protected_seconds(state)
+    return (pool.oldest_recent(sim.server) + seconds) * _JUST_UNDER if seconds else np.inf
 
 
 @inlined

@@ -9,6 +9,7 @@ from qba_gym._compile import Array, Record, record
 from qba_gym.engine import server
 from qba_gym.engine.state import NO_REQUEST, Sim
 from qba_gym.scenario import Engine, limits_of
+from qba_gym.scheduling.caching import LOOK_UP, LOOKED_UP
 
 MAX_TOTAL_BLOCKS = 100_000_000
 
@@ -28,6 +29,10 @@ LIMITS = record(
 STATE = record(
     free_blocks="i8",
     cached_free="i8",  # of those, the ones that still cache something
+    # Of those in turn, the ones that were freed since a time, and the first of their extents.
+    recent_free="i8",
+    recent_since="f8",
+    first_recent="i8",
     spare_extent="i8",  # the first of a chain of erased ones
     extents_used="i8",
     running="i8",
@@ -62,7 +67,7 @@ ACTIVE = record(
     in_flight="?",  # the batch that is running will
 )
 
-EXTENT = record(name="u8", first="i4", end="i4", users="i4", before="u4", after="u4")
+EXTENT = record(name="u8", freed_at="f8", first="i4", end="i4", users="i4", before="u4", after="u4")
 LINK = record(before="u4", after="u4")
 
 
@@ -73,6 +78,7 @@ class VllmServer(NamedTuple):
     extents: Array  # this and `links` are empty without prefix caching
     links: Array
     due: Array  # scratch for skipping
+    look_ups: Array  # and for choosing
 
 
 def allocate(engine: Engine, rows: int, requests: int) -> VllmServer:
@@ -102,6 +108,7 @@ def allocate(engine: Engine, rows: int, requests: int) -> VllmServer:
         np.zeros((rows, listed), EXTENT),
         np.zeros((rows, listed and listed + (1 << (listed // 8).bit_length())), LINK),
         np.zeros((rows, engine.block_size), np.int32),
+        np.zeros((rows, 2 * LOOKED_UP), LOOK_UP),
     )
 
 

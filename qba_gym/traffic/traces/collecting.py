@@ -51,6 +51,7 @@ class Trace(NamedTuple):
     at_once: bool = False  # the log says that all its requests were due at the start
     bad_priority: str | None = None  # why its priority column was not read, which matters only to tiers
     server: dict[str, int] | None = None  # the settings that a recording began under
+    sessions: list[str] | None = None
 
 
 class Collector:
