@@ -7,8 +7,8 @@ import gymnasium as gym
 import numpy as np
 
 from qba_gym._checks import InputError
-from qba_gym.baselines import AA, QBA, Deadline, LeastWork, Priority, ShortestPredicted
-from qba_gym.baselines.base import Baseline, setting_of
+from qba_gym.baselines import AA, QBA, Deadline, LeastWork, Pinning, Priority, SessionCap, ShortestPredicted
+from qba_gym.baselines.base import Baseline, ByClass, setting_of
 from qba_gym.baselines.routers import Router
 from qba_gym.baselines.running import check_labels, check_lengths, check_scenario
 from qba_gym.envs.episodes import Episodes
@@ -33,7 +33,7 @@ def bind(episodes: Episodes, baseline: Baseline, layers: list[Any]) -> "BoundBas
         raise InputError(f"{name} is a router; bind it to QBARouting-v0, or pass it to qba_gym.simulate")
     kind = episodes.kind
     check_labels(baseline, episodes.source.scenario)
-    if isinstance(baseline, Priority) or baseline.oracle:
+    if isinstance(baseline, Priority | Pinning | SessionCap) or baseline.oracle:
         raise InputError(
             f"no env's actions can express {name}; pass it to qba_gym.simulate or qba_gym.evaluate instead"
         )
@@ -46,9 +46,19 @@ def bind(episodes: Episodes, baseline: Baseline, layers: list[Any]) -> "BoundBas
         rule = rules.PAPER_RULE_NAMES[setting_of(baseline).rule]
         indices = kind.controls.action_for({"rule": rule, **vars(baseline)})
         return _BoundSetting(episodes, layers, indices[0] if len(indices) == 1 else indices)
+    scenario = episodes.source.scenario
+    if (
+        isinstance(baseline, ByClass)
+        and scenario.predictor.long_by == "cache"
+        and scenario.engine.protect_cache
+    ):
+        raise InputError(
+            f"{name} holds requests back to protect the cache, which no pick can express; pass it to "
+            "qba_gym.simulate, or set engine.protect_cache to 0"
+        )
     _refuse_changed_observations(name, episodes, layers)
     if isinstance(baseline, LeastWork | Deadline | ShortestPredicted):
-        check_scenario(baseline, episodes.source.scenario)
+        check_scenario(baseline, scenario)
         check_lengths(baseline, episodes.source.has_lengths)
         return _BoundFavourite(episodes, layers, baseline)
     return (_BoundAging if isinstance(baseline, AA | QBA) else _BoundRanking)(episodes, layers, baseline)

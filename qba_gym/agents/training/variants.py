@@ -28,6 +28,10 @@ def variants_of(source: Source, count: int, seed: int, needs_labels: bool) -> It
     scenario, random = source.scenario, np.random.default_rng(seed)
     if count == 0:
         return
+    if scenario.workload.sessions:
+        raise InputError(
+            "sessions have no load to keep on another server; give a recipe file without variants"
+        )
     load = _rate_to_vary(source, "variants") / _saturation(scenario)
     for index in range(count):
         server = dict(scenario.engine, fit=None) | _server_like(scenario.engine, random)
@@ -53,11 +57,13 @@ def at_loads(source: Source, loads: tuple[float, float] | None) -> Source:
 
 
 def mean_rate(source: Source) -> float:
-    """In requests a second, or 0 where it is not set ahead: in a closed loop, or if all arrive at once."""
+    """As `workload.rate` counts it, or 0 in a closed loop and where all arrive at once."""
     if rate := source.scenario.workload.rate:
         return float(np.mean(rate))
-    span = np.mean([source.draw(seed).arrival[-1] for seed in _SAMPLE_SEEDS])
-    return float(source.episode_length / span) if span and not source.scenario.workload.concurrency else 0.0
+    drawn = [source.draw(seed) for seed in _SAMPLE_SEEDS]
+    count = np.mean([len(each.arrival) if each.turn is None else (each.turn == 0).sum() for each in drawn])
+    span = np.mean([each.arrival[-1] for each in drawn])
+    return float(count / span) if span and not source.scenario.workload.concurrency else 0.0
 
 
 def _rate_to_vary(source: Source, setting: str) -> float:
