@@ -3,8 +3,10 @@
 Usage: python benchmarks/speed.py first-step [OTHER_CHECKOUT ...]
        python benchmarks/speed.py fleet [--repeats N]
        python benchmarks/speed.py large-trace FILE.csv [--millions N]
+       python benchmarks/speed.py large-sessions SESSIONS.jsonl.gz [--times N]
 """
 
+import gzip
 import os
 import subprocess
 import sys
@@ -72,9 +74,22 @@ def large_trace(path: Path, millions: int = 27):
     if not path.exists():
         generate(path, millions)
     for name, statement in [*READERS.items()] * 3:
-        printed = subprocess.check_output([sys.executable, "-c", TIMED_READ.format(statement), path])
-        rows, seconds, peak = printed.split()
-        print(f"{name:10} {int(rows):,} rows  {float(seconds):.2f} s  peak {int(peak) / 1e6:.2f} GB")
+        time_reading(name, statement, path)
+
+
+def large_sessions(path: Path, times: int = 10):
+    """Load a gzipped file of WEKA's sessions, and then one that holds it so many times over."""
+    sessions = gzip.decompress(path.read_bytes())
+    with tempfile.TemporaryDirectory() as folder:
+        for copies in (1, times):
+            (large := Path(folder, "sessions.jsonl.gz")).write_bytes(path.read_bytes() * copies)
+            time_reading(f"{len(sessions) * copies / 1e6:,.0f} MB", READERS["load_trace"], large)
+
+
+def time_reading(name, statement, path):
+    printed = subprocess.check_output([sys.executable, "-Wignore", "-c", TIMED_READ.format(statement), path])
+    rows, seconds, peak = printed.split()
+    print(f"{name:10} {int(rows):,} rows  {float(seconds):.2f} s  peak {int(peak) / 1e6:.2f} GB")
 
 
 def generate(path, millions):
@@ -91,4 +106,4 @@ def generate(path, millions):
 
 
 if __name__ == "__main__":
-    run(__doc__, first_step, fleet, large_trace)
+    run(__doc__, first_step, fleet, large_trace, large_sessions)

@@ -75,6 +75,12 @@ def trace(
     resolved = resolve(scenario, workload={"trace": file}, engine=options.parse_settings(engine or ()))
     how = Options(assignments(columns) or None, time_unit, day_first, decimal)
     read, measured = trace_report.read_with_timings(file, how)
+    if read.sessions is not None:
+        report = trace_report.describe_sessions(read)
+        output.print_json(report) if as_json else output.print_statements(
+            trace_report.sessions_in_words(report)
+        )
+        return output.save_plot(lambda: trace_report.sessions_figure(read), plot)
     report = trace_report.describe(read, resolved) | {
         "measured": measured,
         "engine": " with ".join([scenario, *([", ".join(engine)] if engine else [])])

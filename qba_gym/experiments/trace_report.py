@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from qba_gym.experiments.plots import STYLES, new_figure
 from qba_gym.scenario import Scenario, resolve
 from qba_gym.traffic.source import Source
 from qba_gym.traffic.traces.collecting import Options, Trace
-from qba_gym.traffic.traces.errors import TraceError
+from qba_gym.traffic.traces.errors import TraceError, UntimedSessionsError
 from qba_gym.traffic.traces.formats import CORE, LABELS, NO_START_TIMES
 from qba_gym.traffic.traces.reading import read_trace
 from qba_gym.traffic.traces.timings import as_measured
@@ -38,6 +39,8 @@ def read_with_timings(file: str, how: Options) -> tuple[Trace, dict[str, Any] | 
         read = read_trace(file, how, timings=True, hashes=True)
         if not {"ttft", "first_token"}.isdisjoint(read.columns) and read.format != NO_START_TIMES:
             measured = _describe_server(as_measured(read))
+    except UntimedSessionsError:
+        read = read_trace(file, how)
     except TraceError as error:  # bad timings leave the rest worth describing
         read = read or read_trace(file, how)
         read.notes.append(
@@ -59,8 +62,7 @@ def describe(trace: Trace, scenario: Scenario) -> dict[str, Any]:
         if span > 0:
             report |= {"rate": count / span, "arrival_cv2": float(gaps.var() / gaps.mean() ** 2)}
     for name in CORE[1:]:
-        levels = dict(zip(_LEVELS, np.quantile(columns[name], [*_LEVELS.values()]), strict=True))
-        report[name] = {"sum": int(columns[name].sum()), "mean": float(columns[name].mean()), **levels}
+        report[name] = _spread(columns[name])
 
     scale = _suitable_scale(trace, scenario)
     saturation = _sample_saturation(trace, scenario, scale, scenario.workload.max_tokens)
@@ -68,6 +70,31 @@ def describe(trace: Trace, scenario: Scenario) -> dict[str, Any]:
     as_it_is = _sample_saturation(trace, scenario, 1.0, None)
     report["offered_load"] = report["rate"] / as_it_is if as_it_is and "rate" in report else None
     return report | {"predictions": _predictions(trace)}
+
+
+def _spread(values: np.ndarray) -> dict[str, float]:
+    levels = dict(zip(_LEVELS, np.quantile(values, [*_LEVELS.values()]), strict=True))
+    return {"sum": values.sum().item(), "mean": float(values.mean()), **levels}
+
+
+def describe_sessions(trace: Trace) -> dict[str, Any]:
+    columns = trace.columns
+    sizes, thinks = np.bincount(columns["session"]), columns["think"][columns["turn"] > 0]
+    # Each line of turns ends in one that no other follows, and one line of each session is the parent's.
+    followed = np.unique((np.arange(sizes.sum()) - columns["after"])[columns["after"] > 0])
+    report: dict[str, Any] = {
+        "format": trace.format,
+        "time_unit": trace.unit,
+        "sessions": len(sizes),
+        "sub_agents": int(sizes.sum()) - len(followed) - len(sizes),
+        "turns": _spread(sizes),
+        "think": _spread(thinks) if len(thinks) else None,
+        **{name: _spread(columns[name]) for name in CORE[1:]},
+        "shared_share": float(columns["shared_tokens"].sum() / columns["prompt_tokens"].sum()),
+    }
+    if "arrival" in columns and (span := float(columns["arrival"][-1])):
+        report |= {"span": span, "rate": len(sizes) / span}
+    return report
 
 
 def _predictions(trace: Trace) -> dict[str, dict[str, float]]:
@@ -197,6 +224,28 @@ def in_words(report: dict[str, Any]) -> list[tuple[str, str]]:
     return rows + ([("credit", report["credit"])] if "credit" in report else [])
 
 
+def sessions_in_words(report: dict[str, Any]) -> list[tuple[str, str]]:
+    def levels(name: str, show: Callable[[float], str] = "{:,.0f}".format) -> str:
+        return "  ".join(f"{key} {show(value)}" for key, value in report[name].items() if key != "sum")
+
+    if "rate" in report:
+        starts = f"{number(report['rate'])} sessions/s over {report['span']:,.1f} s"
+    elif report["time_unit"]:
+        starts = "all at once"
+    else:
+        starts = "not in the file; run it with --rate (sessions/s) or --workload concurrency=N (in flight)"
+    counts = f"{report['turns']['sum']:,} turns and {report['sub_agents']:,} sub-agents"
+    return [
+        ("format", report["format"]),
+        ("sessions", f"{report['sessions']:,}, with {counts}"),
+        ("starts", starts),
+        ("turns a session", levels("turns")),
+        *([("think time (s)", levels("think", number))] if report["think"] else []),
+        *((name.replace("_", " "), levels(name)) for name in CORE[1:]),
+        ("shared", f"{report['shared_share']:.1%} of prompt tokens were in an earlier turn"),
+    ]
+
+
 def _quality(figures: dict[str, float]) -> str:
     words = {
         "kendall_tau": "Kendall's τ {:.2f}",
@@ -213,6 +262,26 @@ def _server_rows(measured: dict[str, Any]) -> list[tuple[str, str]]:
     trend = "median TTFT went from {early_ttft} s in the first quarter to {late_ttft} s in the last"
     verdict = {True: "overloaded: ", False: "no growing backlog: ", None: ""}[measured["overloaded"]]
     return [("measured", means.format(**shown)), ("logged server", verdict + trend.format(**shown))]
+
+
+def sessions_figure(trace: Trace) -> Figure:
+    columns = trace.columns
+    figure, (turns, thinks, lengths) = new_figure(3)
+    turns.ecdf(np.bincount(columns["session"]), color=STYLES["QBA"].color)
+    turns.set(xlabel="Turns in a session", ylabel="Share of sessions at or below", xlim=0)
+    if len(waits := columns["think"][columns["turn"] > 0]):
+        thinks.ecdf(waits, color=STYLES["QBA"].color)
+    thinks.set_xscale("symlog", linthresh=1, linscale=0.5)
+    thinks.set(xlabel="Think time (s)", ylabel="Share of later turns at or below", xlim=0)
+    for label, tokens, style in (
+        ("prompt", columns["prompt_tokens"], STYLES["QBA"]),
+        ("new in prompt", np.maximum(columns["prompt_tokens"] - columns["shared_tokens"], 1), STYLES["FCFS"]),
+        ("response", columns["response_tokens"], STYLES["PSF"]),
+    ):
+        lengths.ecdf(tokens, label=label, color=style.color, linestyle=style.linestyle)
+    lengths.set(xscale="log", xlabel="Length (tokens)", ylabel="Share of turns at or below")
+    figure.legend(loc="outside upper right", ncols=3, frameon=False)
+    return figure
 
 
 def trace_figure(trace: Trace) -> Figure:

@@ -124,8 +124,6 @@ def test_durations_in_an_unstated_unit_are_refused_with_a_remedy_that_works(unit
         ("vllm_before_start_times.json", "detailed, but has no start times"),
         ("sglang_one_run.jsonl", "detailed, but has no start times"),
         ("vllm_not_detailed.json", "--save-detailed"),
-        ("aiperf_multi_turn_delay.jsonl", "line 2.*turns that wait for earlier ones are not supported"),
-        ("llmservingsim_agentic.jsonl", "turns that wait for earlier ones are not supported"),
     ],
 )
 def test_a_refusal_names_the_real_cause(faults, name, cause):

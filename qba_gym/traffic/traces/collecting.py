@@ -11,7 +11,7 @@ import pyarrow as pa
 from qba_gym.scenario.sections import MAX_PRIORITY
 from qba_gym.traffic.traces import cells, corrections, files, formats
 from qba_gym.traffic.traces.cells import EMPTY, PER_SECOND, filled, is_empty, matches
-from qba_gym.traffic.traces.errors import BadCell, TraceError
+from qba_gym.traffic.traces.errors import BadCell, HasSessions, TraceError
 from qba_gym.traffic.traces.formats import CACHED, CORE, DURATIONS, LABELS, RECORDING, TIMINGS, USUAL
 from qba_gym.traffic.traces.hashes import Hashes, gather, id_lists, tokens_per_id
 from qba_gym.traffic.traces.tables import Chunk, Table
@@ -19,7 +19,7 @@ from qba_gym.traffic.traces.tables import Chunk, Table
 _MOMENTS = ("arrival", "first_token", "finish")
 _TIME_LIKE = re.compile(r"time|date|arriv|created|start|sent|_at$|(^|_)ts?$", re.IGNORECASE)
 _IN_SOME_FILES = ("error", "waits", "priority", "phase", "operation", "served_from_cache", *USUAL, *CACHED)
-_LONGEST_GAP = 365 * 86_400
+LONGEST_GAP = 365 * 86_400
 _NO_ERROR = (
     rf"{EMPTY}|^(0|2\d\d)([.,]0+)?( ?ok)?$"
     r"|^(ok|false|no|\{\}|\[\]|success(ful)?|succeeded|completed?)$"
@@ -51,6 +51,7 @@ class Trace(NamedTuple):
     at_once: bool = False  # the log says that all its requests were due at the start
     bad_priority: str | None = None  # why its priority column was not read, which matters only to tiers
     server: dict[str, int] | None = None  # the settings that a recording began under
+    sessions: list[str] | None = None  # their names, if its rows are turns that wait for each other
 
 
 class Collector:
@@ -126,16 +127,24 @@ class Collector:
             chunk = chunk.keep(matches(errors, _NO_ERROR))
         if "status" in chunk.columns:
             chunk = chunk.keep(~matches(chunk.columns.pop("status"), _FAILED_STATUS))
-        if "waits" in chunk.columns and (waits := ~is_empty(chunk.columns.pop("waits"))).any():
-            lacking = [is_empty(chunk.columns[role]) if role in chunk.columns else waits for role in CORE]
-            if (waits := waits & np.any(lacking, axis=0)).any():
-                where = self._where(chunk.places[waits.argmax()], "waits")
-                raise TraceError(f"{where}: {formats.WAITING_TURNS}")
+        if "waits" in chunk.columns or "session" in chunk.columns:
+            self._check_none_waits(chunk)
         # In a log of requests alone, a row with just one length stays, so that it is refused as damaged.
         lengths = [chunk.columns[role] for role in CORE[2 if self._format.has_other_calls else 1 :]]
         if all(column.null_count or not pa.types.is_integer(column.type) for column in lengths):
             return chunk.keep(~np.all([*map(is_empty, lengths)], axis=0))
         return chunk
+
+    def _check_none_waits(self, chunk: Chunk) -> None:
+        blank = pa.nulls(len(chunk.places))
+        waits = ~is_empty(chunk.columns.pop("waits", blank))
+        if self._format.name == formats.SERVING_SIM:
+            if (waits & is_empty(chunk.columns["prompt_tokens"])).any():
+                raise formats.unrecognised(self.table.header, {})
+        elif (is_untimed := is_empty(chunk.columns.get("arrival", blank))).any():
+            names = cells.as_text(chunk.columns.get("session", blank)).to_pandas()
+            if (is_untimed & (waits | (names.duplicated(keep=False) & (names != "")))).any():
+                raise HasSessions(formats.AIPERF)
 
     def _add_column(self, role: str, column: Any) -> None:
         if role in _MOMENTS:
@@ -230,9 +239,9 @@ class Collector:
         times, are_dates = columns["arrival"], self._times["arrival"].are_dates
         unit = "ns" if are_dates else self._options.time_unit or cells.unit_of(self._format, times)
         origin, per_second = times[0], PER_SECOND[unit]
-        if (float(times[-1]) - float(origin)) / per_second > _LONGEST_GAP:
+        if (float(times[-1]) - float(origin)) / per_second > LONGEST_GAP:
             gaps = np.diff(times.astype(float) / per_second)
-            if gaps.max() > _LONGEST_GAP:
+            if gaps.max() > LONGEST_GAP:
                 odd_one = gaps.argmax() + (gaps.argmax() + 1 >= len(times) / 2)
                 row = np.arange(self._rows)[rows][odd_one]
                 file = self._names[np.searchsorted(self._starts, row, "right") - 1]

@@ -21,6 +21,17 @@ class SeveralRunsError(TraceError):
     runs = 0
 
 
+class UntimedSessionsError(TraceError):
+    """Timings were asked of sessions, which have none."""
+
+
+class HasSessions(Exception):
+    """Turns wait for earlier ones, so the trace must be read as sessions of this `format`."""
+
+    def __init__(self, format: str) -> None:
+        self.format = format
+
+
 class BadCell(Exception):
     """A value that cannot be read, by its row within a chunk. The loader adds the file, line and column."""
 

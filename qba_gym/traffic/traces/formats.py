@@ -46,7 +46,8 @@ _TOTALS = {"nummodelrequests", "nrequests", "apirequests"}
 
 RECORDING_VERSION = 2
 NO_START_TIMES = "SGLang or older vLLM benchmark"
-WAITING_TURNS = "turns that wait for earlier ones are not supported; give each its own row, time and lengths"
+# The formats of sessions, whose turns wait for each other.
+WEKA, AIPERF, SERVING_SIM, SESSION_TABLE = "WEKA or AgentX", "AIPerf", "LLMServingSim", "qba-gym sessions"
 
 
 class Format(NamedTuple):
@@ -110,7 +111,7 @@ FORMATS = (
     Format("BurstGPT v1", *_BURSTGPT, "s"),
     Format("Qwen-Bailian", *_MOONCAKE, "s", marker="chat_id", hash_tokens=16),
     Format("Mooncake or AIPerf", *_MOONCAKE, "ms", marker="hash_ids", others=_TURNS, hash_tokens=512),
-    Format("AIPerf", *_MOONCAKE, "ms", others=_TURNS, whole_times=True),
+    Format(AIPERF, *_MOONCAKE, "ms", others=_TURNS, whole_times=True),
     Format("Vidur", "arrived_at", "num_prefill_tokens", "num_decode_tokens", "s"),
     Format("SplitwiseSim", "arrival_timestamp", "prompt_size", "token_size", "s"),
     Format(
@@ -123,7 +124,7 @@ FORMATS = (
         others={"first_token": "first_token_ts", "finish": "last_token_ts"},
     ),
     Format(
-        "LLMServingSim",
+        SERVING_SIM,
         "arrival_time_ns",
         "input_toks",
         "output_toks",
@@ -331,7 +332,7 @@ def unrecognised(header: Sequence[object], columns: Mapping[str, str]) -> TraceE
     names = [plain(name) for name in header]
     found = f"{', '.join(map(repr, header[:20])):.300}"
     if "subrequests" in names:
-        return TraceError(WAITING_TURNS)
+        return TraceError("it has sub_requests, which are read only from JSON; save it as JSON Lines")
     if {"completed", "requestrate"} <= set(names) and "inputlens" not in names:
         return TraceError(
             "it is a benchmark's summary, without each request's lengths; run it again with "

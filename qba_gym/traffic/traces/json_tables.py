@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from qba_gym.traffic.traces import files
-from qba_gym.traffic.traces.errors import NoRequestsError, SeveralRunsError, TraceError
-from qba_gym.traffic.traces.formats import Layout, could_matter, find_layout, plain, unrecognised
+from qba_gym.traffic.traces.errors import HasSessions, NoRequestsError, SeveralRunsError, TraceError
+from qba_gym.traffic.traces.formats import SERVING_SIM, Layout, could_matter, find_layout, plain, unrecognised
 from qba_gym.traffic.traces.tables import Chunk, Positions, Table, chunks_of, from_columns, layout_of
 
 Records = Callable[[], Iterable[tuple[int, Any]]]  # each with its line or number, from the start each time
@@ -44,13 +44,7 @@ def from_json(path: Path, columns: Mapping[str, str], run: int | None) -> Table:
         return only_run([table or _from_records(lines, "line", columns, str(path))], run)
 
     files.check_limits(path, files.MAX_DOCUMENT_BYTES, files.MAX_DOCUMENT_BYTES)
-    if is_lines:
-        document = [record for _, record in lines()]
-    else:
-        with files.open_text(path) as file:
-            document = _parse(
-                "".join("\n" if line.lstrip().startswith(COMMENTS) else line for line in file), 1
-            )
+    document = [record for _, record in lines()] if is_lines else _document(path)
     runs = _flat(document, 0).get("benchmarks") if isinstance(document, dict) else document
     if not (isinstance(runs, list) and runs and all(map(_is_run, runs))):
         runs = [document]
@@ -66,6 +60,24 @@ def from_json(path: Path, columns: Mapping[str, str], run: int | None) -> Table:
     return _from_document(document, columns, str(path))._replace(
         settings=_flat(document) if _is_run(document) else {}
     )
+
+
+def records_in(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each line of JSON Lines, or each record of a document, with its place. Lines are read one by one."""
+    files.check_limits(path, max_line_bytes=files.MAX_DOCUMENT_BYTES)
+    first, *second = (line.strip() for _, line in itertools.islice(_content_lines(path), 2))
+    if first.startswith("{") and (first.endswith("}") or (second and second[0].startswith("{"))):
+        yield from ((f"line {number:,}", _parse(line, number)) for number, line in _content_lines(path))
+        return
+    files.check_limits(path, files.MAX_DOCUMENT_BYTES, files.MAX_DOCUMENT_BYTES)
+    document = _document(path)
+    for number, record in enumerate(document if isinstance(document, list) else [document], 1):
+        yield f"record {number:,}", record
+
+
+def _document(path: Path) -> Any:
+    with files.open_text(path) as file:
+        return _parse("".join("\n" if line.lstrip().startswith(COMMENTS) else line for line in file), 1)
 
 
 def only_run(runs: Sequence[Any], number: int | None) -> Any:
@@ -197,14 +209,15 @@ def _from_records(numbered: Records, place: str, columns: Mapping[str, str], ori
                     yield count if place == _WHOLE else number, each
 
         headers.append(_header_of(records(), columns))
+        names = set(map(plain, headers[-1]))
+        if "subrequests" in names and names & {"arrivaltimens", "inputtoks"}:
+            raise HasSessions(SERVING_SIM)
         sample = [record for _, record in itertools.islice(records(), _SAMPLE)]
         inner = dict.fromkeys(key for record in sample for key in _lists_in(record))
         layout = find_layout(headers[-1], columns)
         if layout and not any(_has_timed_requests(sample, key, columns) for key in inner):
             chunks = functools.partial(_chunks, records, headers[-1], layout)
             return Table(headers[-1], layout, chunks, place.replace(_WHOLE, "request"))
-        if "subrequests" in map(plain, headers[-1]):  # which wait for each other
-            raise unrecognised(headers[-1], columns)
         if layout:  # these records are totals
             inner = {key: None for key in inner if _has_timed_requests(sample, key, columns)}
         routes += [(*route, key) for key in inner][: _MOST_LISTS - len(routes)]

@@ -40,6 +40,8 @@ def content_digest(trace: Trace) -> str:
     digest = hashlib.sha256(",".join(trace.columns).encode())
     for column in _arrays(trace):
         digest.update(column.data)
+    if trace.sessions is not None:
+        digest.update(json.dumps(trace.sessions).encode())
     return digest.hexdigest()
 
 
