@@ -109,6 +109,12 @@ def test_the_first_turn_sent_after_a_sub_agent_ended_waits_for_it(saved, marker)
     assert lists(saved(weka(call([1]), marker, call([1, 2], 20))), "joins") == [[0, 0, 0, 0]]
 
 
+@pytest.mark.parametrize("spell", [float, str, lambda each: 2**63 + each])
+def test_ids_may_be_spelled_otherwise(saved, spell):
+    path = saved(weka(*(call([*map(spell, ids)]) for ids in ([1, 2], [1, 3]))))
+    assert lists(path, "shared_tokens") == [[0, 4]]
+
+
 def test_a_marker_written_on_return_is_the_sub_agents_end(saved):
     marker = sub_agent(31.5, call([5], 0), call([5, 6], 29), duration_ms=30_000)
     path = saved(weka(call([1]), marker, call([1, 2], 31), call([1], 90)))
@@ -200,6 +206,7 @@ def test_token_ids_say_what_is_shared_in_order_of_start(saved):
         ([weka(call([1], out=None))], "out is missing"),
         ([weka(call([1], type="tool"))], "type is 'tool'"),
         ([weka(call([1.5]))], "hash_ids"),
+        ([weka(call([1, None]))], "hash_ids"),
         ([weka(call([1] * 99), block_size=64)], "block_size"),
         ([weka(call([1]), 7)], "not a JSON object"),
         ([weka(call([1])), {"id": "b"}], "line 2, session 'b': requests is missing"),

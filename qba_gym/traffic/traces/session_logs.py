@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from qba_gym.engine.requests import MAX_TOKENS
 from qba_gym.traffic.traces.cells import PER_SECOND
@@ -68,6 +69,8 @@ class _Entry:
                 return np.array(array.array("q", listed), np.int64)
             with contextlib.suppress(OverflowError, TypeError):
                 return np.array(array.array("Q", listed), np.uint64).view(np.int64)
+            with contextlib.suppress(OverflowError, pa.ArrowException):  # written as 7.0 or "7"
+                return pa.array(listed).cast(pa.int64()).to_numpy()
         raise self.wrong(key, "a list of 64-bit whole numbers")
 
     def entries(self, key: str) -> list["_Entry"]:
