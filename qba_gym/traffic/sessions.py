@@ -89,7 +89,9 @@ class SessionWindows(Windows):
         columns = super().take(seed, None)
         opens, first = columns["turn"] == 0, columns["session"][0]
         if rate:
-            columns["arrival"] = at_rate(columns["arrival"][opens], rate)[columns["session"] - first]
+            columns["arrival"] = at_rate(columns["arrival"][opens], rate, "sessions")[
+                columns["session"] - first
+            ]
         if self._workload.max_think is not None:
             columns["think"] = np.minimum(columns["think"], self._workload.max_think)
         columns["session"] = np.array(self._names()[first : first + opens.sum()], object)[

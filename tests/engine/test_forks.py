@@ -26,7 +26,9 @@ FORK = kernel(array_type(SETTING), numba.int64)(fork_first)
 
 
 def finish_fork(simulator, setting, length):
-    copies = Simulator(simulator.scenario, simulator.length, setting, observed=True)
+    copies = Simulator(
+        simulator.scenario, simulator.length, setting, prefixes=simulator.prefixes, observed=True
+    )
     copies.share_turns(simulator)
     FORK.taking(*[simulator.sims_type] * 2)(simulator.sims, copies.sims, np.array([setting], SETTING), length)
     copies.run(0)

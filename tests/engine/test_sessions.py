@@ -88,7 +88,7 @@ def test_a_rate_counts_sessions_and_think_times_can_be_capped():
     run = qba_gym.simulate(FCFS(), engine=VLLM, workload={"trace": trace, "rate": 0.5, "max_think": 0.1})
     assert run.sessions["arrival"].max() == pytest.approx(24 / 0.5)
     assert in_trace_order(run, trace)["think"].tolist() == trace["think"].clip(upper=0.1).tolist()
-    with pytest.raises(ValueError, match="no load; set workload.rate"):
+    with pytest.raises(ValueError, match="have no load"):
         qba_gym.simulate(FCFS(), engine=VLLM, workload={"trace": trace, "load": 0.5})
 
 
