@@ -265,3 +265,25 @@ def test_windows_and_held_out_parts_take_whole_sessions():
     tuned = qba_gym.tune(QBA, {"k": [1, 5]}, jobs=1, **scenario).best
     sessions_in = {"sessions": lambda turns: turns["session"].str[1:].astype(int).min()}
     assert 50 < qba_gym.evaluate({"tuned": tuned}, metrics=sessions_in, **scenario)["sessions"].item() < 70
+
+
+@pytest.mark.filterwarnings("ignore:.*think time")
+@pytest.mark.parametrize(
+    ("server", "kv_capacity", "below", "past"),
+    [("vllm-rtxpro6000x2-qwen3-32b", 400_000, 4, 12), ("vllm-gb10", 1_500_000, 21, 56)],
+)
+def test_default_qba_removes_the_cliff_on_real_sessions(shared, server, kv_capacity, below, past):
+    def gain(in_flight):
+        workload = {
+            "trace": shared / "sessions/sessions.jsonl.gz",
+            "concurrency": in_flight,
+            "max_think": 600,
+        }
+        engine = {"kv_capacity": kv_capacity, "max_running": 128, "fit": None}
+        table = qba_gym.evaluate(
+            {"fcfs": FCFS(), "qba": QBA()}, scenario=server, engine=engine, workload=workload
+        )
+        return table["turns_per_hour"][1] / table["turns_per_hour"][0]
+
+    assert gain(below) == pytest.approx(1, abs=0.02)
+    assert gain(past) > 1.6
