@@ -217,6 +217,10 @@ class Source:
         """The same supply, with another `workload.rate`."""
         return self._with(workload={"rate": rate})
 
+    def in_flight(self, concurrency: int) -> "Source":
+        """The same supply, with another `workload.concurrency`."""
+        return self._with(workload={"concurrency": concurrency})
+
     def on_engine(self, **engine: Any) -> "Source":
         """The same arrivals for a server with other knobs, which `workload.load` would otherwise follow."""
         return self._with(engine=engine)
