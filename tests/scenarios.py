@@ -167,3 +167,24 @@ def play(env, act, workload_seed=42):
         total += reward
         finished.append(env.unwrapped.view.finished)
     return total, info["metrics"], pd.DataFrame(np.concatenate(finished)).sort_values("id", ignore_index=True)
+
+
+# It holds about seven of the contexts of `agent_sessions`, and a miss takes ten times as long as a hit.
+SMALL_CACHE = {
+    **{"server": "vllm", "base_time": 0.01, "time_per_token": 5e-4},
+    **{"kv_capacity": 16_000, "token_budget": 512, "protect_cache": 10},
+}
+
+
+def agent_sessions(count=200):
+    """Each prompt extends the last. The names look like numbers."""
+    rng, turns = np.random.default_rng(0), 10
+    turn = np.tile(np.arange(turns), count)
+    return pd.DataFrame(
+        {
+            "session": np.repeat([f"{name:03}" for name in range(count)], turns),
+            "prompt_tokens": np.repeat(rng.integers(1500, 2100, count), turns) + 40 * turn,
+            "response_tokens": 8,
+            "think": rng.uniform(2, 6, len(turn)) * (turn > 0),
+        }
+    )

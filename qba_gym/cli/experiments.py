@@ -2,13 +2,15 @@
 
 import itertools
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from qba_gym._checks import InputError
 from qba_gym._display import number
-from qba_gym._files import TABLES, check_new
+from qba_gym._files import PLOTS, TABLES, check_new
 from qba_gym.baselines.names import BARS, PAPER_RULES, frozen_bar, label_of
 from qba_gym.baselines.rules import FCFS
 from qba_gym.cli import options, output
@@ -17,6 +19,7 @@ from qba_gym.cli.policy_names import TypedPolicies, is_bar, on_each_task
 from qba_gym.engine.requests import REPORTING_SEEDS
 from qba_gym.experiments import scoring, speed, sweeps
 from qba_gym.experiments.grid import check_grid, sources_at
+from qba_gym.experiments.plots import check_metrics, metrics_on, plot_comparison
 from qba_gym.experiments.scoring import HEADINGS, windows_of
 from qba_gym.reproduction import AXES, reproduce
 from qba_gym.scenario import resolve
@@ -42,6 +45,13 @@ def sweep(
         Path | None,
         typer.Option(help="Save every episode (.csv or .parquet). Run again to resume after a stop."),
     ] = None,
+    plot: Annotated[
+        Path | None,
+        typer.Option(help="Save a line for each policy along the scenario's one axis (.png, .pdf or .svg)."),
+    ] = None,
+    plot_metrics: Annotated[
+        str | None, typer.Option(metavar="NAMES", help=f"A metric for each panel.  {options.PLOTTED_HELP}")
+    ] = None,
     jobs: Jobs = None,
     cluster: Cluster = None,
     as_json: Json = False,
@@ -49,13 +59,21 @@ def sweep(
     *,
     keywords: dict[str, Any],
 ) -> None:
-    out = out and check_new(out, overwrite, TABLES)
+    out, plot = out and check_new(out, overwrite, TABLES), plot and check_new(plot, overwrite, PLOTS)
     checked_seeds = options.parse_seeds(seeds)
     count = len(checked_seeds or REPORTING_SEEDS) * len(set(policies or PAPER_RULES))
     axes = check_grid(options.parse_grid(grid), count)
+    along = [key for key, values in axes.items() if len(values) > 1 and not key.startswith("policy.")]
+    if (plot or plot_metrics) and not (plot and len(along) == 1):
+        raise InputError(
+            "a plot needs a file, and one setting of the scenario with several values, as in --plot plot.png "
+            "--grid workload.concurrency=4,8,16"
+        )
+    panels = [name.strip() for name in plot_metrics.split(",")] if plot_metrics else []
     typed = TypedPolicies(policies, keywords, RELEASES[0] if out and sweeps.began_earlier(out) else None)
     keywords = keywords if "scenario" in axes else typed.keywords
     sources = sources_at(axes, keywords, typed.read)
+    check_metrics(panels, [name for source in sources for name in metrics_on(source)])
     typed.settle(sources, checked_seeds)
     table = sweeps.sweep(
         typed.by_label,
@@ -70,6 +88,8 @@ def sweep(
     output.print_comparison(table, None, [source.scenario for source in sources], as_json)
     if out:
         output.say_saved(out)
+    with warnings.catch_warnings(action="ignore"):  # repeated windows have been reported
+        output.save_plot(lambda: plot_comparison(table, along[0], panels or None), plot)
 
 
 def paper(

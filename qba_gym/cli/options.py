@@ -23,6 +23,7 @@ POLICIES_HELP = (
     "ppo-k; a training run's folder; or a folder of runs of one recipe. An unknown name lists all the known "
     "ones.  [default: fcfs psf aa qba]"
 )
+PLOTTED_HELP = "[default: mean_wait,long_p99_wait, or on sessions turns_per_hour,max_ttft]"
 _MAX_LISTED = 1_000_000
 
 Policies = Annotated[list[str] | None, typer.Argument(help=POLICIES_HELP, show_default=False)]
@@ -49,12 +50,13 @@ _SCENARIO_OPTIONS = {
         str | None, typer.Option(help="Replay a request log, or a public one such as azure2023-conv.")
     ],
     "rate": Annotated[
-        float | None, typer.Option(help="Requests a second.  [default: 32, or the trace's own]")
+        float | None,
+        typer.Option(help="Requests a second, or sessions if turns wait.  [default: 32, or the trace's own]"),
     ],
     "requests": Annotated[
         int | None, typer.Option(help="Requests an episode.  [default: 5000, or the whole trace]")
     ],
-    "workload": _section("workload", "token_scale=0.44, split=0.7,1 or columns.arrival=sent"),
+    "workload": _section("workload", "concurrency=16, token_scale=0.44, split=0.7,1 or columns.arrival=sent"),
     "predictor": _section("predictor", "long_to_short=0.2"),
     "engine": _section("engine", "token_budget=512"),
     "objective": _section("objective", "measure=slo,slo.ttft=2"),

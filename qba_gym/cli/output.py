@@ -118,6 +118,9 @@ def save_plot(draw: Callable[[], Any], path: Path | None) -> None:
 
 
 HEADINGS = {
+    "turns_per_hour": "turns\nan hour",
+    "max_ttft": "worst\nTTFT",
+    "lost_turns": "lost\nturns",
     "mean_wait": "mean\nwait",
     "p99_wait": "mean\nP99\nwait",
     "short_p99_wait": "mean\nshort\nP99",
@@ -136,12 +139,14 @@ HEADINGS = {
     "slo_attainment": "meet SLO",
 }
 _UNDER_AN_SLO = ("mean_ttft", "mean_tpot", "slo_attainment")
+_NOT_FOR_SESSIONS = ("p99_wait", "short_p99_wait", "long_p99_wait", "max_wait")
 _BY_OVERFLOW = {"count": "kv_overflow_rate", "preempt": "preemptions"}
 
 
 def shown_metrics(available: Collection[str], scenarios: Sequence[Scenario]) -> list[str]:
     hidden = {*_BY_OVERFLOW.values()} - {_BY_OVERFLOW[each.engine.kv_overflow] for each in scenarios}
     hidden |= set() if "slo_attainment" in available else {*_UNDER_AN_SLO}
+    hidden |= {*_NOT_FOR_SESSIONS} if all(each.workload.sessions for each in scenarios) else set()
     return [name for name in HEADINGS if name in available and name not in hidden]
 
 
@@ -157,7 +162,8 @@ def print_comparison(
         policy=display_names(summary), is_reference=summary["policy"] == against, shown=shown_values(summary)
     )
     labels = [name for name in summary.columns if name in ("policy", "scenario") or "." in name]
-    shown, rows = shown_metrics(set(summary["metric"]), scenarios), []
+    is_blank = (summary["metric"] == "lost_turns") & ~(summary["worst"] > 0)
+    shown, rows = shown_metrics(set(summary["metric"][~is_blank]), scenarios), []
     for key, group in summary.groupby(labels, sort=False, dropna=False):
         by_metric = group.set_index("metric")
         cost = by_metric.loc["cost"]
@@ -173,10 +179,16 @@ def print_comparison(
 
     fewest, samples = summary.loc[summary["metric"] == "cost", "samples"].agg(["min", "max"])
     counted = str(samples) if fewest == samples else f"{fewest} to {samples}"
-    note = (
-        f"Means over {counted} workload{'s' * (int(samples) > 1)}, but the longest wait is the worst of "
-        "all episodes. Times are in seconds, and short and long are the true classes."
-    )
+    note = f"Means over {counted} workload{'s' * (int(samples) > 1)}"
+    if "max_wait" in shown:
+        note += (
+            ", but the longest wait is the worst of all episodes. Times are in seconds, and short and long "
+            "are the true classes."
+        )
+    else:
+        note += ". Times are in seconds."
+    note += " The worst TTFT (time to first token) is that of all episodes." * ("max_ttft" in shown)
+    note += " A lost turn waited for one that did not finish." * ("lost_turns" in shown)
     if samples > 1 and (against or "slo_attainment" in shown):
         note += f" Brackets hold 95% intervals{', which are paired for the cost' * bool(against)}."
     print_table(header, rows, note, len(labels))

@@ -18,10 +18,9 @@ from qba_gym.baselines.names import parse_baseline, settings_of
 from qba_gym.cli import options, output
 from qba_gym.cli.options import Jobs, Json, Overwrite, Plot, Policies, Seeds, with_scenario
 from qba_gym.cli.policy_names import TypedPolicies, free_settings
-from qba_gym.engine.metrics import TIER_METRICS, metrics_of, tier_metric
 from qba_gym.engine.requests import VALIDATION_SEEDS, check_seed
 from qba_gym.experiments import evaluation, tuning
-from qba_gym.experiments.plots import check_metrics, plot_comparison
+from qba_gym.experiments.plots import check_metrics, metrics_on, plot_comparison
 from qba_gym.experiments.timeline import check_span
 from qba_gym.scenario import resolve
 from qba_gym.traffic.holdout import for_tuning, unseen_by
@@ -44,7 +43,7 @@ def evaluate(
     plot: Plot = None,
     plot_metrics: Annotated[
         str | None,
-        typer.Option(metavar="X,Y", help="The plot's two metrics.  [default: mean_wait,long_p99_wait]"),
+        typer.Option(metavar="X,Y", help=f"The plot's two metrics.  {options.PLOTTED_HELP}"),
     ] = None,
     overwrite: Overwrite = False,
     *,
@@ -57,11 +56,7 @@ def evaluate(
     axes = [] if plot_metrics is None else [name.strip() for name in plot_metrics.split(",")]
     if axes and (len(axes) != 2 or not plot):
         raise InputError("give two metrics and a file, as in --plot-metrics cost,max_wait --plot plot.png")
-    known = metrics_of(source.scenario)
-    by_tier = (
-        tier_metric(each, name) for each in source.priorities for name in TIER_METRICS if name in known
-    )
-    check_metrics(axes, [*known, *by_tier])
+    check_metrics(axes, metrics_on(source))
     source = typed.settle([source], given_seeds)
     checked_seeds, against = evaluation.seeds_for(source, given_seeds), typed.reference(against)
     with progress_bar("evaluating", len(evaluation.everyone_in(typed.by_label)) * len(checked_seeds)) as bar:

@@ -67,7 +67,7 @@ def compare(table: pd.DataFrame, against: str | None = None, *, confidence: floa
 
 def is_shown_at_worst(metric: str) -> bool:
     """A mean of each episode's longest wait would hide how long a request really waited."""
-    return untiered(metric) == "max_wait"
+    return untiered(metric) in ("max_wait", "max_ttft")
 
 
 def shown_values(summary: pd.DataFrame) -> pd.Series:

@@ -31,6 +31,8 @@ def describe(scenarios: Sequence[Scenario], varied: Iterable[str] = ()) -> str:
         _changes_from(resolve(), scenarios, section, varied)
         for section in ("predictor", "objective", "fleet")
     )
+    traffic = ["sessions"] * ("sessions=True" in traffic) + [*filter("sessions=True".__ne__, traffic)]
+    predictor = ["classes by cache" if each == "long_by=cache" else each for each in predictor]
     parts = {
         "server": [server_of(scenarios, varied)],
         "traffic": ["generated"] * is_generated + traffic,

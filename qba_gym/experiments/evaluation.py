@@ -27,6 +27,7 @@ from qba_gym.experiments.playing import (
     named_metrics,
     requests_table,
     run_episodes,
+    warn_if_few_sessions,
     warn_if_nothing_to_route,
 )
 from qba_gym.scenario import Predictor, given_settings, resolve
@@ -146,6 +147,7 @@ def tabulate(
 ) -> "pd.DataFrame":
     check_runnable(everyone_in(policies), source, seeds)
     warn_if_nothing_to_route(everyone_in(policies), source.scenario)
+    warn_if_few_sessions(source, seeds)
     rows = []
     for name, runs in policies.items():
         for run, policy in enumerate(runs):

@@ -12,7 +12,7 @@ from qba_gym._checks import InputError, unknown
 from qba_gym.baselines.names import NAMED, settings_of, with_settings
 from qba_gym.envs.agent import Policy, portable
 from qba_gym.experiments.evaluation import Named, as_table, rows_of
-from qba_gym.experiments.playing import OwnMetrics, check_runnable
+from qba_gym.experiments.playing import OwnMetrics, check_runnable, warn_if_few_sessions
 from qba_gym.scenario import SECTIONS, SLO, given_settings, resolve
 from qba_gym.scenario.resolving import Resolver
 from qba_gym.scenario.sections import policy_text
@@ -63,6 +63,7 @@ class Plan:
         for point, settings in enumerate(scenario_points(self._axes)):
             with _naming(settings):
                 check_runnable(self.runnable, self.sources[point], self._seeds[point])
+            warn_if_few_sessions(self.sources[point], self._seeds[point])
 
     def table(self, results: Mapping[int, Any]) -> pd.DataFrame:
         """Of the blocks that have results."""

@@ -37,6 +37,8 @@ if TYPE_CHECKING:
 Metrics = dict[str, float]
 OwnMetrics = tuple[tuple[str, Callable[[Any], Any]], ...]
 _OTHER_COLUMNS = ("policy", "run", "oracle", "seed", "window", "scenario")
+TURNOVER = 4  # the sessions that an episode needs for each one in flight
+_COUNTED_EPISODES = 10
 
 
 def check_runnable(policies: Iterable[Policy], source: Source, seeds: Sequence[int]) -> None:
@@ -51,6 +53,25 @@ def check_runnable(policies: Iterable[Policy], source: Source, seeds: Sequence[i
         check_lengths(baseline, source.has_lengths)
     for name in dict.fromkeys(type(each).__name__ for each in baselines if needs_classes(each)):
         warn_if_no_classes(name, source.scenario)
+
+
+def sessions_in(source: Source, seeds: Sequence[int]) -> int:
+    """The fewest in any of the first episodes."""
+    turns = (source.draw(seed).turn for seed in seeds[:_COUNTED_EPISODES])
+    return min(int(np.count_nonzero(np.equal(each, 0))) for each in turns if each is not None)
+
+
+def warn_if_few_sessions(source: Source, seeds: Sequence[int]) -> None:
+    workload = source.scenario.workload
+    if workload.sessions and workload.concurrency:
+        count = sessions_in(source, seeds)
+        if workload.concurrency > (most := max(count // TURNOVER, 1)):
+            warnings.warn(
+                f"an episode has only {count:,} session(s), so with over {most:,} in flight it is mostly "
+                "filling and draining, and its figures are not those of a lasting load; give more sessions "
+                "(a longer trace, or a higher workload.requests), or lower workload.concurrency",
+                stacklevel=4,
+            )
 
 
 def is_oracle(policy: Policy, source: Source) -> bool:

@@ -12,11 +12,19 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from qba_gym._checks import InputError, unknown
 from qba_gym._files import replacing
-from qba_gym.engine.metrics import HIGHER_IS_BETTER, OPTIONAL_METRICS, missing_metric, split_tier_metric
+from qba_gym.engine.metrics import (
+    HIGHER_IS_BETTER,
+    OPTIONAL_METRICS,
+    TIER_METRICS,
+    metrics_of,
+    missing_metric,
+    split_tier_metric,
+    tier_metric,
+)
 from qba_gym.experiments.comparison import (
     check_table,
     compare,
@@ -26,6 +34,7 @@ from qba_gym.experiments.comparison import (
     metrics_in,
     shown_values,
 )
+from qba_gym.traffic.source import Source
 
 
 class Style(NamedTuple):
@@ -121,6 +130,8 @@ AXIS_LABELS = {
     "rejections": "Rejected requests (per episode)",
     "slo_attainment": "Requests that meet the SLO (share)",
     "goodput": "Goodput (requests/s)",
+    "turns_per_hour": "Turns an hour",
+    "lost_turns": "Lost turns (per episode)",
 }
 # A comparison has many episodes, so its labels say how their percentiles and peaks were combined.
 _OVER_EPISODES = {
@@ -133,6 +144,7 @@ _OVER_EPISODES = {
     "short_p99_wait": "Mean true-short P99 wait (s)",
     "long_p99_wait": "Mean true-long P99 wait (s)",
     "max_wait": "Longest wait in any episode (s)",
+    "max_ttft": "Worst time to first token (s)",
     "kv_peak": "Mean peak KV in use (tokens)",
 }
 _NEITHER_IS_BETTER = ("promotions", "batches")
@@ -152,8 +164,8 @@ _LEGEND_LINE_INCHES = 0.22
 
 def plot_comparison(
     table: pd.DataFrame,
-    x: str = "mean_wait",
-    y: str = "long_p99_wait",
+    x: str | None = None,
+    y: str | Sequence[str] | None = None,
     *,
     against: str | None = None,
     confidence: float = 0.95,
@@ -161,17 +173,77 @@ def plot_comparison(
     """Draw each policy of a table from `evaluate` or `sweep` at its means of the metrics `x` and `y`.
 
     A bar is the interval of the paired difference from the policy `against` (by default the first), so one
-    that does not cross that policy's dotted line shows a real difference. `max_wait` is drawn at the worst
-    of all episodes, which has no interval.
+    that does not cross that policy's dotted line shows a real difference. `max_wait` and `max_ttft` are drawn
+    at the worst of all episodes, which has no interval. The default metrics are `mean_wait` and
+    `long_p99_wait`, and on sessions `turns_per_hour` and `max_ttft`.
+
+    If `x` is a swept setting of the scenario, such as "workload.concurrency", each policy is a line along
+    it, with a panel for each metric in `y`.
     """
     check_table(table, "plot_comparison")
-    check_metrics((x, y), metrics_in(table))
+    usual = ("turns_per_hour", "max_ttft") if "turns_per_hour" in table else ("mean_wait", "long_p99_wait")
+    x = usual[0] if x is None else x
+    metrics: list[Any]
+    if is_swept := x in conditions_in(table):
+        metrics = [*usual] if y is None else [*y] if isinstance(y, list | tuple) and y else [y]
+    else:
+        metrics = [x, usual[1] if y is None else y]
+    check_metrics(metrics, metrics_in(table))
     for name in conditions_in(table):
-        if table[name].nunique(dropna=False) > 1:
-            raise InputError(f"the table has several values of {name}; plot the rows of one at a time")
-    against = table["policy"].iloc[0] if against is None else against
+        if name != x and table[name].nunique(dropna=False) > 1:
+            remedy = "plot the rows of one at a time" + ", or give that as x" * (not is_swept)
+            raise InputError(f"the table has several values of {name}; {remedy}")
+    if against is None and not is_swept:
+        against = table["policy"].iloc[0]
     summary = compare(table, against, confidence=confidence)
     summary = summary.assign(label=display_names(summary), shown=shown_values(summary))
+    if is_swept:
+        return _draw_lines(summary, x, metrics)
+    return _draw_plane(summary, x, metrics[1], against, confidence)
+
+
+def _draw_lines(summary: pd.DataFrame, setting: str, metrics: Sequence[str]) -> Figure:
+    """With a band for the paired interval, if the summary has one."""
+    swept = [name for name in summary if name.startswith("policy.")]
+    labels = [
+        ", ".join([row["label"], *(_setting_text(name, row[name]) for name in swept if pd.notna(row[name]))])
+        for row in summary.to_dict("records")
+    ]
+    summary = summary.assign(label=labels)
+    if is_numeric := pd.api.types.is_numeric_dtype(summary[setting]) and summary[setting].notna().all():
+        summary = summary.sort_values(setting, kind="stable")
+    else:
+        summary[setting] = [wrapped(_short(value), 14) for value in summary[setting]]
+    counts_sessions = setting == "workload.concurrency" and "turns_per_hour" in set(summary["metric"])
+
+    styles = styles_for(labels)
+    figure, axes = new_figure(len(metrics), width=max(3.6, 6 / len(metrics)), height=2.8 + len(styles) / 15)
+    for axis, metric in zip(axes, metrics, strict=True):
+        for label, style in styles.items():
+            own = summary[(summary["metric"] == metric) & (summary["label"] == label)]
+            axis.plot(own[setting], own["shown"], **style._asdict(), markersize=4, label=wrapped(label))
+            if "difference" in own and not is_shown_at_worst(metric):
+                axis.fill_between(
+                    own[setting], *_paired_ends(own), color=style.color, alpha=0.15, linewidth=0
+                )
+        axis.set_xlabel("Sessions in flight" if counts_sessions else literal(setting))
+        axis.set_ylabel(literal(label_with_direction(metric).replace("; ", ";\n")))
+        axis.set_ylim(bottom=0 if axis.dataLim.y0 >= 0 else None)
+        if is_numeric and pd.api.types.is_integer_dtype(summary[setting]):
+            axis.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 4, 5, 10]))
+    figure.legend(handles=axes[0].lines, loc="outside lower center", ncols=3, frameon=False)
+    return figure
+
+
+def _paired_ends(rows: pd.DataFrame) -> list[pd.Series]:
+    return [rows["mean"] + rows[f"difference_{end}"] - rows["difference"] for end in ("low", "high")]
+
+
+def _setting_text(name: str, value: object) -> str:
+    return f"{name.removeprefix('policy.')}={_short(value)}"
+
+
+def _draw_plane(summary: pd.DataFrame, x: str, y: str, against: str | None, confidence: float) -> Figure:
     xs, ys = (summary[summary["metric"] == metric].reset_index() for metric in (x, y))
 
     names = {label: wrapped(label) for label in xs["label"]}
@@ -195,6 +267,15 @@ def plot_comparison(
     return figure
 
 
+def metrics_on(source: Source) -> list[str]:
+    """Those that a table will have, for a check before anything runs."""
+    known = metrics_of(source.scenario)
+    by_tier = (
+        tier_metric(each, name) for each in source.priorities for name in TIER_METRICS if name in known
+    )
+    return [*known, *by_tier]
+
+
 def check_metrics(wanted: Sequence[str], known: Sequence[str]) -> None:
     for metric in wanted:
         if not isinstance(metric, str) or metric not in (*known, *OPTIONAL_METRICS):
@@ -206,14 +287,12 @@ def check_metrics(wanted: Sequence[str], known: Sequence[str]) -> None:
 def _draw_policy(axis: Axes, xs: pd.DataFrame, ys: pd.DataFrame, style: Style, label: str) -> None:
     for along, across, draw_bars in ((xs, ys, axis.hlines), (ys, xs, axis.vlines)):
         if not is_shown_at_worst(along["metric"].iloc[0]):
-            low, high = (
-                along["mean"] + along[f"difference_{end}"] - along["difference"] for end in ("low", "high")
-            )
+            low, high = _paired_ends(along)
             draw_bars(across["shown"], low, high, color=style.color, linewidth=1.1)
     axis.plot(xs["shown"], ys["shown"], style.marker, color=style.color, markersize=7, label=label)
     swept = [name for name in xs if name.startswith("policy.") and xs[name].nunique() > 1]
     for row in xs.index if swept else ():
-        text = literal(", ".join(f"{name.removeprefix('policy.')}={_short(xs[name][row])}" for name in swept))
+        text = literal(", ".join(_setting_text(name, xs[name][row]) for name in swept))
         axis.annotate(text, (xs["shown"][row], ys["shown"][row]), (5, 5), textcoords="offset points", size=8)
 
 

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from qba_gym._checks import InputError
-from qba_gym.engine.clients import FINISHED, TIMED_OUT
+from qba_gym.engine.clients import FINISHED, LOST, TIMED_OUT
 from qba_gym.engine.simulator import History
 from qba_gym.experiments.plots import new_figure, wrapped
 
@@ -34,40 +34,40 @@ _PREEMPTED = "#F0E442"
 def draw_timeline(histories: Sequence[History], names: Sequence[str], span: Span | None) -> Figure:
     """A column for each run, and a row of panels for each true class that has requests in the span."""
     histories = [_with_every_time(history) for history in histories]
-    workload = histories[0].requests
-    for history in histories[1:]:
-        if not all(
-            np.array_equal(history.requests[key], workload[key])
-            for key in ("prompt", "response", "true_class")
-        ):
+    runs = [history.requests for history in histories]
+    workload, *others = (run[np.argsort(run["turn"], kind="stable")] for run in runs)
+    for other in others:
+        if not all(np.array_equal(other[key], workload[key]) for key in ("prompt", "response", "true_class")):
             raise InputError("these runs had different requests; simulate them with one seed and workload")
     start, end = span = _default_span(histories) if span is None else check_span(span)
-    last_finish = np.max([history.requests["finish"] for history in histories], axis=0)
-    is_present = (np.min([history.requests["arrival"] for history in histories], axis=0) <= end) & (
-        last_finish >= start
-    )
+    arrival, finish = (np.array([run[time] for run in runs]) for time in ("arrival", "finish"))
+    # Turns that wait arrive in another order in each run, whose rows then cannot be the same requests.
+    if shares_rows := all(np.array_equal(run["turn"], runs[0]["turn"]) for run in runs):
+        arrival, finish = arrival.min(axis=0), finish.max(axis=0)
+    is_present = (arrival <= end) & (finish >= start) & np.array([run["role"] != LOST for run in runs])
     if not is_present.any():
         raise InputError(
             f"no request is in the system from {start:g} to {end:g} s; choose another span between "
-            f"{workload['arrival'][0]:g} and {last_finish.max():g} s"
+            f"{arrival.min():g} and {finish.max():g} s"
         )
+    true_classes = np.array([run["true_class"] for run in runs])
     classes = {
-        name: present
+        name: [*map(np.flatnonzero, present)]
         for true_class, name in enumerate(_CLASSES)
-        if len(present := np.flatnonzero(is_present & (workload["true_class"] == true_class)))
+        if (present := is_present & (true_classes == true_class)).any()
     }
 
     columns = len(histories)
     figure, axes = new_figure(columns, len(classes), max(3.8, 7.6 / columns), 3.2 if len(classes) > 1 else 4)
     panels = np.reshape(axes, (len(classes), columns))
-    for row, (class_name, present) in zip(panels, classes.items(), strict=True):
-        per_row = math.ceil(len(present) / MAX_ROWS)
-        for axis, history in zip(row, histories, strict=True):
+    for row, (class_name, by_run) in zip(panels, classes.items(), strict=True):
+        per_row = math.ceil(max(map(len, by_run)) / MAX_ROWS)
+        for axis, history, present in zip(row, histories, by_run, strict=True):
             _draw_panel(axis, history, present, per_row, span)
         thinned = f"\n(the most delayed of every {per_row:,})" if per_row > 1 else ""
         row[0].set_ylabel(f"{class_name} requests, by arrival{thinned}")
         for axis in row[1:]:
-            axis.tick_params(labelleft=False)
+            axis.tick_params(labelleft=not shares_rows)
     for top, bottom, history, name in zip(panels[0], panels[-1], histories, names, strict=True):
         top.annotate(
             wrapped(name, 32), (0.5, 1), (0, 20), "axes fraction", "offset points", ha="center", weight="bold"
@@ -123,6 +123,9 @@ def _most_delayed(delays: np.ndarray, per_row: int) -> np.ndarray:
 
 
 def _draw_panel(axis: Axes, history: History, present: np.ndarray, per_row: int, span: Span) -> None:
+    if len(present) == 0:
+        axis.set(xlim=span, yticks=[])
+        return
     shown = present[_most_delayed(history.requests["delay"][present], per_row)]
     requests, rows = history.requests[shown], np.arange(len(shown))
     for phase, (begins, ends, colour) in _PHASES.items():
