@@ -20,9 +20,10 @@ from qba_gym.experiments.playing import is_oracle
 from qba_gym.scenario import resolve
 from qba_gym.scenario.timing import alternatives_of
 from qba_gym.sizing import calibrating, estimating, recommending
-from qba_gym.sizing.capacity import searches, unpaced_source, with_slo
+from qba_gym.sizing.capacity import searchable_source, searches
 from qba_gym.sizing.logs import read_logs, with_settings
 from qba_gym.sizing.replay import draw, score
+from qba_gym.sizing.sessions import SessionAdvice
 from qba_gym.traffic.traces.collecting import Options
 from qba_gym.traffic.traces.files import PUBLIC
 
@@ -260,7 +261,7 @@ def capacity(
     keywords: dict[str, Any],
 ) -> None:
     typed, checked_seeds = TypedPolicies(policies, _with_limits(keywords, slo)), options.parse_seeds(seeds)
-    source = unpaced_source(with_slo(resolve(**typed.keywords)))
+    source = searchable_source(resolve(**typed.keywords))
     source, named = typed.settle([source], checked_seeds, varied=["workload.rate"]), typed.by_label
     labelled = {
         marked(name, is_oracle(policy, source)) + f" (run {run})" * (len(runs) > 1): policy
@@ -298,8 +299,11 @@ def recommend(
     *,
     keywords: dict[str, Any],
 ) -> None:
+    """On sessions, it finds how many in flight a server carries, with and without the plug-in."""
     with output.noting_warnings() as warned:
         advice = recommending.recommend(policies or None, target, **_with_limits(keywords, slo))
+    if isinstance(advice, SessionAdvice):
+        return _print_for_sessions(advice, warned, as_json)
     if as_json:
         listed = [
             {
@@ -334,6 +338,28 @@ def recommend(
         "not see. Gains are paired, against FCFS at its best limits and against the current settings."
     )
     _print_capacities(rows, note, [option.over_fcfs for option in advice.options])
+    print(f"\n{advice}")
+
+
+def _print_for_sessions(advice: SessionAdvice, warned: list[str], as_json: bool) -> None:
+    if as_json:
+        listed = [vars(option) | {"is_best": option is advice.best} for option in advice.options]
+        figures = {"flags": advice.flags, "options": listed, "table": advice.table}
+        return output.print_json(figures | {"advice": str(advice), "warnings": warned})
+    table = advice.table
+    shown = [
+        name for name in output.HEADINGS if name in table and (name != "lost_turns" or table[name].any())
+    ]
+    rows = [
+        [str(row["sessions"]), row["policy"], number(row["slowdown"]), *(number(row[n], n) for n in shown)]
+        for row in table.to_dict("records")
+    ]
+    header = ["in\nflight", "policy", "slow-\ndown", *map(output.HEADINGS.__getitem__, shown)]
+    note = (
+        "These are sessions that the search did not see. The slowdown is how many times as long a session "
+        "takes as alone, and times are in seconds."
+    )
+    output.print_table(header, rows, note, labels=2)
     print(f"\n{advice}")
 
 

@@ -105,19 +105,19 @@ class Recommendation:
 
     def __str__(self) -> str:
         best, other = self.best, self.options[-1]
-        parts = [_paragraph(self._verdict(), _who_pays(best.capacity))]
+        parts = [paragraph(self._verdict(), _who_pays(best.capacity))]
         if best.capacity.rate is None:
             return parts[0]
-        parts.append(_paragraph(_against_traffic(best.capacity.rate, self._load, self.current_replicas)))
+        parts.append(paragraph(_against_traffic(best.capacity.rate, self._load, self.current_replicas)))
         if best is not self.current:
             parts.append(f"vllm serve MODEL {best.flags}")
         if self.to_measure and self.benchmark:
-            parts += [_paragraph(self._doubt(self.to_measure)), self.benchmark]
+            parts += [paragraph(self._doubt(self.to_measure)), self.benchmark]
         if best.policy == "fcfs" and other.policy != "fcfs" and not other.over_fcfs.gain <= 0:
             parts += [f"To try {other.policy} all the same:", f"vllm serve MODEL {other.flags}"]
         if other.policy != "fcfs":
             assumed = _LEARNED if self._learns else _WITH_HINTS if self.needs_hints else _WITHOUT_HINTS
-            parts.append(_paragraph(assumed))
+            parts.append(paragraph(assumed))
         parts += _on_replicas(self._sizing, best) if self._sizing else []
         return "\n\n".join(parts)
 
@@ -188,7 +188,7 @@ def _on_replicas(sizing: Sizing, best: Option) -> list[str]:
     if not sizing.has_first_setup:
         words.append(f"Fleets are simulated only with built-in rules, so this leaves out {best.policy}.")
     if sizing.replicas is None or sizing.replicas > (sizing.current or math.inf):
-        return [_paragraph(*words, "Nothing that was tried needs fewer.")]
+        return [paragraph(*words, "Nothing that was tried needs fewer.")]
     gains, setup = sizing.replicas != sizing.current, sizing.setup
     router = "NVIDIA Dynamo's router" if "dynamo" in sizing.commands[-1] else "the router"
     behind = f" behind {router} {sizing.router}" * (sizing.replicas > 1)
@@ -205,13 +205,13 @@ def _on_replicas(sizing: Sizing, best: Option) -> list[str]:
     if gains and setup.name not in ("fcfs", best.policy):
         words.append("That order's gain on one server was not sure, so try it on one replica first.")
     if sizing.replicas == 1 and best.flags in sizing.commands[0]:
-        return [_paragraph(*words)]
+        return [paragraph(*words)]
     words.append(
         "The first command starts each replica, and the second the router." * (len(sizing.commands) > 1)
     )
     is_tried = sizing.replicas == 1 or sizing.commands[-1].startswith("vllm-router")
     words.append("These flags follow that router's source, and have not been run." * (not is_tried))
-    return [_paragraph(*words), *sizing.commands]
+    return [paragraph(*words), *sizing.commands]
 
 
 def _who_pays(found: Capacity) -> str:
@@ -227,5 +227,5 @@ def _who_pays(found: Capacity) -> str:
     return f"{words} The longest time to first token is {figure(found.max_ttft)} s{gave_up}."
 
 
-def _paragraph(*sentences: str) -> str:
+def paragraph(*sentences: str) -> str:
     return textwrap.fill(" ".join(filter(None, sentences)), _WIDTH, break_on_hyphens=False)

@@ -20,8 +20,8 @@ from qba_gym.engine.requests import Requests, end_to_end, rows_of
 from qba_gym.envs.agent import Policy, as_policy
 from qba_gym.experiments.comparison import interval
 from qba_gym.experiments.evaluation import check_seeds, seeds_for, with_own_scenario
-from qba_gym.experiments.playing import check_runnable, measure, run_episodes
-from qba_gym.scenario import Scenario, given_settings, resolve
+from qba_gym.experiments.playing import Metrics, check_runnable, measure, run_episodes
+from qba_gym.scenario import Objective, Scenario, given_settings, resolve
 from qba_gym.scenario.sections import has_slo
 from qba_gym.scenario.timing import Fit, alternatives_of
 from qba_gym.traffic.holdout import unseen_by
@@ -130,11 +130,27 @@ def searches(
 ) -> list["Search"]:
     """Checks everything, and runs nothing yet."""
     given, target = check_seeds(seeds), check_target(target)
-    source = unseen_by(policies, unpaced_source(with_slo(resolve(**with_own_scenario(policies, keywords)))))
+    source = unseen_by(policies, searchable_source(resolve(**with_own_scenario(policies, keywords))))
     warn_if_rate_given(keywords, "capacity")
     check_runnable(policies, source, chosen := seeds_for(source, given))
     curves = (LoadCurve(policy, source.scenario, chosen) for policy in policies)
     return [Search(curve, target, is_strict=False) for curve in curves]
+
+
+def searchable_source(scenario: Scenario) -> Source:
+    if has_sessions(scenario):
+        raise InputError(
+            "capacity searches over rates of requests, and these turns wait for one another; use recommend, "
+            "which finds how many sessions in flight a server carries"
+        )
+    return unpaced_source(with_slo(scenario))
+
+
+def has_sessions(scenario: Scenario) -> bool:
+    """That is known only once its trace has been read."""
+    with warnings.catch_warnings(action="ignore"):  # whatever goes on to use the traffic gives them
+        paced = resolve(scenario, workload={"rate": 1, "concurrency": None})
+        return Source(paced).scenario.workload.sessions
 
 
 def unpaced_source(scenario: Scenario) -> Source:
@@ -377,8 +393,11 @@ def saturations_of(policy: Policy, source: Source, seeds: Sequence[int]) -> np.n
 def attainments_of(policy: Policy, source: Source, seeds: Sequence[int]) -> list[float]:
     """For each seed, the share of requests that meet the SLO, in the worst tier that counts."""
     with warnings.catch_warnings(action="ignore", category=OutsideFitWarning):
-        episodes = list(measure(policy, source, seeds))
-    if not (tiers := source.scenario.objective.tiers):
+        return counted_attainments(list(measure(policy, source, seeds)), source.scenario.objective)
+
+
+def counted_attainments(episodes: Sequence[Metrics], objective: Objective) -> list[float]:
+    if not (tiers := objective.tiers):
         return [metrics["slo_attainment"] for metrics in episodes]
     table = pd.DataFrame(episodes).filter(regex=r"^tier_.*_slo_attainment$")
     exempt = [tier_metric(priority, "slo_attainment") for priority, tier in tiers.items() if tier.weight == 0]

@@ -15,7 +15,7 @@ from qba_gym.baselines.running import needs_classes
 from qba_gym.engine.requests import REPORTING_SEEDS, VALIDATION_SEEDS
 from qba_gym.envs.agent import Policy
 from qba_gym.experiments.playing import check_runnable
-from qba_gym.scenario import Engine, Predictor, Scenario, resolve
+from qba_gym.scenario import Engine, Predictor, Scenario, given_settings, resolve
 from qba_gym.scenario.engine import needs_measured_server
 from qba_gym.scenario.resolving import MEASURED_SERVER
 from qba_gym.scenario.timing import has_measured
@@ -26,10 +26,12 @@ from qba_gym.sizing.capacity import (
     LoadCurve,
     Search,
     check_target,
+    has_sessions,
     warn_if_rate_given,
     with_slo,
 )
 from qba_gym.sizing.fleets import at_own_pace, size_fleet
+from qba_gym.sizing.sessions import SessionAdvice, recommend_for_sessions
 from qba_gym.sizing.setups import BUDGETS, Setup, chunk_of, default_policies, labels_to_try, policies_to_try
 from qba_gym.traffic.holdout import for_recommending, unseen_by
 from qba_gym.traffic.source import Source
@@ -51,7 +53,7 @@ class Part(NamedTuple):
 
 def recommend(
     policies: Any = None, target: float = 0.9, *, progress: bool = True, **scenario: Any
-) -> Recommendation:
+) -> Recommendation | SessionAdvice:
     """The order and the limits on a batch under which a vLLM server carries most at `objective.slo`.
 
     It searches on one part of the traffic, and reports on another. `policies` are those to try beside FCFS,
@@ -59,12 +61,17 @@ def recommend(
     `token_budget` or `long_prefill_tokens` that is given in the dict `engine` is left as it is. For a trace
     with times, it also finds how many `replicas` that needs at its own pace, and behind which router.
     It leaves out the requests that a given agent or tuned rule learned from.
+
+    On sessions it needs no SLO, and finds how many in flight the server carries with and without the plug-in.
     """
-    target, given = check_target(target), with_slo(resolve(**scenario))
+    target, given = check_target(target), resolve(**scenario)
+    if has_sessions(given):
+        if {"rate", "load", "concurrency"} & {*given_settings("workload", scenario.get("workload"))}:
+            warnings.warn("the pace has no effect, since recommend sets the sessions in flight", stacklevel=2)
+        return recommend_for_sessions(_named(policies, ["qba"]), _on_vllm(given), target, progress)
+    given = with_slo(given)
     warn_if_rate_given(scenario, "recommend")
-    is_list = isinstance(policies, Iterable) and not isinstance(policies, str | os.PathLike)
-    listed = default_policies(given) if policies is None else policies if is_list else [policies]
-    named = {name: policy for each in listed for name, policy in policies_to_try(each) if policy != FCFS()}
+    named = _named(policies, default_policies(given))
     searched, reported = parts_of(given, named.values())
     with warnings.catch_warnings(action="ignore"):
         for part in (searched, reported):
@@ -81,6 +88,12 @@ def recommend(
     pinned = {*scenario["engine"]} if isinstance(scenario.get("engine"), Mapping) else set()
     finalists = _finalists(*_limits_to_try(current, pinned), orders, searched, target, progress)
     return _report(list(dict.fromkeys([current, *finalists])), given, reported, target)
+
+
+def _named(policies: Any, usual: list[str]) -> dict[str, Policy]:
+    is_list = isinstance(policies, Iterable) and not isinstance(policies, str | os.PathLike)
+    listed = usual if policies is None else policies if is_list else [policies]
+    return {name: policy for each in listed for name, policy in policies_to_try(each) if policy != FCFS()}
 
 
 def parts_of(given: Scenario, policies: Iterable[Policy] = ()) -> tuple[Part, Part]:

@@ -50,14 +50,16 @@ class Setup(NamedTuple):
         return self._replace(token_budget=limits.token_budget, long_prefill_tokens=limits.long_prefill_tokens)
 
     def scenario(self, base: Scenario) -> Scenario:
+        own = labels_for(self.policy, base) if isinstance(self.policy, Agent) else labels_of(self.policy)
+        predictor = dict(self.labels) | own
+        is_by_cache = predictor.get("long_by", base.predictor.long_by) == "cache"  # a guard undoes its gain
         engine = {
             "token_budget": self.token_budget,
             "long_prefill_tokens": self.long_prefill_tokens,
             "max_running": min(limits_of(base.engine).running, self.token_budget),
-            "max_wait": base.engine.max_wait or default_max_wait(self.policy),
+            "max_wait": base.engine.max_wait or (None if is_by_cache else default_max_wait(self.policy)),
         }
-        own = labels_for(self.policy, base) if isinstance(self.policy, Agent) else labels_of(self.policy)
-        return resolve(base, engine=engine, predictor=dict(self.labels) | own)
+        return resolve(base, engine=engine, predictor=predictor)
 
     def flags(self, base: Scenario) -> str:
         """Every limit that was simulated, since vLLM's defaults depend on the GPU."""
@@ -80,7 +82,9 @@ class Setup(NamedTuple):
         if engine.tier_quota:
             options["tier_quota"] = engine.tier_quota
         options |= {"long_by": predictor.long_by, "fallback": "learned" if predictor.learned else "none"}
-        if ranks_requests(predictor):
+        if predictor.long_by == "cache":
+            options["protect_cache"] = engine.protect_cache
+        elif ranks_requests(predictor):
             options["long_share"] = labelling_of(predictor).long_share
         elif predictor.enabled:
             options["long_tokens"] = scenario.workload.long_tokens
@@ -109,7 +113,7 @@ def default_policies(scenario: Scenario) -> list[str]:
 def labels_to_try(source: Source) -> list[tuple[tuple[str, Any], ...]]:
     """For a rule that goes by classes: the scenario's own, and others wherever its user has left a choice."""
     predictor = source.scenario.predictor
-    if predictor.long_share is not None:
+    if predictor.long_share is not None or predictor.long_by == "cache":
         return [()]
     is_by_size = predictor.long_by == "size" and (
         predictor.learned or "long_by" in predictor.model_fields_set
