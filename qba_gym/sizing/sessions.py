@@ -259,8 +259,8 @@ def _parts_of(given: Scenario, policies: Mapping[str, Policy]) -> tuple[Scenario
     scenario, workload = source.scenario, source.scenario.workload
     if scenario.predictor.long_by != "cache":
         raise InputError(
-            "on sessions, recommend tries classes by cache; leave engine.prefix_caching on, and "
-            'predictor.long_by at "cache"'
+            "on sessions, recommend tries classes by cache; leave engine.prefix_caching on, and set "
+            'predictor.long_by to "cache"'
         )
     if workload.parts or not source.windows:
         return scenario, scenario
