@@ -122,6 +122,10 @@ def check_scenario(baseline: Baseline, scenario: Scenario) -> None:
         raise InputError(
             "SessionCap needs sessions on one server; give such a trace, and leave out the fleet"
         )
+    if isinstance(baseline, SessionCap) and scenario.workload.timeout:
+        raise InputError(
+            "SessionCap cannot model clients that give up at its gateway; remove workload.timeout"
+        )
 
 
 def check_lone(subject: str, scenario: Scenario) -> None:

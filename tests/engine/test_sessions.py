@@ -185,6 +185,31 @@ def test_a_cap_holds_sessions_back_and_their_wait_counts(pace):
     assert run.metrics["max_ttft"] == (first["first_token"] - first["arrival"]).max() > 3
 
 
+@pytest.mark.parametrize(
+    ("policy", "scenario", "remedy"),
+    [
+        (SessionCap(), {"fleet": {"replicas": 2}}, "one server"),
+        (SessionCap(), {"workload": {"trace": CONTESTED, "timeout": 9}}, "remove workload.timeout"),
+        (Pinning(), {"predictor": {"long_by": "size"}}, "classes by cache"),
+        (QBA(long_share=0.5), {}, "no share"),
+    ],
+)
+def test_a_rule_that_cannot_run_as_written_is_refused(policy, scenario, remedy):
+    with pytest.raises(ValueError, match=remedy):
+        qba_gym.simulate(policy, **{"engine": VLLM, "workload": {"trace": CONTESTED}} | scenario)
+
+
+def test_no_pick_can_stand_for_a_rule_that_protects_the_cache():
+    scenario = {"workload": {"trace": sessions(0)}, "engine": BY_CACHE}
+    with pytest.raises(ValueError, match="no pick can express"):
+        QBA().bind(gym.make("QBAAdmission-v0", **scenario))
+    scenario["engine"] = VLLM | {"protect_cache": 0}
+    env = gym.make("QBAAdmission-v0", **scenario)
+    bound = QBA().bind(env)
+    metrics = play(env, lambda observation: bound.predict(observation)[0])[1]
+    assert metrics["cost"] == qba_gym.simulate(QBA(), **scenario).metrics["cost"]
+
+
 @pytest.mark.parametrize("pace", [*PACES, {"timeout": 1.5}])
 @pytest.mark.parametrize("env_id", ["QBAServing-v0", "QBATuneK-v0", "QBAAdmission-v0", "QBARouting-v0"])
 def test_an_env_plays_sessions_as_simulate_does(env_id, pace):

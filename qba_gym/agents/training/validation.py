@@ -117,6 +117,8 @@ def _equalising(references: Sequence[float]) -> np.ndarray:
 
 
 def _warn_if_idle(source: Source, seeds: Sequence[int]) -> None:
+    if source.scenario.workload.sessions:  # there the order matters to the cache, even in a short queue
+        return
     left_waiting = []
     for simulator, row in run_episodes(FCFS(), source, seeds):
         requests = simulator.requests(row)
