@@ -1,6 +1,6 @@
 """What the plug-in adds to vLLM's own scheduler. Run it with the Python of `make test-vllm`.
 
-Usage: python benchmarks/plug_in.py step|prefix [--rounds N]
+Usage: python benchmarks/plug_in.py step|prefix|sessions [--rounds N]
        python benchmarks/plug_in.py predictor
 
 Metrics, a recording and the learned predictor are on.
@@ -23,9 +23,9 @@ FOLDER = tempfile.TemporaryDirectory()
 class BusyServer:
     """A new request arrives for each that finishes, so that as many always wait."""
 
-    def __init__(self, policy, waiting=1000, shared=0, kv_capacity=200_000):
+    def __init__(self, policy, waiting=1000, shared=0, kv_capacity=200_000, **options):
         engine = Engine(server="vllm", max_running=RUNNING, kv_capacity=kv_capacity)
-        options = {"policy": policy, "ttft": 5, "max_wait": 1e6, "fallback": "learned"}
+        options |= {"policy": policy, "ttft": 5, "max_wait": 1e6, "fallback": "learned"}
         self.scheduler = scheduler_for(engine, policy and options | {"record": f"{FOLDER.name}/trace.jsonl"})
         self.scheduler.clock = lambda: self.now
         self.random, self.now, self.sent = np.random.default_rng(0), 0.0, 0
@@ -82,6 +82,12 @@ def prefix(rounds: int = 20):
     compare_steps(policies, rounds, waiting=59, shared=30_000, kv_capacity=32_000)
 
 
+def sessions(rounds: int = 90):
+    """The same as `step` under classes by cache, with all requests short, and then all long and held back."""
+    for kv_capacity in (200_000, 4800):
+        compare_steps(["qba", "least-work:cache_weight=1"], rounds, kv_capacity=kv_capacity, long_by="cache")
+
+
 def compare_steps(policies, count, **settings):
     """The servers take turns, so that each sees the same machine."""
     servers = {policy: BusyServer(policy, **settings) for policy in [None, *policies]}
@@ -119,4 +125,4 @@ def predictor():
 
 
 if __name__ == "__main__":
-    run(__doc__, step, prefix, predictor)
+    run(__doc__, step, prefix, sessions, predictor)

@@ -188,3 +188,29 @@ def agent_sessions(count=200):
             "think": rng.uniform(2, 6, len(turn)) * (turn > 0),
         }
     )
+
+
+def random_sessions(seed, count=24, keeps_responses=True):
+    """Some turns have a sub-agent's beside them, and some prompts keep only part of the last."""
+    rng, rows, start = np.random.default_rng(seed), [], 0.0
+    for session in range(count):
+        own = []
+        for _ in range(rng.integers(1, 8)):
+            last = max((turn for turn, row in enumerate(own) if row["is_parent"]), default=None)
+            back = 0 if last is None else len(own) - last
+            is_parent = not own or rng.random() < 0.75
+            kept = own[last]["prompt_tokens"] + own[last]["response_tokens"] * keeps_responses if back else 0
+            kept = kept if rng.random() < 0.8 else int(rng.integers(kept // 16 + 1)) * 16
+            for turn in range((last or 0) + 1, len(own) * is_parent):
+                own[turn]["joins"] = (len(own) - turn) * int(rng.random() < 0.6)
+            own.append(
+                {
+                    **{"session": f"s{session}", "turn": len(own), "arrival": start, "is_parent": is_parent},
+                    **{"after": back, "think": rng.exponential(0.4) * bool(back), "joins": 0},
+                    **{"shares_with": back * bool(kept), "shared_tokens": kept},
+                    "prompt_tokens": kept + 16 * int(rng.integers(1, 10 if back else 50)),
+                    "response_tokens": int(rng.integers(1, 90)),
+                }
+            )
+        rows, start = rows + own, start + rng.exponential(0.5)
+    return pd.DataFrame(rows).drop(columns="is_parent")

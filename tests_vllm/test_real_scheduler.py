@@ -14,7 +14,7 @@ from qba_gym.scenario import resolve
 
 
 def snapshot(simulator):
-    [limits], [state], [active], [extents], _, _ = simulator.sims.server
+    [limits], [state], [active], [extents], *_ = simulator.sims.server
     running, preempted = np.split(active[: state["running"] + state["preempted"]], [state["running"]])
     cached, index = [], extents["after"][0] if len(extents) else 0
     while index:

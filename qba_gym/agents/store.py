@@ -118,7 +118,9 @@ def terms_of(scenario: Scenario) -> dict[str, Any]:
         terms |= {"ttft": slo.ttft, "time_per_prompt_token": limits_of(engine).time_per_prompt_token}
     if ranks_requests(predictor := scenario.predictor):
         terms |= {"long_by": predictor.long_by, "long_share": labelling_of(predictor).long_share}
-        terms |= {"fallback": "learned"} if predictor.learned else {}
+    elif predictor.long_by == "cache":
+        terms |= {"long_by": "cache", "protect_cache": engine.protect_cache}
+    terms |= {"fallback": "learned"} if predictor.learned else {}
     return {name: value for name, value in terms.items() if value is not None}
 
 

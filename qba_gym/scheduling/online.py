@@ -7,7 +7,7 @@ import numba
 import numpy as np
 
 from qba_gym._compile import Array, Kernel, array_type, kernel
-from qba_gym.scheduling import candidates, observing, predictor, queue
+from qba_gym.scheduling import caching, candidates, observing, predictor, queue
 from qba_gym.scheduling.fitting import best_with_fit
 from qba_gym.scheduling.rules import SETTING, Setting
 from qba_gym.scheduling.state import NOBODY, Aging, Queue, Terms, allocate, count_waiting, queue_in
@@ -20,7 +20,7 @@ STATUS_TYPE = numba.types.NamedTuple([_KINDS[kind] for kind in Status.__annotati
 
 
 class OnlineQueue:
-    """The methods are those of `queue.py`, `predictor.py`, `labels.py` and `fitting.py`.
+    """The methods are those of `queue.py`, `predictor.py`, `caching.py` and `fitting.py`.
 
     Memory follows the requests that are present, so the aging cannot be by PAST_WAITS.
     """
@@ -32,6 +32,8 @@ class OnlineQueue:
         events = (each for each in globals().values() if isinstance(each, Kernel) and each not in _OF_AGENTS)
         self._kernels = {event: event.taking(self.arrays_type) for event in events}
         self._present, self.priorities = 0, np.zeros(len(self.entries), np.int64)  # by handle
+        self._look_ups = np.zeros(2 * caching.LOOKED_UP, caching.LOOK_UP)
+        self._looked_up = self._look_ups["handle"]
         self._kernels[_open](self.arrays)
 
     @property
@@ -86,6 +88,16 @@ class OnlineQueue:
 
     def best_with_fit(self, status: Status, leader: int) -> int:
         return self._kernels[_best_with_fit](self.arrays, status, leader)
+
+    def list_oldest(self) -> list[int]:
+        return self._looked_up[: self._kernels[_list_oldest](self.arrays, self._look_ups)].tolist()
+
+    def note_cached(self, tokens_by_handle: list[tuple[int, int]]) -> bool:
+        return self._kernels[_note_cached](self.arrays, np.array(tokens_by_handle, caching.LOOK_UP))
+
+    def spare_recent(self, leader: int, spare_tokens: int) -> int | None:
+        handle = self._kernels[_spare_recent](self.arrays, leader, spare_tokens)
+        return None if handle == NOBODY else handle
 
     def overdue(self) -> int | None:
         """The request that `max_wait` puts first, if any."""
@@ -182,6 +194,21 @@ def _peek(queues: Queue) -> int:
 @kernel(STATUS_TYPE, numba.int64)
 def _best_with_fit(queues: Queue, status: Status, leader: int) -> int:
     return best_with_fit(queue_in(queues, 0), status, leader)
+
+
+@kernel(array_type(caching.LOOK_UP))
+def _list_oldest(queues: Queue, look_ups: Array) -> int:
+    return caching.list_oldest(queue_in(queues, 0), look_ups) if caching.looks_up(queues.state[0]) else 0
+
+
+@kernel(array_type(caching.LOOK_UP))
+def _note_cached(queues: Queue, look_ups: Array) -> bool:
+    return caching.note_cached(queue_in(queues, 0), look_ups)
+
+
+@kernel(numba.int64, numba.int64)
+def _spare_recent(queues: Queue, leader: int, spare_tokens: int) -> int:
+    return caching.spare_recent(queue_in(queues, 0), leader, spare_tokens)
 
 
 @kernel()

@@ -3,7 +3,7 @@
     arrive → (begin_batch → peek →) start → prompt_done → (preempt → prompt_done →) finish
 
 A request is known by the handle that `arrive` returns, until `finish` releases it for a later one, or `abort`
-does at any stage. Before it arrives, `predictor.py` and `labels.py` can give it a length and a class.
+does at any stage. Before it arrives, `predictor.py` can give it a length and a class.
 """
 
 import numpy as np

@@ -2,9 +2,18 @@
 
 import bisect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 _BOUNDLESS = 2**30  # blocks, for a model that keeps no KV
+
+
+class Hit(NamedTuple):
+    """How much of a prompt is cached, and what shows cheaply that this has not changed."""
+
+    tokens: int
+    last_block: Any = None
+    last_hash: Any = None
+    next_hash: Any = None
 
 
 class Cache:
@@ -12,16 +21,17 @@ class Cache:
 
     def __init__(self, scheduler: Any) -> None:
         manager = scheduler.kv_cache_manager
-        self._pool, self._coordinator = manager.block_pool, manager.coordinator
+        self.pool, self._coordinator = manager.block_pool, manager.coordinator
         kinds = [type(each).__name__ for each in self._coordinator.single_type_managers]
         self._exists, self.is_plain = bool(kinds), kinds in ([], ["FullAttentionManager"])
         self.block_size, self.shares_prefixes = scheduler.block_size, bool(manager.enable_caching and kinds)
-        self.usable_blocks = self._pool.num_gpu_blocks - 1 if kinds else _BOUNDLESS
+        self.usable_blocks = self.pool.num_gpu_blocks - 1 if kinds else _BOUNDLESS
         self.watermark_blocks = getattr(manager, "watermark_blocks", 0)  # older versions have none
-        self.hash_block_size = getattr(self._pool, "hash_block_size", self.block_size)
+        self.hash_block_size = getattr(self.pool, "hash_block_size", self.block_size)
+        self._is_simple = self.is_plain and self.hash_block_size == self.block_size
 
     def free_blocks(self) -> int:
-        return self._pool.get_num_free_blocks() if self._exists else _BOUNDLESS
+        return self.pool.get_num_free_blocks() if self._exists else _BOUNDLESS
 
     def used_tokens(self) -> int:
         return (self.usable_blocks - self.free_blocks()) * self.block_size
@@ -29,14 +39,29 @@ class Cache:
     def cached_tokens(self, request: Any) -> int:
         limit = getattr(request, "prefix_cache_hit_limit", None)
         most = request.num_tokens - 1 if limit is None else min(limit, request.num_tokens - 1)
-        if not (self.is_plain and self.hash_block_size == self.block_size):
+        if not self._is_simple:
             return self._coordinator.find_longest_cache_hit(request.block_hashes, most)[1]
         # A prefix is erased from its end, so the first block that is missing can be found by bisection.
-        hashes, find = request.block_hashes, self._pool.get_cached_block
+        hashes, find = request.block_hashes, self.pool.get_cached_block
         count = min(most // self.block_size, len(hashes))
         return self.block_size * bisect.bisect_left(
             hashes, True, hi=count, key=lambda each: not find(each, [0])
         )
+
+    def hit_of(self, request: Any) -> Hit:
+        tokens, hashes = self.cached_tokens(request), request.block_hashes
+        if not self._is_simple:
+            return Hit(tokens)
+        count = tokens // self.block_size
+        last = self.pool.get_cached_block(hashes[count - 1], [0])[0] if count else None
+        may_grow = count < min((request.num_tokens - 1) // self.block_size, len(hashes))
+        return Hit(tokens, last, last and last.block_hash, hashes[count] if may_grow else None)
+
+    def still_holds(self, hit: Hit) -> bool:
+        _, last_block, last_hash, next_hash = hit
+        if not self._is_simple or (last_block and last_block.block_hash != last_hash):
+            return False
+        return not (next_hash and self.pool.get_cached_block(next_hash, [0]))
 
 
 class Allocations:

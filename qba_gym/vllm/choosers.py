@@ -31,6 +31,7 @@ class Server(Protocol):
 
     caches: bool
     is_by_priority: bool
+    most_uncached: float  # NaN unless the classes go by cache
 
     def status(self) -> Status: ...
     def admission_possible(self) -> bool: ...
@@ -50,6 +51,8 @@ class Chooser:
             *labelling_of(options.predictor),
             server.is_by_priority,
             options.tier_quota or math.inf,
+            server.most_uncached,
+            options.protect_cache,
         )
         by_queue = options.aging_reference == "queue"
         aging = Aging(CURRENT_WAITS) if by_queue else Aging(RECENT_WAITS, options.aging_window)

@@ -11,8 +11,10 @@ from typing import Any, TypeVar, cast
 
 from qba_gym.baselines import FCFS, Deadline
 from qba_gym.envs.agent import Agent
+from qba_gym.scheduling.caching import most_uncached
 from qba_gym.scheduling.status import Status, seemingly_decoding
 from qba_gym.traffic.traces.formats import RECORDING_VERSION
+from qba_gym.vllm.by_cache import ByCache
 from qba_gym.vllm.cache import Allocations, Cache
 from qba_gym.vllm.choosers import chooser_for
 from qba_gym.vllm.clocks import Speedometer, SteadyClock
@@ -28,6 +30,7 @@ _OUTCOMES = {
     "FINISHED_LENGTH_CAPPED": "capped",
     "FINISHED_ABORTED": "aborted",
 }
+HOLD = object()
 _LARGEST_PRIORITY = 2**61  # so that the difference of two fits in 64 bits
 _seemingly_decoding = seemingly_decoding.py_func  # type: ignore[attr-defined]
 
@@ -58,6 +61,11 @@ class Follower:
         self.resumes_first = not self.is_by_priority or bool(self._options.tier_quota)
 
         self._read_clock, self._clock = read_clock, SteadyClock(read_clock)
+        goes_by_cache, kv_tokens = (
+            self._options.long_by == "cache",
+            self.cache.usable_blocks * self.cache.block_size,
+        )
+        self.most_uncached = most_uncached(kv_tokens) if goes_by_cache else math.nan
         self._chooser = chooser_for(plan, self)
         self._queue = self._chooser.queue
         self.predictions = Predictions(plan, self._queue)
@@ -71,6 +79,12 @@ class Follower:
 
         self._passages: dict[Any, Passage] = {}
         self._waiting: dict[int, Any] = {}  # by handle, oldest first
+        seconds = getattr(plan.policy, "pin_seconds", self._options.protect_cache)
+        self._by_cache = (
+            ByCache(self._queue, self.cache, self._waiting, seconds, self._clock.now)
+            if goes_by_cache
+            else None
+        )
         self._aside: set[int] = set()  # those of them that vLLM has passed over in this step
         self._prefill_left: dict[Any, int] = {}
         self._decoding: set[Any] = set()
@@ -146,7 +160,10 @@ class Follower:
             () if ids is None else ids,
             [getattr(sampling, "eos_token_id", None), *self._turn_ends],
         )
-        cached = self.cache.cached_tokens(request) if self._chooser.reads_cache and self.caches else 0
+        reads_cache = self._by_cache or (self._chooser.reads_cache and self.caches)
+        cached = self.cache.cached_tokens(request) if reads_cache else 0
+        if self._by_cache:
+            prediction = prediction._replace(is_long=prompt - cached > self.most_uncached)
         arrival, priority = self._clock.arrival(request.arrival_time), _priority_of(request)
         handle = self._queue.arrive(
             arrival, prompt, prediction.is_long, prediction.tokens, cached, prediction.cues, priority
@@ -200,11 +217,22 @@ class Follower:
 
     @_event
     def choose(self) -> Any:
+        """A request, or HOLD if none is to start in this step."""
         if self._now is None:
             return None
         self._tell_prompts_done()
-        handle = self._chooser.choose(self._now)
-        return None if handle is None else self._waiting[handle]
+        by_cache = self._by_cache if self._by_cache and self.has_free_block() else None
+        if by_cache and not self._aside:  # a ranking that is drawn again would lose those
+            by_cache.look_up()
+        if (handle := self._chooser.choose(self._now)) is None:
+            return None
+        if by_cache and self._scheduler.running:
+            handle = by_cache.spare_recent(handle, self._now)
+        return HOLD if handle is None else self._waiting[handle]
+
+    @property
+    def may_hold(self) -> bool:
+        return self._is_stepping and self._by_cache is not None
 
     @_event
     def upcoming(self, count: int) -> list[Any]:
@@ -321,6 +349,8 @@ class Follower:
     def _stop_waiting(self, passage: Passage) -> None:
         del self._waiting[passage.handle]
         self._chooser.forget(passage.handle)
+        if self._by_cache:
+            self._by_cache.forget(passage.handle)
 
     def _stop_running(self, request: Any) -> bool:
         if request not in self._decoding and request not in self._prefill_left:

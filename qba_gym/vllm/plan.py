@@ -10,12 +10,23 @@ from pydantic import Field
 
 from qba_gym._checks import Count, InputError, NonNegative, Positive, Settings, Share
 from qba_gym.agents import store
-from qba_gym.baselines import FCFS, HRRN, QBA, Deadline, Priority, ShortestPredicted, names
+from qba_gym.baselines import (
+    FCFS,
+    HRRN,
+    QBA,
+    Deadline,
+    Pinning,
+    Priority,
+    SessionCap,
+    ShortestPredicted,
+    names,
+)
 from qba_gym.baselines.base import Baseline, setting_of
 from qba_gym.baselines.priority import takes
 from qba_gym.baselines.running import needs_classes
 from qba_gym.envs.agent import Agent, Policy, routes
 from qba_gym.scenario import OrNone, Predictor
+from qba_gym.scenario.engine import PROTECT_CACHE
 from qba_gym.scheduling.rules import reads_fit
 
 log = logging.getLogger("vllm.qba_gym")  # under vLLM's own, so that the server's log shows it
@@ -31,7 +42,8 @@ class Options(Settings):
     policy: str
     max_wait: OrNone[Positive] = None
     long_tokens: NonNegative = LONG_TOKENS
-    long_by: Literal["response", "size"] = "size"
+    long_by: Literal["response", "size", "cache"] = "size"
+    protect_cache: NonNegative = PROTECT_CACHE
     long_share: OrNone[Share] = None
     fallback: Literal["max_tokens", "learned", "none"] = "learned"
     ttft: OrNone[Positive] = None
@@ -69,7 +81,16 @@ def plan_from(additional_config: Any) -> Plan:
         "fallback": "learned" if _reads_predictions(policy) else "none",
         "long_by": "response" if "long_tokens" in given else "size",
     }
+    if given.get("long_by", "cache" if isinstance(policy, Pinning) else saved.get("long_by")) == "cache":
+        # A guard would start long requests over recent blocks, which is what these classes are to prevent.
+        usual |= {"long_by": "cache", "max_wait": None}
+        usual |= {} if isinstance(policy, ShortestPredicted) else {"fallback": "none"}
+        saved.pop("long_share", None)
     options = Options(**{**usual, **saved, **given, **_share_of(policy, given)})
+    if options.predictor.long_by != "cache" and (isinstance(policy, Pinning) or "protect_cache" in given):
+        raise InputError(
+            f'pinning and protect_cache need classes by cache; set "long_by": "cache" in "{SECTION}"'
+        )
     if isinstance(policy, Deadline) and options.ttft is None:
         raise InputError(f'deadline needs a limit on the time to first token; add "ttft": 5 to "{SECTION}"')
     if "long_tokens" in given and not options.has_cutoff:
@@ -110,6 +131,8 @@ def policy_named(text: str) -> Policy:
     policy = _imported(text) if is_import else store.policy_named(text, otherwise, is_for_vllm=True)
     if isinstance(policy, Baseline) and policy.oracle:
         raise InputError(f"{text} is an oracle, which needs lengths that no server knows; choose another")
+    if isinstance(policy, SessionCap):
+        raise InputError(f"{text} needs to know sessions, which vLLM does not; choose another, such as qba")
     if routes(policy):
         raise InputError(f"{text} is a router, and a server needs a scheduler; choose one such as hrrn")
     return policy
@@ -148,6 +171,8 @@ def refuse_conflicts(scheduler: Any, plan: Plan) -> None:
         raise InputError("--cache-aware-admission-window and --scheduler-cls both set the order; remove one")
     if getattr(scheduler.vllm_config, "diffusion_config", None) is not None:
         raise InputError("a diffusion model needs vLLM's own scheduler for it; leave out --scheduler-cls")
+    if plan.options.long_by == "cache" and not scheduler.kv_cache_manager.enable_caching:
+        raise InputError('classes by cache need prefix caching; turn that on, or set "long_by" to "size"')
     if plan.options.tier_quota and not is_by_priority(scheduler):
         raise InputError("tier_quota needs priorities; add --scheduling-policy priority, or remove it")
 

@@ -94,7 +94,9 @@ class Predictions:
         has_typical = tokens is None and queue.state["predictions"]  # or it would count as the shortest
         filled = math.expm1(queue.state["log_prediction"]) if has_typical else length
         # Learned lengths are medians, which might never pass a cutoff.
-        if self._options.has_cutoff and not is_learned:
+        if self._options.long_by == "cache":  # which the follower looks up
+            looks_long = False
+        elif self._options.has_cutoff and not is_learned:
             looks_long = length > self._options.long_tokens
         else:
             looks_long = queue.classify(prompt, filled if self._options.long_by == "size" else length)

@@ -10,7 +10,7 @@ from typing import Any
 from vllm.v1.core.sched.request_queue import RequestQueue
 
 from qba_gym.baselines import FCFS
-from qba_gym.vllm.follower import Follower
+from qba_gym.vllm.follower import HOLD, Follower
 from qba_gym.vllm.plan import Plan
 
 
@@ -28,6 +28,7 @@ class Waiting(RequestQueue):
         )
         self._heap: list[Any] = []  # of the new in that order, and of some that have left
         self._next: Any = None  # what vLLM has been shown, which it then takes
+        self._is_held = False  # that one is not to start, nor any other
 
     def choose_again(self) -> None:
         self._next = None
@@ -64,13 +65,15 @@ class Waiting(RequestQueue):
         self._started.insert(bisect.bisect(self._started, request) if self._is_by_priority else 0, request)
 
     def _choose(self) -> Any:
-        if not self:
+        self._is_held = False
+        if len(self) == 0:
             raise IndexError("peek from an empty queue")
         if self._started and (self._follower.resumes_first or not self._new):
             return self._started[0]
         if self._started and not self._is_fcfs and self._follower.goes_before_the_waiting(self._started[0]):
             return self._started[0]
         chosen = self._first_in_heap() if self._is_vllms_order else self._follower.choose()
+        self._is_held = chosen is HOLD
         if chosen not in self._new:
             chosen = min(self._new) if self._is_by_priority else next(iter(self._new))
         return min(self._started[0], chosen) if self._started else chosen
@@ -100,6 +103,10 @@ class Waiting(RequestQueue):
             self._new.pop(request, None)
 
     def __bool__(self) -> bool:
+        """vLLM stops admitting at an empty queue, so within a step one that is held seems empty."""
+        if self._new and self._follower.may_hold:
+            self.peek_request()
+            return not self._is_held
         return bool(self._started or self._new)
 
     def __len__(self) -> int:

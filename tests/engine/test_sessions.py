@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
-from scenarios import play
+from scenarios import play, random_sessions
 from test_forks import finish_fork
 
 import qba_gym
@@ -21,32 +21,6 @@ BLOCK = 16
 VLLM = {"server": "vllm", "base_time": 0.01, "time_per_token": 2e-4, "kv_capacity": 4096, "token_budget": 256}
 BY_CACHE = VLLM | {"protect_cache": 1.5}
 PACES = [{}, {"concurrency": 7}]
-
-
-def sessions(seed, count=24, keeps_responses=True):
-    """Some turns have a sub-agent's beside them, and some prompts keep only part of the last."""
-    rng, rows, start = np.random.default_rng(seed), [], 0.0
-    for session in range(count):
-        own = []
-        for _ in range(rng.integers(1, 8)):
-            last = max((turn for turn, row in enumerate(own) if row["is_parent"]), default=None)
-            back = 0 if last is None else len(own) - last
-            is_parent = not own or rng.random() < 0.75
-            kept = own[last]["prompt_tokens"] + own[last]["response_tokens"] * keeps_responses if back else 0
-            kept = kept if rng.random() < 0.8 else int(rng.integers(kept // BLOCK + 1)) * BLOCK
-            for turn in range((last or 0) + 1, len(own) * is_parent):
-                own[turn]["joins"] = (len(own) - turn) * int(rng.random() < 0.6)
-            own.append(
-                {
-                    **{"session": f"s{session}", "turn": len(own), "arrival": start, "is_parent": is_parent},
-                    **{"after": back, "think": rng.exponential(0.4) * bool(back), "joins": 0},
-                    **{"shares_with": back * bool(kept), "shared_tokens": kept},
-                    "prompt_tokens": kept + BLOCK * int(rng.integers(1, 10 if back else 50)),
-                    "response_tokens": int(rng.integers(1, 90)),
-                }
-            )
-        rows, start = rows + own, start + rng.exponential(0.5)
-    return pd.DataFrame(rows).drop(columns="is_parent")
 
 
 def chains(*listed):
@@ -67,7 +41,7 @@ def in_trace_order(run, trace):
 def test_a_turn_arrives_its_think_time_after_the_one_before_and_after_its_sub_agents(setup, pace):
     held_up = 0
     for seed in range(8):
-        trace = sessions(seed)
+        trace = random_sessions(seed)
         run = qba_gym.simulate(QBA(2), **setup, workload={"trace": trace, **pace})
         turns, rows = in_trace_order(run, trace), np.arange(len(trace))
         finish, later = turns["finish"].to_numpy(), trace["after"] > 0
@@ -84,7 +58,7 @@ def test_a_turn_arrives_its_think_time_after_the_one_before_and_after_its_sub_ag
 
 
 def test_a_rate_counts_sessions_and_think_times_can_be_capped():
-    trace = sessions(0)
+    trace = random_sessions(0)
     run = qba_gym.simulate(FCFS(), engine=VLLM, workload={"trace": trace, "rate": 0.5, "max_think": 0.1})
     assert run.sessions["arrival"].max() == pytest.approx(24 / 0.5)
     assert in_trace_order(run, trace)["think"].tolist() == trace["think"].clip(upper=0.1).tolist()
@@ -103,7 +77,7 @@ def test_a_prompt_finds_the_last_response_in_the_cache():
 @pytest.mark.parametrize("policy", [FCFS(), QBA(2), LeastWork(cache_weight=1)], ids=repr)
 @pytest.mark.parametrize("seed", range(5))
 def test_a_runs_own_arrivals_give_the_same_times_as_an_ordinary_trace(seed, policy):
-    trace, ids = sessions(seed, keeps_responses=False), []
+    trace, ids = random_sessions(seed, keeps_responses=False), []
     for row, turn in enumerate(trace.itertuples()):
         kept = ids[row - turn.shares_with][: turn.shared_tokens // BLOCK] if turn.shares_with else []
         ids.append(kept + [1000 * row + block for block in range(len(kept), turn.prompt_tokens // BLOCK)])
@@ -175,7 +149,7 @@ def test_classes_go_by_cache_only_for_sessions_on_a_server_that_caches():
 
 @pytest.mark.parametrize("pace", PACES)
 def test_a_cap_holds_sessions_back_and_their_wait_counts(pace):
-    trace = sessions(1)
+    trace = random_sessions(1)
     run = qba_gym.simulate(SessionCap(2), engine=VLLM, workload={"trace": trace, **pace})
     first, ends = run.requests.query("turn == 0"), sorted(run.sessions["finish"])
     assert (first["start"].to_numpy()[2:] >= ends[:-2]).all()
@@ -200,7 +174,7 @@ def test_a_rule_that_cannot_run_as_written_is_refused(policy, scenario, remedy):
 
 
 def test_no_pick_can_stand_for_a_rule_that_protects_the_cache():
-    scenario = {"workload": {"trace": sessions(0)}, "engine": BY_CACHE}
+    scenario = {"workload": {"trace": random_sessions(0)}, "engine": BY_CACHE}
     with pytest.raises(ValueError, match="no pick can express"):
         QBA().bind(gym.make("QBAAdmission-v0", **scenario))
     scenario["engine"] = VLLM | {"protect_cache": 0}
@@ -216,7 +190,7 @@ def test_an_env_plays_sessions_as_simulate_does(env_id, pace):
     policy = {"QBAAdmission-v0": FCFS(), "QBARouting-v0": KvCost()}.get(env_id, QBA(2))
     fleet = {"replicas": 2, "scheduler": "qba"} if env_id == "QBARouting-v0" else {}
     for seed in range(3):
-        scenario = {"engine": BY_CACHE, "workload": {"trace": sessions(seed), **pace}, "fleet": fleet}
+        scenario = {"engine": BY_CACHE, "workload": {"trace": random_sessions(seed), **pace}, "fleet": fleet}
         run = qba_gym.simulate(policy, **scenario)
         env = gym.make(env_id, reference=None, **scenario)
         bound = policy.bind(env)
@@ -228,7 +202,7 @@ def test_an_env_plays_sessions_as_simulate_does(env_id, pace):
 @pytest.mark.parametrize("env_id", ["QBATuneK-v0", "QBAAdmission-v0", "QBARouting-v0"])
 def test_a_vector_env_with_forks_takes_whole_sessions_of_any_length_and_pickles(env_id):
     routes = env_id == "QBARouting-v0"
-    workload = {"trace": sessions(2, 60), "requests": 70, "concurrency": 8, "timeout": 2}
+    workload = {"trace": random_sessions(2, 60), "requests": 70, "concurrency": 8, "timeout": 2}
     options = {"reference": "least-loaded" if routes else "qba", "fleet": {"replicas": 1 + routes}}
     envs = gym.make_vec(env_id, 3, engine=BY_CACHE, workload=workload, **options)
     envs.reset(seed=0)
@@ -246,7 +220,9 @@ def test_a_vector_env_with_forks_takes_whole_sessions_of_any_length_and_pickles(
 
 @pytest.mark.parametrize("pace", PACES)
 def test_a_forks_turns_follow_its_own_finishes(pace):
-    env = gym.make("QBAServing-v0", controls=["k"], engine=BY_CACHE, workload={"trace": sessions(3), **pace})
+    env = gym.make(
+        "QBAServing-v0", controls=["k"], engine=BY_CACHE, workload={"trace": random_sessions(3), **pace}
+    )
     env.reset(seed=0)
     simulator = env._episodes.simulator
     while simulator.sims.clients.state["parked"][0] == 0 or simulator.yet_to_arrive()[0] > 60:
@@ -259,7 +235,7 @@ def test_a_forks_turns_follow_its_own_finishes(pace):
 
 
 def test_a_fleet_of_one_is_a_lone_server_and_routers_find_a_sessions_replica():
-    scenario = {"engine": BY_CACHE, "workload": {"trace": sessions(4), "concurrency": 6}}
+    scenario = {"engine": BY_CACHE, "workload": {"trace": random_sessions(4), "concurrency": 6}}
     lone = qba_gym.simulate(QBA(), **scenario).requests
     routed = qba_gym.simulate(RoundRobin(), fleet={"scheduler": "qba"}, **scenario).requests
     pd.testing.assert_frame_equal(routed[TIMES], lone[TIMES])
@@ -271,7 +247,7 @@ def test_a_fleet_of_one_is_a_lone_server_and_routers_find_a_sessions_replica():
 
 
 def test_windows_and_held_out_parts_take_whole_sessions():
-    trace = sessions(5, 120)
+    trace = random_sessions(5, 120)
     sizes = trace["session"].value_counts()
     source = Source(resolve(engine=VLLM, workload={"trace": trace, "requests": 40, "parts": (0.3, 0.2, 0.5)}))
     used = []
