@@ -67,6 +67,20 @@ class BusyServer:
         )
 
 
+class FullServer(BusyServer):
+    """Its first requests decode throughout, and leave a slot and some blocks, but too few for any other."""
+
+    def request(self):
+        self.sent += 1
+        tokens, sampling = (
+            [self.sent] * (3600 if self.sent < RUNNING else 10_500),
+            SamplingParams(max_tokens=999),
+        )
+        return Request(
+            str(self.sent), tokens, sampling, None, arrival_time=self.now, block_hasher=self.hasher
+        )
+
+
 def least_to_compute(waiting, now):
     return waiting.cached_tokens - waiting.prompt_tokens
 
@@ -83,14 +97,15 @@ def prefix(rounds: int = 20):
 
 
 def sessions(rounds: int = 90):
-    """The same as `step` under classes by cache, with all requests short, and then all long and held back."""
-    for kv_capacity in (200_000, 4800):
-        compare_steps(["qba", "least-work:cache_weight=1"], rounds, kv_capacity=kv_capacity, long_by="cache")
+    """The same as `step` under classes by cache, and then while all 1,000 are held back in every step."""
+    policies = ["qba", "least-work:cache_weight=1"]
+    compare_steps(policies, rounds, long_by="cache")
+    compare_steps(policies, 10, FullServer, kv_capacity=64_000, long_by="cache")
 
 
-def compare_steps(policies, count, **settings):
+def compare_steps(policies, count, kind=BusyServer, **settings):
     """The servers take turns, so that each sees the same machine."""
-    servers = {policy: BusyServer(policy, **settings) for policy in [None, *policies]}
+    servers = {policy: kind(policy, **settings) for policy in [None, *policies]}
     rounds = [[server.round() for server in servers.values()] for _ in range(WARM_UP + count)]
     (own, *others), (_, *writing) = np.transpose(rounds[WARM_UP:])
     print(f"{'vLLM alone':12} {1e3 * np.median(own):.3f} ms a step")
