@@ -35,6 +35,7 @@ from qba_gym.traffic.traces.formats import (
     WEKA,
     check_columns,
 )
+from qba_gym.traffic.traces.generated import GENERATED_SESSIONS, generated_sessions
 from qba_gym.traffic.traces.json_tables import COMMENTS, from_json, only_run
 from qba_gym.traffic.traces.session_logs import SessionLogs
 from qba_gym.traffic.traces.session_tables import AiperfRows, SessionTable, format_of
@@ -111,6 +112,10 @@ def read_trace(source: Any, options: Options, *, timings: bool = False, hashes: 
             raise TraceError(f"{option} must be one of {allowed}, not {getattr(options, option)!r}")
     named = check_columns(options.columns)
     wanted = (*ALWAYS_READ, *(TIMINGS if timings else ()), *(["hash_ids"] if hashes else ()))
+    if isinstance(source, str) and source == GENERATED_SESSIONS:
+        if timings:
+            raise _untimed(source)
+        return generated_sessions()
     files = None if isinstance(source, pd.DataFrame) else locate(source)
     try:
         trace = _read_requests(source, files, named, options, wanted)
@@ -121,11 +126,15 @@ def read_trace(source: Any, options: Options, *, timings: bool = False, hashes: 
             trace.columns.pop("client_wait", None)
         return trace
     if timings:
-        raise UntimedSessionsError(
-            f"{_name_of(source)}: it holds sessions, whose turns wait for each other, and no timings of a "
-            "server; calibrate on a benchmark's output or on the plug-in's recording"
-        )
+        raise _untimed(source)
     return _read_sessions(source, files, named, options, format)
+
+
+def _untimed(source: Any) -> UntimedSessionsError:
+    return UntimedSessionsError(
+        f"{_name_of(source)}: it holds sessions, whose turns wait for each other, and no timings of a "
+        "server; calibrate on a benchmark's output or on the plug-in's recording"
+    )
 
 
 def _read_requests(

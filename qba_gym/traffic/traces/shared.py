@@ -16,6 +16,7 @@ from qba_gym._files import replacing
 from qba_gym.scenario import Workload
 from qba_gym.traffic.traces.collecting import Options, Trace
 from qba_gym.traffic.traces.files import cache_folder
+from qba_gym.traffic.traces.generated import GENERATED_SESSIONS
 from qba_gym.traffic.traces.hashes import Hashes
 from qba_gym.traffic.traces.reading import locate, read_trace, with_arrivals
 
@@ -31,7 +32,8 @@ def open_trace(workload: Workload, *, hashes: bool = False) -> Trace:
         if sum(column.nbytes for column in _arrays(trace)) < LARGE_BYTES:
             return trace
         return _mapped(f"{content_digest(trace)} {trace.notes} {trace.format}", lambda: trace)
-    files = [(str(path.resolve()), path.stat()) for path in locate(workload.trace).paths]
+    paths = [] if workload.trace == GENERATED_SESSIONS else locate(workload.trace).paths
+    files = [(str(path.resolve()), path.stat()) for path in paths]
     identity = tuple((name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in files)
     return _open_file(workload.trace, identity, json.dumps(options), has_rate, hashes)
 
