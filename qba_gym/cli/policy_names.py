@@ -153,4 +153,5 @@ def _tuned(text: str, source: Source) -> Baseline:
 
     # The policies of one table share its classes, so the share of long requests stays as it is.
     held = text.removesuffix(_TUNED)
-    return tune_on(source, names.parse_baseline(held), free_settings(held, Predictor())).best
+    predictor = source.scenario.predictor if source.scenario.predictor.long_by == "cache" else Predictor()
+    return tune_on(source, names.parse_baseline(held), free_settings(held, predictor)).best

@@ -31,6 +31,8 @@ from qba_gym.traffic.holdout import for_tuning, remembering, seen_in
 from qba_gym.traffic.source import Source
 
 _SHARE, _SHARES = "long_share", (0.05, 0.15, 0.3, 0.45, 0.6, 0.75)
+# Under classes by cache, a long request costs as much as dozens of short ones, and evicts their contexts.
+_BY_CACHE = {"k": (1, 2, 3, 5, 10, 20, 50, 100, 1000), "cache_weight": (1.0,)}
 
 
 def default_grid(baseline: Baseline, predictor: Predictor) -> dict[str, Any]:
@@ -41,6 +43,8 @@ def default_grid(baseline: Baseline, predictor: Predictor) -> dict[str, Any]:
         and not labels_of(baseline)
     )
     grid = {key: about["grid"] for key, about in knobs_of(baseline).items() if about["grid"]}
+    if predictor.long_by == "cache":
+        grid |= {key: values for key, values in _BY_CACHE.items() if key in knobs_of(baseline)}
     return grid | ({_SHARE: _SHARES} if has_free_share else {})
 
 
@@ -73,8 +77,8 @@ def tune(
     By default its main settings are searched. With a `grid` such as `{"k": range(1, 15)}`, the others keep
     their values in `baseline`. Throughput, utilization, SLO attainment and goodput are maximised, and
     any other `metric` is minimised. It may be a function of the requests' table, as in `evaluate`.
-    The default grid has `long_share` where that applies and is not set. A trace without `parts` is tuned on
-    its first half.
+    The default grid has `long_share` where that applies and is not set, and under classes by cache it
+    reaches a `k` of 1,000. A trace without `parts` is tuned on its first half.
 
     `baseline` may instead be a function that makes one, such as `lambda a, b: Priority(...)`. It is called
     with each point of the grid as keywords.
@@ -201,7 +205,8 @@ def bar_of(source: Source, own: OwnMetrics = ()) -> Baseline:
 
 def quick_bar_of(source: Source) -> Baseline:
     """For a learner to start from. It tries only the rules that are some task's bar, near their defaults."""
-    rules = (rule for rule in _rules_for(source) if isinstance(rule, LeastWork | Deadline | LeastDelay))
+    by_class = QBA if source.scenario.predictor.long_by == "cache" else LeastWork
+    rules = (rule for rule in _rules_for(source) if isinstance(rule, (by_class, Deadline, LeastDelay)))
     refined = (_refined(rule, source, _QUICK_SEEDS, _QUICK_REACH) for rule in rules)
     return frozen_bar(source.scenario) or min(refined, key=lambda tuned: tuned[1])[0]
 
@@ -209,8 +214,9 @@ def quick_bar_of(source: Source) -> Baseline:
 def tuned_rules(source: Source, own: OwnMetrics = ()) -> Iterator[tuple[Baseline, float]]:
     """Each rule with its cost, tuned on its default grid and then on a finer one."""
     for rule in _rules_for(source):
-        start = rule
-        if grid := default_grid(rule, Predictor()):  # without long_share, which is the scenario's to set
+        start, grid = rule, default_grid(rule, source.scenario.predictor)
+        grid.pop(_SHARE, None)  # which is the scenario's to set
+        if grid:
             with warnings.catch_warnings(action="ignore"):  # seeds may share windows, and differ in noise
                 start = tune_on(source, rule, grid, dict(own) or "cost", _GRID_SEEDS, 1, progress=False).best
         yield _refined(start, source, VALIDATION_SEEDS, _ANY_REACH, own)
