@@ -12,18 +12,19 @@ from matplotlib import ticker
 
 import qba_gym
 from qba_gym._display import figure
-from qba_gym.baselines import HRRN, QBA, ShortestPrompt
+from qba_gym.baselines import HRRN, PSF, QBA, LeastWork, Pinning, SessionCap, ShortestPrompt
 from qba_gym.experiments import scoring
 from qba_gym.experiments.plots import new_figure
 from qba_gym.routers import CacheAware, LMetric, RoundRobin
 
-FLEET = "fleet-v2"
+FLEET, SESSIONS = "fleet-v2", "sessions"
 IN_WORDS = {
     "paper-hard": "The paper's generated requests",
     "chat-v2": "Chat",
     "tiers-v2": "Chat with two priorities",
     "code-v2": "Code completion",
     "long-context-v2": "Long conversations",
+    SESSIONS: "Generated sessions of coding agents",
 }
 # Agents are hollow, since they lie on or near the bar.
 MARKS = {
@@ -44,6 +45,18 @@ GENERAL = ("ppo-k-size", "rollout-vllm", "router-vllm")
 
 
 def policies_on(task, folder):
+    if task == SESSIONS:  # which has no specialist
+        rules = {
+            "QBA": QBA(),
+            "QBA(k=1)": QBA(1),
+            "PSF": PSF(),
+            "LeastWork(cache_weight=1)": LeastWork(cache_weight=1),
+        }
+        tuned = {
+            f"{rule.__name__} tuned": qba_gym.tune(rule, jobs=1, scenario=task).best
+            for rule in (Pinning, SessionCap)
+        }
+        return rules | tuned | {f"{name} as shipped": qba_gym.agents.load(name) for name in GENERAL[:2]}
     rules = [RoundRobin(), CacheAware(), LMetric()] if task == FLEET else [QBA(), HRRN(), ShortestPrompt()]
     agents = {name: runs(folder, name) for name in (GENERAL[2:] if task == FLEET else GENERAL[:2])}
     policies = {type(rule).__name__: rule for rule in rules} | agents
@@ -56,9 +69,14 @@ def overview(scores):
     rows = []
     for task, words in IN_WORDS.items():
         own = scores[scores["task"] == task].set_index("policy")
-        costs = 100 * own.loc[["FCFS", "QBA", "bar", "specialist"], "cost"] / own.loc["FCFS", "cost"]
-        waits = (f"{figure(own.loc[name, 'max_wait'])} s" for name in ("FCFS", "specialist"))
-        cells = [words, *(f"{cost:.0f}" for cost in costs), " → ".join(waits)]
+        costs = 100 * own["cost"].reindex(["FCFS", "QBA", "bar", "specialist"]) / own.loc["FCFS", "cost"]
+        best, mark = ("specialist", "") if "specialist" in own.index else ("bar", " (rule)")
+        waits = (f"{figure(own.loc[name, 'max_wait'])} s" for name in ("FCFS", best))
+        cells = [
+            words,
+            *("none" if pd.isna(cost) else f"{cost:.0f}" for cost in costs),
+            " → ".join(waits) + mark,
+        ]
         rows.append(dict(zip(titles, cells, strict=True)))
     return markdown(rows)
 
@@ -101,11 +119,11 @@ def main(folder):
     (HERE / "benchmark.md").write_text(
         "# The benchmark's results\n\n`python agents/benchmark.py RUNS` writes this page, and "
         "[the manual](../docs/benchmark.md) explains it. Each agent's row covers "
-        f"{scores['runs'].max()} training runs. The longest wait is the worst in any episode of any run, "
-        "and the other figures are means over episodes.\n\n"
+        f'{scores["runs"].max()} training runs, unless it says "as shipped". The longest wait is the worst '
+        "in any episode of any run, and the other figures are means over episodes.\n\n"
         f"## Overview\n\n{overview(scores)}\n## Every task\n\n{scoring.markdown(scores)}"
     )
-    draw(scores)
+    draw(scores[scores["task"] != SESSIONS])
 
 
 if __name__ == "__main__":

@@ -99,8 +99,10 @@ BARS: dict[str, Baseline] = {
     "long-context-v2": LeastWork(work_exponent=0, exponent=2.5, long_weight=1, head_start=4, cache_weight=1),
     "tiers-v2": LeastWork(work_exponent=0.5, exponent=0.5, long_weight=1, head_start=2, fit_weight=1.5),
     "fleet-v2": KvCost(overlap_score_credit=1.5, prefill_load_scale=64),
+    "sessions": QBA(k=5, gamma=0.8),
 }
-EDITION = "v2"  # as a task's name, all of them
+# As a task's name, each stands for these, so that a mean over them stays comparable.
+EDITIONS = {"v2": ("paper-hard", "chat-v2", "code-v2", "long-context-v2", "tiers-v2", "fleet-v2")}
 
 
 def frozen_bar(scenario: Scenario) -> Baseline | None:

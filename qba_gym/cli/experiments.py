@@ -138,7 +138,7 @@ def score(
     ] = None,
     task: Annotated[
         list[str] | None,
-        typer.Option(help="A task, or a scenario of your own. Repeatable.  [default: the benchmark's six]"),
+        typer.Option(help="A task, or a scenario of your own. Repeatable.  [default: the benchmark's seven]"),
     ] = None,
     seeds: Seeds = None,
     out: Annotated[Path | None, typer.Option(help="Save the table (.md, .csv or .tex).")] = None,
@@ -177,8 +177,11 @@ def task(
         output.print_json(table)
         return
     rows = [
-        [row["part"], f"{row['first']:,}", *(number(row[column]) for column in list(HEADINGS)[2:])]
+        [row["part"], f"{row['first']:,}", *(number(row[column]) for column in table.columns[2:])]
         for row in table.to_dict("records")
     ]
-    note = f"The load is the rate over the saturation. The cost is that of {label_of(rule)}."
-    output.print_table(list(HEADINGS.values()), rows, note, labels=2)
+    pace = (
+        "The load is the rate over the saturation" if "load" in table else "The rate is in sessions a second"
+    )
+    note = f"{pace}. The cost is that of {label_of(rule)}."
+    output.print_table([HEADINGS[column] for column in table.columns], rows, note, labels=2)

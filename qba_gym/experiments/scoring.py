@@ -16,7 +16,7 @@ from qba_gym._display import change, figure, progress_bar
 from qba_gym._files import PathLike, check_new, write_file, write_table
 from qba_gym.baselines import FCFS
 from qba_gym.baselines.base import Baseline
-from qba_gym.baselines.names import BAR, BARS, EDITION, label_of
+from qba_gym.baselines.names import BAR, BARS, EDITIONS, label_of
 from qba_gym.engine.requests import REPORTING_SEEDS, VALIDATION_SEEDS
 from qba_gym.envs.agent import routes, specialty_of
 from qba_gym.experiments.comparison import compare, display_names, shown_values
@@ -79,7 +79,7 @@ def sources_of(tasks: Iterable[PathLike]) -> dict[str, Source]:
     listed = [tasks] if isinstance(tasks, str | os.PathLike) else list(tasks)
     if not listed or not all(isinstance(task, str | os.PathLike) for task in listed):
         raise InputError(f"tasks must list presets or scenario files, such as {', '.join(BARS)}")
-    listed = [task for name in listed for task in (BARS if name == EDITION else [name])]
+    listed = [task for name in listed for task in EDITIONS.get(os.fspath(name), [name])]
     return {os.fspath(task): for_training(Source(resolve(task))) for task in listed}
 
 
@@ -273,16 +273,21 @@ HEADINGS = {
 
 
 def windows_of(source: Source, rule: Baseline) -> pd.DataFrame:
-    """Means over the seeds that share a window. Generated traffic has a row for each seed."""
-    rows = []
+    """Means over the seeds that share a window. Generated traffic has a row for each seed.
+
+    The rate of sessions counts sessions, and they have neither a saturation nor a load.
+    """
+    rows, has_sessions = [], source.scenario.workload.sessions
     for part, seeds in (("validation", VALIDATION_SEEDS), ("test", REPORTING_SEEDS)):
         check_runnable([rule], source, seeds)
         for seed, metrics in zip(seeds, measure(rule, source, seeds), strict=True):
             requests, first = source.draw(seed), source.windows.first_row(seed) if source.windows else seed
-            rate = len(requests.arrival) / (requests.arrival[-1] or np.nan)
-            prompt = requests.prompt_tokens.mean()
-            rows.append((part, first, prompt, rate, source.saturation(seed), np.nan, metrics["cost"]))
+            starts = requests.arrival[requests.turn == 0] if has_sessions else requests.arrival
+            rate, prompt = len(starts) / (starts[-1] or np.nan), requests.prompt_tokens.mean()
+            saturation = np.nan if has_sessions else source.saturation(seed)
+            rows.append((part, first, prompt, rate, saturation, np.nan, metrics["cost"]))
     table = pd.DataFrame(rows, columns=list(HEADINGS)[:-1]).groupby(["part", "first"], as_index=False).mean()
     table["load"] = table["rate"] / table["saturation"]
     table["share"] = table["cost"] / table.groupby("part")["cost"].transform("sum")
+    table = table.drop(columns=["saturation", "load"] if has_sessions else [])
     return table.sort_values(["part", "first"], ascending=[False, True], ignore_index=True)

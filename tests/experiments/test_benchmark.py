@@ -1,5 +1,6 @@
 """The benchmark's tasks, the parts of a trace, and the table of scores."""
 
+import json
 import math
 import shutil
 import warnings
@@ -11,10 +12,22 @@ import pytest
 from conftest import ROOT
 
 import qba_gym
-from qba_gym.baselines import FCFS, HRRN, QBA, Deadline, LeastWork, OracleSJF, Priority
-from qba_gym.baselines.names import BARS
+from qba_gym.baselines import (
+    FCFS,
+    HRRN,
+    PSF,
+    QBA,
+    Deadline,
+    LeastWork,
+    OracleSJF,
+    Pinning,
+    Priority,
+    SessionCap,
+)
+from qba_gym.baselines.names import BARS, EDITIONS
 from qba_gym.experiments import scoring, tuning
 from qba_gym.experiments.journal import fingerprint_of
+from qba_gym.experiments.playing import mean_metrics
 from qba_gym.scenario import resolve
 from qba_gym.stored.sweeps import as_it_was
 from qba_gym.traffic.source import Source
@@ -72,7 +85,7 @@ def test_parts_that_cannot_work_are_refused(workload, message):
 
 def test_the_tasks_never_change():
     """As the third release identified them."""
-    assert {task: fingerprint_of(resolve(task), as_it_was)[:12] for task in BARS} == {
+    assert {task: fingerprint_of(resolve(task), as_it_was)[:12] for task in EDITIONS["v2"]} == {
         "paper-hard": "e54469c28eca",
         "chat-v2": "012690c11812",
         "code-v2": "2eba624d4f36",
@@ -105,6 +118,48 @@ def test_the_bar_is_well_below_fcfs(task, downloaded):
     table = qba_gym.evaluate({"fcfs": FCFS(), "bar": BARS[task]}, range(1000, 1007), scenario=task)
     cost = table.groupby("policy")["cost"].mean()
     assert cost["bar"] < 0.8 * cost["fcfs"]
+
+
+@pytest.fixture(scope="module")
+def sessions():
+    return Source(resolve("sessions"))
+
+
+def test_the_task_of_sessions_never_changes(sessions):
+    assert tuning.bar_of(sessions) == BARS["sessions"]
+    costs = [mean_metrics(rule, sessions, [42])["cost"] for rule in (FCFS(), QBA(5))]
+    assert costs == pytest.approx([38.09173558305436, 22.341754283323894])
+
+
+@pytest.mark.release
+def test_on_sessions_both_a_low_and_an_unbounded_k_lose(sessions):
+    low, middle, unbounded = (
+        mean_metrics(rule, sessions, range(1000, 1100))["cost"] for rule in (QBA(1), QBA(5), PSF())
+    )
+    assert min(low, unbounded) > 1.08 * middle
+
+
+@pytest.mark.release
+def test_the_commands_take_the_task_of_sessions(cli):
+    windows = pd.DataFrame(json.loads(cli("task", "sessions", "--json").stdout))
+    assert windows["part"].value_counts().to_dict() == {"test": 15, "validation": 6}
+    assert windows["rate"].tolist() == pytest.approx([0.0044] * 21)
+    assert "sessions a second" in " ".join(cli("task", "sessions").stdout.split())
+    assert "Pinning" in cli("score", "pinning", "--task", "sessions", "--seeds", "42-43").stdout
+
+
+def test_searches_suit_the_classes_and_skip_the_rules_that_a_scenario_refuses(sessions):
+    grid = tuning.default_grid(QBA(), sessions.scenario.predictor)
+    assert {20, 50, 100} < {*grid["k"]}
+    assert "long_share" not in grid
+    assert max(tuning.default_grid(QBA(), resolve("chat-v2").predictor)["k"]) == 14
+
+    def tried(source):
+        return {*map(type, tuning._rules_for(source))} & {Pinning, SessionCap}
+
+    assert tried(sessions) == {Pinning, SessionCap}
+    assert tried(sessions.labelled(long_by="size")) == {SessionCap}
+    assert tried(Source(resolve("paper-hard"))) == set()
 
 
 def test_least_work_can_leave_out_what_is_cached():

@@ -74,7 +74,8 @@ def test_keywords_and_objects_layer_over_a_preset():
 def test_every_preset_runs_and_survives_a_file(preset, tmp_path, request):
     if resolve(preset).workload.trace:
         request.getfixturevalue("downloaded")
-    scenario = resolve(preset, workload={"requests": 50, "warmup": 0}, objective={"slo": {"ttft": 1}})
+    requests = 300 if resolve(preset).workload.sessions else 50  # an episode takes whole sessions
+    scenario = resolve(preset, workload={"requests": requests, "warmup": 0}, objective={"slo": {"ttft": 1}})
     scenario.save(tmp_path / "saved.toml")
     assert resolve(tmp_path / "saved.toml") == scenario
     assert requests_of(scenario=scenario)["finish"].notna().all()
