@@ -1,7 +1,7 @@
 """What the plug-in adds to vLLM's own scheduler. Run it with the Python of `make test-vllm`.
 
 Usage: python benchmarks/plug_in.py step|prefix|sessions [--rounds N]
-       python benchmarks/plug_in.py predictor
+       python benchmarks/plug_in.py predictor|contexts
 
 Metrics, a recording and the learned predictor are on.
 """
@@ -88,6 +88,27 @@ def sessions(rounds: int = 90):
         compare_steps(["qba", "least-work:cache_weight=1"], rounds, kv_capacity=kv_capacity, long_by="cache")
 
 
+def contexts():
+    """The time to start and finish a turn whose 100,000 tokens are cached, under classes by cache."""
+    engine, sampling = Engine(server="vllm", kv_capacity=200_000), SamplingParams(max_tokens=1)
+    schedulers = [scheduler_for(engine, each) for each in (None, {"policy": "qba", "long_by": "cache"})]
+
+    def turn(scheduler, name):
+        request = Request(name, [0] * 100_000, sampling, None, block_hasher=hasher_for(engine))
+        began = time.thread_time()
+        scheduler.add_request(request)
+        while not request.is_finished():
+            output, sampled = scheduler.schedule(), [] if request.is_prefill_chunk else [1]
+            scheduler.update_from_output(
+                output, ModelRunnerOutput(req_ids=[name], sampled_token_ids=[sampled])
+            )
+        return time.thread_time() - began
+
+    own, ours = np.transpose([[turn(each, str(n)) for each in schedulers] for n in range(WARM_UP + 30)])
+    print(f"vLLM alone {1e3 * np.median(own[WARM_UP:]):.1f} ms a turn")
+    print(f"qba        {np.median((ours / own)[WARM_UP:]) - 1:+.1%}")
+
+
 def compare_steps(policies, count, **settings):
     """The servers take turns, so that each sees the same machine."""
     servers = {policy: BusyServer(policy, **settings) for policy in [None, *policies]}
@@ -125,4 +146,4 @@ def predictor():
 
 
 if __name__ == "__main__":
-    run(__doc__, step, prefix, sessions, predictor)
+    run(__doc__, step, prefix, sessions, contexts, predictor)

@@ -1,19 +1,32 @@
 """Sessions in a closed loop through vLLM's own scheduler, against the simulator."""
 
+import json
 import os
+import shutil
 from collections import Counter
+from unittest.mock import MagicMock
 
 import gymnasium as gym
 import numpy as np
 import pytest
-from real_scheduler import RealServer, scheduler_for
+from real_scheduler import (
+    ModelRunnerOutput,
+    RealServer,
+    Request,
+    RequestStatus,
+    SamplingParams,
+    hasher_for,
+    scheduler_for,
+)
 from scenarios import random_sessions, random_vllm_scenario
+from test_plug_in_features import Mixed, features_of
 from test_real_scheduler import snapshot
+from vllm.v1.metrics.stats import PrefixCacheStats
 
 import qba_gym
+from qba_gym.agents import store
 from qba_gym.baselines import FCFS
 from qba_gym.scenario import Engine, resolve
-from qba_gym.vllm.follower import HOLD
 from qba_gym.vllm.plan import plan_from, policy_named
 
 CASES = int(os.environ.get("VLLM_CASES", 120))
@@ -82,7 +95,7 @@ class Sent:
         self.prompt_tokens, self.response_tokens = turn.prompt_tokens, turn.response_tokens
 
 
-def random_case(seed):
+def random_case(seed, **settings):
     rng, engine = np.random.default_rng([seed, 5]), random_vllm_scenario(seed)["engine"]
     trace = random_sessions(seed, int(rng.integers(4, 14)) if seed % 10 else 30)
     trace["response_tokens"] = trace["response_tokens"].clip(upper=rng.choice([8, 30, 90]))
@@ -98,7 +111,7 @@ def random_case(seed):
         "protect_cache": float(rng.choice([0, 0.31, 1.7, 100])),
     }
     concurrency = (int(rng.integers(2, 9)) if seed % 10 else 25) if rng.random() < 0.8 else None
-    return resolve(engine=engine, workload={"trace": trace, "concurrency": concurrency})
+    return resolve(engine=engine | settings, workload={"trace": trace, "concurrency": concurrency})
 
 
 @pytest.mark.parametrize("seed", range(CASES))
@@ -118,42 +131,171 @@ def test_fcfs_equals_stock_vllm_step_for_step(seed):
     np.testing.assert_allclose(times, real.times, atol=1e-9)
 
 
-@pytest.mark.parametrize(
-    ("policy", "seeds"),
-    [
-        *(("qba", range(half, CASES, 2)) for half in (0, 1)),
-        *(
-            (policy, range(12))
-            for policy in ("qba:k=1,gamma=0.3", "least-work:cache_weight=1", "pinning", "psf")
-        ),
-    ],
-)
-def test_the_plug_in_by_cache_equals_simulate(policy, seeds):
+def compare(policy, seeds, options=None, **engine):
+    """Asserts that the plug-in equals the simulator, and counts what happened in the plug-in."""
     events = Counter()
 
     def count_events(scheduler):
-        choose, note_cached = scheduler._follower.choose, scheduler._follower._queue.note_cached
+        queue = scheduler._follower._queue
+        note_cached, spare_recent, start = queue.note_cached, queue.spare_recent, queue.start
 
-        def counted(function, name, result):
-            return lambda *given: (found := function(*given), events.update([name] * (found is result)))[0]
+        def noted(found):
+            events["changes of class"] += (has_moved := note_cached(found))
+            return has_moved
 
-        scheduler._follower.choose = counted(choose, "holds", HOLD)
-        scheduler._follower._queue.note_cached = counted(note_cached, "changes of class", True)
+        def spared(leader, tokens):
+            chosen = spare_recent(leader, tokens)
+            events["holds" if chosen is None else "passed over"] += chosen != leader
+            return chosen
+
+        def started(handle):
+            events["promotions"] += (is_promotion := start(handle))
+            return is_promotion
+
+        queue.note_cached, queue.spare_recent, queue.start = noted, spared, started
 
     for seed in seeds:
-        scenario = random_case(seed)
-        options = {"policy": policy, "long_by": "cache", "protect_cache": scenario.engine.protect_cache}
-        real, run = (
-            Clients(scenario, options, count_events),
-            qba_gym.simulate(policy_named(policy), scenario=scenario),
-        )
+        scenario = random_case(seed, **engine)
+        usual = {"long_by": "cache", "protect_cache": scenario.engine.protect_cache}
+        real = Clients(scenario, {"policy": policy, **(usual if options is None else options)}, count_events)
+        run = qba_gym.simulate(policy_named(policy), scenario=scenario)
         times = run.requests[["start", "first_token", "finish"]]
         np.testing.assert_allclose(times, real.run(), atol=1e-9, err_msg=f"seed {seed}")
+        assert real.preemptions == run.metrics["preemptions"]
         assert not real.scheduler._follower.has_failed
-        events.update(preemptions=real.preemptions, is_async=scenario.engine.async_scheduling)
-        events.update({"promotions": run.metrics["promotions"]} if policy.startswith("qba") else {})
-    assert len(events) == 4 + policy.startswith("qba")
-    assert min(events.values()) > 0
+        events["preemptions"] += real.preemptions
+        events["async" if scenario.engine.async_scheduling else "sync"] += 1
+        events["sub-agents"] += bool(scenario.workload.trace["joins"].any())
+    print(policy, dict(events))
+    return set(+events)
+
+
+USUAL = {"preemptions", "async", "sync", "sub-agents", "changes of class", "holds"}
+
+
+def test_qba_by_cache_equals_simulate():
+    assert compare("qba", range(CASES)) == USUAL | {"promotions", "passed over"}
+
+
+@pytest.mark.parametrize("policy", ["qba:k=1,gamma=0.3", "least-work:cache_weight=1", "pinning", "psf"])
+def test_other_rules_by_cache_equal_simulate(policy):
+    assert compare(policy, range(12)) >= USUAL
+
+
+def test_an_agent_brings_its_classes_by_cache_and_their_protection(tmp_path):
+    folder = shutil.copytree(store.SHIPPED / "ppo-k", tmp_path / "agent")
+    trained = resolve(engine={"server": "vllm", "protect_cache": 1.7}, predictor={"long_by": "cache"})
+    description = store.description_of(folder) | {"terms": store.terms_of(trained)}
+    (folder / "agent.json").write_text(json.dumps(description))
+    assert compare(str(folder), range(1, 9), {}, protect_cache=1.7) >= USUAL
+
+
+def test_an_agent_of_other_classes_leaves_its_guard_behind(tmp_path):
+    folder = shutil.copytree(store.SHIPPED / "ppo-k", tmp_path / "agent")
+    terms = {"max_wait": 60, "long_by": "size", "long_share": 0.6}
+    (folder / "agent.json").write_text(json.dumps(store.description_of(folder) | {"terms": terms}))
+    own, by_cache = (
+        plan_from({"qba_gym": {"policy": str(folder), **each}}).options for each in ({}, {"long_by": "cache"})
+    )
+    assert (own.max_wait, by_cache.max_wait, by_cache.long_share) == (60, None, None)
+
+
+@pytest.mark.parametrize("policy", ["qba:k=1", "least-work:cache_weight=1", "pinning", "rollout-vllm"])
+def test_beside_vllms_other_features_no_request_is_lost(policy):
+    """Among them are some for which vLLM sets requests aside."""
+    for seed in range(8):
+        ours = Mixed(seed, features_of(seed), {"policy": policy, "long_by": "cache"})
+        for _ in range(120):
+            ours.step()
+        ours.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
+        follower = ours.scheduler._follower
+        assert (follower.has_failed, follower._passages, follower._queue.peek()) == (False, {}, None)
+        assert follower._by_cache._hits == {}
+
+
+class Small:
+    """63 blocks of 16 tokens, of which a first request has just left 40 cached. Over 63 new tokens is long."""
+
+    ENGINE = Engine(server="vllm", kv_capacity=1024, block_size=16, async_scheduling=False)
+
+    def __init__(self, policy="psf"):
+        self.scheduler, self.now = scheduler_for(self.ENGINE, {"policy": policy, "long_by": "cache"}), 0.0
+        self.scheduler.clock = lambda: self.now
+        self.send("first", [1] * 640)
+        self.step()
+
+    def send(self, name, tokens, response=1, hints=None):
+        sampling, hasher = SamplingParams(max_tokens=response, extra_args=hints), hasher_for(self.ENGINE)
+        request = Request(name, tokens, sampling, None, arrival_time=self.now, block_hasher=hasher)
+        self.scheduler.add_request(request)
+
+    def step(self):
+        names = list((output := self.scheduler.schedule()).num_scheduled_tokens)
+        result = ModelRunnerOutput(req_ids=names, sampled_token_ids=[[7] for _ in names])
+        self.scheduler.update_from_output(output, result)
+        return names
+
+    def hold(self):
+        self.send("running", [2] * 16, response=5)
+        self.send("cold", [3] * 480, hints={"predicted_long": 0})
+        assert self.step() == ["running"]
+
+
+def test_a_hold_ignores_hints_leaves_the_statistics_alone_and_ends_when_nothing_runs():
+    (small := Small()).hold()
+    scheduler = small.scheduler
+    scheduler.log_stats = scheduler.kv_cache_manager.log_stats = True
+    scheduler.kv_cache_manager.prefix_cache_stats = PrefixCacheStats()
+    assert list((output := scheduler.schedule()).num_scheduled_tokens) == ["running"]
+    stats = scheduler.make_stats()
+    assert (stats.num_waiting_reqs, stats.num_skipped_waiting_reqs) == (1, 0)
+    assert stats.prefix_cache_stats == PrefixCacheStats()
+    assert scheduler.waiting
+    scheduler.log_stats = False
+    scheduler.update_from_output(output, ModelRunnerOutput(req_ids=["running"], sampled_token_ids=[[7]]))
+    assert [small.step() for _ in range(4)] == [["running"]] * 3 + [["cold"]]
+
+
+def test_a_hold_ends_when_the_blocks_grow_old():
+    (small := Small()).hold()
+    small.now = 100.0
+    assert small.step() == ["running"]
+    small.now = 100.1
+    assert small.step() == ["running", "cold"]
+
+
+def test_a_hold_ends_when_the_policy_fails():
+    (small := Small()).hold()
+    small.scheduler._follower._by_cache.look_up = lambda: 1 / 0
+    assert small.step() == ["running", "cold"]
+
+
+def test_a_cache_that_was_reset_has_nothing_to_protect():
+    small = Small()
+    assert small.scheduler.reset_prefix_cache()
+    small.send("running", [2] * 16, response=5)
+    small.send("cold", [3] * 480)
+    assert small.step() == ["running", "cold"]
+
+
+def test_the_metrics_follow_a_change_of_class():
+    small = Small()
+    for name in ("one", "other"):
+        small.send(name, [2] * 160)
+    monitor = small.scheduler._follower._monitor
+    assert +monitor._waiting == {("long", "0"): 2}
+    monitor._board.observe = observe = MagicMock()
+    assert small.step() == ["one", "other"]
+    assert [call.args[2] for call in observe.call_args_list] == ["long", "short"]
+    assert not any(monitor._waiting.values())
+
+
+def test_fcfs_looks_nothing_up_after_arrival():
+    small = Small("fcfs")
+    small.send("running", [2] * 16, response=5)
+    small.send("cold", [3] * 480)
+    small.scheduler._follower.cache.hit_of = hit_of = MagicMock()
+    assert (small.step(), hit_of.called) == (["running", "cold"], False)
 
 
 @pytest.mark.parametrize("policy", ["qba", "least-work", "psf", "pinning"])

@@ -1,6 +1,7 @@
 """Classes by cache in a live server, as `engine/vllm_server/choosing.py` has them in a simulated one."""
 
-from collections import deque
+import itertools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -26,14 +27,17 @@ class ByCache:
     def forget(self, handle: int) -> None:
         self._hits.pop(handle, None)
 
-    def look_up(self) -> None:
+    def look_up(self) -> list[int]:
+        """Returns the handles whose class may have changed."""
+        hits, still_holds, moved = self._hits, self._cache.still_holds, list[int]()
         while True:
-            handles, hits, still_holds = self._queue.list_oldest(), self._hits, self._cache.still_holds
+            handles = self._queue.list_oldest()
             if not (stale := [each for each in handles if each not in hits or not still_holds(hits[each])]):
-                return
+                return moved
             hits.update((handle, self._cache.hit_of(self._waiting[handle])) for handle in stale)
             if not self._queue.note_cached([(handle, hits[handle].tokens) for handle in stale]):
-                return
+                return moved
+            moved += stale
 
     def spare_recent(self, leader: int, now: float) -> int | None:
         if self._recent is None:
@@ -47,27 +51,32 @@ class _RecentBlocks:
 
     def __init__(self, pool: Any, seconds: float, now: Callable[[], float]) -> None:
         self._seconds, self._now = seconds, now
-        self._freed_at: dict[int, float] = {}  # by block id
-        self._freeings: deque[tuple[float, list[int]]] = deque()
-        free_list = pool.free_block_queue  # to which only blocks that cache something are appended
+        self._freed_at: dict[int, float] = {}  # by block id, earliest first
+        self._earliest = -math.inf  # no time in there is before this
+        free_list = pool.free_block_queue  # to whose tail go the blocks that cache something
         self._append, self._touch, self._take = free_list.append_n, pool.touch, pool.get_new_blocks
         free_list.append_n, pool.touch, pool.get_new_blocks = self._freed, self._found, self._taken
+        self._reset, pool.reset_prefix_cache = pool.reset_prefix_cache, self._emptied
 
     def count(self, now: float) -> int:
-        while self._freeings and self._freeings[0][0] < now - self._seconds:
-            time, ids = self._freeings.popleft()
-            for id in ids:
-                if self._freed_at.get(id) == time:
-                    del self._freed_at[id]
-        return len(self._freed_at)
+        freed_at, since = self._freed_at, now - self._seconds
+        if self._earliest < since:
+            for id in list(itertools.takewhile(lambda id: freed_at[id] < since, freed_at)):
+                del freed_at[id]
+            self._earliest = next(iter(freed_at.values()), now)
+        return len(freed_at)
 
     def _freed(self, blocks: list[Any]) -> None:
         self._append(blocks)
-        if blocks:
-            now, ids = self._now(), [block.block_id for block in blocks]
-            self.count(now)  # which bounds the memory
-            self._freeings.append((now, ids))
-            self._freed_at.update(dict.fromkeys(ids, now))
+        freed_at, now = self._freed_at, self._now()
+        for block in blocks:
+            if block.block_hash is not None:
+                freed_at[block.block_id] = now
+
+    def _emptied(self) -> bool:
+        if has_reset := bool(self._reset()):
+            self._freed_at.clear()
+        return has_reset
 
     def _found(self, blocks: Any) -> None:
         self._touch(blocks)

@@ -223,7 +223,9 @@ class Follower:
         self._tell_prompts_done()
         by_cache = self._by_cache if self._by_cache and self.has_free_block() else None
         if by_cache and not self._aside:  # a ranking that is drawn again would lose those
-            by_cache.look_up()
+            for moved in by_cache.look_up():
+                is_long = bool(self._queue.entries["predicted_class"][moved])
+                self._monitor.change_class(self._passages[self._waiting[moved]], is_long)
         if (handle := self._chooser.choose(self._now)) is None:
             return None
         if by_cache and self._scheduler.running:

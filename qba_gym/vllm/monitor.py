@@ -68,6 +68,13 @@ class Monitor:
         self._lately[passage.prediction.source] += 1
         self._board.add(_PREDICTIONS, 1, passage.prediction.source)
 
+    def change_class(self, passage: Passage, is_long: bool) -> None:
+        """Of a request that waits."""
+        if is_long != passage.prediction.is_long:
+            self._count_waiting(passage, -1)
+            passage.prediction = passage.prediction._replace(is_long=is_long)
+            self._count_waiting(passage, 1)
+
     def gave_up(self, passage: Passage) -> None:
         """While it waited."""
         self._count_waiting(passage, -1)

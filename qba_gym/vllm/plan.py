@@ -85,7 +85,8 @@ def plan_from(additional_config: Any) -> Plan:
         # A guard would start long requests over recent blocks, which is what these classes are to prevent.
         usual |= {"long_by": "cache", "max_wait": None}
         usual |= {} if isinstance(policy, ShortestPredicted) else {"fallback": "none"}
-        saved.pop("long_share", None)
+        if saved.get("long_by") != "cache":  # the agent's own were for other classes
+            saved = {name: value for name, value in saved.items() if name not in ("long_share", "max_wait")}
     options = Options(**{**usual, **saved, **given, **_share_of(policy, given)})
     if options.predictor.long_by != "cache" and (isinstance(policy, Pinning) or "protect_cache" in given):
         raise InputError(

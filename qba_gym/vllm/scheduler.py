@@ -28,6 +28,7 @@ _RELIED_ON = {
     "kv_cache_manager.allocate_slots": ("request", "num_new_tokens", "num_new_computed_tokens"),
     "kv_cache_manager.block_pool.get_cached_block": ("block_hash", "kv_cache_group_ids"),
     "kv_cache_manager.block_pool.get_new_blocks": ("num_blocks",),
+    "kv_cache_manager.block_pool.reset_prefix_cache": (),
     "kv_cache_manager.block_pool.touch": ("blocks",),
     "kv_cache_manager.coordinator.find_longest_cache_hit": ("block_hashes", "max_cache_hit_length"),
 }
