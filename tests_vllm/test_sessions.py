@@ -166,7 +166,6 @@ def compare(policy, seeds, options=None, **engine):
         events["preemptions"] += real.preemptions
         events["async" if scenario.engine.async_scheduling else "sync"] += 1
         events["sub-agents"] += bool(scenario.workload.trace["joins"].any())
-    print(policy, dict(events))
     return set(+events)
 
 
@@ -214,7 +213,7 @@ def test_beside_vllms_other_features_no_request_is_lost(policy):
 
 
 class Small:
-    """63 blocks of 16 tokens, of which a first request has just left 40 cached. Over 63 new tokens is long."""
+    """A first request has just left 40 of its 63 blocks cached. One with over 63 new tokens is long."""
 
     ENGINE = Engine(server="vllm", kv_capacity=1024, block_size=16, async_scheduling=False)
 
@@ -244,14 +243,14 @@ class Small:
 def test_a_hold_ignores_hints_leaves_the_statistics_alone_and_ends_when_nothing_runs():
     (small := Small()).hold()
     scheduler = small.scheduler
-    scheduler.log_stats = scheduler.kv_cache_manager.log_stats = True
+    scheduler.collect_stats = scheduler.kv_cache_manager.log_stats = True
     scheduler.kv_cache_manager.prefix_cache_stats = PrefixCacheStats()
-    assert list((output := scheduler.schedule()).num_scheduled_tokens) == ["running"]
-    stats = scheduler.make_stats()
+    output = scheduler.schedule()
+    stats, scheduler.collect_stats = scheduler.make_stats(), False
+    assert list(output.num_scheduled_tokens) == ["running"]
     assert (stats.num_waiting_reqs, stats.num_skipped_waiting_reqs) == (1, 0)
     assert stats.prefix_cache_stats == PrefixCacheStats()
     assert scheduler.waiting
-    scheduler.log_stats = False
     scheduler.update_from_output(output, ModelRunnerOutput(req_ids=["running"], sampled_token_ids=[[7]]))
     assert [small.step() for _ in range(4)] == [["running"]] * 3 + [["cold"]]
 
