@@ -243,7 +243,7 @@ class Small:
 def test_a_hold_ignores_hints_leaves_the_statistics_alone_and_ends_when_nothing_runs():
     (small := Small()).hold()
     scheduler = small.scheduler
-    scheduler.collect_stats = scheduler.kv_cache_manager.log_stats = True
+    scheduler.collect_stats = scheduler.kv_cache_manager.collect_stats = True
     scheduler.kv_cache_manager.prefix_cache_stats = PrefixCacheStats()
     output = scheduler.schedule()
     stats, scheduler.collect_stats = scheduler.make_stats(), False
@@ -253,6 +253,7 @@ def test_a_hold_ignores_hints_leaves_the_statistics_alone_and_ends_when_nothing_
     assert scheduler.waiting
     scheduler.update_from_output(output, ModelRunnerOutput(req_ids=["running"], sampled_token_ids=[[7]]))
     assert [small.step() for _ in range(4)] == [["running"]] * 3 + [["cold"]]
+    assert scheduler.kv_cache_manager.prefix_cache_stats.queries == 480
 
 
 def test_a_hold_ends_when_the_blocks_grow_old():
