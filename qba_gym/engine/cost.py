@@ -24,9 +24,9 @@ compiled_tpot = inlined(time_per_output_token)
 
 @inlined
 def final_cost(config: Record, request: Record) -> float:
-    """A rejected request is left to `rejection_cost`."""
+    """A rejected request is left to `rejection_cost`, but a lost turn misses the SLO at its tier's weight."""
     if request.outcome == REJECTED:
-        return 0.0
+        return weight_of(config, request) - 1 if request.role == LOST and config.measure == SLO else 0.0
     if request.outcome == TIMED_OUT:
         return (
             weight_of(config, request) if config.measure == SLO else cost_of(config, request, request.delay)
@@ -44,7 +44,11 @@ def final_cost(config: Record, request: Record) -> float:
 def cost_in_fork(config: Record, request: Record) -> float:
     """A fork never meets the costliest request, so there a lost turn costs what a time-out does."""
     if request.role == LOST and config.timeout < np.inf:
-        return 1.0 if config.measure == SLO else cost_of(config, request, 2 * config.timeout)
+        return (
+            weight_of(config, request)
+            if config.measure == SLO
+            else cost_of(config, request, 2 * config.timeout)
+        )
     return final_cost(config, request)
 
 

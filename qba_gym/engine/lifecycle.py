@@ -146,6 +146,7 @@ def time_out(sim: Sim, index: int, generated: int) -> None:
 def reject(sim: Sim, index: int) -> None:
     sim.requests[index].outcome = REJECTED
     sim.traffic.rejections += 1
+    sim.traffic.cost += final_cost(sim.config, sim.requests[index])
     _leave(sim, index)
 
 

@@ -10,13 +10,14 @@ from qba_gym._checks import InputError, unknown
 from qba_gym._compile import Array, array_type, inlined, kernel
 from qba_gym.engine.clients import FINISHED, LOST, OPENS, REJECTED
 from qba_gym.engine.cost import compiled_tpot, final_cost, meets_slo, rejection_cost
-from qba_gym.engine.requests import quantiles
+from qba_gym.engine.requests import Requests, quantiles
 from qba_gym.engine.state import CONFIG, REQUEST
 from qba_gym.scenario import Engine, Scenario, limits_of
 from qba_gym.scenario.resolving import has_tiers
 from qba_gym.scenario.sections import has_slo
 from qba_gym.scheduling.rules import LONG
 
+_FEWEST_MEASURED = 0.25  # of the turns after the warm-up, for a throughput that leaves out the drain
 _TIMES = ("ttft", "tpot", "latency")
 _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
 SLO_METRICS = ("slo_attainment", "goodput")
@@ -72,7 +73,9 @@ def check_metric(metric: str, scenario: Scenario) -> None:
         )
 
 
-def measure(config: Array, replica: Array, requests: Array, scenario: Scenario) -> dict[str, float]:
+def measure(
+    config: Array, replica: Array, requests: Array, scenario: Scenario, sessions: Requests | None
+) -> dict[str, float]:
     """The metrics that are defined for this episode."""
     everyone, requests = requests, requests[scenario.workload.warmup :]
     metrics = _of_requests(config, requests)
@@ -85,10 +88,10 @@ def measure(config: Array, replica: Array, requests: Array, scenario: Scenario) 
     metrics["preemptions"] = int(replica["preemptions"])
     metrics["promotions"] = int(replica["promotions"])
     metrics["batches"] = batches
-    if scenario.workload.sessions:
+    if sessions:
         metrics["lost_turns"] = int((requests["role"] == LOST).sum())
         metrics["rejections"] -= metrics["lost_turns"]
-        metrics |= _turns_per_hour(everyone, requests["arrival"].min())
+        metrics["turns_per_hour"] = _turns_per_hour(everyone, scenario.workload.warmup, sessions)
     if scenario.fleet.replicas > 1:
         sent = (requests["prompt"] + requests["response"].astype(float)) * (requests["role"] != LOST)
         tokens = np.bincount(requests["replica"], sent)
@@ -99,14 +102,17 @@ def measure(config: Array, replica: Array, requests: Array, scenario: Scenario) 
     return metrics
 
 
-def _turns_per_hour(requests: Array, begin: float) -> dict[str, float]:
-    """Until the last session starts, since fewer and fewer are in flight after that."""
-    finishes = requests["finish"][requests["outcome"] == FINISHED]
-    end = requests["arrival"][requests["role"] == OPENS].max()
-    if end <= begin or not (finishes <= end).any():
+def _turns_per_hour(requests: Array, warmup: int, sessions: Requests) -> float:
+    """Of sessions that were not cut short, until the last one starts, since fewer are then in flight."""
+    session = np.cumsum(sessions.turn == 0)[requests["turn"]]
+    finishes = requests["finish"][~np.isin(session, session[requests["outcome"] != FINISHED])]
+    released = np.maximum.accumulate(requests["arrival"])  # a cap releases a session later than it arrives
+    last_start = np.flatnonzero(requests["role"] == OPENS)[-1]
+    begin, end = released[warmup], released[last_start]
+    if last_start - warmup < _FEWEST_MEASURED * (len(requests) - warmup) or end <= begin:
         end = finishes.max(initial=begin)
     done = np.count_nonzero((finishes > begin) & (finishes <= end))
-    return {"turns_per_hour": 3600 * done / float(end - begin)} if end > begin else {}
+    return 3600 * done / float(end - begin) if done else 0.0
 
 
 def tier_metric(priority: int, name: str) -> str:
@@ -197,8 +203,9 @@ def _collect(configs: Array, requests: Array, samples: Array) -> _Totals:
     cost = highest_cost = last_finish = 0.0
     tokens = prompt_tokens = cached_tokens = taken = longs = streamed = attained = timeouts = 0
     for request in requests:
-        prompt_tokens += request.prompt
+        prompt_tokens += request.prompt * (request.role != LOST)
         if request.outcome == REJECTED:
+            cost += final_cost(config, request)
             continue
         is_long, has_finished = request.true_class == LONG, request.outcome == FINISHED
         waits[taken] = _at_most(request.start - request.arrival, config.timeout)

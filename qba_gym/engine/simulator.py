@@ -117,7 +117,8 @@ class Simulator:
 
     def metrics(self, row: int) -> dict[str, float]:
         self.warn_if_outside_fit(row)
-        return metrics.measure(self.sims.config, self.sims.replica[row], self.requests(row), self.scenario)
+        totals, requests = self.sims.replica[row], self.requests(row)
+        return metrics.measure(self.sims.config, totals, requests, self.scenario, self.sessions[row])
 
     def warn_if_outside_fit(self, row: int) -> None:
         warn_if_outside(self.scenario.engine, self.sims.replica[row], self.requests(row))

@@ -242,7 +242,7 @@ class Run:
             finish=("finish", "max"),
             turns=("turn", "size"),
             finished_turns=("finished", "sum"),
-            think=("think", "sum"),
+            think_time=("think_time", "sum"),
             mean_ttft=("ttft", "mean"),
             max_ttft=("ttft", "max"),
         )

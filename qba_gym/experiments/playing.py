@@ -194,7 +194,9 @@ def requests_table(
         columns["outcome"] = pd.Series(records["outcome"]).map(OUTCOMES)
     if sessions:
         columns["outcome"] = pd.Series(records["outcome"]).map(OUTCOMES).mask(records["role"] == LOST, "lost")
-        columns |= {name: getattr(sessions, name)[records["turn"]] for name in ("session", "turn", "think")}
+        # With a column named think, this table would read back as sessions, and not as requests.
+        named = {"session": "session", "turn": "turn", "think_time": "think"}
+        columns |= {name: getattr(sessions, field)[records["turn"]] for name, field in named.items()}
     if is_routed:
         columns["replica"] = records["replica"].astype(np.int64)
     return pd.DataFrame(columns)

@@ -61,7 +61,7 @@ def test_a_rate_counts_sessions_and_think_times_can_be_capped():
     trace = random_sessions(0)
     run = qba_gym.simulate(FCFS(), engine=VLLM, workload={"trace": trace, "rate": 0.5, "max_think": 0.1})
     assert run.sessions["arrival"].max() == pytest.approx(24 / 0.5)
-    assert in_trace_order(run, trace)["think"].tolist() == trace["think"].clip(upper=0.1).tolist()
+    assert in_trace_order(run, trace)["think_time"].tolist() == trace["think"].clip(upper=0.1).tolist()
     with pytest.raises(ValueError, match="have no load"):
         qba_gym.simulate(FCFS(), engine=VLLM, workload={"trace": trace, "load": 0.5})
 
@@ -104,6 +104,43 @@ def test_a_turn_that_times_out_ends_its_session_and_the_lost_turns_cost_as_much(
     assert run.metrics["cost"] == pytest.approx(3 * (2 + 0.5 * 2**2) / 4, abs=0.01)
     assert run.sessions["finished_turns"].tolist() == [0, 1]
     assert run.sessions["finish"].isna().tolist() == [True, False]
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_shedding_sessions_gains_nothing(replicas):
+    trace = chains(*((name, 0, turn and 1, 200 + 50 * turn, 40) for name in "abcdef" for turn in range(4)))
+    objective = {"measure": "slo", "slo": {"ttft": 1e-3}, "tiers": {10: {"weight": 10}}}
+    scenario = {"engine": VLLM, "objective": objective, "fleet": {"replicas": replicas}}
+    served, shed = (
+        {"trace": trace, "concurrency": 2, "priorities": {10: 1}, "timeout": timeout}
+        for timeout in (100, 0.2)
+    )
+    late, lost = (qba_gym.simulate(FCFS(), workload=each, **scenario).metrics for each in (served, shed))
+    assert (late["cost"], lost["cost"], lost["lost_turns"]) == (10, 10, 18)
+    assert late["turns_per_hour"] > lost["turns_per_hour"] == 0
+    env = gym.make(
+        ["QBAServing-v0", "QBARouting-v0"][replicas - 1], reference=None, workload=shed, **scenario
+    )
+    assert play(env, lambda _: 0 * env.action_space.sample())[0] == -240
+
+    # Only the first turns are short enough to finish.
+    trace["response_tokens"] = [1, 40, 40, 40] * 6
+    assert qba_gym.simulate(FCFS(), workload=shed, **scenario).metrics["turns_per_hour"] == 0
+
+
+def test_throughput_leaves_out_the_warm_up_and_the_drain():
+    trace = chains(*((name, 0, turn and 1, 100 + 20 * turn, 5) for name in range(40) for turn in range(5)))
+
+    def rate(warmup, policy=FCFS(), concurrency=4):  # noqa: B008
+        workload = {"trace": trace, "concurrency": concurrency, "warmup": warmup}
+        return qba_gym.simulate(policy, engine=VLLM, workload=workload).metrics["turns_per_hour"]
+
+    assert [rate(50), rate(180), rate(50, SessionCap(4), 40)] == pytest.approx([rate(0)] * 3, rel=0.15)
+
+
+def test_a_runs_requests_are_an_ordinary_trace():
+    ran = qba_gym.simulate(FCFS(), engine=VLLM, workload={"trace": random_sessions(0)}).requests
+    assert qba_gym.load_trace(ran)["arrival"].tolist() == ran["arrival"].tolist()
 
 
 def test_a_session_with_a_turn_that_is_too_long_is_named():

@@ -39,6 +39,7 @@ from qba_gym.traffic.source import Source
 _HIDDEN = 3 * FACTS + 3
 _VALUE_SHARE = 0.2  # values are about this share of the reference's coming cost
 _IDLE_WAIT_BATCHES = 30  # keeps the unit of values above zero when nothing queues
+_SAMPLE_EPISODES = 4  # for each env, since each costs a whole run even if it has few steps
 _SAMPLE_STEPS = 256
 
 
@@ -234,8 +235,11 @@ class PpoLearner(Learner, BaseCallback):
 
     def sample_observations(self) -> np.ndarray:
         observations: list[Any] = [self.env.reset()]
-        for _ in range(_SAMPLE_STEPS):
-            observations.append(self.env.step(self.ppo.predict(observations[-1])[0])[0])
+        episodes = 0
+        while len(observations) <= _SAMPLE_STEPS and episodes < _SAMPLE_EPISODES * self.env.num_envs:
+            seen, _, dones, _ = self.env.step(self.ppo.predict(observations[-1])[0])
+            observations.append(seen)
+            episodes += dones.sum()
         return np.concatenate(observations)
 
     def learn(self) -> None:

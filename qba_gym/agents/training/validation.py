@@ -117,8 +117,6 @@ def _equalising(references: Sequence[float]) -> np.ndarray:
 
 
 def _warn_if_idle(source: Source, seeds: Sequence[int]) -> None:
-    if source.scenario.workload.sessions:  # there the order matters to the cache, even in a short queue
-        return
     left_waiting = []
     for simulator, row in run_episodes(FCFS(), source, seeds):
         requests = simulator.requests(row)
@@ -126,10 +124,13 @@ def _warn_if_idle(source: Source, seeds: Sequence[int]) -> None:
         starts = np.sort(served["start"])
         arrived, started = (np.searchsorted(times, starts, "right") for times in (served["arrival"], starts))
         left_waiting.append((arrived - started).sum() / max(len(starts), 1))
-    if (mean := np.mean(left_waiting)) < 1:
+    # In sessions the order matters to the cache, even in a short queue.
+    has_sessions = source.scenario.workload.sessions
+    remedy = "or workload.concurrency" if has_sessions else "(`qba-gym trace` suggests one)"
+    if (mean := np.mean(left_waiting)) < (0.1 if has_sessions else 1):
         warnings.warn(
             f"the queue is nearly empty: under FCFS a request that starts leaves {mean:.2g} others waiting "
-            "on average, so there is little to learn; raise workload.rate (`qba-gym trace` suggests one)",
+            f"on average, so there is little to learn; raise workload.rate {remedy}",
             stacklevel=2,
         )
 

@@ -48,9 +48,10 @@ def variants_of(source: Source, count: int, seed: int, needs_labels: bool) -> It
 
 def at_loads(source: Source, loads: tuple[float, float] | None) -> Source:
     """With each episode's rate drawn between these multiples of the source's own."""
-    if loads is None:
+    workload = source.scenario.workload
+    if loads is None or (workload.sessions and workload.concurrency):
         return source
-    if own := source.scenario.workload.load:
+    if own := workload.load:
         return Source(resolve(source.scenario, workload={"load": [np.mean(own) * load for load in loads]}))
     rate = _rate_to_vary(source, "loads")
     return source.at_rate([rate * load for load in loads])

@@ -203,7 +203,8 @@ class FleetSimulator:
     def metrics(self, row: int) -> dict[str, float]:
         self.warn_if_outside_fit(row)
         totals = self._totals(row, only_measured=True)
-        return metrics.measure(self.fleets.sims.config, totals, self.requests(row), self.scenario)
+        config, requests = self.fleets.sims.config, self.requests(row)
+        return metrics.measure(config, totals, requests, self.scenario, self.sessions[row])
 
     def warn_if_outside_fit(self, row: int) -> None:
         warn_if_outside(self.scenario.engine, self._totals(row, only_measured=False), self.requests(row))
