@@ -88,7 +88,7 @@ SECOND_PLAYS = {
     "picks": ("QBAAdmission-v0", {"reference": "qba"}),
     "wide": ("QBAAdmission-v0", WIDE | {"reference": "least-work:fit_weight=3"}),
 }
-RULES = BASELINES | {
+RULES = {name: rule for name, rule in BASELINES.items() if name not in ("session-cap", "pinning")} | {
     "fitting": LeastWork(cache_weight=1, fit_weight=4),
     "urgent": Deadline(0.9, 2),
     "priority": Priority(lambda waiting, now: waiting.wait - waiting.predicted_tokens),

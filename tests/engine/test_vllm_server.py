@@ -29,7 +29,7 @@ def test_a_recorded_run_of_the_real_scheduler_repeats(shared, line):
 
 
 def assert_blocks_are_conserved(simulator):
-    [limits], [state], [active], [extents], _, _ = simulator.sims.server
+    [limits], [state], [active], [extents], *_ = simulator.sims.server
     held = active["held"][: state["running"]]
     assert (held == -(-active["computed"][: state["running"]] // limits["block_size"])).all()
     running, extents = active[: state["running"]], extents[1 : state["extents_used"] + 1]
@@ -37,6 +37,8 @@ def assert_blocks_are_conserved(simulator):
     assert unpublished + lengths[extents["users"] > 0].sum() + state["free_blocks"] == limits["usable_blocks"]
     assert (lengths * extents["users"]).sum() == running["published"].sum()
     assert lengths[extents["users"] == 0].sum() == state["cached_free"] <= state["free_blocks"]
+    is_recent = (extents["users"] == 0) & (extents["freed_at"] >= state["recent_since"])
+    assert lengths[is_recent].sum() == state["recent_free"]
 
 
 @pytest.mark.parametrize("env_id", ["QBAServing-v0", "QBAAdmission-v0"])
