@@ -31,7 +31,10 @@ def snapshot(simulator):
 def test_every_step_matches(seed, policy):
     keywords = random_vllm_scenario(seed)
     scenario = resolve(**with_priorities(keywords, seed) if policy == "priority" else keywords)
-    real = RealServer(scenario)
+    assert_every_step_matches(scenario, RealServer(scenario))
+
+
+def assert_every_step_matches(scenario, real):
     env = gym.make("QBAServing-v0", controls=["k"], fixed={"rule": "FCFS"}, scenario=scenario)
     env.reset(seed=0)
     simulator, terminated = env._episodes.simulator, False

@@ -6,7 +6,6 @@ import shutil
 from collections import Counter
 from unittest.mock import MagicMock
 
-import gymnasium as gym
 import numpy as np
 import pytest
 from real_scheduler import (
@@ -20,12 +19,11 @@ from real_scheduler import (
 )
 from scenarios import random_sessions, random_vllm_scenario
 from test_plug_in_features import Mixed, features_of
-from test_real_scheduler import snapshot
+from test_real_scheduler import assert_every_step_matches
 from vllm.v1.metrics.stats import PrefixCacheStats
 
 import qba_gym
 from qba_gym.agents import store
-from qba_gym.baselines import FCFS
 from qba_gym.scenario import Engine, resolve
 from qba_gym.vllm.plan import plan_from, policy_named
 
@@ -117,18 +115,7 @@ def random_case(seed, **settings):
 @pytest.mark.parametrize("seed", range(CASES))
 def test_fcfs_equals_stock_vllm_step_for_step(seed):
     scenario = random_case(seed)
-    real = Clients(scenario)
-    env = gym.make("QBAServing-v0", controls=["k"], fixed={"rule": "FCFS"}, scenario=scenario)
-    env.reset(seed=0)
-    simulator, terminated = env._episodes.simulator, False
-    while not terminated:
-        terminated = env.step(0)[2]
-        real.step()
-        assert terminated == real.is_over
-        assert simulator.clock(0) == pytest.approx(real.clock, abs=1e-9)
-        assert snapshot(simulator) == real.snapshot()
-    times = qba_gym.simulate(FCFS(), scenario=scenario).requests[["start", "first_token", "finish"]]
-    np.testing.assert_allclose(times, real.times, atol=1e-9)
+    assert_every_step_matches(scenario, Clients(scenario))
 
 
 def compare(policy, seeds, options=None, **engine):
