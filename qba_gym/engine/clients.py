@@ -74,7 +74,7 @@ def allocate(rows: int, length: int, workload: Workload, cap: float = np.inf) ->
     states, clients = np.zeros(rows, STATE), min(workload.concurrency or np.inf, length + 1)
     is_capped, linked = cap < clients, length * workload.sessions
     slots = int(min(cap, clients, length)) if workload.concurrency or is_capped else 0
-    states["row"], states["slots"] = np.arange(rows), slots
+    states["row"], states["slots"] = np.arange(rows) if length else 0, slots
     states["is_closed_loop"], states["is_capped"] = bool(workload.concurrency), is_capped
     return Clients(
         states,
