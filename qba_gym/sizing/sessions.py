@@ -118,7 +118,7 @@ def _count(option: SessionOption) -> str:
     if option.binding is None:
         return f"at least {count}"
     limit = _LIMITS[option.binding]
-    return f"{count}, and with more {limit}" if option.sessions else f"none, since even with one {limit}"
+    return f"{count}, and with more, {limit}" if option.sessions else f"none, since even with one {limit}"
 
 
 class _Curve:
