@@ -106,6 +106,11 @@ def rows_of(requests: Requests, rows: slice | np.ndarray) -> Requests:
     return Requests(requests.seed, *columns)._replace(prefixes=requests.prefixes)
 
 
+def count_starts(requests: Requests) -> int:
+    """What a rate counts: its sessions, or else its requests."""
+    return len(requests.arrival) if requests.turn is None else int(np.count_nonzero(requests.turn == 0))
+
+
 def check_seed(seed: Any) -> int:
     return whole_number("a workload seed", seed, 0, 2**32 - 1)
 

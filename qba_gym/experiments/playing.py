@@ -23,7 +23,7 @@ from qba_gym.baselines.running import (
 from qba_gym.engine.clients import FINISHED, LOST, OUTCOMES
 from qba_gym.engine.fleet.simulator import FleetSimulator, check_size
 from qba_gym.engine.metrics import ALL_METRICS, untiered
-from qba_gym.engine.requests import Requests
+from qba_gym.engine.requests import Requests, count_starts
 from qba_gym.envs.acting import play_agent
 from qba_gym.envs.agent import Agent, Policy, labels_for, routes
 from qba_gym.scenario import Scenario, limits_of
@@ -57,8 +57,7 @@ def check_runnable(policies: Iterable[Policy], source: Source, seeds: Sequence[i
 
 def sessions_in(source: Source, seeds: Sequence[int]) -> int:
     """The fewest in any of the first episodes."""
-    turns = (source.draw(seed).turn for seed in seeds[:_COUNTED_EPISODES])
-    return min(int(np.count_nonzero(np.equal(each, 0))) for each in turns if each is not None)
+    return min(count_starts(source.draw(seed)) for seed in seeds[:_COUNTED_EPISODES])
 
 
 def warn_if_few_sessions(source: Source, seeds: Sequence[int]) -> None:

@@ -17,7 +17,7 @@ from qba_gym._files import PathLike, check_new, write_file, write_table
 from qba_gym.baselines import FCFS
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import BAR, BARS, EDITIONS, label_of
-from qba_gym.engine.requests import REPORTING_SEEDS, VALIDATION_SEEDS
+from qba_gym.engine.requests import REPORTING_SEEDS, VALIDATION_SEEDS, count_starts
 from qba_gym.envs.agent import routes, specialty_of
 from qba_gym.experiments.comparison import compare, display_names, shown_values
 from qba_gym.experiments.differences import warn_if_other
@@ -282,8 +282,8 @@ def windows_of(source: Source, rule: Baseline) -> pd.DataFrame:
         check_runnable([rule], source, seeds)
         for seed, metrics in zip(seeds, measure(rule, source, seeds), strict=True):
             requests, first = source.draw(seed), source.windows.first_row(seed) if source.windows else seed
-            starts = requests.arrival[requests.turn == 0] if has_sessions else requests.arrival
-            rate, prompt = len(starts) / (starts[-1] or np.nan), requests.prompt_tokens.mean()
+            rate = count_starts(requests) / (requests.arrival[-1] or np.nan)
+            prompt = requests.prompt_tokens.mean()
             saturation = np.nan if has_sessions else source.saturation(seed)
             rows.append((part, first, prompt, rate, saturation, np.nan, metrics["cost"]))
     table = pd.DataFrame(rows, columns=list(HEADINGS)[:-1]).groupby(["part", "first"], as_index=False).mean()

@@ -20,7 +20,7 @@ from qba_gym.scenario.sections import has_slo
 from qba_gym.sizing.advice import paragraph
 from qba_gym.sizing.capacity import counted_attainments
 from qba_gym.sizing.setups import Setup
-from qba_gym.traffic.holdout import for_searching, unseen_by
+from qba_gym.traffic.holdout import searched_and_rest, unseen_by
 from qba_gym.traffic.source import Source
 from qba_gym.vllm.plan import AGING_WINDOW
 
@@ -255,14 +255,10 @@ def _parts_of(given: Scenario, policies: Mapping[str, Policy]) -> tuple[Scenario
     """To search on and to report on. Unless `workload.requests` is set, each is one long episode."""
     engine = {"aging_window": given.engine.aging_window or AGING_WINDOW}  # as in the plug-in
     lone = resolve(given, workload={"concurrency": 1}, engine=engine, fleet={"replicas": 1})
-    source = unseen_by(policies.values(), Source(lone))
-    scenario, workload = source.scenario, source.scenario.workload
+    scenario = unseen_by(policies.values(), Source(lone)).scenario
     if scenario.predictor.long_by != "cache":
         raise InputError(
             "on sessions, recommend tries classes by cache; leave engine.prefix_caching on, and set "
             'predictor.long_by to "cache"'
         )
-    if workload.parts or not source.windows:
-        return scenario, scenario
-    searched = for_searching(scenario)
-    return searched, resolve(scenario, workload={"split": (searched.workload.split[1], workload.split[1])})
+    return searched_and_rest(scenario)

@@ -52,12 +52,12 @@ class Setup(NamedTuple):
     def scenario(self, base: Scenario) -> Scenario:
         own = labels_for(self.policy, base) if isinstance(self.policy, Agent) else labels_of(self.policy)
         predictor = dict(self.labels) | own
-        is_by_cache = predictor.get("long_by", base.predictor.long_by) == "cache"  # a guard undoes its gain
+        is_by_cache = predictor.get("long_by", base.predictor.long_by) == "cache"
         engine = {
             "token_budget": self.token_budget,
             "long_prefill_tokens": self.long_prefill_tokens,
             "max_running": min(limits_of(base.engine).running, self.token_budget),
-            "max_wait": base.engine.max_wait or (None if is_by_cache else default_max_wait(self.policy)),
+            "max_wait": base.engine.max_wait or default_max_wait(self.policy, is_by_cache),
         }
         return resolve(base, engine=engine, predictor=predictor)
 

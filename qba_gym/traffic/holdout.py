@@ -56,10 +56,16 @@ def for_recommending(source: Source) -> tuple[Scenario, Scenario]:
             f"the trace has {rows:,}; {remedy}"
         )
     scenario = resolve(scenario, workload={"requests": length})
-    if workload.parts:
+    return searched_and_rest(scenario)
+
+
+def searched_and_rest(scenario: Scenario) -> tuple[Scenario, Scenario]:
+    """A trace's two stretches. One with `parts` is both, since there the seeds choose the part."""
+    if scenario.workload.parts:
         return scenario, scenario
     searched = for_searching(scenario)
-    return searched, resolve(scenario, workload={"split": (searched.workload.split[1], end)})
+    rest = searched.workload.split[1], scenario.workload.split[1]
+    return searched, resolve(scenario, workload={"split": rest})
 
 
 def for_searching(scenario: Scenario) -> Scenario:

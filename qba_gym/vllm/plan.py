@@ -76,17 +76,17 @@ def plan_from(additional_config: Any) -> Plan:
         raise InputError(f"qba_gym.vllm.Scheduler needs a policy; add {_EXAMPLE}")
     policy = policy_named(given["policy"])
     saved = _saved_with(given["policy"]) if isinstance(policy, Agent) else {}
+    by_cache = (
+        given.get("long_by", "cache" if isinstance(policy, Pinning) else saved.get("long_by")) == "cache"
+    )
+    learns = isinstance(policy, ShortestPredicted) if by_cache else _reads_predictions(policy)
     usual = {
-        "max_wait": default_max_wait(policy),
-        "fallback": "learned" if _reads_predictions(policy) else "none",
-        "long_by": "response" if "long_tokens" in given else "size",
+        "max_wait": default_max_wait(policy, by_cache),
+        "fallback": "learned" if learns else "none",
+        "long_by": "cache" if by_cache else "response" if "long_tokens" in given else "size",
     }
-    if given.get("long_by", "cache" if isinstance(policy, Pinning) else saved.get("long_by")) == "cache":
-        # A guard would start long requests over recent blocks, which is what these classes are to prevent.
-        usual |= {"long_by": "cache", "max_wait": None}
-        usual |= {} if isinstance(policy, ShortestPredicted) else {"fallback": "none"}
-        if saved.get("long_by") != "cache":  # the agent's own were for other classes
-            saved = {name: value for name, value in saved.items() if name not in ("long_share", "max_wait")}
+    if by_cache and saved.get("long_by") != "cache":  # the agent's own were for other classes
+        saved = {name: value for name, value in saved.items() if name not in ("long_share", "max_wait")}
     options = Options(**{**usual, **saved, **given, **_share_of(policy, given)})
     if options.predictor.long_by != "cache" and (isinstance(policy, Pinning) or "protect_cache" in given):
         raise InputError(
@@ -117,8 +117,10 @@ def _share_of(policy: Policy, given: Mapping[str, Any]) -> dict[str, float]:
     return {"long_share": share}
 
 
-def default_max_wait(policy: Policy) -> float | None:
+def default_max_wait(policy: Policy, by_cache: bool = False) -> float | None:
     """None where a request that waits long enough goes first in any case, whatever other clients claim."""
+    if by_cache:  # a guard would start long requests over the recent blocks that these classes protect
+        return None
     is_mild = isinstance(policy, HRRN) and policy.exponent <= 1 <= policy.long_weight
     return None if is_mild or isinstance(policy, FCFS | QBA) else MAX_WAIT
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from qba_gym._checks import InputError
-from qba_gym.engine.requests import TRAINING_SEEDS, side_stream
+from qba_gym.engine.requests import TRAINING_SEEDS, count_starts, side_stream
 from qba_gym.scenario import MAX_CACHED_BLOCKS, MAX_KV_TOKENS, Engine, Predictor, Scenario, resolve
 from qba_gym.scenario.sections import ranks_requests
 from qba_gym.traffic.source import Source
@@ -62,7 +62,7 @@ def mean_rate(source: Source) -> float:
     if rate := source.scenario.workload.rate:
         return float(np.mean(rate))
     drawn = [source.draw(seed) for seed in _SAMPLE_SEEDS]
-    count = np.mean([len(each.arrival) if each.turn is None else (each.turn == 0).sum() for each in drawn])
+    count = np.mean([count_starts(each) for each in drawn])
     span = np.mean([each.arrival[-1] for each in drawn])
     return float(count / span) if span and not source.scenario.workload.concurrency else 0.0
 
