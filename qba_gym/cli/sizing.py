@@ -78,9 +78,10 @@ def trace(
     read, measured = trace_report.read_with_timings(file, how)
     if read.sessions is not None:
         report = trace_report.describe_sessions(read)
-        output.print_json(report) if as_json else output.print_statements(
-            trace_report.sessions_in_words(report)
-        )
+        if as_json:
+            output.print_json(report)
+        else:
+            output.print_statements(trace_report.sessions_in_words(report))
         return output.save_plot(lambda: trace_report.sessions_figure(read), plot)
     report = trace_report.describe(read, resolved) | {
         "measured": measured,

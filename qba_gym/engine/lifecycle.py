@@ -162,7 +162,7 @@ def expect_next_arrival(sim: Sim) -> None:
 
 @rarely_called
 def _predict(sim: Sim, request: Record) -> np.uint64:
-    """The scheduler labels the request itself, after predicting its length if it learns. Returns the cues."""
+    """The scheduler predicts the length if it learns, and the class if it ranks. Returns the cues."""
     cues = predictor.NO_CUES
     if sim.queue.state.terms.learns_lengths:
         if request.prefix_tokens:  # a trace knows how a prompt begins only by its first hash ids
@@ -172,8 +172,9 @@ def _predict(sim: Sim, request: Record) -> np.uint64:
         request.predicted_tokens = predictor.predict(sim.queue, request.prompt, cues)
         if request.predicted_tokens > sim.config.max_tokens:
             request.predicted_tokens = sim.config.max_tokens
-    is_long = predictor.classify(sim.queue, request.prompt, request.predicted_tokens)
-    request.predicted_class = is_long != request.flips >> is_long & 1
+    if sim.queue.state.terms.long_share >= 0:
+        is_long = predictor.classify(sim.queue, request.prompt, request.predicted_tokens)
+        request.predicted_class = is_long != request.flips >> is_long & 1
     return cues
 
 

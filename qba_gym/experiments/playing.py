@@ -189,10 +189,9 @@ def requests_table(
         columns["time_evicted"] = np.where(records["outcome"] == FINISHED, preempted, np.nan)
     if engine.prefix_caching:
         columns["cached_tokens"] = records["cached_tokens"].astype(np.int64)
-    if limits_of(engine).longest_request or workload.timeout or workload.concurrency:
-        columns["outcome"] = pd.Series(records["outcome"]).map(OUTCOMES)
-    if sessions:
+    if limits_of(engine).longest_request or workload.timeout or workload.concurrency or sessions:
         columns["outcome"] = pd.Series(records["outcome"]).map(OUTCOMES).mask(records["role"] == LOST, "lost")
+    if sessions:
         # With a column named think, this table would read back as sessions, and not as requests.
         named = {"session": "session", "turn": "turn", "think_time": "think"}
         columns |= {name: getattr(sessions, field)[records["turn"]] for name, field in named.items()}

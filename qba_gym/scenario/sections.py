@@ -158,9 +158,7 @@ class Labelling(NamedTuple):
 
 def labelling_of(predictor: Predictor) -> Labelling:
     by_size, share = predictor.long_by == "size", predictor.long_share
-    usual = 0.6 if by_size else 0.15 if predictor.learned else math.nan
-    if predictor.long_by == "cache":
-        return Labelling(math.nan, False, predictor.learned)
+    usual = 0.6 if by_size else 0.15 if predictor.learned and predictor.long_by == "response" else math.nan
     return Labelling(usual if share is None else share, by_size, predictor.learned)
 
 

@@ -27,6 +27,7 @@ from qba_gym.scenario.timing import Fit, alternatives_of
 from qba_gym.traffic.holdout import unseen_by
 from qba_gym.traffic.saturation import saturation_as_routed
 from qba_gym.traffic.source import Source
+from qba_gym.traffic.traces.shared import open_trace
 
 LOWEST, _HIGHEST = 2.0**-12, 2.0**4  # the rates that are searched, as multiples of the saturation rate
 LASTING = 0.95  # of the saturation rate, at which a queue still empties
@@ -148,9 +149,9 @@ def searchable_source(scenario: Scenario) -> Source:
 
 def has_sessions(scenario: Scenario) -> bool:
     """That is known only once its trace has been read."""
-    with warnings.catch_warnings(action="ignore"):  # whatever goes on to use the traffic gives them
-        paced = resolve(scenario, workload={"rate": 1, "concurrency": None})
-        return Source(paced).scenario.workload.sessions
+    paced = resolve(scenario, workload={"rate": 1, "concurrency": None}).workload
+    hashes = bool(scenario.engine.prefix_caching)  # as a source will ask, so that a file is read once
+    return paced.trace is not None and open_trace(paced, hashes=hashes).sessions is not None
 
 
 def unpaced_source(scenario: Scenario) -> Source:

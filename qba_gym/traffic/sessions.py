@@ -88,15 +88,12 @@ class SessionWindows(Windows):
         """The rate counts sessions."""
         columns = super().take(seed, None)
         opens, first = columns["turn"] == 0, columns["session"][0]
+        places = columns["session"] - first
         if rate:
-            columns["arrival"] = at_rate(columns["arrival"][opens], rate, "sessions")[
-                columns["session"] - first
-            ]
+            columns["arrival"] = at_rate(columns["arrival"][opens], rate, "sessions")[places]
         if self._workload.max_think is not None:
             columns["think"] = np.minimum(columns["think"], self._workload.max_think)
-        columns["session"] = np.array(self._names()[first : first + opens.sum()], object)[
-            np.cumsum(opens) - 1
-        ]
+        columns["session"] = np.array(self._names()[first : first + opens.sum()], object)[places]
         return columns
 
     def _find_prefixes(self, trace: Trace, caches_prefixes: bool | None) -> None:
