@@ -67,7 +67,8 @@ def _fork(sims: Sim, row: int, copies: Sim, setting: Array, length: int) -> None
 @inlined
 def _imagine_arrivals(sim: Sim, future: Sim, bits: np.uint64) -> None:
     skipped = _below(bits, min(_SOON, sim.traffic.length - future.traffic.length) + 1)
-    if future.traffic.arrived == future.traffic.length or skipped == 0 or waits_for_ends(sim.clients):
+    has_own_times = not (sim.clients.state.is_closed_loop or waits_for_ends(sim.clients))
+    if future.traffic.arrived == future.traffic.length or skipped == 0 or not has_own_times:
         return
     skip_turns(future.clients, skipped, sim.replica.clock - sim.config.request_overhead)
     expect_next_arrival(future)
