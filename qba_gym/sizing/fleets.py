@@ -27,7 +27,8 @@ from qba_gym.envs.agent import Policy
 from qba_gym.scenario import Engine, Scenario, resolve
 from qba_gym.scenario.sections import MAX_REPLICAS
 from qba_gym.scenario.timing import alternatives_of
-from qba_gym.sizing.capacity import LASTING, attainments_of, saturations_of
+from qba_gym.sizing.capacity import LASTING
+from qba_gym.sizing.load_curve import attainments_of, saturations_of
 from qba_gym.sizing.setups import Setup
 from qba_gym.traffic.holdout import for_searching, unseen_by
 from qba_gym.traffic.source import Source

@@ -23,7 +23,6 @@ from qba_gym.sizing.advice import Load, Option, Recommendation
 from qba_gym.sizing.capacity import (
     LOWEST,
     ROUGH,
-    LoadCurve,
     Search,
     check_target,
     has_sessions,
@@ -31,6 +30,7 @@ from qba_gym.sizing.capacity import (
     with_slo,
 )
 from qba_gym.sizing.fleets import at_own_pace, size_fleet
+from qba_gym.sizing.load_curve import LoadCurve
 from qba_gym.sizing.sessions import SessionAdvice, recommend_for_sessions
 from qba_gym.sizing.setups import BUDGETS, Setup, chunk_of, default_policies, labels_to_try, policies_to_try
 from qba_gym.traffic.holdout import for_recommending, unseen_by

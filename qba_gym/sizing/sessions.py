@@ -18,7 +18,7 @@ from qba_gym.experiments.playing import TURNOVER, check_runnable, measure, sessi
 from qba_gym.scenario import Scenario, resolve
 from qba_gym.scenario.sections import has_slo
 from qba_gym.sizing.advice import paragraph
-from qba_gym.sizing.capacity import counted_attainments
+from qba_gym.sizing.load_curve import counted_attainments
 from qba_gym.sizing.setups import Setup
 from qba_gym.traffic.holdout import searched_and_rest, unseen_by
 from qba_gym.traffic.source import Source

@@ -17,8 +17,9 @@ from qba_gym.envs.agent import note_training
 from qba_gym.scenario import resolve
 from qba_gym.scenario.sections import labelling_of
 from qba_gym.scenario.timing import COEFFICIENTS
-from qba_gym.sizing.capacity import LoadCurve, saturations_of, searches
+from qba_gym.sizing.capacity import searches
 from qba_gym.sizing.fleets import at_own_pace, commands_for
+from qba_gym.sizing.load_curve import LoadCurve, saturations_of
 from qba_gym.sizing.recommending import parts_of
 from qba_gym.sizing.setups import Setup, labels_to_try, policies_to_try
 from qba_gym.traffic.holdout import for_tuning, remembering, seen_in
