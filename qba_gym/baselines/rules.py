@@ -7,6 +7,8 @@ from qba_gym.scheduling import rules
 from qba_gym.scheduling.rules import DEFAULT_GAMMA, DEFAULT_K
 
 K_VALUES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 14)
+# Under classes by cache, a long request costs as much as dozens of short ones, and overwrites their contexts.
+K_BY_CACHE = (1, 2, 3, 5, 10, 20, 50, 100, 1000)
 GAMMA_VALUES = (0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 1.0)
 _EXPONENTS = (*(eighths / 8 for eighths in range(16)), 2, 2.5, 3)
 _WEIGHTS = (0.25, 0.4, 0.6, 0.8, 1, 1.25, 1.6, 2, 3)

@@ -319,6 +319,7 @@ def status(sim: Sim) -> Status:
         kv_capacity=limits.kv_capacity,
         kv_safe=limits.kv_safe,
         kv_planned=state.kv_committed,
+        kv_recent=0,
         token_budget=limits.token_budget,
         decode_tokens=state.decode_charged,
         prefill_tokens=state.prefill_tokens,

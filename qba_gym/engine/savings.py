@@ -9,23 +9,31 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from qba_gym._compile import Array, inlined, kernel, rarely_called, record
+from qba_gym._compile import Array, Record, inlined, kernel, rarely_called, record
 from qba_gym.engine.advance import advance
 from qba_gym.engine.cost import cost_in_fork
 from qba_gym.engine.fork import fork
+from qba_gym.engine.lifecycle import expect_next_arrival
 from qba_gym.engine.state import NEVER, NO_REQUEST, Sim, Stop, is_over, sim_in
 from qba_gym.scheduling import queue
 from qba_gym.scheduling.fitting import favours_fit
 from qba_gym.scheduling.rules import AGING_RULES, QBA
 
-# A fork lets at least this many more requests arrive. Its last one moves on in strides, so that one step's
-# fork afterwards can serve as the next step's fork before.
-_HORIZON, _STRIDE = 40, 40
-# The saving is divided by √(the reference's cost + this), so that overloaded moments do not drown the rest.
-_COST_FLOOR = 20.0
 _ROUNDING = 1e-11  # equal costs that were added up in another order differ by less than this share
-# For a spread of about 1/3 or less, which suits stock learners. Preemptions make the savings more erratic.
-SCALES = {"count": 0.8, "preempt": 0.4}
+_REACH = 20  # horizons, within which a step must end, as all but those of an idle spell do
+
+
+class Terms(NamedTuple):
+    # A fork lets at least this many more requests arrive. Its last one moves on in strides as long, so that
+    # one step's fork afterwards can serve as the next step's fork before.
+    horizon: int
+    # A saving is divided by √(the reference's cost + this), so that overloads do not drown the rest.
+    cost_floor: float
+    scale: float  # for a spread of about 1/3 or less, which suits stock learners
+
+
+COUNTED, PREEMPTED = Terms(40, 20.0, 0.8), Terms(40, 20.0, 0.4)  # preemptions make the savings more erratic
+BY_CACHE = Terms(100, 1000.0, 0.02)
 
 # What the rule would yet cost for the unfinished requests among the first `length`, or NaN if not known.
 FORECAST = record(cost="f8", length="i8")
@@ -37,17 +45,15 @@ class Arrays(NamedTuple):
     setting: Array
     forecasts: Array
     picks: bool
-    scale: float
+    terms: Terms
 
 
 @kernel(numba.int64)
 def fork_before(reference: Arrays, row: int) -> int:
     """Returns the number of requests that are present."""
     traffic, forecast = reference.sims.traffic[row], reference.forecasts[row]
-    length = min((traffic.arrived + _HORIZON + _STRIDE - 1) // _STRIDE * _STRIDE, traffic.length)
-    if length != forecast.length:
-        forecast.cost, forecast.length = np.nan, length
-    _fork(reference, row)
+    _look_ahead(forecast, traffic, reference.terms.horizon)
+    _fork(reference, row, min(forecast.length + _REACH * reference.terms.horizon, traffic.length))
     return traffic.arrived - traffic.finished
 
 
@@ -56,9 +62,12 @@ def saving(reference: Arrays, row: int) -> float:
     """The reward for the step that followed `fork_before`."""
     sim, forecast = sim_in(reference.sims, row), reference.forecasts[row]
     copy = sim_in(reference.forks, 0)
-    # The episode was over already, or the step outran its fork, as it may in an idle spell.
-    if is_over(copy.traffic) or sim.traffic.arrived > forecast.length:
+    if is_over(copy.traffic) or sim.traffic.arrived > copy.traffic.length:
         return 0.0
+    if sim.traffic.arrived > forecast.length:
+        _look_ahead(forecast, sim.traffic, reference.terms.horizon)
+    copy.traffic.length = forecast.length = min(forecast.length, copy.traffic.length)
+    expect_next_arrival(copy)
     finished_before = copy.traffic.finished
     settled = _cost_since(sim, finished_before)
     if _picked_alike(sim, copy) if reference.picks else _ran_alike(reference.forks, sim, copy):
@@ -71,20 +80,27 @@ def saving(reference: Arrays, row: int) -> float:
     if np.isnan(before):
         _run(reference.forks, NEVER)
         before = _cost_since(copy, finished_before)
-    _fork(reference, row)
+    _fork(reference, row, forecast.length)
     _run(reference.forks, NEVER)
     forecast.cost = _cost_since(copy, sim.traffic.finished)
     saved = before - settled - forecast.cost
     return (
         0.0
         if abs(saved) < _ROUNDING * (before + 1)
-        else reference.scale * saved / np.sqrt(before + _COST_FLOOR)
+        else reference.terms.scale * saved / np.sqrt(before + reference.terms.cost_floor)
     )
 
 
+@inlined
+def _look_ahead(forecast: Record, traffic: Record, horizon: int) -> None:
+    length = min((traffic.arrived + 2 * horizon - 1) // horizon * horizon, traffic.length)
+    if length != forecast.length:
+        forecast.cost, forecast.length = np.nan, length
+
+
 @rarely_called
-def _fork(reference: Arrays, row: int) -> None:
-    fork(reference.sims, row, reference.forks, 0, reference.setting[0], reference.forecasts[row].length, 0)
+def _fork(reference: Arrays, row: int, length: int) -> None:
+    fork(reference.sims, row, reference.forks, 0, reference.setting[0], length, 0)
     if reference.picks:  # nothing has paid QBA's debt, and the open batch has no threshold yet
         copy = sim_in(reference.forks, 0)
         copy.queue.state.quota, copy.queue.state.debt = 0, False

@@ -13,7 +13,7 @@ from qba_gym.engine.cost import accrue
 from qba_gym.engine.state import NEVER, NO_REQUEST, Sim, Stop, is_over, sim_in, sim_row
 from qba_gym.scheduling import candidates, observing
 from qba_gym.scheduling.queue import switch_paper_rule
-from qba_gym.scheduling.rules import SETTING
+from qba_gym.scheduling.rules import LONG, SETTING
 from qba_gym.scheduling.state import NOBODY
 
 # What a call does: take the action, carry on with an UNFINISHED step, only observe, or run to where the first
@@ -187,6 +187,9 @@ def _observe_queue(actions: Settings, sim: Sim, row: int, out: Array) -> None:
 
 @_observe_scale_free.register(Settings)
 def _observe_queue_scale_free(actions: Settings, sim: Sim, row: int, kind: int, out: Array) -> None:
+    if kind == observing.CACHE and sim.queue.state.waiting[LONG] and len(sim.prefixes):
+        head = sim.queue.entries[sim.queue.state.oldest[LONG]]
+        head.cached_tokens = server.find_cached(sim, head.id)[0]
     observing.observe_queue(sim.queue, server.status(sim), sim.replica.clock, kind, out)
 
 

@@ -20,6 +20,7 @@ from qba_gym.traffic.source import Source
 _INDEX = np.dtype(np.int64)
 _RESET_OPTIONS = ("workload_seed", "rate")
 _NO_LIMIT = 2**62
+Step = tuple[int, float, float, float]  # the status, the reward, the time taken and the cost that accrued
 
 
 class InvalidActionError(InputError):
@@ -58,6 +59,10 @@ class Episodes(abc.ABC):
         self._sources = [source] * count  # each at the rate that `reset` last gave it
         self._ended: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # the last events of replaced episodes
         self._choices = np.array(kind.action_sizes, np.int64)
+        self._values = {
+            name: np.array(values, object if name == "rule" else None)
+            for name, values in kind.action_values.items()
+        }
         self._action_shape = (count, len(kind.action_sizes))
 
     @abc.abstractmethod
@@ -68,8 +73,8 @@ class Episodes(abc.ABC):
     def observe(self, row: int, observation: np.ndarray) -> None: ...
 
     @abc.abstractmethod
-    def step_row(self, row: int, action: int, observation: np.ndarray) -> tuple[int, float, float]:
-        """Step one env with a valid, flattened action. Returns the status, the reward and the time taken."""
+    def step_row(self, row: int, action: int, observation: np.ndarray) -> Step:
+        """Step one env with a valid, flattened action."""
 
     @abc.abstractmethod
     def step_together(
@@ -170,8 +175,8 @@ class Episodes(abc.ABC):
             self.observe(row, observation)
         return observations
 
-    def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, Sequence[int]]:
-        """Step all. Returns observations, rewards, times taken, and the rows that are over or truncated."""
+    def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray], Sequence[int]]:
+        """Step all. Returns observations, rewards, `info` by key, and the rows that are over or truncated."""
         count, indices = self.count, self._as_indices(actions)
         observations, rewards, elapsed = self.empty_observations(), np.empty(count), np.empty(count)
         statuses, self._ended = np.empty(count, np.int8), {}
@@ -180,16 +185,20 @@ class Episodes(abc.ABC):
                 raise self.invalid_action(actions)
             flat = np.ravel_multi_index(tuple(indices.T), self.kind.action_sizes).tolist()
             results = map(self.step_row, range(count), flat, observations)
-            statuses[:], rewards[:], elapsed[:] = zip(*results, strict=True)
-            unusual = count
+            costs, unusual = np.empty(count), count
+            statuses[:], rewards[:], elapsed[:], costs[:] = zip(*results, strict=True)
         else:
             are_valid, unusual = self.step_together(indices, observations, rewards, elapsed, statuses)
             if not are_valid:
                 raise self.invalid_action(actions)
+            costs = -rewards
         self._steps += 1
+        infos = {"elapsed": elapsed, "cost": costs}
+        for part, (name, values) in enumerate(self._values.items()):
+            infos[name] = values[indices[:, part]]
         if unusual == 0 and self._steps < self._deadline:
-            return observations, rewards, elapsed, ()
-        return observations, rewards, elapsed, self._stopped(statuses)
+            return observations, rewards, infos, ()
+        return observations, rewards, infos, self._stopped(statuses)
 
     def are_valid(self, indices: np.ndarray) -> bool:
         return bool(((indices >= 0) & (indices < self._choices)).all())

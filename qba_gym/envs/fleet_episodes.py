@@ -10,7 +10,7 @@ from qba_gym.baselines.running import advice_of, check_requests, check_scenario,
 from qba_gym.engine.fleet.simulator import FleetSimulator
 from qba_gym.engine.fleet.view import FleetView, events_of, view_of
 from qba_gym.engine.requests import Requests
-from qba_gym.envs.episodes import Episodes
+from qba_gym.envs.episodes import Episodes, Step
 from qba_gym.envs.kinds import Routing
 from qba_gym.scheduling import ledger as rules
 from qba_gym.traffic.source import Source
@@ -47,10 +47,10 @@ class FleetEpisodes(Episodes):
     def observe(self, row: int, observation: np.ndarray) -> None:
         self.simulator.observe(row, observation[None])
 
-    def step_row(self, row: int, action: int, observation: np.ndarray) -> tuple[int, float, float]:
+    def step_row(self, row: int, action: int, observation: np.ndarray) -> Step:
         saving = self.reference.saving(self.simulator, row, action) if self.reference else None
         [status], [reward], [elapsed] = self._send(row, [action], observation[None])
-        return int(status), float(reward if saving is None else saving), float(elapsed)
+        return int(status), float(reward if saving is None else saving), float(elapsed), -float(reward)
 
     def step_together(
         self,

@@ -15,12 +15,12 @@ from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import BAR, parse_baseline
 from qba_gym.baselines.priority import Priority
 from qba_gym.baselines.routers import Router, Score
-from qba_gym.baselines.rules import GAMMA_VALUES, K_VALUES
+from qba_gym.baselines.rules import GAMMA_VALUES, K_BY_CACHE, K_VALUES
 from qba_gym.engine import steps
 from qba_gym.scenario import KEYWORDS, SECTIONS, Scenario
 from qba_gym.scheduling import candidates
 from qba_gym.scheduling import routing_rules as routing
-from qba_gym.scheduling.observing import FORECAST, OBSERVATIONS
+from qba_gym.scheduling.observing import CACHE, FORECAST, OBSERVATIONS
 from qba_gym.scheduling.rules import (
     DEFAULT_GAMMA,
     DEFAULT_K,
@@ -116,13 +116,14 @@ def _listed(name: str, values: Any) -> list[Any]:
 SERVING, ADMISSION, TUNE_K = "QBAServing-v0", "QBAAdmission-v0", "QBATuneK-v0"
 ROUTING = "QBARouting-v0"
 _GRID_OPTIONS = ("controls", "fixed", "k_values", "gamma_values")
+_BY_CACHE = {"k_values": K_BY_CACHE, "hold": 1}
 
 
 class Kind:
     """An env id with its options, whatever the scenario."""
 
     option_names: ClassVar[tuple[str, ...]] = ("observation", "reference")
-    defaults: ClassVar[Mapping[str, Any]] = {}
+    defaults: Mapping[str, Any] = {}
     has_candidates: ClassVar[bool] = False
     """Whether the observation ends in slots, of which an action picks a filled one."""
 
@@ -145,6 +146,11 @@ class Kind:
     def on(self, replicas: int) -> Self:
         """The kind with the spaces that it has for so many."""
         return self
+
+    @property
+    def action_values(self) -> dict[str, Sequence[Any]]:
+        """What the indices of each part of an action stand for."""
+        return dict(zip(self.action_names, map(range, self.action_sizes), strict=True))
 
     def option(self, name: str, default: Any) -> Any:
         return self.options.get(name, self.defaults.get(name, default))
@@ -191,6 +197,8 @@ class Serving(Scheduling):
 
     def __init__(self, env_id: str, options: Mapping[str, Any]) -> None:
         super().__init__(env_id, options)
+        if self.observation.kind == CACHE:  # these go with it, so that a model's spaces tell them too
+            self.defaults = {**self.defaults, **_BY_CACHE}
         self.controls = Controls(
             **{key: value for key, value in {**self.defaults, **options}.items() if key in _GRID_OPTIONS}
         )
@@ -214,12 +222,16 @@ class Serving(Scheduling):
         self.action_names, self.action_sizes = self.controls.names, self.controls.sizes
         self.initial = self.controls.initial
 
+    @property
+    def action_values(self) -> dict[str, Sequence[Any]]:
+        return {name: self.controls.values[name] for name in self.action_names}
+
     def actions(self, count: int) -> steps.Settings:
         return steps.Settings(np.array(self.controls.settings(), SETTING), self._hold)
 
 
 class TuneK(Serving):
-    defaults: ClassVar = {
+    defaults: Mapping[str, Any] = {
         "controls": ["k"],
         "step_on": "choice",
         "observation": "scale_free",
@@ -229,7 +241,7 @@ class TuneK(Serving):
 
 class Admission(Scheduling):
     option_names = ("candidates", "step_on", *Kind.option_names)
-    defaults: ClassVar = {"observation": "scale_free"}
+    defaults: Mapping[str, Any] = {"observation": "scale_free"}
     has_candidates = True
     action_names, action_sizes = ("candidate",), (candidates.COUNT,)
     initial = Setting(SHORTEST_PROMPT)  # the ranking from which candidates are read
@@ -240,6 +252,10 @@ class Admission(Scheduling):
         self._hold = self.one_of("step_on", "pick", "choice") == "choice"
         if self._are_wide and not self.is_scale_free:
             raise InputError("candidates='wide' needs observation='scale_free', which shows how they differ")
+        if self.observation.kind == CACHE:
+            raise InputError(
+                f"observation='cache' describes no candidates, so it needs {TUNE_K}; use 'scale_free'"
+            )
         context, features = self.observation.context_names, self.observation.feature_names
         slots = (f"slot{slot}_{feature}" for slot in range(candidates.COUNT) for feature in features)
         self.observation_names, self.context_length = (*context, *slots), len(context)
@@ -252,7 +268,7 @@ class Admission(Scheduling):
 class Routing(Kind):
     """The agent picks each request's replica, so the spaces follow the fleet's size."""
 
-    defaults: ClassVar = {"reference": "least-delay"}
+    defaults: Mapping[str, Any] = {"reference": "least-delay"}
     has_candidates = True
     action_names, feature_names = ("replica",), routing.FEATURES
     context_length, bounds = len(routing.CONTEXT), (-routing.LIMIT, routing.LIMIT)
@@ -268,6 +284,11 @@ class Routing(Kind):
 
 
 _KINDS: dict[str, type[Kind]] = {SERVING: Serving, ADMISSION: Admission, TUNE_K: TuneK, ROUTING: Routing}
+_USUAL_OBSERVATIONS = {
+    SERVING: ("bounded", "scale_free", "cache"),
+    TUNE_K: ("scale_free", "cache"),
+    ADMISSION: ("bounded", "scale_free"),
+}
 
 
 def with_observation(env_id: str, options: Mapping[str, Any], scenario: Scenario) -> dict[str, Any]:
@@ -275,16 +296,17 @@ def with_observation(env_id: str, options: Mapping[str, Any], scenario: Scenario
 
     The bounded one suits only the paper's server, and shows a picker too much.
     """
-    if env_id not in (SERVING, ADMISSION):
+    if env_id not in _USUAL_OBSERVATIONS:
         return dict(options)
     usual = "bounded" if env_id == SERVING and scenario.engine.server == "paper" else "scale_free"
+    if env_id != ADMISSION and scenario.predictor.long_by == "cache":
+        usual = "cache"
     return {**options, "observation": options.get("observation", usual)}
 
 
 def observation_in(env_id: str, space: Any) -> dict[str, str]:
     """The option that gives this space, if a default one does."""
-    names = ("bounded", "scale_free") if env_id in (SERVING, ADMISSION) else ()
-    options = ({"observation": name} for name in names)
+    options = ({"observation": name} for name in _USUAL_OBSERVATIONS.get(env_id, ()))
     return next((each for each in options if kind_of(env_id, each).observation_space() == space), {})
 
 

@@ -44,10 +44,13 @@ class SchedulingVecEnv(NativeVector, VecEnv):
     def step_wait(self) -> VecEnvStepReturn:
         self._episodes.require_loaded()
         try:
-            observations, rewards, elapsed, stopped = self._episodes.step(self._actions)
+            observations, rewards, columns, stopped = self._episodes.step(self._actions)
             self._returns += rewards
             dones = np.zeros(self.num_envs, bool)
-            infos = [{"elapsed": seconds, "TimeLimit.truncated": False} for seconds in elapsed.tolist()]
+            infos: list[dict[str, Any]] = [{"TimeLimit.truncated": False} for _ in range(self.num_envs)]
+            for key, column in columns.items():
+                for info, value in zip(infos, column.tolist(), strict=True):
+                    info[key] = value
             for row in stopped:
                 dones[row] = True
                 infos[row] |= self._ending(row, observations[row])

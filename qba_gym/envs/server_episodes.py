@@ -22,7 +22,7 @@ from qba_gym.engine.advance import UNFINISHED
 from qba_gym.engine.requests import Requests
 from qba_gym.engine.simulator import Simulator
 from qba_gym.engine.view import View, events_of, view_of
-from qba_gym.envs.episodes import Episodes
+from qba_gym.envs.episodes import Episodes, Step
 from qba_gym.envs.kinds import Scheduling
 from qba_gym.scheduling.rules import SETTING
 from qba_gym.scheduling.state import NOBODY
@@ -53,8 +53,9 @@ class Reference:
         simulator = self._simulator
         forks = forks_of(simulator, self.baseline)
         setting = np.array([setting_of(self.baseline)], SETTING)
-        scale = savings.SCALES[simulator.scenario.engine.kv_overflow]
-        arrays = savings.Arrays(simulator.sims, forks.sims, setting, self._forecasts, self._picks, scale)
+        terms = savings.COUNTED if simulator.scenario.engine.kv_overflow == "count" else savings.PREEMPTED
+        terms = savings.BY_CACHE if simulator.scenario.predictor.long_by == "cache" else terms
+        arrays = savings.Arrays(simulator.sims, forks.sims, setting, self._forecasts, self._picks, terms)
         self.fork_before, self.saving = (
             functools.partial(function.taking(numba.typeof(arrays)), arrays)
             for function in (savings.fork_before, savings.saving)
@@ -143,14 +144,12 @@ class ServerEpisodes(Episodes):
             self._scale_free(self.address, row, observation[None], self.kind.observation.kind)
         return result
 
-    def step_row(self, row: int, action: int, observation: np.ndarray) -> tuple[int, float, float]:
-        if not self.reference:
-            return self.run(row, steps.ACT, action, observation)
-        if self.reference.fork_before(row) > _LONG_QUEUE and not self._has_warned:
+    def step_row(self, row: int, action: int, observation: np.ndarray) -> Step:
+        if self.reference and self.reference.fork_before(row) > _LONG_QUEUE and not self._has_warned:
             self._has_warned = True
             warnings.warn(_OVERLOADED, stacklevel=3)
-        status, _, elapsed = self.run(row, steps.ACT, action, observation)
-        return status, self.reference.saving(row), elapsed
+        status, reward, elapsed = self.run(row, steps.ACT, action, observation)
+        return status, self.reference.saving(row) if self.reference else reward, elapsed, -reward
 
     def step_together(
         self,

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.error import ResetNeeded
 
-from qba_gym.engine.advance import OVER, PAUSED, UNFINISHED
+from qba_gym.engine.advance import OVER, UNFINISHED
 from qba_gym.engine.steps import ACT, CARRY_ON
 from qba_gym.envs.kinds import ADMISSION, ROUTING, SERVING, TUNE_K
 from qba_gym.envs.shell import Shell
@@ -24,6 +24,10 @@ class SchedulingEnv(Shell, gym.Env[np.ndarray, Any]):
         # One lookup both validates an action and flattens it. It is empty while no episode runs.
         self._valid_actions: dict[Any, int] = {}
         self._all_actions: dict[Any, int] = {}
+        self._chosen = [
+            dict(zip(kind.action_names, values, strict=True))
+            for values in itertools.product(*kind.action_values.values())
+        ]
         for flat, parts in enumerate(itertools.product(*map(range, kind.action_sizes))):
             self._all_actions[parts] = flat
             if len(parts) == 1:
@@ -57,13 +61,13 @@ class SchedulingEnv(Shell, gym.Env[np.ndarray, Any]):
         try:
             if episodes.is_plain:
                 status, reward, elapsed = episodes.step_one(episodes.address, 0, ACT, flat, observation)
+                if status == UNFINISHED:
+                    status, reward, elapsed = episodes.run(0, CARRY_ON, 0, observation)
+                cost = -reward
             else:
-                status, reward, elapsed = episodes.step_row(0, flat, observation)
-            if status == PAUSED:
-                return observation, reward, False, False, {"elapsed": elapsed}
-            if status == UNFINISHED:
-                status, reward, elapsed = episodes.run(0, CARRY_ON, 0, observation)
-            info: dict[str, Any] = {"elapsed": elapsed}
+                status, reward, elapsed, cost = episodes.step_row(0, flat, observation)
+            info = self._chosen[flat].copy()
+            info["elapsed"], info["cost"] = elapsed, cost
             if status == OVER:
                 self._valid_actions = {}
                 info["metrics"] = episodes.simulator.metrics(0)

@@ -146,6 +146,7 @@ class SchedulingVectorEnv(NativeVector, VectorEnv[np.ndarray, np.ndarray, np.nda
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         self._everyone, self._nobody = np.ones(self.num_envs, bool), np.zeros(self.num_envs, bool)
         self._awaiting_reset: set[int] = set()
+        self._masks = {key: f"_{key}" for key in ("elapsed", "cost", *self._episodes.kind.action_names)}
 
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
@@ -180,8 +181,9 @@ class SchedulingVectorEnv(NativeVector, VectorEnv[np.ndarray, np.ndarray, np.nda
             episodes.require_loaded()
             raise ResetNeeded("an env has no running episode; call reset() before the next step")
         try:
-            observations, rewards, elapsed, stopped = episodes.step(actions)
-            infos = {"elapsed": elapsed, "_elapsed": self._everyone.copy()}
+            observations, rewards, infos, stopped = episodes.step(actions)
+            for mask in self._masks.values():
+                infos[mask] = self._everyone.copy()
             result = observations, rewards, self._nobody.copy(), self._nobody.copy(), infos
             for row in stopped:
                 self._end_or_restart(row, result)
@@ -228,10 +230,11 @@ class SchedulingVectorEnv(NativeVector, VectorEnv[np.ndarray, np.ndarray, np.nda
                 self._add_info(infos, ending, row)
                 self._awaiting_reset.add(row)
                 return
-            ending["elapsed"] = infos["elapsed"].item(row)
+            ending |= {key: infos[key].item(row) for key in self._masks}
             self._add_info(infos, {"final_obs": observations[row].copy(), "final_info": ending}, row)
             requests = episodes.reset_within_step(row, observations[row])
-        infos["elapsed"][row], infos["_elapsed"][row] = 0, False
+        for key, mask in self._masks.items():
+            infos[key][row], infos[mask][row] = None if key == "rule" else 0, False
         self._add_info(infos, {"workload_seed": requests.seed}, row)
         self.on_reset(row, requests)
 

@@ -17,6 +17,7 @@ from qba_gym.baselines import QBA, Deadline, LeastWork
 from qba_gym.baselines.base import Baseline, knobs_of, labels_of
 from qba_gym.baselines.names import BASELINES, ROUTERS, frozen_bar, settings_of, with_settings
 from qba_gym.baselines.routers import LeastDelay
+from qba_gym.baselines.rules import K_BY_CACHE
 from qba_gym.baselines.running import check_lengths, check_scenario, needs_classes
 from qba_gym.engine.metrics import ALL_METRICS, HIGHER_IS_BETTER, check_metric, untiered
 from qba_gym.engine.requests import REPORTING_SEEDS, VALIDATION_SEEDS
@@ -31,8 +32,7 @@ from qba_gym.traffic.holdout import for_tuning, remembering, seen_in
 from qba_gym.traffic.source import Source
 
 _SHARE, _SHARES = "long_share", (0.05, 0.15, 0.3, 0.45, 0.6, 0.75)
-# Under classes by cache, a long request costs as much as dozens of short ones, and evicts their contexts.
-_BY_CACHE = {"k": (1, 2, 3, 5, 10, 20, 50, 100, 1000), "cache_weight": (1.0,)}
+_BY_CACHE = {"k": K_BY_CACHE, "cache_weight": (1.0,)}
 
 
 def default_grid(baseline: Baseline, predictor: Predictor) -> dict[str, Any]:

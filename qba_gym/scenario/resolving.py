@@ -124,8 +124,10 @@ def _workload(below: Workload, given: Mapping[str, Any]) -> Workload:
     is_same = trace is below.trace or (isinstance(trace, str) and trace == str(below.trace))
     defaults = {key: getattr(below, key) for key in OF_ITS_TRAFFIC if is_same}
     defaults |= {"max_tokens": None} if _is_set(trace) else {}
-    replaces_pace = any(_is_set(given.get(key)) for key in (*_PACES, "concurrency"))
-    return filled(Workload, {**spelled(below), **dict.fromkeys(_PACES * replaces_pace), **given}, defaults)
+    replaced = _PACES * any(_is_set(given.get(key)) for key in _PACES)
+    if _is_set(given.get("concurrency")):
+        replaced = (*_PACES, "schedule")
+    return filled(Workload, {**spelled(below), **dict.fromkeys(replaced), **given}, defaults)
 
 
 def _predictor(given: Mapping[str, Any], usual: str | None) -> Predictor:

@@ -1,12 +1,21 @@
 """The settings of the workload, the predictor, the objective and the fleet."""
 
 import functools
+import itertools
 import math
 import os
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
-from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from qba_gym._checks import MAX_TIERS, Count, InputError, NonNegative, Positive, Real, Settings, Share, Whole
 
@@ -17,8 +26,8 @@ _TRACE_KEYS = (
     *("sessions", "max_think"),
 )
 # These suit one source of traffic, so a preset's hold only for its own.
-OF_ITS_TRAFFIC = ("rate", "load", "load_at", "load_every", "requests", "warmup", *_TRACE_KEYS)
-_GENERATOR_KEYS = ["arrival_cv2", "drift"]
+OF_ITS_TRAFFIC = ("rate", "load", "load_at", "load_every", "schedule", "requests", "warmup", *_TRACE_KEYS)
+_GENERATOR_KEYS = ["arrival_cv2"]
 
 Range = float | tuple[float, float]
 Value = TypeVar("Value")
@@ -56,9 +65,11 @@ class Workload(Settings):
     long_quantile: Share = 0.85
     long_tokens: OrNone[NonNegative] = None
 
-    arrival_cv2: Annotated[Range, _number_or_range(Annotated[Real, Field(ge=0.01, le=100)])] = 1.0
+    schedule: OrNone[tuple[tuple[NonNegative, Annotated[NonNegative, Field(le=1e6)]], ...]] = None
     drift: Annotated[Range, _number_or_range(Annotated[Share, Field(lt=1)])] = 0.0
     drift_period: Annotated[Positive, Field(ge=1e-3)] = 60.0
+
+    arrival_cv2: Annotated[Range, _number_or_range(Annotated[Real, Field(ge=0.01, le=100)])] = 1.0
 
     trace: OrNone[Any] = None
     split: tuple[Share, Share] = (0.0, 1.0)
@@ -86,6 +97,22 @@ class Workload(Settings):
             raise InputError("should be a file's path, a public trace's name or a pandas DataFrame")
         return trace
 
+    @field_validator("schedule", mode="wrap")
+    @classmethod
+    def _pairs_in_order(cls, given: Any, validate: Callable[[Any], Any]) -> Any:
+        try:
+            schedule = validate(given) or None
+        except ValidationError:
+            raise InputError(
+                "should be pairs of a second and the multiple of the pace from then on, from 0 to a million, "
+                "as in [[0, 1], [300, 2.5], [600, 1]]"
+            ) from None
+        if any(first[0] >= second[0] for first, second in itertools.pairwise(schedule or ())):
+            raise InputError("its seconds should rise; give each pair as [second, multiple], earliest first")
+        if schedule and schedule[-1][1] < 1e-6:
+            raise InputError("its last multiple holds for all the remaining requests, so it must be above 0")
+        return schedule
+
     @model_validator(mode="after")
     def _settings_apply(self) -> Self:
         if self.split[0] >= self.split[1]:
@@ -101,9 +128,11 @@ class Workload(Settings):
             )
         if self.rate is not None and self.load is not None:
             raise InputError("load and rate both set how fast requests arrive; remove one of the two")
-        if self.concurrency and (self.rate or self.load):
-            pace = "rate" if self.rate else "load"
-            raise InputError(f'a closed loop of concurrency clients sets its own rate; set {pace} to "none"')
+        for pace in ("rate", "load", "schedule") if self.concurrency else ():
+            if getattr(self, pace):
+                raise InputError(
+                    f'a closed loop of concurrency clients sets its own rate; set {pace} to "none"'
+                )
         unused, needs = (
             (_TRACE_KEYS, "a trace") if self.trace is None else (_GENERATOR_KEYS, "the generated workload")
         )

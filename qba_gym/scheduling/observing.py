@@ -1,6 +1,6 @@
 """The observations that an agent can have of a queue, alike in the simulator and in a live server.
 
-The bounded one is here, and the others' formulas are in `scale_free.py`.
+The bounded one is here, and the others' formulas are in `scale_free.py` and `cache_pressure.py`.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qba_gym._compile import Array, inlined
-from qba_gym.scheduling import scale_free, tiers
+from qba_gym.scheduling import cache_pressure, scale_free, tiers
 from qba_gym.scheduling.aging import aging_threshold
 from qba_gym.scheduling.candidates import COUNT
 from qba_gym.scheduling.rules import LONG, SHORT
@@ -17,7 +17,7 @@ from qba_gym.scheduling.state import NOBODY, RECENT_ARRIVALS, SLOW_ARRIVALS, Que
 from qba_gym.scheduling.status import Status, budget_left, would_fit
 from qba_gym.scheduling.waiting import oldest_waiting
 
-BOUNDED, SCALE_FREE, TIERS, FORECAST = range(4)
+BOUNDED, SCALE_FREE, CACHE, TIERS, FORECAST = range(5)
 _TIER_NAMES = ("priority", "waiting_in_better_tiers", "waiting_in_worse_tiers", "longest_wait_in_other_tiers")
 _TIER_COLUMNS = len(_TIER_NAMES)
 
@@ -62,7 +62,10 @@ _WAIT_UNIT, LOG_MAX_WAIT, LOG_MAX_TOKENS = 0.01, np.log1p(1e5), np.log1p(2.0**20
 @inlined
 def observe_queue(queue: Queue, status: Status, now: float, kind: int, out: Array) -> None:
     """Of any kind but BOUNDED, which is apart so that the default env compiles no other."""
-    scale_free.observe(queue, status, now, out[_observe_tiers(queue, now, kind, out) :])
+    if kind == CACHE:
+        cache_pressure.observe(queue, status, now, out)
+    else:
+        scale_free.observe(queue, status, now, out[_observe_tiers(queue, now, kind, out) :])
 
 
 @inlined
@@ -199,6 +202,7 @@ OBSERVATIONS = {
         *(scale_free.WAIT_SPREAD, scale_free.LENGTH_SPREAD, scale_free.waits_from, scale_free.prompts_from),
     ),
 }
+OBSERVATIONS["cache"] = OBSERVATIONS["scale_free"]._replace(kind=CACHE, queue_names=cache_pressure.NAMES)
 OBSERVATIONS["tiers"] = OBSERVATIONS["scale_free"]._replace(
     kind=TIERS,
     queue_names=(*_TIER_NAMES, *scale_free.NAMES),

@@ -247,6 +247,7 @@ def _note_arrival(queue: Queue, entry: Record) -> None:
     in_class = state.arrived_long if kind == LONG else state.arrived - state.arrived_long
     state.log_prompt = _moved(state.log_prompt, log_prompt, state.arrived)
     state.class_log_prompt[kind] = _moved(state.class_log_prompt[kind], log_prompt, in_class)
+    state.long_lately = _moved(state.long_lately, kind, state.arrived)
     if not np.isnan(entry.predicted_tokens):
         state.log_prediction = _moved(
             state.log_prediction, np.log1p(entry.predicted_tokens), state.predictions

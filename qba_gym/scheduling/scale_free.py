@@ -49,7 +49,6 @@ def observe(queue: Queue, status: Status, now: float, out: Array) -> None:
     short_wait = _observe_class(queue, SHORT, now, gap, out)
     long_wait = _observe_class(queue, LONG, now, gap, out[_CLASS_COLUMNS:])
     next_long = entries[entries[state.oldest[LONG]].younger]
-    recent_gaps = min(RECENT_ARRIVALS, state.arrived - 1)
     out[14] = _against_class(state, LONG, next_long.prompt) if state.waiting[LONG] > 1 else 0.0
     out[15] = np.log((long_wait + gap) / (short_wait + gap)) - 0.7
     out[16] = np.log((long_wait + gap) / (threshold + gap)) / 1.5
@@ -62,7 +61,7 @@ def observe(queue: Queue, status: Status, now: float, out: Array) -> None:
     out[23] = (state.decoding_prompt_sum / max(status.kv_used + status.prefill_tokens, 1) - 0.4) * 4
     out[24] = np.log1p(status.prefill_left / status.token_budget) * 2
     out[25] = np.log1p(status.preempted) * 2
-    out[26] = np.log((recent_gaps + 1) * gap / (now - state.recent_since + gap)) * 4
+    out[26] = recent_rate(state, now, gap)
     out[27] = (state.arrived_long / max(state.arrived, 1) - 0.2) * 5
     clip(out[:_BATCH_COLUMN])
 
@@ -114,6 +113,12 @@ def _observe_class(queue: Queue, kind: int, now: float, gap: float, out: Array) 
 @inlined
 def mean_gap(state: Record, now: float) -> float:
     return max(now - state.slow_since, 1e-6) / max(min(SLOW_ARRIVALS, state.arrived - 1), 1)
+
+
+@inlined
+def recent_rate(state: Record, now: float, gap: float) -> float:
+    recent_gaps = min(RECENT_ARRIVALS, state.arrived - 1)
+    return np.log((recent_gaps + 1) * gap / (now - state.recent_since + gap)) * 4
 
 
 @inlined

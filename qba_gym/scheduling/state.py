@@ -88,6 +88,7 @@ STATE = record(
     log_prompt="f8",
     class_log_prompt=("f8", 2),
     log_prediction="f8",
+    long_lately="f8",
     predictions="i8",
     ranked="i8",  # the arrivals that `recent_sizes` has seen
 )

@@ -25,19 +25,9 @@ def generate(
     gaps, noise, uniforms = np.empty(count), np.empty(count), np.empty(flips)
     prompt, response = np.empty((2, count), np.int64)
     _draw.call(seed, 1 / rate, max_prompt, max_response, gaps, prompt, noise, response, uniforms)
-    arrival = np.cumsum(_shape_gaps(gaps, workload, rate, seed))
-    return {"arrival": arrival, "prompt_tokens": prompt, "response_tokens": response}, uniforms
-
-
-def _shape_gaps(gaps: np.ndarray, workload: Workload, rate: float, seed: int) -> np.ndarray:
-    cv2 = draw_setting(workload.arrival_cv2, seed, "arrival_cv2")
-    if cv2 != 1:
-        gaps = side_stream(seed, "gaps").gamma(1 / cv2, cv2 / rate, len(gaps))
-    drift = draw_setting(workload.drift, seed, "drift")
-    if drift:
-        phase = np.cumsum(gaps) / workload.drift_period + side_stream(seed, "phase").uniform()
-        gaps = gaps * (1 + drift * np.sin(2 * np.pi * phase))
-    return gaps
+    if (cv2 := draw_setting(workload.arrival_cv2, seed, "arrival_cv2")) != 1:
+        gaps = side_stream(seed, "gaps").gamma(1 / cv2, cv2 / rate, count)
+    return {"arrival": np.cumsum(gaps), "prompt_tokens": prompt, "response_tokens": response}, uniforms
 
 
 @kernel(numba.uint32, numba.float64, numba.int64, numba.int64, _REALS, _COUNTS, _REALS, _COUNTS, _REALS)

@@ -29,6 +29,7 @@ from qba_gym.scenario.resolving import has_tiers, suiting_trace
 from qba_gym.scenario.sections import ranks_requests
 from qba_gym.traffic import generator
 from qba_gym.traffic.labels import label, long_cutoff
+from qba_gym.traffic.pacing import levelled, paced
 from qba_gym.traffic.saturation import saturation_of
 
 if TYPE_CHECKING:
@@ -109,9 +110,10 @@ class Source:
             rate = load * self.saturation(seed) if stretches == 1 else 1.0
         columns, uniforms = self._columns(seed, rate)
         if load and stretches > 1:
-            columns["arrival"] = _levelled(
+            columns["arrival"] = levelled(
                 columns["arrival"], load * self._stretch_saturations(seed, stretches)
             )
+        columns["arrival"] = paced(columns["arrival"], workload, seed)
         self._check_warmup(length := len(columns["arrival"]))
         if workload.concurrency:  # the engine sets the later ones as clients become free
             columns["arrival"] = np.zeros(length)
@@ -271,6 +273,7 @@ class Source:
             or any(noise)
             or (workload.priorities and "priority" not in self.windows.names)
             or self.scenario.engine.jitter
+            or workload.drift
             or isinstance(workload.rate or workload.load, tuple)
         ):
             return seed
@@ -294,16 +297,6 @@ def _windows_of(scenario: Scenario) -> "Windows":
     if too_long := windows.too_long_for(scenario.engine):
         warnings.warn(too_long, stacklevel=4)
     return windows
-
-
-def _levelled(arrival: np.ndarray, rates: np.ndarray) -> np.ndarray:
-    """Each of so many equal stretches at its own rate."""
-    stretches = np.array_split(np.diff(arrival, prepend=arrival[0]), len(rates))
-    return np.cumsum(
-        np.concatenate(
-            [gaps * len(gaps) / rate / (gaps.sum() or 1) for gaps, rate in zip(stretches, rates, strict=True)]
-        )
-    )
 
 
 def _warn_of_absent_tiers(scenario: Scenario, present: set[int]) -> None:
@@ -346,8 +339,8 @@ def _warn_of_ignored(scenario: Scenario) -> None:
     tail = ["short_tail_weight", "long_tail_weight", "tail_power"]
     is_by_other = scenario.predictor.long_by != "cache"
     for settings, keys, is_ignored, reason in (
-        (workload, ["drift_period"], workload.trace is not None, "with a trace"),
-        (workload, ["drift_period"], workload.trace is None and not workload.drift, "without workload.drift"),
+        (workload, ["drift_period"], not workload.drift, "without workload.drift"),
+        (workload, ["drift"], workload.concurrency, "in a closed loop"),
         (workload, ["long_quantile"], workload.long_tokens is not None, "beside workload.long_tokens"),
         (workload, ["shared_prefix"], not scenario.engine.prefix_caching, "without prefix caching"),
         (scenario.engine, ["knee_tokens"], scenario.engine.timing != "knee", 'under the timing "roofline"'),

@@ -39,10 +39,13 @@ class ByCache:
                 return moved
             moved += stale
 
+    def recent_blocks(self, now: float) -> int:
+        return self._recent.count(now) if self._recent else 0
+
     def spare_recent(self, leader: int, now: float) -> int | None:
         if self._recent is None:
             return leader
-        spare_blocks = self._cache.free_blocks() - self._recent.count(now)
+        spare_blocks = self._cache.free_blocks() - self.recent_blocks(now)
         return self._queue.spare_recent(leader, spare_blocks * self._cache.block_size)
 
 

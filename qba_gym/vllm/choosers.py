@@ -96,7 +96,11 @@ class _SetsRule(Chooser):
 
     def before_batch(self, now: float, started: int) -> None:
         if self._is_due(started):
-            action, _ = self._agent.policy.predict(self._setter.observe(self._server.status(), now))
+            server = self._server
+            observation = self._setter.observe(
+                server.status(), now, server.cached_tokens if server.caches else None
+            )
+            action, _ = self._agent.policy.predict(observation)
             self._setter.act(int(np.ravel_multi_index(tuple(np.atleast_1d(action)), self._sizes)))
             self._due = started + self._hold
 

@@ -367,11 +367,13 @@ class Follower:
         budget = self._scheduler.max_num_scheduled_tokens
         decodes, prefill = len(self._allocations.decodes), sum(self._chunks.values())
         left_out = max(len(self._decoding) - len(self._decoding.intersection(self._chunks)) - decodes, 0)
+        recent = self._by_cache.recent_blocks(self._now or self._clock.now()) if self._by_cache else 0
         return Status(
             kv_used=kv_used if self._now is None else self._kv_at_opening,
             kv_capacity=cache.usable_blocks * cache.block_size,
             kv_safe=float(max(cache.usable_blocks - cache.watermark_blocks, 1) * cache.block_size),
             kv_planned=kv_used,
+            kv_recent=recent * cache.block_size,
             token_budget=budget,
             decode_tokens=decodes,
             prefill_tokens=prefill,
