@@ -77,6 +77,11 @@ def _no_prefix_cache(sim: Sim, index: int) -> tuple[int, int]:
     return 0, 0
 
 
+@server.age_overwritten.register(PaperServer)
+def _nothing_overwritten(sim: Sim, tokens: int) -> float:
+    return sim.queue.state.terms.protect_cache
+
+
 @server.change_response.register(PaperServer)
 def _has_planned_its_ends(sim: Sim, position: int, tokens: int) -> None:
     pass
@@ -319,7 +324,6 @@ def status(sim: Sim) -> Status:
         kv_capacity=limits.kv_capacity,
         kv_safe=limits.kv_safe,
         kv_planned=state.kv_committed,
-        kv_recent=0,
         token_budget=limits.token_budget,
         decode_tokens=state.decode_charged,
         prefill_tokens=state.prefill_tokens,

@@ -73,6 +73,11 @@ def find_cached(sim: Sim, index: int) -> tuple[int, int]:
 
 
 @_of_each_server
+def age_overwritten(sim: Sim, tokens: int) -> float:
+    """How long ago the last block that so many new tokens would take was freed, up to `protect_cache`."""
+
+
+@_of_each_server
 def quiet_until(sim: Sim) -> float:
     """Without an arrival or a time-out, running requests will only decode until at least this time."""
 

@@ -12,6 +12,7 @@ from qba_gym.engine.clients import PENDING
 from qba_gym.engine.cost import accrue
 from qba_gym.engine.state import NEVER, NO_REQUEST, Sim, Stop, is_over, sim_in, sim_row
 from qba_gym.scheduling import candidates, observing
+from qba_gym.scheduling.caching import goes_by_cache
 from qba_gym.scheduling.queue import switch_paper_rule
 from qba_gym.scheduling.rules import LONG, SETTING
 from qba_gym.scheduling.state import NOBODY
@@ -187,9 +188,12 @@ def _observe_queue(actions: Settings, sim: Sim, row: int, out: Array) -> None:
 
 @_observe_scale_free.register(Settings)
 def _observe_queue_scale_free(actions: Settings, sim: Sim, row: int, kind: int, out: Array) -> None:
-    if kind == observing.CACHE and sim.queue.state.waiting[LONG] and len(sim.prefixes):
-        head = sim.queue.entries[sim.queue.state.oldest[LONG]]
+    state = sim.queue.state
+    if kind == observing.CACHE and state.waiting[LONG] and goes_by_cache(state):
+        head = sim.queue.entries[state.oldest[LONG]]
         head.cached_tokens = server.find_cached(sim, head.id)[0]
+        for place, tokens in enumerate((1, int(head.prompt - head.cached_tokens))):
+            state.ages_overwritten[place] = server.age_overwritten(sim, tokens)
     observing.observe_queue(sim.queue, server.status(sim), sim.replica.clock, kind, out)
 
 

@@ -1,7 +1,8 @@
 """What the choice of k depends on under classes by cache: the harm of a promotion, against that of a wait.
 
 Values are centred, with a spread near 1. Amounts are shares of the KV cache, and times are in seconds, as a
-cost's tail and the cache's protection are. The server looks up the oldest long request first.
+cost's tail and the cache's protection are. The server first looks up the oldest long request, and
+the `ages_overwritten`.
 """
 
 import numpy as np
@@ -15,8 +16,8 @@ from qba_gym.scheduling.status import Status
 
 NAMES = (
     *("short_waiting", "short_head_wait", "long_waiting", "long_head_wait", "long_mean_wait", "long_prompts"),
-    *("long_head_uncached", "long_head_overwrites", "long_head_fits", "long_head_aged", "quota", "debt"),
-    *("kv_share", "kv_recent", "running", "prefill_left", "typical_prompt", "mean_gap", "recent_rate"),
+    *("long_head_uncached", "age_overwritten", "long_head_fits", "long_head_aged", "quota", "debt"),
+    *("kv_share", "oldest_block_age", "running", "prefill_left", "typical_prompt", "mean_gap", "recent_rate"),
     "long_lately",
 )
 
@@ -35,13 +36,13 @@ def observe(queue: Queue, status: Status, now: float, out: Array) -> None:
     out[4] = _seconds(max(now - state.arrival_sum[LONG] / longs, 0.0) if longs else 0.0)
     out[5] = np.log(state.prompt_sum[LONG] / capacity + 0.02) + 1.2
     out[6] = np.log(uncached / capacity + 0.01) * 2 + 4.5
-    out[7] = np.arcsinh(20 * (uncached - free + status.kv_recent) / capacity) - 1
+    out[7] = (_seconds(state.ages_overwritten[1]) + 0.3) * 2 if longs else 0.0
     out[8] = 1.0 if uncached <= free else -1.0
     out[9] = 1.0 if wait > aging_threshold(queue, now) else -1.0
     out[10] = np.log1p(state.quota) - 1.5
     out[11] = 1.0 if state.debt else -1.0
     out[12] = (status.kv_used / capacity - 0.4) * 4
-    out[13] = (status.kv_recent / capacity - 0.5) * 4
+    out[13] = _seconds(state.ages_overwritten[0]) * 2 if longs else 0.0
     out[14] = np.log1p(status.running) * 2 - 3
     out[15] = np.log1p(20 * status.prefill_left / capacity) * 2
     out[16] = (state.log_prompt - np.log(capacity) + 2.5) * 2

@@ -66,16 +66,11 @@ def note_cached(queue: Queue, look_ups: Array) -> bool:
 
 
 @inlined
-def recent_seconds(state: Record) -> float:
-    """For how long a freed block counts as recent."""
-    seconds = state.setting.pin_seconds if state.setting.pin_seconds > 0 else state.terms.protect_cache
-    return seconds if goes_by_cache(state) else 0.0
-
-
-@inlined
 def protected_seconds(state: Record) -> float:
-    """A rule without classes protects nothing."""
-    return recent_seconds(state) if _WITH_CLASSES >> state.setting.rule & 1 else 0.0
+    """For how long a freed block counts as recent under this rule. It is 0 if the rule has no classes."""
+    if not (goes_by_cache(state) and _WITH_CLASSES >> state.setting.rule & 1):
+        return 0.0
+    return state.setting.pin_seconds if state.setting.pin_seconds > 0 else state.terms.protect_cache
 
 
 @inlined

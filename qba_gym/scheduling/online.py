@@ -9,7 +9,7 @@ import numpy as np
 from qba_gym._compile import Array, Kernel, array_type, kernel
 from qba_gym.scheduling import caching, candidates, observing, predictor, queue
 from qba_gym.scheduling.fitting import best_with_fit
-from qba_gym.scheduling.rules import LONG, SETTING, Setting
+from qba_gym.scheduling.rules import SETTING, Setting
 from qba_gym.scheduling.state import NOBODY, Aging, Queue, Terms, allocate, count_waiting, queue_in
 from qba_gym.scheduling.status import Status
 from qba_gym.scheduling.waiting import oldest_waiting
@@ -264,11 +264,7 @@ class RuleSetter:
         self._online, self._settings, self._kind, self._length = online, settings, kind, length
         self._switch, self._observe = (each.taking(online.arrays_type) for each in (_switch, _observe))
 
-    def observe(self, status: Status, now: float, cached_tokens: Callable[[int], int] | None) -> np.ndarray:
-        """`cached_tokens` asks the server about a handle."""
-        head = self._online.state["oldest"][LONG]
-        if self._kind == observing.CACHE and cached_tokens and head != NOBODY:
-            self._online.entries["cached_tokens"][head] = cached_tokens(int(head))
+    def observe(self, status: Status, now: float) -> np.ndarray:
         self._observe(self._online.arrays, status, now, self._kind, out := np.zeros(self._length, np.float32))
         return out
 

@@ -12,7 +12,6 @@ class Status(NamedTuple):
     kv_capacity: int
     kv_safe: float  # a new request is admitted only if the batch stays within this
     kv_planned: int  # in use, or promised to the batch
-    kv_recent: int  # free, but under classes by cache protected as recently freed
     token_budget: int
     decode_tokens: int
     prefill_tokens: int
@@ -59,7 +58,6 @@ def as_if_none_ends(status: Status) -> Status:
         status.kv_capacity,
         status.kv_safe,
         status.kv_used + status.prefill_tokens + status.running * status.first_tokens,
-        status.kv_recent,
         status.token_budget,
         min(status.decoding * status.first_tokens, status.token_budget),
         status.prefill_tokens,

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from qba_gym.scheduling.online import OnlineQueue
+from qba_gym.scheduling.rules import LONG
+from qba_gym.scheduling.state import NOBODY
 from qba_gym.vllm.cache import Cache, Hit
 
 
@@ -39,13 +41,22 @@ class ByCache:
                 return moved
             moved += stale
 
-    def recent_blocks(self, now: float) -> int:
-        return self._recent.count(now) if self._recent else 0
+    def look_up_harm(self, now: float) -> None:
+        """What the observation "cache" shows of a promotion."""
+        queue, cache = self._queue, self._cache
+        if (head := int(queue.state["oldest"][LONG])) == NOBODY:
+            return
+        cached = queue.entries["cached_tokens"][head] = cache.cached_tokens(self._waiting[head])
+        if recent := self._recent:
+            blocks = 1, math.ceil((queue.entries["prompt"][head] - cached) / cache.block_size)
+            queue.state["ages_overwritten"] = [
+                recent.age_of_last(each - cache.free_blocks(), now) for each in blocks
+            ]
 
     def spare_recent(self, leader: int, now: float) -> int | None:
         if self._recent is None:
             return leader
-        spare_blocks = self._cache.free_blocks() - self.recent_blocks(now)
+        spare_blocks = self._cache.free_blocks() - self._recent.count(now)
         return self._queue.spare_recent(leader, spare_blocks * self._cache.block_size)
 
 
@@ -68,6 +79,12 @@ class _RecentBlocks:
                 del freed_at[id]
             self._earliest = next(iter(freed_at.values()), now)
         return len(freed_at)
+
+    def age_of_last(self, beyond_free: int, now: float) -> float:
+        """Of the blocks that are taken, if those are so many more than all the free ones."""
+        if (over := beyond_free + self.count(now)) <= 0:
+            return self._seconds
+        return now - next(itertools.islice(self._freed_at.values(), over - 1, None), now)
 
     def _freed(self, blocks: list[Any]) -> None:
         self._append(blocks)

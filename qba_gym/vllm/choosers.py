@@ -15,6 +15,7 @@ from qba_gym.engine.view import CACHED, table_of
 from qba_gym.envs.agent import Agent
 from qba_gym.envs.kinds import Scheduling, Serving, kind_of
 from qba_gym.scenario.sections import labelling_of
+from qba_gym.scheduling.observing import CACHE
 from qba_gym.scheduling.online import OnlineQueue, Picker, RuleSetter
 from qba_gym.scheduling.predictor import UNKNOWN_RESPONSE
 from qba_gym.scheduling.rules import Setting, reads_fit
@@ -37,6 +38,7 @@ class Server(Protocol):
     def admission_possible(self) -> bool: ...
     def has_free_block(self) -> bool: ...
     def cached_tokens(self, handle: int) -> int: ...
+    def look_up_harm(self, now: float) -> None: ...
     def waiting_handles(self) -> Iterable[int]: ...
     def running(self) -> list[tuple[int, int]]: ...
 
@@ -89,18 +91,16 @@ class _SetsRule(Chooser):
         actions = kind.actions(1)
         assert isinstance(actions, steps.Settings)
         self._agent, self._sizes, self._hold, self._due = agent, kind.action_sizes, actions.hold, -1
-        self.reads_status = True
+        self.reads_status, self._reads_harm = True, kind.observation.kind == CACHE
         self._setter = RuleSetter(
             self.queue, actions.by_action, kind.observation.kind, len(kind.observation_names)
         )
 
     def before_batch(self, now: float, started: int) -> None:
         if self._is_due(started):
-            server = self._server
-            observation = self._setter.observe(
-                server.status(), now, server.cached_tokens if server.caches else None
-            )
-            action, _ = self._agent.policy.predict(observation)
+            if self._reads_harm:
+                self._server.look_up_harm(now)
+            action, _ = self._agent.policy.predict(self._setter.observe(self._server.status(), now))
             self._setter.act(int(np.ravel_multi_index(tuple(np.atleast_1d(action)), self._sizes)))
             self._due = started + self._hold
 

@@ -367,13 +367,11 @@ class Follower:
         budget = self._scheduler.max_num_scheduled_tokens
         decodes, prefill = len(self._allocations.decodes), sum(self._chunks.values())
         left_out = max(len(self._decoding) - len(self._decoding.intersection(self._chunks)) - decodes, 0)
-        recent = self._by_cache.recent_blocks(self._now or self._clock.now()) if self._by_cache else 0
         return Status(
             kv_used=kv_used if self._now is None else self._kv_at_opening,
             kv_capacity=cache.usable_blocks * cache.block_size,
             kv_safe=float(max(cache.usable_blocks - cache.watermark_blocks, 1) * cache.block_size),
             kv_planned=kv_used,
-            kv_recent=recent * cache.block_size,
             token_budget=budget,
             decode_tokens=decodes,
             prefill_tokens=prefill,
@@ -395,6 +393,10 @@ class Follower:
 
     def cached_tokens(self, handle: int) -> int:
         return self.cache.cached_tokens(self._waiting[handle])
+
+    def look_up_harm(self, now: float) -> None:
+        if self._by_cache:
+            self._by_cache.look_up_harm(now)
 
     def waiting_handles(self) -> Iterable[int]:
         return itertools.filterfalse(self._aside.__contains__, self._waiting)

@@ -11,7 +11,6 @@ from qba_gym.engine.state import NO_REQUEST, Sim
 from qba_gym.engine.timing import batch_time, pairs_in, time_for_tokens
 from qba_gym.engine.vllm_server import pool
 from qba_gym.engine.vllm_server.state import VllmServer
-from qba_gym.scheduling.caching import recent_seconds
 from qba_gym.scheduling.state import count_waiting
 from qba_gym.scheduling.status import Status, seemingly_decoding
 from qba_gym.scheduling.tiers import priority_in_turn
@@ -176,7 +175,6 @@ def status(sim: Sim) -> Status:
         kv_capacity=limits.usable_blocks * limits.block_size,
         kv_safe=float(max(limits.usable_blocks - limits.watermark_blocks, 1) * limits.block_size),
         kv_planned=kv_used(sim.server),
-        kv_recent=recent_blocks(sim) * limits.block_size,
         token_budget=limits.token_budget,
         decode_tokens=state.decoding,
         prefill_tokens=state.prefill_tokens,
@@ -193,13 +191,6 @@ def status(sim: Sim) -> Status:
 @inlined
 def kv_used(vllm: VllmServer) -> int:
     return (vllm.limits.usable_blocks - vllm.state.free_blocks) * vllm.limits.block_size
-
-
-@inlined
-def recent_blocks(sim: Sim) -> int:
-    """The free ones that classes by cache protect."""
-    seconds = recent_seconds(sim.queue.state)
-    return pool.freed_since(sim.server, sim.replica.clock - seconds) if seconds else 0
 
 
 @inlined

@@ -3,7 +3,8 @@
 from qba_gym._compile import rarely_called
 from qba_gym.engine import lifecycle, server
 from qba_gym.engine.state import Sim
-from qba_gym.engine.vllm_server.batch import recent_blocks, room
+from qba_gym.engine.vllm_server import pool
+from qba_gym.engine.vllm_server.batch import room
 from qba_gym.engine.vllm_server.state import VllmServer
 from qba_gym.scheduling import caching
 from qba_gym.scheduling.state import NOBODY
@@ -27,8 +28,8 @@ def _by_cache(sim: Sim) -> int:
         for found in look_ups[: len(look_ups) * has_moved]:
             entry = sim.queue.entries[found.handle]
             lifecycle.change_class(sim, entry.id, entry.predicted_class)
-    leader = lifecycle.next_by_rule(sim)
-    if caching.protected_seconds(sim.queue.state) == 0 or vllm.state.running == 0:
+    leader, seconds = lifecycle.next_by_rule(sim), caching.protected_seconds(sim.queue.state)
+    if seconds == 0 or vllm.state.running == 0:
         return leader
-    spare_blocks = vllm.state.free_blocks - recent_blocks(sim)
+    spare_blocks = vllm.state.free_blocks - pool.freed_since(vllm, sim.replica.clock - seconds)
     return caching.spare_recent(sim.queue, leader, spare_blocks * vllm.limits.block_size)

@@ -121,6 +121,17 @@ def freed_since(vllm: VllmServer, time: float) -> int:
     return state.recent_free
 
 
+@server.age_overwritten.register(VllmServer)
+def _age_overwritten(sim: Sim, tokens: int) -> float:
+    vllm, now, seconds = sim.server, sim.replica.clock, sim.queue.state.terms.protect_cache
+    over = blocks_for(vllm.limits, tokens) - vllm.state.free_blocks + freed_since(vllm, now - seconds)
+    age, index = seconds, vllm.state.first_recent
+    while over > 0 and index != _NONE:
+        extent = vllm.extents[index]
+        over, age, index = over - (extent.end - extent.first), now - extent.freed_at, extent.after
+    return age if over <= 0 else 0.0
+
+
 @inlined
 def oldest_recent(vllm: VllmServer) -> float:
     """When the first of those was freed."""
