@@ -34,6 +34,7 @@ from qba_gym.envs.shell import plain
 from qba_gym.scenario import Scenario, as_plain_data, resolve
 from qba_gym.traffic.source import Source
 
+_POLICIES = ("ActorCriticPolicy", "MaskableActorCriticPolicy", "DQNPolicy")
 _OTHERWISE = "keep it with model.save, and evaluate it with qba_gym.Agent(model, ...)"
 
 
@@ -45,7 +46,7 @@ def save(
     env_kwargs: Mapping[str, Any] | None = None,
     normalizer: Any = None,
 ) -> Agent:
-    """Export a PPO or MaskablePPO `MlpPolicy` to a new folder, and return the agent that `load` finds there.
+    """Export the `MlpPolicy` of PPO, MaskablePPO or DQN to a new folder, and return what `load` finds there.
 
     The env's id and options, and any `VecNormalize`, are read from the model's attached env. The keywords
     give them for a model that has none, as in `Agent`.
@@ -59,7 +60,7 @@ def save(
     kind = kind.on(int(getattr(model.action_space, "n", 1)))
     _check_spaces(model, kind)
 
-    weights, scaling = _scaling_of(sb3_models.normalizer_of(model, normalizer), kind)
+    weights, scaling = _scaling_of(_normalizer_of(model, normalizer), kind)
     for index, layer in enumerate(layers):
         weights[f"weight{index}"] = np.ascontiguousarray(layer.weight.detach().cpu().numpy().T)
         weights[f"bias{index}"] = layer.bias.detach().cpu().numpy()
@@ -85,16 +86,31 @@ def save(
 def _check_algorithm(model: Any) -> bool:
     """Whether it is MaskablePPO."""
     is_maskable = sb3_models.is_instance(model, "sb3_contrib.MaskablePPO")
-    if not (is_maskable or sb3_models.is_instance(model, "stable_baselines3.PPO")):
+    if not (is_maskable or _is_dqn(model) or sb3_models.is_instance(model, "stable_baselines3.PPO")):
         remedy = (
             _OTHERWISE if sb3_models.is_model(model) else "call save(model, folder) with the model itself"
         )
-        raise InputError(f"save exports PPO and MaskablePPO models, not {type(model).__name__}; {remedy}")
+        raise InputError(
+            f"save exports PPO, MaskablePPO and DQN models, not {type(model).__name__}; {remedy}"
+        )
     return is_maskable
 
 
+def _is_dqn(model: Any) -> bool:
+    return sb3_models.is_instance(model, "stable_baselines3.DQN")
+
+
+def _normalizer_of(model: Any, given: Any) -> Any:
+    if given is None and _is_dqn(model) and model.get_env() is None:
+        raise InputError(
+            "a reloaded DQN does not show whether it was trained under VecNormalize; pass "
+            "normalizer=VecNormalize.load(path, venv) if it was, and normalizer=False if not"
+        )
+    return sb3_models.normalizer_of(model, given)
+
+
 def _network_of(policy: Any) -> tuple[list[Any], str]:
-    """The actor's linear layers, and the activation between them. Subclasses may compute anything."""
+    """The actor's or Q-network's linear layers, and their activation. Subclasses may compute anything."""
     from stable_baselines3.common.torch_layers import FlattenExtractor
     from torch import nn
 
@@ -104,11 +120,15 @@ def _network_of(policy: Any) -> tuple[list[Any], str]:
         )
 
     is_stock = type(policy).__module__.startswith(("stable_baselines3.", "sb3_contrib."))
-    if not is_stock or type(policy).__name__ not in ("ActorCriticPolicy", "MaskableActorCriticPolicy"):
+    if not is_stock or type(policy).__name__ not in _POLICIES:
         raise refuse("policy", policy, "MlpPolicy")
-    if type(policy.pi_features_extractor) is not FlattenExtractor:
-        raise refuse("feature extractor", policy.pi_features_extractor, "the default FlattenExtractor")
-    modules = [*policy.mlp_extractor.policy_net, policy.action_net]
+    if type(policy).__name__ == "DQNPolicy":
+        extractor, modules = policy.q_net.features_extractor, [*policy.q_net.q_net]
+    else:
+        extractor = policy.pi_features_extractor
+        modules = [*policy.mlp_extractor.policy_net, policy.action_net]
+    if type(extractor) is not FlattenExtractor:
+        raise refuse("feature extractor", extractor, "the default FlattenExtractor")
     layers, between = modules[::2], modules[1::2]
     for layer in layers:
         if type(layer) is not nn.Linear or layer.bias is None:

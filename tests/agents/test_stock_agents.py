@@ -12,7 +12,7 @@ import pytest
 import torch
 from conftest import ROOT
 from sb3_contrib import MaskablePPO
-from stable_baselines3 import A2C, PPO
+from stable_baselines3 import A2C, DQN, PPO
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
@@ -39,6 +39,10 @@ def costs(policy, seeds=(1, 2)):
 
 def ppo(env=None, policy="MlpPolicy", **network):
     return PPO(policy, env or gym.make(SERVING, **K, **SMALL), policy_kwargs=network, **QUICK)
+
+
+def dqn(**network):
+    return DQN("MlpPolicy", gym.make(SERVING, **K, **SMALL), buffer_size=1, policy_kwargs=network)
 
 
 def described(folder):
@@ -88,6 +92,39 @@ def test_an_export_acts_as_its_model_does(tmp_path, algorithm, env_id, options, 
         observations = plain.step(actions)[0]
     assert len(taken) > 1
     assert costs(agent) == costs(model)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "normalised", "network"),
+    [
+        ("QBATuneK-v0", False, {}),
+        ("QBATuneK-v0", True, {"activation_fn": torch.nn.Tanh, "net_arch": [9]}),
+        (ADMISSION, True, {"net_arch": []}),
+    ],
+)
+def test_an_exported_dqn_takes_its_greedy_actions(tmp_path, env_id, normalised, network):
+    plain = make_vec_env(env_id, 4, **SMALL)
+    venv = VecNormalize(plain, clip_obs=1.5) if normalised else plain
+    quick = {"buffer_size": 500, "learning_starts": 16, "learning_rate": 0.01, "seed": 0}
+    model = DQN("MlpPolicy", venv, policy_kwargs=network, **quick).learn(128)  # the target network lags
+    agent, observations, taken = agents.save(model, tmp_path / "mine"), plain.reset(), set()
+    for _ in range(60):
+        seen = venv.normalize_obs(observations) if normalised else observations
+        actions = model.predict(seen, deterministic=True)[0]
+        assert agent.predict(observations)[0].tolist() == actions.tolist()
+        taken |= set(actions.tolist())
+        observations = plain.step(actions)[0]
+    assert len(taken) > 1
+    assert costs(agent) == costs(model)
+    served = plan_from({"qba_gym": {"policy": str(tmp_path / "mine")}}).policy
+    assert fingerprint_of(served) == fingerprint_of(agent)
+
+    model.save(tmp_path / "model")
+    loaded = DQN.load(tmp_path / "model")
+    with pytest.raises(ValueError, match="normalizer=False if not"):
+        agents.save(loaded, tmp_path / "again", env_id=env_id)
+    again = agents.save(loaded, tmp_path / "again", env_id=env_id, normalizer=normalised and venv)
+    assert costs(again) == costs(model)
 
 
 def test_an_export_runs_without_torch_and_on_the_command_line(tmp_path, cli):
@@ -159,6 +196,7 @@ def diverged():
         (lambda: ppo(policy=OwnPolicy), "policy OwnPolicy"),
         (lambda: ppo(features_extractor_class=OwnExtractor), "extractor OwnExtractor"),
         (lambda: ppo(activation_fn=torch.nn.GELU), "activation GELU"),
+        (lambda: dqn(features_extractor_class=OwnExtractor), "extractor OwnExtractor"),
         (lambda: ppo(FlatAction(gym.make(SERVING))), "wrapper FlatAction"),
         (lambda: ppo(gym.wrappers.NormalizeObservation(gym.make(SERVING))), "wrapper NormalizeObservation"),
         (lambda: ppo(VecFrameStack(make_vec_env(), 2)), "VecFrameStack"),
