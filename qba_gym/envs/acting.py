@@ -9,32 +9,78 @@ import numpy as np
 
 from qba_gym._checks import InputError
 from qba_gym.baselines.running import AnySimulator
-from qba_gym.engine.fleet.simulator import most_servers
+from qba_gym.engine.fleet.simulator import FleetSimulator, most_servers
 from qba_gym.envs.agent import Agent, acts_on_batches, caller_of
 from qba_gym.envs.binding import Follower
 from qba_gym.envs.episodes import Episodes, Start
-from qba_gym.envs.kinds import ROUTING, kind_of
+from qba_gym.envs.kinds import ROUTING, Serving, kind_of
 from qba_gym.envs.shell import episodes_of, open_episodes
 from qba_gym.traffic.source import Source
 
 _BATCH_EPISODES, _BATCH_REQUESTS = 128, 2_000_000
 
 
-def play_agent(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterator[tuple[AnySimulator, int]]:
+class Decisions:
+    """The steps of one episode, as the env itself took them, beneath any wrappers."""
+
+    def __init__(self) -> None:
+        self._moments: list[tuple[float, int]] = []
+        self._actions: list[np.ndarray] = []
+
+    def watch(self, episodes: Episodes, stepper: Any) -> None:
+        """Note each call of `stepper.step`, which advances these episodes."""
+        self._kind, step, resets = episodes.kind, stepper.step, None
+
+        def noted_step(action: Any) -> Any:
+            nonlocal resets
+            if resets != episodes.resets[0]:  # a wrapper may step, and then start afresh
+                resets, self._moments, self._actions = episodes.resets[0], [], []
+            moment = _moment_of(episodes.simulator)
+            result = step(action)
+            self._moments.append(moment)
+            self._actions.append(np.array(action, np.int64))
+            return result
+
+        stepper.step = noted_step
+
+    def columns(self) -> dict[str, np.ndarray]:
+        kind, (times, waiting) = self._kind, zip(*self._moments, strict=True)
+        indices = np.concatenate(self._actions, axis=None).reshape(len(times), -1)
+        chosen = dict(zip(kind.action_names, indices.T, strict=True))
+        if isinstance(kind, Serving):
+            chosen = {name: np.take(kind.controls.values[name], each) for name, each in chosen.items()}
+        return {"time": np.array(times), **chosen, "waiting": np.array(waiting)}
+
+
+def _moment_of(simulator: AnySimulator) -> tuple[float, int]:
+    """The time, and the requests that wait. A router knows of those only by its replicas' last reports."""
+    if isinstance(simulator, FleetSimulator):
+        return simulator.progress["now"].item(0), int(simulator.loads(0)["waiting"].sum())
+    return simulator.clock(0), len(simulator.waiting(0))
+
+
+def play_agent(
+    agent: Agent, source: Source, seeds: Sequence[int], decisions: Decisions | None = None
+) -> Iterator[tuple[AnySimulator, int]]:
+    """`decisions` is filled in, and needs a single seed."""
     batched, length = acts_on_batches(agent), source.episode_length
     servers = min(_BATCH_REQUESTS // length, most_servers(source.scenario, length))
     together = max(1, min(_BATCH_EPISODES, servers // source.scenario.fleet.replicas)) if batched else 1
     for first in range(0, len(seeds), together):
         group = seeds[first : first + together]
         if batched and not agent.wrappers:
-            yield from _play_natively(agent, source, group)
+            yield from _play_natively(agent, source, group, decisions)
         else:
-            yield from _play_wrapped(agent, source, group, batched)
+            yield from _play_wrapped(agent, source, group, batched, decisions)
 
 
-def _play_natively(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterator[tuple[AnySimulator, int]]:
+def _play_natively(
+    agent: Agent, source: Source, seeds: Sequence[int], decisions: Decisions | None
+) -> Iterator[tuple[AnySimulator, int]]:
     episodes = open_episodes(agent.env_id, len(seeds), _env_keywords(agent, source))
     _check_spaces(agent, episodes.kind.observation_space(), episodes.kind.action_space())
+    if decisions:
+        decisions.watch(episodes, episodes)
     observations = episodes.empty_observations()
     for row, seed in enumerate(seeds):
         episodes.reset(row, observations[row], Start(seed))
@@ -46,11 +92,13 @@ def _play_natively(agent: Agent, source: Source, seeds: Sequence[int]) -> Iterat
 
 
 def _play_wrapped(
-    agent: Agent, source: Source, seeds: Sequence[int], batched: bool
+    agent: Agent, source: Source, seeds: Sequence[int], batched: bool, decisions: Decisions | None
 ) -> Iterator[tuple[AnySimulator, int]]:
     envs = [_env_for(agent, source) for _ in seeds]
     cores = [core for env in envs if (core := episodes_of(env.unwrapped))]
     _check_spaces(agent, envs[0].observation_space, envs[0].action_space)
+    if decisions:
+        decisions.watch(cores[0], envs[0].unwrapped)
     observations = [
         env.reset(seed=seed, options={"workload_seed": seed})[0]
         for env, seed in zip(envs, seeds, strict=True)

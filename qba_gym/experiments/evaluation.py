@@ -16,6 +16,7 @@ from qba_gym.engine.clients import REJECTED
 from qba_gym.engine.fleet.simulator import FleetSimulator
 from qba_gym.engine.metrics import METRICS, OPTIONAL_METRICS, SLO_METRICS, by_tier, split_tier_metric
 from qba_gym.engine.requests import REPORTING_SEEDS, check_seed
+from qba_gym.envs.acting import Decisions
 from qba_gym.envs.agent import Policy, as_policy, own_scenario
 from qba_gym.experiments.differences import differences_between, server_of
 from qba_gym.experiments.playing import (
@@ -201,16 +202,20 @@ def simulate(policy: Any, seed: int = 42, **scenario: Any) -> "Run":
 
 def run_once(policy: Policy, source: Source, seed: int) -> "Run":
     check_runnable([policy], source, [seed])
-    [(simulator, row)] = run_episodes(policy, source, [seed])
-    return Run(simulator, row, policy, source)
+    decisions = None if isinstance(policy, Baseline) else Decisions()
+    [(simulator, row)] = run_episodes(policy, source, [seed], decisions)
+    return Run(simulator, row, policy, source, decisions)
 
 
 class Run:
     """One finished episode. `metrics` leaves out any metric that is undefined for it."""
 
-    def __init__(self, simulator: AnySimulator, row: int, policy: Policy, source: Source) -> None:
+    def __init__(
+        self, simulator: AnySimulator, row: int, policy: Policy, source: Source, decisions: Decisions | None
+    ) -> None:
         self.metrics: dict[str, float] = simulator.metrics(row)
         self._history = simulator.history(row)
+        self._decisions = decisions.columns() if decisions else None
         self._name = _name_of(policy)
         self._is_oracle = is_oracle(policy, source)
         self._scenario = simulator.scenario
@@ -249,6 +254,24 @@ class Run:
         return table.assign(
             finish=table["finish"].where(table["finished_turns"] == table["turns"])
         ).reset_index()
+
+    @functools.cached_property
+    def decisions(self) -> "pd.DataFrame":
+        """A row for each step of an agent: its `time`, what it chose, and the requests `waiting` just before.
+
+        It chose values of `rule`, `k` or `gamma`, or the index of a `candidate` or a `replica`.
+        """
+        import pandas as pd
+
+        return pd.DataFrame(self._decided())
+
+    def _decided(self) -> dict[str, np.ndarray]:
+        if self._decisions is None:
+            raise InputError(
+                f"only an agent has decisions, and {self._name} is a fixed rule; simulate an agent, or see "
+                "what the rule did in run.requests and run.plot_timeline()"
+            )
+        return self._decisions
 
     @functools.cached_property
     def by_tier(self) -> "pd.DataFrame":
@@ -290,6 +313,16 @@ class Run:
         titles, runs = self._titles(others, names), (self, *others)
         sizes = [run._scenario.fleet.replicas for run in runs]
         return draw_replicas([run._history for run in runs], sizes, titles, span)
+
+    def plot_decisions(self, *, span: tuple[float, float] | None = None) -> "Figure":
+        """Draw what an agent chose over time, above the load and the queue.
+
+        `span` is the first and last second to show; by default it is the whole episode.
+        """
+        from qba_gym.experiments.timeline import draw_decisions
+
+        sessions = self._table()["session"].factorize()[0] if self._scenario.workload.sessions else None
+        return draw_decisions(self._decided(), self._history, sessions, span)
 
     def _titles(self, others: Sequence["Run"], names: Sequence[str] | None) -> list[str]:
         runs = (self, *others)

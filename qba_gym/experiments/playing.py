@@ -24,7 +24,7 @@ from qba_gym.engine.clients import FINISHED, LOST, OUTCOMES
 from qba_gym.engine.fleet.simulator import FleetSimulator, check_size
 from qba_gym.engine.metrics import ALL_METRICS, untiered
 from qba_gym.engine.requests import Requests, count_starts
-from qba_gym.envs.acting import play_agent
+from qba_gym.envs.acting import Decisions, play_agent
 from qba_gym.envs.agent import Agent, Policy, labels_for, routes
 from qba_gym.scenario import Scenario, limits_of
 from qba_gym.scenario.resolving import has_tiers
@@ -102,11 +102,13 @@ def _source_under(policy: Policy, source: Source) -> Source:
     return source.labelled(**labels_for(policy, source.scenario))
 
 
-def run_episodes(policy: Policy, source: Source, seeds: Sequence[int]) -> Iterator[tuple[AnySimulator, int]]:
+def run_episodes(
+    policy: Policy, source: Source, seeds: Sequence[int], decisions: Decisions | None = None
+) -> Iterator[tuple[AnySimulator, int]]:
     """Play one episode per seed. Yields each finished simulation and its row, valid until the next."""
     source = _source_under(policy, source)
     if isinstance(policy, Agent):
-        return play_agent(policy, source, seeds)
+        return play_agent(policy, source, seeds, decisions)
     return ((run_baseline(policy, source.scenario, source.draw(seed)), 0) for seed in seeds)
 
 
