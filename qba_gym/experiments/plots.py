@@ -1,9 +1,10 @@
 """The house style for figures, and policies on the plane of two metrics."""
 
+import functools
 import io
 import itertools
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,9 +13,14 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.path import Path as Line
+from matplotlib.patheffects import withStroke
+from matplotlib.text import Annotation
 from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.transforms import Bbox
 
 from qba_gym._checks import InputError, unknown
+from qba_gym._display import marked
 from qba_gym._files import replacing
 from qba_gym.engine.metrics import (
     HIGHER_IS_BETTER,
@@ -34,6 +40,7 @@ from qba_gym.experiments.comparison import (
     metrics_in,
     shown_values,
 )
+from qba_gym.experiments.frontiers import Point, frontiers_of, setting_text, short
 from qba_gym.traffic.source import Source
 
 
@@ -177,6 +184,9 @@ def plot_comparison(
     at the worst of all episodes, which has no interval. The default metrics are `mean_wait` and
     `long_p99_wait`, and on sessions `turns_per_hour` and `max_ttft`.
 
+    One rule's settings are joined into a line, its frontier. They may be swept, as by "policy.k", or be
+    policies with names such as `QBA(k=1)`. By default `against` is then the first that was not swept.
+
     If `x` is a swept setting of the scenario, such as "workload.concurrency", each policy is a line along
     it, with a panel for each metric in `y`.
     """
@@ -193,27 +203,35 @@ def plot_comparison(
         if name != x and table[name].nunique(dropna=False) > 1:
             remedy = "plot the rows of one at a time" + ", or give that as x" * (not is_swept)
             raise InputError(f"the table has several values of {name}; {remedy}")
-    if against is None and not is_swept:
-        against = table["policy"].iloc[0]
-    summary = compare(table, against, confidence=confidence)
-    summary = summary.assign(label=display_names(summary), shown=shown_values(summary))
     if is_swept:
-        return _draw_lines(summary, x, metrics)
-    return _draw_plane(summary, x, metrics[1], against, confidence)
+        return _draw_lines(_summary_of(table, against, confidence), x, metrics)
+    given = table["policy"].unique().tolist()
+    table, points = frontiers_of(table)
+    if against is None:
+        against = next((name for name in given if name in points), table["policy"].iloc[0])
+    elif against in given and against not in points:
+        settings = ", ".join(repr(name) for name in points if name not in given)
+        raise InputError(f"{against!r} was swept over its own settings; compare against one, from {settings}")
+    return _draw_plane(_summary_of(table, against, confidence), points, x, metrics[1], against, confidence)
+
+
+def _summary_of(table: pd.DataFrame, against: str | None, confidence: float) -> pd.DataFrame:
+    summary = compare(table, against, confidence=confidence)
+    return summary.assign(label=display_names(summary), shown=shown_values(summary))
 
 
 def _draw_lines(summary: pd.DataFrame, setting: str, metrics: Sequence[str]) -> Figure:
     """With a band for the paired interval, if the summary has one."""
     swept = [name for name in summary if name.startswith("policy.")]
     labels = [
-        ", ".join([row["label"], *(_setting_text(name, row[name]) for name in swept if pd.notna(row[name]))])
+        ", ".join([row["label"], *(setting_text(name, row[name]) for name in swept if pd.notna(row[name]))])
         for row in summary.to_dict("records")
     ]
     summary = summary.assign(label=labels)
     if is_numeric := pd.api.types.is_numeric_dtype(summary[setting]) and summary[setting].notna().all():
         summary = summary.sort_values(setting, kind="stable")
     else:
-        summary[setting] = [wrapped(_short(value), 14) for value in summary[setting]]
+        summary[setting] = [wrapped(short(value), 14) for value in summary[setting]]
     counts_sessions = setting == "workload.concurrency" and "turns_per_hour" in set(summary["metric"])
 
     styles = styles_for(labels)
@@ -239,20 +257,24 @@ def _paired_ends(rows: pd.DataFrame) -> list[pd.Series]:
     return [rows["mean"] + rows[f"difference_{end}"] - rows["difference"] for end in ("low", "high")]
 
 
-def _setting_text(name: str, value: object) -> str:
-    return f"{name.removeprefix('policy.')}={_short(value)}"
-
-
-def _draw_plane(summary: pd.DataFrame, x: str, y: str, against: str | None, confidence: float) -> Figure:
+def _draw_plane(
+    summary: pd.DataFrame, points: Mapping[str, Point], x: str, y: str, against: str | None, confidence: float
+) -> Figure:
     xs, ys = (summary[summary["metric"] == metric].reset_index() for metric in (x, y))
+    by_line: dict[str, list[int]] = {}
+    for index, row in enumerate(xs.to_dict("records")):
+        by_line.setdefault(marked(points[row["policy"]].line, row.get("oracle") is True), []).append(index)
 
-    names = {label: wrapped(label) for label in xs["label"]}
+    names = {label: wrapped(label) for label in by_line}
     lines = sum(name.count("\n") + 1 for name in names.values())
     figure, [axis] = new_figure(width=8, height=max(4.8, _LEGEND_LINE_INCHES * (lines + 2)))
+    drawn = []
     for label, style in styles_for(names).items():
-        own = xs["label"] == label
-        is_defined = (xs["shown"].notna() & ys["shown"].notna())[own].any()
-        _draw_policy(axis, xs[own], ys[own], style, names[label] + ("" if is_defined else " (undefined)"))
+        own = sorted(by_line[label], key=lambda index: points[xs["policy"][index]].value or 0)
+        places = np.column_stack([xs["shown"][own], ys["shown"][own]])
+        name = names[label] + " (undefined)" * bool(np.isnan(places).any(axis=1).all())
+        _draw_policy(axis, xs.loc[own], ys.loc[own], style, name)
+        drawn.append((style, [points[policy] for policy in xs["policy"][own]], places))
     reference = xs.index[xs["policy"] == against][0]
     _draw_reference(axis, xs["shown"][reference], ys["shown"][reference])
     axis.set(xlabel=literal(label_with_direction(x)), ylabel=literal(label_with_direction(y)))
@@ -264,6 +286,9 @@ def _draw_plane(summary: pd.DataFrame, x: str, y: str, against: str | None, conf
         title += f", with paired {100 * confidence:g}% intervals over {samples} workloads"
     figure.suptitle(wrapped(title, 90), fontsize=10)
     figure.legend(loc="outside right center", frameon=False)
+    if len(by_line) < len(xs):
+        figure.draw_without_rendering()  # which settles where things are
+        _label_settings(axis, drawn)
     return figure
 
 
@@ -285,15 +310,63 @@ def check_metrics(wanted: Sequence[str], known: Sequence[str]) -> None:
 
 
 def _draw_policy(axis: Axes, xs: pd.DataFrame, ys: pd.DataFrame, style: Style, label: str) -> None:
+    """A point, or a line through a rule's settings, which is lighter so that points stand out from it."""
+    is_line = len(xs) > 1
     for along, across, draw_bars in ((xs, ys, axis.hlines), (ys, xs, axis.vlines)):
         if not is_shown_at_worst(along["metric"].iloc[0]):
             low, high = _paired_ends(along)
-            draw_bars(across["shown"], low, high, color=style.color, linewidth=1.1)
-    axis.plot(xs["shown"], ys["shown"], style.marker, color=style.color, markersize=7, label=label)
-    swept = [name for name in xs if name.startswith("policy.") and xs[name].nunique() > 1]
-    for row in xs.index if swept else ():
-        text = literal(", ".join(_setting_text(name, xs[name][row]) for name in swept))
-        axis.annotate(text, (xs["shown"][row], ys["shown"][row]), (5, 5), textcoords="offset points", size=8)
+            draw_bars(across["shown"], low, high, color=style.color, linewidth=1.1, alpha=1 - 0.6 * is_line)
+    look = {"markersize": 5} if is_line else {"markersize": 8, "linestyle": "none", "zorder": 3}
+    axis.plot(xs["shown"], ys["shown"], **style._asdict() | look, label=label)
+
+
+_SIDES = ((1, 1), (-1, -1), (1, -1), (-1, 1), (1, 0), (-1, 0), (0, 1), (0, -1))
+_GAP, _SAME_PLACE = 5, 6  # in points
+
+
+def _label_settings(axis: Axes, lines: Sequence[tuple[Style, list[Point], np.ndarray]]) -> None:
+    """Each label takes the side of its point where it covers least. Neighbours in one place share a label."""
+    pixels, taken = axis.transData.transform, list[Bbox]()
+    spots = np.concatenate([pixels(places) for _, _, places in lines])
+    paths = [Line(pixels(places)) for _, _, places in lines]
+
+    def covered(text: Annotation, side: tuple[int, int]) -> float:
+        box = _put(text, side)
+        is_outside = axis.bbox.count_contains(box.corners()) < 4
+        crossings = sum(path.intersects_bbox(box, filled=False) for path in paths)
+        return (
+            4 * (box.count_overlaps(taken) + is_outside) + 2 * box.padded(4).count_contains(spots) + crossings
+        )
+
+    for style, points, places in lines:
+        if points[0].setting is None:
+            continue
+        for first, last in _runs(pixels(places) * 72 / axis.figure.dpi):
+            words = setting_text(points[first].setting or "", points[first].value)
+            words += f" to {short(points[last].value)}" * (last > first)
+            text = axis.annotate(literal(words), places[first], (0, 0), textcoords="offset points", size=8)
+            text.set(
+                color=style.color, in_layout=False, path_effects=[withStroke(linewidth=2.5, foreground="w")]
+            )
+            taken.append(_put(text, min(_SIDES, key=functools.partial(covered, text))).padded(1))
+
+
+def _runs(places: np.ndarray) -> list[list[int]]:
+    """The first and last index of each run of points that are drawn on top of one another."""
+    runs: list[list[int]] = []
+    for index in np.flatnonzero(np.isfinite(places).all(axis=1)).tolist():
+        if runs and np.hypot(*(places[index] - places[runs[-1][0]])) < _SAME_PLACE:
+            runs[-1][1] = index
+        else:
+            runs.append([index, index])
+    return runs
+
+
+def _put(text: Annotation, side: tuple[int, int]) -> Bbox:
+    across, up = side
+    text.set(ha=("right", "center", "left")[across + 1], va=("top", "center", "bottom")[up + 1])
+    text.set_position((_GAP * across, _GAP * up))
+    return text.get_window_extent()
 
 
 def _draw_reference(axis: Axes, x: float, y: float) -> None:
@@ -320,10 +393,6 @@ class _Change:
 
     def applied(self, percent: np.ndarray) -> np.ndarray:
         return self.base * (1 + percent / 100)
-
-
-def _short(value: object) -> str:
-    return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def _percent(value: float, _position: int) -> str:

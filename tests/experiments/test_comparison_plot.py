@@ -1,6 +1,7 @@
 """The comparison plot shows what `compare` found, and `compare`'s result prints whole."""
 
 import io
+import itertools
 import pickle
 
 import numpy as np
@@ -65,6 +66,59 @@ def test_a_swept_policy_has_a_labelled_point_for_each_setting():
     figure = qba_gym.plot_comparison(pd.concat([table_of(fcfs=0), *swept]))
     np.testing.assert_allclose(points(figure)["qba"][:, 0] - LUCK.mean(), [2, 5])
     assert [text.get_text() for text in figure.axes[0].texts] == ["k=2", "k=5"]
+
+
+def labels(figure):
+    return [text.get_text() for text in figure.axes[0].texts]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [repr(qba_gym.baselines.QBA(k=k)) for k in (10, 2, 5)],
+        ["QBA(k=10)", "QBA(k=2)", "QBA"],
+        ["qba:k=10", "qba:k=2", "qba:k=5"],
+    ],
+)
+def test_one_rules_settings_are_one_line_in_their_order(names):
+    others = {"agent": 0, "qba": 1, "QBA(k=3) tuned": 3, "QBA(k=7, gamma=0.9)": 4, "QBA(mine)": 6}
+    figure = qba_gym.plot_comparison(table_of(**dict(zip(names, (10, 2, 5), strict=True)), **others))
+    assert [text.get_text() for text in figure.legends[0].texts] == ["QBA", *others]
+    np.testing.assert_allclose(points(figure)["QBA"][:, 0] - LUCK.mean(), [2, 5, 10])
+    assert [line.get_linestyle() for line in figure.axes[0].lines[:2]] == ["-", "None"]
+    assert labels(figure) == ["k=2", "k=5", "k=10"]
+
+
+def test_a_sweep_is_compared_with_what_was_not_swept_or_else_its_first_setting():
+    swept = pd.concat(table_of(qba=k).assign(**{"policy.k": k}) for k in (2, 5))
+    assert "from agent," in qba_gym.plot_comparison(pd.concat([swept, table_of(agent=0)])).get_suptitle()
+    assert "from qba (k=2)," in qba_gym.plot_comparison(swept).get_suptitle()
+    assert "from qba (k=5)," in qba_gym.plot_comparison(swept, against="qba (k=5)").get_suptitle()
+    with pytest.raises(ValueError, match=r"compare against one, from 'qba \(k=2\)'"):
+        qba_gym.plot_comparison(swept, against="qba")
+
+
+def test_a_grid_of_two_settings_has_a_line_along_the_longer():
+    grid = itertools.product((0.8, 0.9), (1, 2, 3))
+    table = pd.concat(table_of(QBA=k * g).assign(**{"policy.gamma": g, "policy.k": k}) for g, k in grid)
+    drawn = points(qba_gym.plot_comparison(table))
+    assert {name: len(each) for name, each in drawn.items()} == {"QBA": 3, "QBA (gamma=0.9)": 3}
+
+
+def test_labels_of_crowded_settings_do_not_overlap():
+    offsets = {1: 0, 2: 0.2, 3: 0.4, 4: 0.6, 30: 10, 100: 10, 1000: 10}
+    figure = qba_gym.plot_comparison(table_of(**{f"QBA(k={k})": by for k, by in offsets.items()}))
+    assert labels(figure) == ["k=1", "k=2", "k=3", "k=4", "k=30 to 1000"]
+    figure.draw_without_rendering()
+    boxes = [text.get_window_extent() for text in figure.axes[0].texts]
+    assert not any(one.overlaps(other) for one, other in itertools.combinations(boxes, 2))
+
+
+def test_the_sweep_command_plots_a_frontier(cli, tmp_path):
+    quick = ["qba", "fcfs", "--grid", "policy.k=1,9", "--requests", 200, "--seeds", "1-2", "--jobs", 1]
+    assert "two metrics" in cli("sweep", *quick, "--plot", "p.svg", "--plot-metrics", "cost").stderr
+    assert cli("sweep", *quick, "--plot", "p.svg", "--plot-metrics", "cost,max_wait").returncode == 0
+    assert "Change from FCFS" in (tmp_path / "p.svg").read_text()
 
 
 def test_what_cannot_be_plotted_is_refused():
