@@ -1,12 +1,20 @@
-"""How progress, numbers and names are shown to people."""
+"""How progress, numbers, names and tables are shown to people."""
 
 import contextlib
 import math
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
+from rich import box
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
 
+_NARROWEST = 80
+_LABEL: dict[str, Any] = {"max_width": 44, "overflow": "fold"}
+_FIGURE: dict[str, Any] = {"justify": "right", "no_wrap": True}
 _SHARES = ("prefix_hit_rate", "kv_overflow_rate", "slo_attainment", "timed_out")
 
 
@@ -56,3 +64,41 @@ def change(middle: float, low: float, high: float) -> str:
 
 def marked(name: str, is_oracle: bool) -> str:
     return f"{name} (oracle)" if is_oracle and "oracle" not in name.lower() else name
+
+
+def print_table(
+    header: Sequence[str], rows: Iterable[Sequence[str]], note: str = "", labels: int = 1
+) -> None:
+    """Columns that do not fit the terminal go on in another table, which repeats the first `labels`."""
+    rows, width, blocks = list(rows), max(Console().width, _NARROWEST), [list(range(labels))]
+
+    def table_of(columns: Sequence[int]) -> Table:
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+        for column in columns:
+            table.add_column(Text(header[column]), **(_LABEL if column < labels else _FIGURE))
+        for row in rows:
+            table.add_row(*(Text(row[column]) for column in columns))
+        return table
+
+    def needs(columns: Sequence[int]) -> int:
+        return Console(width=10_000).measure(table_of(columns)).maximum
+
+    for column in range(labels, len(header)):
+        if len(blocks[-1]) > labels and needs([*blocks[-1], column]) > width:
+            blocks.append(list(range(labels)))
+        blocks[-1].append(column)
+    for index, columns in enumerate(blocks):
+        print(end="\n" * bool(index))
+        Console(width=max(width, needs(columns))).print(table_of(columns))  # no figure is ever cut short
+    if note:
+        print(f"\n{textwrap.fill(note, _NARROWEST, break_long_words=False, break_on_hyphens=False)}")
+
+
+def print_statements(rows: Iterable[tuple[str, str]]) -> None:
+    """Each sentence is wrapped beside its name."""
+    table = Table.grid(padding=(0, 2))
+    table.add_column(**_LABEL)
+    table.add_column(overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    Console(width=max(Console().width, _NARROWEST)).print(table)

@@ -41,6 +41,8 @@ def train(
     `recipe` is a TOML file, or "tune-k" (the default), "rollouts", "router", "specialist" or
     "slo-specialist". The other arguments override it. A trace without `parts` keeps its second half for
     testing. `resume=True` continues the run in `out` with the settings that it was started with.
+
+    It ends by printing the agent's results on the test seeds, and the `vllm serve` line for it.
     """
     require_train_extra()
     from qba_gym.agents.training.trainer import train_run

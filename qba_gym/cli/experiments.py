@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from qba_gym._checks import InputError
-from qba_gym._display import number
+from qba_gym._display import number, print_table
 from qba_gym._files import PLOTS, TABLES, check_new
 from qba_gym.baselines.names import BARS, PAPER_RULES, frozen_bar, label_of
 from qba_gym.baselines.rules import FCFS
@@ -47,10 +47,16 @@ def sweep(
     ] = None,
     plot: Annotated[
         Path | None,
-        typer.Option(help="Save a line for each policy along the scenario's one axis (.png, .pdf or .svg)."),
+        typer.Option(
+            help="Save a line for each policy along the scenario's one axis, or else through its own "
+            "settings (.png, .pdf or .svg)."
+        ),
     ] = None,
     plot_metrics: Annotated[
-        str | None, typer.Option(metavar="NAMES", help=f"A metric for each panel.  {options.PLOTTED_HELP}")
+        str | None,
+        typer.Option(
+            metavar="NAMES", help=f"A metric for each panel, or a frontier's two.  {options.PLOTTED_HELP}"
+        ),
     ] = None,
     jobs: Jobs = None,
     cluster: Cluster = None,
@@ -63,13 +69,16 @@ def sweep(
     checked_seeds = options.parse_seeds(seeds)
     count = len(checked_seeds or REPORTING_SEEDS) * len(set(policies or PAPER_RULES))
     axes = check_grid(options.parse_grid(grid), count)
-    along = [key for key, values in axes.items() if len(values) > 1 and not key.startswith("policy.")]
-    if (plot or plot_metrics) and not (plot and len(along) == 1):
+    varied = [key for key, values in axes.items() if len(values) > 1]
+    along = [key for key in varied if not key.startswith("policy.")]
+    if (plot or plot_metrics) and not (plot and varied and len(along) <= 1):
         raise InputError(
             "a plot needs a file, and one setting of the scenario with several values, as in --plot plot.png "
-            "--grid workload.concurrency=4,8,16"
+            "--grid workload.concurrency=4,8,16, or only a policy's, as in --grid policy.k=1,5,20"
         )
     panels = [name.strip() for name in plot_metrics.split(",")] if plot_metrics else []
+    if not along and len(panels) not in (0, 2):
+        raise InputError("a frontier needs two metrics, as in --plot-metrics cost,max_wait")
     typed = TypedPolicies(policies, keywords, RELEASES[0] if out and sweeps.began_earlier(out) else None)
     keywords = keywords if "scenario" in axes else typed.keywords
     sources = sources_at(axes, keywords, typed.read)
@@ -89,7 +98,8 @@ def sweep(
     if out:
         output.say_saved(out)
     with warnings.catch_warnings(action="ignore"):  # repeated windows have been reported
-        output.save_plot(lambda: plot_comparison(table, along[0], panels or None), plot)
+        drawn: list[Any] = [along[0], panels or None] if along else panels
+        output.save_plot(lambda: plot_comparison(table, *drawn), plot)
 
 
 def paper(
@@ -144,7 +154,7 @@ def bench(
         f"Warm start: {figures['warm_start_seconds']:.2f} s. Memory: "
         f"{figures['bytes_per_request']:.0f} bytes a request."
     )
-    output.print_table(["", "per second", "CartPole steps", "ratio"], rows, note)
+    print_table(["", "per second", "CartPole steps", "ratio"], rows, note)
 
 
 def score(
@@ -179,7 +189,7 @@ def score(
     else:
         note = "Times are in seconds, counts are per episode, and brackets hold the paired 95% interval."
         header = [name.replace(" ", "\n", 1) for name in scoring.HEADER]
-        output.print_table(header, scoring.cells(table), f"{note} {scoring.note_of(table)}", labels=2)
+        print_table(header, scoring.cells(table), f"{note} {scoring.note_of(table)}", labels=2)
     if out:
         scoring.write(table, out)
         output.say_saved(out)
@@ -204,4 +214,4 @@ def task(
         "The load is the rate over the saturation" if "load" in table else "The rate is in sessions a second"
     )
     note = f"{pace}. The cost is that of {label_of(rule)}."
-    output.print_table([HEADINGS[column] for column in table.columns], rows, note, labels=2)
+    print_table([HEADINGS[column] for column in table.columns], rows, note, labels=2)

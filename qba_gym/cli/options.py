@@ -32,6 +32,14 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a tabl
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace output files that exist.")]
 Jobs = Annotated[int | None, typer.Option(help="Worker processes.  [default: all cores]", show_default=False)]
 Plot = Annotated[Path | None, typer.Option(help="Save a plot (.png, .pdf or .svg).")]
+SubjectTo = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="METRIC=LIMIT",
+        help="A limit to meet on the validation seeds, as in max_wait=30. It is a floor where more is "
+        "better, as in slo_attainment=0.95. Repeatable.",
+    ),
+]
 
 
 def _section(name: str, example: str) -> Any:
@@ -100,6 +108,12 @@ def parse_settings(texts: Iterable[str]) -> dict[str, Any]:
             value = {part: value}
         settings = merged(settings, {outer: value})
     return settings
+
+
+def parse_limits(texts: Iterable[str] | None) -> dict[str, Any] | None:
+    if any(re.search("[<>≤≥]", text) for text in texts or ()):
+        raise InputError("write a limit as in max_wait=30; it is a ceiling, or a floor where more is better")
+    return {name: parse_value(text) for name, text in assignments(texts).items()} or None
 
 
 def _parse_fleet(texts: Iterable[str]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Commands that compare, draw, tune and train policies."""
 
+import contextlib
 import shlex
 import sys
 import time
@@ -10,16 +11,17 @@ from typing import Annotated, Any
 import typer
 
 from qba_gym._checks import InputError
-from qba_gym._display import number, progress_bar
+from qba_gym._display import number, print_table, progress_bar
 from qba_gym._files import PLOTS, TABLES, as_path, check_new, read_json, write_each
 from qba_gym.agents.store import DESCRIPTION
 from qba_gym.agents.training import require_train_extra
 from qba_gym.baselines.names import parse_baseline, settings_of
 from qba_gym.cli import options, output
-from qba_gym.cli.options import Jobs, Json, Overwrite, Plot, Policies, Seeds, with_scenario
+from qba_gym.cli.options import Jobs, Json, Overwrite, Plot, Policies, Seeds, SubjectTo, with_scenario
 from qba_gym.cli.policy_names import TypedPolicies, free_settings
 from qba_gym.engine.requests import VALIDATION_SEEDS, check_seed
 from qba_gym.experiments import evaluation, tuning
+from qba_gym.experiments.limits import limits_in_words
 from qba_gym.experiments.plots import check_metrics, metrics_on, plot_comparison
 from qba_gym.experiments.timeline import check_span
 from qba_gym.scenario import resolve
@@ -85,6 +87,7 @@ def tune(
     metric: Annotated[
         str, typer.Option(help="The metric to optimise, such as p99_ttft or goodput.")
     ] = "cost",
+    subject_to: SubjectTo = None,
     seeds: Seeds = None,
     jobs: Jobs = None,
     as_json: Json = False,
@@ -100,19 +103,22 @@ def tune(
     start, scenarios = parse_baseline(baseline), [(part := for_tuning(whole)).scenario]
     axes = options.parse_grid(grid) or free_settings(baseline, scenarios[0].predictor)
     output.say_scenario(scenarios, ["predictor.long_share"] * ("long_share" in axes))
-    given_seeds = options.parse_seeds(seeds)
-    tuned = tuning.tune_on(part, start, axes, metric, given_seeds, jobs)
+    given_seeds, limits = options.parse_seeds(seeds), options.parse_limits(subject_to) or {}
+    tuned = tuning.tune_on(part, start, axes, metric, given_seeds, jobs, subject_to=limits)
     best = {key: value for key, value in settings_of(tuned.best).items() if value is not None}
     rest = unseen_by([tuned.best], whole)
     held_out = {} if rest is whole else {"held_out_split": rest.scenario.workload.split}
     if as_json:
-        output.print_json(
-            {"best": best, **held_out, "metric": metric, "score": tuned.score, "table": tuned.table}
-        )
+        goal = {"metric": metric, **({"subject_to": limits} if limits else {})}
+        output.print_json({"best": best, **held_out, **goal, "score": tuned.score, "table": tuned.table})
     else:
-        shown = list(dict.fromkeys([metric, "cost", *output.shown_metrics(tuned.table, scenarios)]))
+        shown = list(dict.fromkeys([metric, *limits, "cost", *output.shown_metrics(tuned.table, scenarios)]))
         rows = [
-            [*(f"{row[key]:g}" for key in axes), *(number(row[name], name) for name in shown)]
+            [
+                *(f"{row[key]:g}" for key in axes),
+                *(["yes" if row["meets_limits"] else "no"] if limits else []),
+                *(number(row[name], name) for name in shown),
+            ]
             for _, row in tuned.table.head(_BEST_SHOWN).iterrows()
         ]
         listed = ",".join(f"{key}={value:g}" for key, value in best.items())
@@ -120,12 +126,19 @@ def tune(
         where = f"seeds {seeds or '1000-1099'}"
         if episodes < len(tried):
             where = "one episode" if episodes == 1 else f"{episodes} episodes, from {where}"
-        note = f"Best {metric} of {len(tuned.table)} settings, on {where}: "
+        among = f"{len(tuned.table)} settings"
+        if limits:
+            among = f"the {tuned.table['meets_limits'].sum()} of {among} with {limits_in_words(limits)}"
+        note = f"Best {metric} of {among}, on {where}: "
         note += f"{baseline.partition(':')[0]}:{listed}".rstrip(":")
         for first, end in held_out.values():
             note += f". Judge it on the rest of the trace, with --workload split={first:.10g},{end:.10g}"
-        header = [*axes, *(output.HEADINGS.get(name, name) for name in shown)]
-        output.print_table(header, rows, note, len(axes))
+        header = [
+            *axes,
+            *["meets\nlimits"] * bool(limits),
+            *(output.HEADINGS.get(name, name) for name in shown),
+        ]
+        print_table(header, rows, note, len(axes))
     output.save_table(tuned.table, csv)
 
 
@@ -164,7 +177,10 @@ def train(
 
     changes = {"seed": seed, "steps": steps, "minutes": minutes, "metric": metric}
     try:
-        train_run(recipe, out, resume, changes, keywords, lambda scenario: output.say_scenario([scenario]))
+        with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+            train_run(
+                recipe, out, resume, changes, keywords, lambda scenario: output.say_scenario([scenario])
+            )
     except KeyboardInterrupt:
         if out.exists():
             print(
@@ -172,17 +188,8 @@ def train(
                 file=sys.stderr,
             )
         raise
-    description = read_json(out / DESCRIPTION)
     if as_json:
-        output.print_json({"folder": str(out), **description})
-    else:
-        print(f"The agent in {out} has validation cost {description['validation_cost']:.4g}.")
-        if description["steps"] == 0:
-            print("No checkpoint did better than the first, so this is the policy that training began with.")
-        picks = description["env_id"] in ("QBAAdmission-v0", "QBARouting-v0")
-        command = ["qba-gym", "evaluate", *(["bar"] if picks else ["qba", "qba:tuned"]), str(out)]
-        print(f"Compare it: {shlex.join(command)} --seeds 1000-1099")
-        print(f"See its training: tensorboard --logdir {shlex.quote(str(out))}")
+        output.print_json({"folder": str(out), **read_json(out / DESCRIPTION)})
 
 
 @with_scenario

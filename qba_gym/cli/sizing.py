@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from qba_gym._checks import InputError, assignments
-from qba_gym._display import change, marked, number, progress_bar
+from qba_gym._display import change, marked, number, print_statements, print_table, progress_bar
 from qba_gym._files import PLOTS, check_new
 from qba_gym.cli import options, output
 from qba_gym.cli.options import Json, Overwrite, Plot, Policies, Seeds, with_scenario
@@ -81,7 +81,7 @@ def trace(
         if as_json:
             output.print_json(report)
         else:
-            output.print_statements(trace_report.sessions_in_words(report))
+            print_statements(trace_report.sessions_in_words(report))
         return output.save_plot(lambda: trace_report.sessions_figure(read), plot)
     report = trace_report.describe(read, resolved) | {
         "measured": measured,
@@ -91,7 +91,7 @@ def trace(
         "engine_is_assumed": not (scenario or engine),
     }
     report |= {"credit": PUBLIC[file].credit} if file in PUBLIC else {}
-    output.print_json(report) if as_json else output.print_statements(trace_report.in_words(report))
+    output.print_json(report) if as_json else print_statements(trace_report.in_words(report))
     output.save_plot(lambda: trace_report.trace_figure(read), plot)
 
 
@@ -121,7 +121,7 @@ def estimate(
         rows += [
             [name, _figure(getattr(engine, name)), " to ".join(map(_figure, ranges[name]))] for name in names
         ]
-        output.print_table(["setting", "estimate", "range"], rows, note)
+        print_table(["setting", "estimate", "range"], rows, note)
     if out:
         scenario.save(out, overwrite=overwrite)
         output.say_saved(out)
@@ -228,7 +228,7 @@ def _print_coefficients(fit: calibrating.Calibration) -> None:
         ]
         for name, (low, high) in fit.intervals.items()
     ]
-    output.print_table(["coefficient", "fitted", "range of good fits"], rows)
+    print_table(["coefficient", "fitted", "range of good fits"], rows)
 
 
 def _print_errors(logs: list[dict[str, Any]]) -> None:
@@ -245,7 +245,7 @@ def _print_errors(logs: list[dict[str, Any]]) -> None:
         for log in logs
     ]
     note = "Each cell is the error of the simulated mean, and then of the simulated P99."
-    output.print_table(["log", "scored on", "TTFT", "time per token", "latency"], rows, note)
+    print_table(["log", "scored on", "TTFT", "time per token", "latency"], rows, note)
 
 
 @with_scenario
@@ -279,7 +279,7 @@ def capacity(
     if as_json:
         output.print_json([{"policy": name, **_as_data(found)} for name, found in results.items()])
     else:
-        output.print_statements((name, str(found)) for name, found in results.items())
+        print_statements((name, str(found)) for name, found in results.items())
         print()
         _print_capacities(results, f"The gain is paired, against {list(labelled)[position]}.")
 
@@ -360,7 +360,7 @@ def _print_for_sessions(advice: SessionAdvice, warned: list[str], as_json: bool)
         "These are sessions that the search did not see. The slowdown is how many times as long a session "
         "takes as alone, and times are in seconds."
     )
-    output.print_table(header, rows, note, labels=2)
+    print_table(header, rows, note, labels=2)
     print(f"\n{advice}")
 
 
@@ -389,11 +389,11 @@ def _print_capacities(results: Mapping[str, Any], note: str, over_fcfs: Sequence
         columns["gain over best FCFS"] = [change(*gain) for gain in over_fcfs]
     gains = [change(each.gain, each.gain_low, each.gain_high) for each in results.values()]
     columns["gain over current" if over_fcfs else "gain"] = gains
-    output.print_table(list(columns), zip(*columns.values(), strict=True))
+    print_table(list(columns), zip(*columns.values(), strict=True))
     print()
     rows = [
         [name, found.binding or "", *(number(getattr(found, tail), tail) for tail in _TAILS)]
         for name, found in results.items()
     ]
     note += " Brackets hold 95% intervals, and times are in seconds, at each row's own rate."
-    output.print_table(["", "binding limit", *_TAILS.values()], rows, note)
+    print_table(["", "binding limit", *_TAILS.values()], rows, note)

@@ -6,7 +6,7 @@ episodes, but on the worst episode for those that are shown at their worst, such
 
 import math
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from qba_gym._checks import InputError, unknown
@@ -29,11 +29,11 @@ def check_limits(given: Any, scenario: Scenario, own_names: Collection[str] = ()
             raise InputError(unknown("metric to limit", name, [*metrics_of(scenario), *own_names]))
         if name not in own_names and metric not in metrics_of(scenario):
             raise missing_metric(metric)
-        if isinstance(limit, bool) or not isinstance(limit, numbers.Real) or not abs(limit) < 1e300:
+        if isinstance(limit, bool) or not isinstance(limit, numbers.Real) or not -1e300 < limit < 1e300:  # type: ignore[operator]
             raise InputError(f"the limit on {name} must be a finite number, not {limit!r:.80}")
         if metric in _SHARES and not 0 <= float(limit) <= 1:
             raise InputError(f"{name} is a share, so its limit must be from 0 to 1, not {limit!r}")
-        if name not in own_names and limit < 0:
+        if name not in own_names and float(limit) < 0:
             raise InputError(f"{name} is never negative, so its limit must be 0 or more, not {limit!r}")
     return {name: float(limit) for name, limit in given.items()}
 
@@ -49,6 +49,16 @@ def excess(limits: Mapping[str, float], metrics: Mapping[str, float]) -> dict[st
         over = (metrics.get(name, math.nan) - limit) / (abs(limit) or 1)
         shares[name] = math.inf if math.isnan(over) else float(-over if _is_floor(name) else over)
     return shares
+
+
+def meets(limits: Mapping[str, float], metrics: Mapping[str, float]) -> bool:
+    return all(share <= 0 for share in excess(limits, metrics).values())
+
+
+def closest(limits: Mapping[str, float], candidates: Sequence[Mapping[Any, float]]) -> int:
+    """The place of the first that meets every limit, or else of the one whose worst excess is least."""
+    worst = [max([0, *excess(limits, metrics).values()]) for metrics in candidates]
+    return worst.index(min(worst))
 
 
 def limits_in_words(limits: Mapping[str, float]) -> str:

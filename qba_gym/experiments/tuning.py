@@ -23,6 +23,7 @@ from qba_gym.engine.requests import REPORTING_SEEDS, VALIDATION_SEEDS
 from qba_gym.experiments.comparison import is_shown_at_worst
 from qba_gym.experiments.evaluation import check_seeds
 from qba_gym.experiments.grid import check_axes, grid_points
+from qba_gym.experiments.limits import check_limits, closest, meets, unmet
 from qba_gym.experiments.playing import OwnMetrics, mean_metrics, named_metrics, warn_if_nothing_to_route
 from qba_gym.experiments.sweeps import sweep
 from qba_gym.scenario import Predictor, Scenario, resolve
@@ -55,7 +56,10 @@ class Tuned:
     score: float
     """The best setting's mean of the metric, on the tuning seeds."""
     table: pd.DataFrame = field(repr=False)
-    """A row for each setting, best first, with the mean of every metric, but the worst `max_wait`."""
+    """A row for each setting, best first, with the mean of every metric, but the worst `max_wait`.
+
+    Under `subject_to`, the column `meets_limits` says which settings do, and those come first.
+    """
     settings: dict[str, Any] = field(default_factory=dict)
     """The best value of each key of the grid."""
     scenario: Scenario | None = field(default=None, repr=False, compare=False)
@@ -67,6 +71,7 @@ def tune(
     grid: Mapping[str, Iterable[Any]] | None = None,
     *,
     metric: Any = "cost",
+    subject_to: Mapping[str, float] | None = None,
     seeds: Iterable[int] | None = None,
     jobs: int | None = None,
     progress: bool = True,
@@ -80,13 +85,17 @@ def tune(
     The default grid has `long_share` where that applies and is not set, and under classes by cache it
     reaches a `k` of 1,000. A trace without `parts` is tuned on its first half.
 
+    `subject_to` limits metrics, as in `{"max_wait": 30}`, and the best setting is the best that meets every
+    limit. A limit is a ceiling, or a floor where more is better. It holds on the mean over the episodes, but
+    on the worst episode for `max_wait` and `max_ttft`. It is an error if no setting meets them all.
+
     `baseline` may instead be a function that makes one, such as `lambda a, b: Priority(...)`. It is called
     with each point of the grid as keywords.
     """
     resolved = resolve(**scenario)
     with warnings.catch_warnings(action="ignore"):  # the sweep gives them
         source = for_tuning(Source(resolved))
-    tuned = tune_on(source, baseline, grid, metric, seeds, jobs, progress)
+    tuned = tune_on(source, baseline, grid, metric, seeds, jobs, progress, subject_to)
     return dataclasses.replace(tuned, scenario=resolve(resolved, predictor=labels_of(tuned.best)))
 
 
@@ -98,6 +107,7 @@ def tune_on(
     seeds: Iterable[int] | None = None,
     jobs: int | None = None,
     progress: bool = True,
+    subject_to: Mapping[str, float] | None = None,
 ) -> Tuned:
     """On a source that has been cut already."""
     baseline = baseline() if isinstance(baseline, type) and issubclass(baseline, Baseline) else baseline
@@ -109,6 +119,7 @@ def tune_on(
             "KvCost(), or a function such as lambda a: Priority(...) with a grid"
         )
     metric, own = goal_of(metric, resolved)
+    limits = check_limits(subject_to, resolved, dict(own))
     if not isinstance(grid, Mapping | None):
         raise InputError(f"grid must be a dict such as {{'k': [2, 5, 8]}}, not {grid!r:.80}")
     grid = _factory_grid(baseline, grid) if is_factory else _baseline_grid(baseline, grid, resolved.predictor)
@@ -135,9 +146,19 @@ def tune_on(
     table = table.sort_values(metric, ascending=untiered(metric) not in HIGHER_IS_BETTER, kind="stable")
     if table[metric].isna().all():
         raise InputError(f"{metric} is undefined in this scenario; choose another metric")
+    table = _within(limits, table) if limits else table
     best, score = table.index[0], float(table[metric].iloc[0])
     winner = remembering(candidates[best], seen_in(source))
     return Tuned(winner, score, table.reset_index(drop=True), points[best], resolved)
+
+
+def _within(limits: Mapping[str, float], table: pd.DataFrame) -> pd.DataFrame:
+    """With the settings that meet the limits first, and otherwise in the same order."""
+    rows: list[Any] = table.to_dict("records")
+    table = table.assign(meets_limits=[meets(limits, row) for row in rows])
+    if not table["meets_limits"].any():
+        raise unmet(limits, rows[closest(limits, rows)], "setting")
+    return table.sort_values("meets_limits", ascending=False, kind="stable")
 
 
 def goal_of(metric: Any, scenario: Scenario) -> tuple[str, OwnMetrics]:

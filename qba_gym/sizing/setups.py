@@ -1,6 +1,5 @@
 """The ways to run a server that are tried, and the flags for each."""
 
-import json
 import os
 import shlex
 from collections.abc import Iterator
@@ -9,23 +8,17 @@ from typing import Any, NamedTuple
 from qba_gym._checks import InputError
 from qba_gym._files import as_path
 from qba_gym.agents import store
+from qba_gym.agents.serving import limit_flags, order_flags
 from qba_gym.baselines import FCFS, Deadline, names
 from qba_gym.baselines.base import Baseline, labels_of
 from qba_gym.envs.agent import Agent, Policy, labels_for
 from qba_gym.scenario import Scenario, limits_of, resolve
 from qba_gym.scenario.sections import labelling_of, ranks_requests
 from qba_gym.traffic.source import Source
-from qba_gym.vllm.plan import AGING_WINDOW, SECTION, default_max_wait, policy_named
+from qba_gym.vllm.plan import AGING_WINDOW, default_max_wait, policy_named
 
 BUDGETS = (256, 512, 1024, 2048, 4096, 8192, 16384)
 _SHARES = (0.6, 0.3, 0.15)
-_LIMIT_FLAGS = {
-    "max_running": "--max-num-seqs",
-    "max_model_len": "--max-model-len",
-    "watermark": "--watermark",
-    "long_prefill_tokens": "--long-prefill-token-threshold",
-    "token_budget": "--max-num-batched-tokens",
-}
 # The settings that are tried for a rule that is named without any.
 _SETTINGS = {
     "deadline": [
@@ -62,16 +55,10 @@ class Setup(NamedTuple):
         return resolve(base, engine=engine, predictor=predictor)
 
     def flags(self, base: Scenario) -> str:
-        """Every limit that was simulated, since vLLM's defaults depend on the GPU."""
         scenario = self.scenario(base)
-        limits = {flag: getattr(scenario.engine, key) for key, flag in _LIMIT_FLAGS.items()}
-        words = [word for flag, value in limits.items() if value for word in (flag, str(value))]
-        if scenario.engine.scheduling_policy == "priority":
-            words += ["--scheduling-policy", "priority"]
-        if self.policy != FCFS() or scenario.engine.tier_quota:
-            words += ["--scheduler-cls", "qba_gym.vllm.Scheduler"]
-            words += ["--additional-config", json.dumps({SECTION: self._options(scenario)})]
-        return shlex.join(words)
+        needs_plug_in = self.policy != FCFS() or scenario.engine.tier_quota
+        options = self._options(scenario) if needs_plug_in else None
+        return shlex.join([*limit_flags(scenario.engine), *order_flags(scenario.engine, options)])
 
     def _options(self, scenario: Scenario) -> dict[str, Any]:
         """All that the plug-in needs to act as in the simulation."""

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from qba_gym._checks import Count, InputError, NonNegative, Positive, Settings, Share
 from qba_gym.agents import store
+from qba_gym.agents.serving import SECTION
 from qba_gym.baselines import (
     FCFS,
     HRRN,
@@ -31,7 +32,6 @@ from qba_gym.scheduling.rules import reads_fit
 
 log = logging.getLogger("vllm.qba_gym")  # under vLLM's own, so that the server's log shows it
 
-SECTION = "qba_gym"
 AGING_WINDOW, MAX_WAIT, LONG_TOKENS = 5000, 60.0, 400.0
 _EXAMPLE = """--additional-config '{"qba_gym": {"policy": "qba"}}'"""
 

@@ -18,6 +18,7 @@ from qba_gym.agents import store
 from qba_gym.agents.training.imitation import Imitation
 from qba_gym.agents.training.ppo import PpoLearner
 from qba_gym.agents.training.recipe import TUNE_K_RECIPE, Recipe, read_recipe
+from qba_gym.agents.training.report import print_report
 from qba_gym.envs.agent import Agent
 from qba_gym.envs.kinds import with_observation
 from qba_gym.experiments.journal import fingerprint_of
@@ -67,6 +68,7 @@ def train_run(
             raise InputError(
                 f"another process is training in {folder}; wait for it, or use another folder"
             ) from None
+    print_report(folder, recipe, sources[0], trainer.rules[0], {})
     return store.load(folder)
 
 
