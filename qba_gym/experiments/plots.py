@@ -346,7 +346,10 @@ def _label_settings(axis: Axes, lines: Sequence[tuple[Style, list[Point], np.nda
             words += f" to {short(points[last].value)}" * (last > first)
             text = axis.annotate(literal(words), places[first], (0, 0), textcoords="offset points", size=8)
             text.set(
-                color=style.color, in_layout=False, path_effects=[withStroke(linewidth=2.5, foreground="w")]
+                color=style.color,
+                zorder=4,
+                in_layout=False,
+                path_effects=[withStroke(linewidth=2.5, foreground="w")],
             )
             taken.append(_put(text, min(_SIDES, key=functools.partial(covered, text))).padded(1))
 
