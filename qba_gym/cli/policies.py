@@ -162,6 +162,7 @@ def train(
     metric: Annotated[
         str | None, typer.Option(help="Keep the checkpoint that is best by this metric.  [default: cost]")
     ] = None,
+    subject_to: SubjectTo = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Continue the run in --out from its last checkpoint.")
     ] = False,
@@ -175,7 +176,8 @@ def train(
     require_train_extra()
     from qba_gym.agents.training.trainer import train_run  # which needs that extra
 
-    changes = {"seed": seed, "steps": steps, "minutes": minutes, "metric": metric}
+    limits = options.parse_limits(subject_to)
+    changes = {"seed": seed, "steps": steps, "minutes": minutes, "metric": metric, "subject_to": limits}
     try:
         with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
             train_run(

@@ -68,7 +68,7 @@ def train_run(
             raise InputError(
                 f"another process is training in {folder}; wait for it, or use another folder"
             ) from None
-    print_report(folder, recipe, sources[0], trainer.rules[0], {})
+    print_report(folder, recipe, sources[0], trainer.rules[0], recipe.subject_to or {})
     return store.load(folder)
 
 
