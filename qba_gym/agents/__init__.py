@@ -1,6 +1,6 @@
 """Trained agents: load one (NumPy only), or train or export one (needs the `train` extra)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from qba_gym._files import PathLike
@@ -33,6 +33,7 @@ def train(
     steps: int | None = None,
     minutes: float | None = None,
     metric: str | None = None,
+    subject_to: Mapping[str, float] | None = None,
     resume: bool = False,
     **scenario: Any,
 ) -> Agent:
@@ -42,14 +43,15 @@ def train(
     "slo-specialist". The other arguments override it. A trace without `parts` keeps its second half for
     testing. `resume=True` continues the run in `out` with the settings that it was started with.
 
+    `subject_to` has limits as in `tune`, such as `{"max_wait": 30}`, which steer PPO and choose the checkpoint.
+
     It ends by printing the agent's results on the test seeds, and the `vllm serve` line for it.
     """
     require_train_extra()
     from qba_gym.agents.training.trainer import train_run
 
-    return train_run(
-        recipe, out, resume, {"seed": seed, "steps": steps, "minutes": minutes, "metric": metric}, scenario
-    )
+    changes = {"seed": seed, "steps": steps, "minutes": minutes, "metric": metric, "subject_to": subject_to}
+    return train_run(recipe, out, resume, changes, scenario)
 
 
 def validation_callback(

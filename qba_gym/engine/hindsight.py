@@ -7,9 +7,7 @@ from qba_gym.engine import server
 from qba_gym.engine.advance import BATCHES_PER_CALL, OVER, PAUSED, advance
 from qba_gym.engine.cost import accrue
 from qba_gym.engine.state import Sim, Stop, sim_in, work_of
-from qba_gym.scheduling import tiers
 from qba_gym.scheduling.rules import LONG, SHORT
-from qba_gym.scheduling.state import NOBODY
 
 # The columns of a recording: these, then the facts.
 CLOCK, COST, NEAR_COST, FAR_COST = range(4)
@@ -66,19 +64,6 @@ def compare_now(
         share = 1.0 if now >= after[CLOCK] else (now - before[CLOCK]) / (after[CLOCK] - before[CLOCK])
         for column in range(len(before)):
             recorded[env, column] = before[column] + share * (after[column] - before[column])
-
-
-@kernel(numba.int64, array_type("f8"))
-def sum_waits(sims: Sim, power: int, sums: Array) -> None:
-    """For each simulation, the waits so far of the requests that have not started, each to this power."""
-    for env in range(len(sums)):
-        sim, sums[env] = sim_in(sims, env), 0.0
-        for place in range(len(sim.queue.matches)):
-            for kind in (SHORT, LONG):
-                handle = tiers.oldest_in(sim.queue, place, kind)
-                while handle != NOBODY:
-                    sums[env] += (sim.replica.clock - sim.queue.entries[handle].arrival) ** power
-                    handle = sim.queue.entries[handle].younger
 
 
 @inlined

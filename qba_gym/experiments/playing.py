@@ -2,7 +2,7 @@
 
 import numbers
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -121,13 +121,14 @@ def measure(policy: Policy, source: Source, seeds: Sequence[int], own: OwnMetric
         yield known[key]
 
 
-def mean_metrics(policy: Policy, source: Source, seeds: Sequence[int], own: OwnMetrics = ()) -> Metrics:
-    """Each metric's mean over the distinct episodes in which it is defined."""
+def mean_metrics(
+    policy: Policy, source: Source, seeds: Sequence[int], own: OwnMetrics = (), at_worst: Collection[str] = ()
+) -> Metrics:
+    """Each metric's mean over the distinct episodes in which it is defined, or else its highest value."""
     episodes = list(measure(policy, source, source.one_per_episode(seeds), own))
     names = dict.fromkeys(name for metrics in episodes for name in metrics)
-    return {
-        name: float(np.mean([metrics[name] for metrics in episodes if name in metrics])) for name in names
-    }
+    columns = {name: [metrics[name] for metrics in episodes if name in metrics] for name in names}
+    return {name: float(max(each) if name in at_worst else np.mean(each)) for name, each in columns.items()}
 
 
 def measure_all(

@@ -27,13 +27,14 @@ from qba_gym.baselines.names import parse_baseline
 from qba_gym.baselines.running import check_lone
 from qba_gym.engine.metrics import HIGHER_IS_BETTER, check_metric, untiered
 from qba_gym.envs.kinds import ROUTING, Serving, kind_of
+from qba_gym.experiments.limits import check_limits, excess
 from qba_gym.experiments.tuning import quick_bar_of
 from qba_gym.scenario import as_plain_data
 from qba_gym.stored.agents import checkpoint_has_checksum
 from qba_gym.traffic.holdout import seen_in
 from qba_gym.traffic.source import Source
 
-_CHECKPOINT, _CHECKPOINT_VERSION, _CHECKPOINT_SECONDS = "checkpoint.safetensors", 2, 10
+_CHECKPOINT, _CHECKPOINT_VERSION, _CHECKPOINT_SECONDS = "checkpoint.safetensors", 3, 10
 
 
 @dataclasses.dataclass
@@ -43,6 +44,7 @@ class Progress:
     env_seconds: float = 0.0
     validations: int = 0
     best_cost: float | None = None  # the recipe's metric, negated if higher is better
+    weights: dict[str, float] = dataclasses.field(default_factory=dict)  # of the limits' charges
 
 
 class Learner(abc.ABC):
@@ -57,12 +59,18 @@ class Learner(abc.ABC):
         sources, self.rules = list[Source](), list[Baseline]()
         for index, source in enumerate(given):
             check_metric(recipe.metric, source.scenario)
+            self.limits = check_limits(recipe.subject_to, source.scenario)
             # They are the same for every training seed, so that validation costs compare.
             variants = variants_of(source, recipe.variants, index, needs_labels=isinstance(kind, Serving))
             sources += [at_loads(each, recipe.loads) for each in (source, *variants)]
             rule = quick_bar_of(source) if recipe.reference == BEST else parse_baseline(recipe.reference)
             self.rules += [rule] * (1 + recipe.variants)
         self.sources = [*map(Resampled, sources)] if recipe.resample else sources
+        if self.limits and (recipe.rollouts or recipe.env_id == ROUTING):
+            raise InputError(
+                "subject_to steers PPO on one server, and cannot steer [rollouts] or a router; use a recipe "
+                "such as tune-k or specialist, or put the limit in objective.slo"
+            )
         self.first_policy = first_policy(recipe, kind, given[0], self.rules[0])
         self.description: dict[str, Any] = {
             "env_id": recipe.env_id,
@@ -75,6 +83,7 @@ class Learner(abc.ABC):
             "terms": store.shared_terms([source.scenario for source in given]),
             "seed": recipe.seed,
         }
+        self._best_excess = 0.0
         self.validator = Validator(recipe, sources, self.rules, kind)
 
     @abc.abstractmethod
@@ -87,6 +96,9 @@ class Learner(abc.ABC):
     @abc.abstractmethod
     def learn(self) -> None:
         """Call `keep_up` between rounds, until `is_done`."""
+
+    def steer(self, excesses: Mapping[str, float]) -> None:  # noqa: B027
+        """Validation has found the limits broken by so much."""
 
     @property
     def share_done(self) -> float:
@@ -107,6 +119,7 @@ class Learner(abc.ABC):
             store.load(self.folder)  # a damaged one may stay the best, and be refused only at the end
             saved = store.description_of(self.folder)
             self.progress.best_cost = self._as_cost(saved[f"validation_{self.recipe.metric}"])
+            self._best_excess = self._worst_excess(validated(saved))
         # Envs are seeded seed, seed + 1, ...: a hash keeps runs, and the parts of a resumed run, apart.
         [hashed] = np.random.SeedSequence([self.recipe.seed, self.progress.steps]).generate_state(1)
         self.seed(int(hashed >> 1))
@@ -141,20 +154,36 @@ class Learner(abc.ABC):
     def _as_cost(self, score: float) -> float:
         return -score if untiered(self.recipe.metric) in HIGHER_IS_BETTER else score
 
+    def _worst_excess(self, metrics: Mapping[str, float]) -> float:
+        return max([0.0, *excess(self.limits, metrics).values()])
+
     def _validate(self, losses: Mapping[str, Any]) -> None:
         actor, progress, metric = self.networks.export(), self.progress, self.recipe.metric
         timing = {"time/rollout_share": progress.env_seconds / max(progress.seconds, 1e-9)}
         metrics = self.validator.validate(actor, progress.steps, {**losses, **timing})
-        score = metrics[metric]
-        is_best = progress.best_cost is None or self._as_cost(score) < progress.best_cost
+        self.steer(excess(self.limits, metrics))
+        score, limited = metrics[metric], {name: metrics[name] for name in self.limits if name in metrics}
+        standing = (
+            self._worst_excess(metrics),
+            self._as_cost(score),
+        )  # until one meets the limits, the closest
+        is_best = progress.best_cost is None or standing < (self._best_excess, progress.best_cost)
         if is_best:
-            progress.best_cost = self._as_cost(score)
-            scores = {f"validation_{name}": metrics[name] for name in ("cost", metric)}
+            self._best_excess, progress.best_cost = standing
+            scores = {f"validation_{name}": metrics[name] for name in ("cost", metric, *limited)}
             store.save(self.folder, actor, self.description | {"steps": progress.steps, **scores})
         self._bar.say(
             f"{progress.steps:>12,} steps {progress.seconds:5.0f} s  validation {metric} {score:.4g}"
-            f" ({self.validator.against_reference(score)}){'  saved' if is_best else ''}"
+            f" ({self.validator.against_reference(score)})"
+            + "".join(f", {name} {value:.4g}" for name, value in limited.items())
+            + "  saved" * is_best
         )
+
+
+def validated(description: Mapping[str, Any]) -> dict[str, float]:
+    """A saved agent's metrics on the validation episodes."""
+    prefix = "validation_"
+    return {key.removeprefix(prefix): value for key, value in description.items() if key.startswith(prefix)}
 
 
 def _replicas_in(sources: Sequence[Source], recipe: Recipe) -> int:

@@ -26,6 +26,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvS
 from qba_gym.agents.training.learner import Learner
 from qba_gym.agents.training.policy import Networks
 from qba_gym.agents.training.recipe import PPO, Recipe
+from qba_gym.agents.training.steering import Steered, reweighted
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.running import loaded
 from qba_gym.engine import hindsight
@@ -195,7 +196,12 @@ class PpoLearner(Learner, BaseCallback):
         if recipe.reward == "twin":
             groups = [
                 HindsightVecEnv(
-                    recipe.env_id, count, {**recipe.env, "scenario": source}, rule, ppo.discount, unit
+                    recipe.env_id,
+                    count,
+                    {**recipe.env, "reference": None, "scenario": source},
+                    rule,
+                    ppo.discount,
+                    unit,
                 )
                 for source, rule, unit in zip(sources, rules, self.validator.cost_units, strict=True)
             ]
@@ -208,7 +214,9 @@ class PpoLearner(Learner, BaseCallback):
                 SchedulingVecEnv(recipe.env_id, count, {**recipe.env, "reference": rule, "scenario": source})
                 for source, rule in zip(sources, rules, strict=True)
             ]
-        self.env = MixedVecEnv(groups) if len(groups) > 1 else groups[0]
+        self._steered = [Steered(group, [*self.limits]) for group in groups if self.limits]
+        envs: Sequence[VecEnv] = self._steered or groups
+        self.env = MixedVecEnv(envs) if len(envs) > 1 else envs[0]
         self.ppo = stable_baselines3.PPO(
             _Policy,
             self.env,
@@ -245,8 +253,13 @@ class PpoLearner(Learner, BaseCallback):
     def learn(self) -> None:
         self.ppo.learn(2**62, self)
 
+    def steer(self, excesses: Mapping[str, float]) -> None:
+        self.progress.weights = reweighted(self.progress.weights, excesses)
+
     def _on_rollout_start(self) -> None:
         self.keep_up(self.ppo.logger.name_to_value)
+        for env in self._steered:
+            env.weights = self.progress.weights
         self.ppo.ent_coef = self.recipe.ppo.entropy_weight * (1 - self.share_done)
         self._rollout_began = time.monotonic()
 

@@ -61,6 +61,7 @@ class Recipe(Settings):
     reference: str = "qba"
     reward: Literal["twin", "fork"] = "twin"
     metric: str = "cost"
+    subject_to: Any = None  # which only a scenario can check
     start_from_reference: bool = False
     start_from: str | None = None
     mix: Annotated[list[dict[str, Any]], Field(max_length=_MAX_SCENARIOS)] = Field(default_factory=list)

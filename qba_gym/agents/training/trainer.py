@@ -16,12 +16,14 @@ from qba_gym._checks import InputError
 from qba_gym._files import PathLike, as_path, check_new, check_version, read_json, write_file
 from qba_gym.agents import store
 from qba_gym.agents.training.imitation import Imitation
+from qba_gym.agents.training.learner import validated
 from qba_gym.agents.training.ppo import PpoLearner
 from qba_gym.agents.training.recipe import TUNE_K_RECIPE, Recipe, read_recipe
 from qba_gym.agents.training.report import print_report
 from qba_gym.envs.agent import Agent
 from qba_gym.envs.kinds import with_observation
 from qba_gym.experiments.journal import fingerprint_of
+from qba_gym.experiments.limits import meets, unmet
 from qba_gym.scenario import Scenario, as_plain_data, resolve
 from qba_gym.scenario.resolving import as_released
 from qba_gym.stored import agents as stored
@@ -68,7 +70,9 @@ def train_run(
             raise InputError(
                 f"another process is training in {folder}; wait for it, or use another folder"
             ) from None
-    print_report(folder, recipe, sources[0], trainer.rules[0], recipe.subject_to or {})
+    if not meets(trainer.limits, reached := validated(store.description_of(folder))):
+        raise InputError(f"{unmet(trainer.limits, reached, 'checkpoint')}. That one is the agent in {folder}")
+    print_report(folder, recipe, sources[0], trainer.rules[0], trainer.limits)
     return store.load(folder)
 
 

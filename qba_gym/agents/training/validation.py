@@ -21,6 +21,7 @@ from qba_gym.engine.requests import VALIDATION_SEEDS
 from qba_gym.envs.agent import Agent, Policy, as_policy, routes
 from qba_gym.envs.kinds import ROUTING, Kind, Serving
 from qba_gym.envs.sb3_models import env_of, scenario_of
+from qba_gym.experiments.comparison import is_shown_at_worst
 from qba_gym.experiments.evaluation import name_policies
 from qba_gym.experiments.playing import Metrics, mean_metrics, run_episodes
 from qba_gym.scenario import resolve
@@ -41,7 +42,8 @@ class Validator:
         self._recipe, self._sources, self._kind = recipe, sources, kind
         self._seeds = VALIDATION_SEEDS[: recipe.validation_episodes]
         self._reference = label_of(rules[0]) if len(set(rules)) == 1 else "the references"
-        references = [mean_metrics(*pair, self._seeds) for pair in zip(rules, sources, strict=True)]
+        self._at_worst = [name for name in recipe.subject_to or () if is_shown_at_worst(name)]
+        references = [self._measure_on(*pair) for pair in zip(rules, sources, strict=True)]
         others = _usual_baselines(kind.env_id == ROUTING) if len(sources) == 1 else {}
         results = {name: self._measure(rule) for name, rule in others.items()} | {self._reference: references}
         if any(recipe.metric not in metrics for metrics in references):
@@ -71,7 +73,7 @@ class Validator:
         watched = _Watched(actor)
         metrics = self._combined(self._measure(Agent(watched, self._recipe.env_id, self._recipe.env)))
         for name, values in {_AGENT: metrics, **self._baselines}.items():
-            for metric in {*_LOGGED, self._recipe.metric} & set(values):
+            for metric in {*_LOGGED, self._recipe.metric, *(self._recipe.subject_to or ())} & set(values):
                 self._writers[name].add_scalar(f"validation/{metric}", values[metric], steps)
         writer = self._writers[_AGENT]
         for name, value in scalars.items():
@@ -89,12 +91,16 @@ class Validator:
         return f"{score / reference - 1:+.1%} against {self._reference}"
 
     def _measure(self, policy: Policy) -> list[Metrics]:
-        return [mean_metrics(policy, source, self._seeds) for source in self._sources]
+        return [self._measure_on(policy, source) for source in self._sources]
+
+    def _measure_on(self, policy: Policy, source: Source) -> Metrics:
+        return mean_metrics(policy, source, self._seeds, at_worst=self._at_worst)
 
     def _combined(self, results: Sequence[Metrics]) -> Metrics:
         shared = (name for name in results[0] if all(name in metrics for metrics in results))
         columns = {name: np.array([metrics[name] for metrics in results]) for name in shared}
-        return {name: float(np.mean(each * self._weights.get(name, 1))) for name, each in columns.items()}
+        means = {name: float(np.mean(each * self._weights.get(name, 1))) for name, each in columns.items()}
+        return means | {name: float(columns[name].max()) for name in self._at_worst if name in columns}
 
     def _choices(self, actions: np.ndarray) -> dict[str, np.ndarray]:
         if not isinstance(self._kind, Serving):
