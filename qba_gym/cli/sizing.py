@@ -45,7 +45,9 @@ Gpus = Annotated[int, typer.Option(help="vLLM's --tensor-parallel-size.")]
 Out = Annotated[Path | None, typer.Option(help="Save the scenario (.toml).")]
 Slo = Annotated[
     list[str] | None,
-    typer.Option(metavar="KEY=SECONDS", help="Limits on ttft, tpot and latency, as in ttft=2,tpot=0.05."),
+    typer.Option(
+        metavar="KEY=SECONDS", help="Limits on ttft, tpot, latency or wait, as in ttft=2,tpot=0.05."
+    ),
 ]
 Target = Annotated[float, typer.Option(help="The share of requests that must meet every limit.")]
 _TAILS = {"p99_ttft": "P99 TTFT", "max_ttft": "max TTFT", "timed_out": "timed out"}

@@ -56,7 +56,7 @@ def cost_in_fork(config: Record, request: Record) -> float:
 def cost_at_first_token(config: Record, request: Record) -> float:
     """What is sure by then."""
     if config.measure == SLO:
-        return 0.0 if meets_ttft(config, request) else weight_of(config, request)
+        return 0.0 if begins_in_time(config, request) else weight_of(config, request)
     delay = request.delay if config.measure == WAIT else request.first_token - request.arrival
     return cost_of(config, request, delay)
 
@@ -68,14 +68,21 @@ def rejection_cost(config: Record, highest_cost: float) -> float:
 
 
 @inlined
-def meets_ttft(config: Record, request: Record) -> bool:
-    return request.first_token - request.arrival <= config.slo[request.tier, 0]
+def meets_wait(config: Record, request: Record) -> bool:
+    return request.start - request.arrival <= config.slo[request.tier, 3]
+
+
+@inlined
+def begins_in_time(config: Record, request: Record) -> bool:
+    """Whether it meets the limits that its first token settles."""
+    ttft = request.first_token - request.arrival
+    return meets_wait(config, request) and ttft <= config.slo[request.tier, 0]
 
 
 @inlined
 def meets_slo(config: Record, request: Record) -> bool:
     return (  # the missing times of a dropped request are NaN, which meets no limit
-        meets_ttft(config, request)
+        begins_in_time(config, request)
         and compiled_tpot(request.first_token, request.finish, request.response)
         <= config.slo[request.tier, 1]
         and request.finish - request.arrival <= config.slo[request.tier, 2]

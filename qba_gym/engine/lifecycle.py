@@ -7,11 +7,12 @@ from qba_gym.engine import clients, server
 from qba_gym.engine.clients import FINISHED, REJECTED, TIMED_OUT
 from qba_gym.engine.cost import (
     begin_delay,
+    begins_in_time,
     cost_of,
     end_delay,
     final_cost,
     meets_slo,
-    meets_ttft,
+    meets_wait,
     rejection_cost,
     weight_of,
 )
@@ -87,8 +88,9 @@ def first_token(sim: Sim, index: int) -> None:
         sim.traffic.first_tokens += 1
         if _accrues(sim, TTFT):
             end_delay(sim, request, request.first_token - request.arrival)
-        elif _accrues(sim, SLO):  # a miss is charged as soon as it shows
-            sim.traffic.cost += weight_of(sim.config, request) * (not meets_ttft(sim.config, request))
+        elif _accrues(sim, SLO):
+            misses_now = meets_wait(sim.config, request) and not begins_in_time(sim.config, request)
+            sim.traffic.cost += weight_of(sim.config, request) * misses_now
 
 
 @inlined
@@ -187,6 +189,8 @@ def _stop_waiting(sim: Sim, request: Record, at: float) -> None:
         so_far = replica.clock - request.arrival
         end_delay(sim, request, so_far)
         traffic.cost += cost_of(config, request, request.delay) - cost_of(config, request, so_far)
+    elif _accrues(sim, SLO):  # a miss is charged where it first shows: here, at the first token or the end
+        traffic.cost += weight_of(config, request) * (not meets_wait(config, request))
     if config.is_observed:
         _count_work(traffic, request, -1)
 
@@ -196,8 +200,8 @@ def _end_latency(sim: Sim, request: Record) -> None:
     if _accrues(sim, LATENCY):
         end_delay(sim, request, request.finish - request.arrival)
     elif _accrues(sim, SLO):
-        misses_later = meets_ttft(sim.config, request) and not meets_slo(sim.config, request)
-        sim.traffic.cost += weight_of(sim.config, request) * misses_later
+        misses_now = begins_in_time(sim.config, request) and not meets_slo(sim.config, request)
+        sim.traffic.cost += weight_of(sim.config, request) * misses_now
 
 
 @rarely_called

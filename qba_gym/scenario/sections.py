@@ -172,16 +172,20 @@ def has_classes(predictor: Predictor) -> bool:
 
 
 class SLO(Settings):
-    """Limits in seconds. A request attains the SLO if it meets all that are set."""
+    """Limits in seconds. A request attains the SLO if it meets all that are set.
+
+    The `wait` ends at a request's first admission, as in the metrics, and leaves out time spent preempted.
+    """
 
     ttft: OrNone[Positive] = None
     tpot: OrNone[Positive] = None
     latency: OrNone[Positive] = None
+    wait: OrNone[Positive] = None
 
     @model_validator(mode="after")
     def _has_a_limit(self) -> Self:
-        if self.ttft is None and self.tpot is None and self.latency is None:
-            raise InputError("set at least one of ttft, tpot and latency, in seconds")
+        if not any(dict(self).values()):
+            raise InputError("set at least one of ttft, tpot, latency and wait, in seconds")
         return self
 
 

@@ -29,6 +29,7 @@ LIMITS = {
     "ttft": "the time to first token",
     "tpot": "the time per token",
     "latency": "the latency",
+    "wait": "the wait for admission",
     "timeout": "the clients' time-out",
     "max_model_len": "the length of a request",
     "throughput": "the server's throughput",

@@ -141,13 +141,14 @@ def counted_attainments(episodes: Sequence[Metrics], objective: Objective) -> li
 
 
 def _tails_of(requests: np.ndarray, scenario: Scenario) -> dict[str, Any]:
-    """A first token that never came counts as the time-out."""
+    """An admission or a first token that never came counts as the time-out."""
     outcome, arrival, first_token = requests["outcome"], requests["arrival"], requests["first_token"]
-    ttft = np.fmin(first_token - arrival, scenario.workload.timeout or np.nan)
+    wait, ttft = np.fmin([requests["start"], first_token] - arrival, scenario.workload.timeout or np.nan)
     times = {
         "ttft": ttft,
         "tpot": time_per_output_token(first_token, requests["finish"], requests["response"]),
         "latency": requests["finish"] - arrival,
+        "wait": wait,
     }
     slos = [scenario.objective.slo]
     slos += [tier.slo or slos[0] for tier in (scenario.objective.tiers or {}).values()]

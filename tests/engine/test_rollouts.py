@@ -95,6 +95,18 @@ def test_a_rollout_costs_each_pick_with_the_rule_after_it():
 
 
 @pytest.mark.release
+def test_a_rollout_counts_the_waits_that_pass_their_limit():
+    """Whoever goes first, they start at 0, 1 and 2 s."""
+    workload = trace_of((0, 30, 10), (0, 20, 10), (0, 10, 10))
+    objective = {"measure": "slo", "slo": {"wait": 1.05}}
+    env = gym.make(
+        ADMISSION, **FORECAST, scenario="paper", workload=workload, engine=ONE_AT_A_TIME, objective=objective
+    )
+    env.reset(options={"workload_seed": 42})
+    assert taught(env, HRRN()).costs(0, np.arange(3), 0).tolist() == [1, 1, 1]
+
+
+@pytest.mark.release
 def test_rollouts_average_over_the_responses_of_like_requests():
     """Prompts of about 100 tokens have responses of 10 or 30, and those of about 1,000 always have 2."""
     rows = [(0, 100, 10), (0, 1000, 2)] + [(900, 90 + at % 20, 10 + at % 2 * 20) for at in range(40)]

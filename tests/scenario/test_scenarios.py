@@ -170,4 +170,4 @@ def test_a_bad_predictor_is_named(predictor, message):
 def test_slo_limits_layer():
     base = resolve(objective={"slo": {"ttft": 2, "latency": 9}})
     slo = resolve(base, objective={"slo": {"tpot": 1, "latency": None}}).objective.slo
-    assert dict(slo) == {"ttft": 2, "tpot": 1, "latency": None}
+    assert dict(slo) == {"ttft": 2, "tpot": 1, "latency": None, "wait": None}

@@ -278,6 +278,7 @@ def test_bad_input_is_refused(policies, settings, message):
     [
         ({"ttft": 2, "tpot": 9}, None, "ttft"),
         ({"ttft": 99, "tpot": 0.1}, None, "tpot"),
+        ({"ttft": 99, "wait": 1}, None, "wait"),
         ({"ttft": 99}, 4, "timeout"),
     ],
 )
