@@ -37,11 +37,10 @@ MARKS = {
     "LMetric": ("#882255", "<"),
     "bar": ("#009E73", "P"),
     "ppo-k-size": ("#0072B2", "D"),
-    "rollout-vllm": ("#CC79A7", "D"),
     "router-vllm": ("#882255", "D"),
     "specialist": ("#D55E00", "o"),
 }
-GENERAL = ("ppo-k-size", "rollout-vllm", "router-vllm")
+K_AGENT, ROUTING_AGENT = "ppo-k-size", "router-vllm"
 
 
 def policies_on(task, folder):
@@ -56,10 +55,10 @@ def policies_on(task, folder):
             f"{rule.__name__} tuned": qba_gym.tune(rule, jobs=1, scenario=task).best
             for rule in (Pinning, SessionCap)
         }
-        return rules | tuned | {f"{name} as shipped": qba_gym.agents.load(name) for name in GENERAL[:2]}
+        return rules | tuned | {f"{K_AGENT} as shipped": qba_gym.agents.load(K_AGENT)}
     rules = [RoundRobin(), CacheAware(), LMetric()] if task == FLEET else [QBA(), HRRN(), ShortestPrompt()]
-    agents = {name: runs(folder, name) for name in (GENERAL[2:] if task == FLEET else GENERAL[:2])}
-    policies = {type(rule).__name__: rule for rule in rules} | agents
+    general = ROUTING_AGENT if task == FLEET else K_AGENT
+    policies = {type(rule).__name__: rule for rule in rules} | {general: runs(folder, general)}
     return policies | {"specialist": runs(folder, f"specialist-{task}")}
 
 
@@ -87,7 +86,7 @@ def draw(scores):
     for axis, (task, own) in zip(axes, scores.groupby("task", sort=False), strict=True):
         for row in own[own["policy"].isin(MARKS)].itertuples():
             colour, marker = MARKS[row.policy]
-            is_agent = row.policy in (*GENERAL, "specialist")
+            is_agent = row.policy in (K_AGENT, ROUTING_AGENT, "specialist")
             look = (
                 {"facecolors": "none", "edgecolors": colour, "s": 110} if is_agent else {"c": colour, "s": 45}
             )

@@ -17,9 +17,8 @@ from common import HERE, cost_change, markdown, runs, summaries
 import qba_gym
 from qba_gym import routers
 from qba_gym._display import figure
-from qba_gym.agents.training.recipe import read_recipe
-from qba_gym.baselines import FCFS, QBA
-from qba_gym.baselines.names import label_of, parse_baseline
+from qba_gym.baselines import QBA
+from qba_gym.baselines.names import label_of
 from qba_gym.experiments.scoring import BESIDE_COST
 from qba_gym.experiments.tuning import default_grid
 from qba_gym.scenario import resolve
@@ -83,14 +82,6 @@ def shipped_and_runs(folder, name):
     return {name: qba_gym.agents.load(name), f"{name}, all runs": runs(folder, name)}
 
 
-def picking(lengths, agents):
-    recipe, _ = read_recipe(HERE / "rollout-vllm.toml", changes={}, keywords={})
-    others = {"FCFS": FCFS(), "the LeastWork that rollout-vllm starts from": parse_baseline(recipe.reference)}
-    for traffic in SHAPES[:3]:
-        scenario = scenario_of(traffic, lengths)
-        yield from rows(traffic, scenario, qba_gym.bar(scenario), others | agents)
-
-
 def adapting_k(lengths, agents, **changes):
     for traffic in SHAPES:
         yield from rows(traffic, resolve(scenario_of(traffic, lengths), **changes), QBA(), agents)
@@ -115,12 +106,9 @@ def routing(lengths, agents):
 
 def main(folder, lengths):
     warnings.simplefilter("ignore")  # seeds share windows, and the agents trained elsewhere, both by design
-    pickers, routing_agents, k_agents = (
-        shipped_and_runs(folder, name) for name in ("rollout-vllm", "router-vllm", "ppo-k-size")
-    )
+    routing_agents, k_agents = (shipped_and_runs(folder, name) for name in ("router-vllm", "ppo-k-size"))
     by_response = {"predictor": {"learned": False, "long_by": "response"}, "workload": {"long_tokens": None}}
     sections = {
-        "Picking requests, against the best tuned rule": picking(lengths, pickers),
         "Routing, against the best tuned router": routing(lengths, routing_agents),
         "Adapting k with classes by size, against default QBA": adapting_k(lengths, k_agents),
         "Adapting k where the 15% longest responses are long, against default QBA": adapting_k(
@@ -130,7 +118,7 @@ def main(folder, lengths):
     heading = (
         "# On a server and traffic kept out of training\n\n`python agents/held_out.py RUNS LENGTHS_CSV` "
         "writes this page, and [the manual](../docs/benchmark.md#on-other-servers) explains it. An agent's "
-        f"name stands for its shipped run, and all runs are {len(pickers['rollout-vllm, all runs'])}. The "
+        f"name stands for its shipped run, and all runs are {len(k_agents['ppo-k-size, all runs'])}. The "
         "longest wait is the worst in any episode, and the other figures are means over episodes.\n"
     )
     tables = (f"## {title}\n\n{markdown(list(lines), labels=2)}" for title, lines in sections.items())

@@ -8,10 +8,12 @@ Metrics, a recording and the learned predictor are on.
 
 import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 from common import run
 from real_scheduler import ModelRunnerOutput, Request, SamplingParams, hasher_for, scheduler_for
+from scenarios import PICKER
 
 from qba_gym.scenario import Engine
 
@@ -87,12 +89,12 @@ def least_to_compute(waiting, now):
 
 def step(rounds: int = 90):
     """The time of a step while 1,000 requests wait."""
-    compare_steps(["qba", "hrrn", "deadline", "ppo-k-size", "rollout-vllm"], rounds)
+    compare_steps(["qba", "hrrn", "deadline", "ppo-k-size", PICKER], rounds)
 
 
 def prefix(rounds: int = 20):
     """The same while about 70 wait behind a shared prefix of 30,000 tokens and a full cache."""
-    policies = ["qba", "least-work:cache_weight=1,fit_weight=2", "rollout-vllm", "__main__:least_to_compute"]
+    policies = ["qba", "least-work:cache_weight=1,fit_weight=2", PICKER, "__main__:least_to_compute"]
     compare_steps(policies, rounds, waiting=59, shared=30_000, kv_capacity=32_000)
 
 
@@ -129,10 +131,10 @@ def compare_steps(policies, count, kind=BusyServer, **settings):
     servers = {policy: kind(policy, **settings) for policy in [None, *policies]}
     rounds = [[server.round() for server in servers.values()] for _ in range(WARM_UP + count)]
     (own, *others), (_, *writing) = np.transpose(rounds[WARM_UP:])
-    print(f"{'vLLM alone':12} {1e3 * np.median(own):.3f} ms a step")
+    print(f"{'vLLM alone':14} {1e3 * np.median(own):.3f} ms a step")
     for policy, times, apart in zip(policies, others, writing, strict=True):
-        added = np.median(times / own) - 1
-        print(f"{policy:12} {added:+.1%}, and {apart.sum() / own.sum():+.1%} in the recording's thread")
+        name, added = Path(policy).name, np.median(times / own) - 1
+        print(f"{name:14} {added:+.1%}, and {apart.sum() / own.sum():+.1%} in the recording's thread")
 
 
 def predictor():

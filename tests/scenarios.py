@@ -3,11 +3,16 @@
 They build on "paper", so that a trace keeps its own classes and the server that is drawn for it.
 """
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 from hypothesis import strategies as st
 
 from qba_gym.baselines.names import ROUTERS
+
+# An agent that picks requests on vLLM's server, by the forecast observation. Release 0.3 shipped it.
+PICKER = str(Path(__file__).with_name("fixtures") / "v3/forecast-agent")
 
 # A request of ten tokens has the server to itself for a second.
 ONE_AT_A_TIME = {

@@ -342,10 +342,11 @@ def test_a_withdrawn_preset_resolves_only_in_an_old_file(name, tmp_path):
         resolve(tmp_path / "new.toml")
 
 
-@pytest.mark.parametrize("name", ["ppo-vllm", "ppo-k-vllm", "ppo-robust"])
-def test_a_withdrawn_agent_is_unknown(name):
-    with pytest.raises(ValueError, match="unknown agent"):
+@pytest.mark.parametrize("name", ["ppo-vllm", "ppo-k-vllm", "ppo-robust", "rollout-vllm"])
+def test_a_withdrawn_agent_says_so(name, cli):
+    with pytest.raises(ValueError, match=f"{name} is no longer shipped"):
         qba_gym.agents.load(name)
+    assert f"{name} is no longer shipped" in cli("evaluate", name).stderr
 
 
 def test_an_estimate_writes_only_what_it_found(tmp_path):

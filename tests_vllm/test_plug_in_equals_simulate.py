@@ -8,7 +8,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from real_scheduler import RealServer
-from scenarios import random_vllm_scenario, trace_of, with_priorities
+from scenarios import PICKER, random_vllm_scenario, trace_of, with_priorities
 
 import qba_gym
 from qba_gym.agents.store import SHIPPED
@@ -24,7 +24,7 @@ POLICIES = [
         "shortest-predicted",
         f"{__name__}:least_to_compute",
     ),
-    *("ppo-k-size", "ppo-k", "ppo-full", "ppo-admit", "rollout-vllm"),
+    *("ppo-k-size", "ppo-k", "ppo-full", "ppo-admit", PICKER),
     *("least-work:fill_weight=1.5", f"{__name__}:fitting_first"),
 ]
 
@@ -52,9 +52,9 @@ def random_case(seed, policy):
         workload["trace"] = workload["trace"][:64]
     workload["long_tokens"] = float(workload["trace"]["response_tokens"].quantile(0.7))
     engine |= {"max_wait": rng.choice([None, 0.4, 3.0]), "aging_window": rng.choice([8, 5000]).item()}
-    has_limit = "deadline" in policy or rng.random() < 0.3
+    has_limit = policy.startswith("deadline") or rng.random() < 0.3
     predictors = [{"log_error": 0.5}, {"long_to_short": 0.2}, {"enabled": False}]
-    needs_lengths = "predicted" in policy or __name__ in policy
+    needs_lengths = policy == "shortest-predicted" or __name__ in policy
     return resolve(
         **keywords,
         predictor=predictors[0 if needs_lengths else rng.choice(3, p=[0.5, 0.4, 0.1])],

@@ -19,7 +19,7 @@ from real_scheduler import (
     kv,
     scheduler_for,
 )
-from scenarios import trace_of
+from scenarios import PICKER, trace_of
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
 from vllm.pooling_params import PoolingParams
@@ -201,7 +201,7 @@ def test_under_fcfs_every_step_is_vllms_own(tmp_path):
     assert all(seen[name] for name in ("drafts", "preemptions", "images", "passed over"))
 
 
-@pytest.mark.parametrize("policy", ["qba:k=1", "hrrn", "rollout-vllm", "ppo-k-size", f"{__name__}:longest"])
+@pytest.mark.parametrize("policy", ["qba:k=1", "hrrn", PICKER, "ppo-k-size", f"{__name__}:longest"])
 def test_every_policy_keeps_track_of_them(policy):
     for seed in range(CASES // 6):
         ours = Mixed(seed, features_of(seed), {"policy": policy, "long_by": "size", "fallback": "learned"})
@@ -242,7 +242,7 @@ def test_requests_that_are_passed_over_stay_in_the_policys_order(feature):
 
 
 def test_an_agent_is_not_asked_again_for_each_of_many_that_are_passed_over(monkeypatch):
-    scheduler = scheduler_for(Engine(**ENGINE), {"policy": "rollout-vllm"})
+    scheduler = scheduler_for(Engine(**ENGINE), {"policy": PICKER})
     scheduler._handle_blocked_waiting_request = lambda _: False
     requests_of(scheduler, range(1, 200))
     monkeypatch.setattr(
@@ -290,7 +290,7 @@ def requests_of(scheduler, lengths, **keywords):
         )
 
 
-@pytest.mark.parametrize("policy", ["shortest-prompt", f"{__name__}:longest", "rollout-vllm"])
+@pytest.mark.parametrize("policy", ["shortest-prompt", f"{__name__}:longest", PICKER])
 def test_the_waiting_are_listed_in_the_order_in_which_they_start(policy):
     scheduler = scheduler_for(Engine(**ENGINE | {"max_running": 64}), {"policy": policy})
     scheduler.clock = lambda: 0
@@ -301,7 +301,7 @@ def test_the_waiting_are_listed_in_the_order_in_which_they_start(policy):
     )
     assert sorted(listed, key=int) == [*map(str, range(30))] != listed
     assert listed[0] == started[0]
-    assert listed == started or policy == "rollout-vllm", "an agent also reads the batch as it fills"
+    assert listed == started or policy == PICKER, "an agent also reads the batch as it fills"
 
 
 def test_a_policy_is_asked_where_the_model_keeps_no_kv(monkeypatch):
@@ -322,7 +322,7 @@ def test_a_policy_is_asked_where_the_model_keeps_no_kv(monkeypatch):
 
 
 def test_a_later_turn_of_a_session_is_prefill():
-    scheduler = scheduler_for(Engine(**ENGINE, async_scheduling=False), {"policy": "rollout-vllm"})
+    scheduler = scheduler_for(Engine(**ENGINE, async_scheduling=False), {"policy": PICKER})
     for _ in range(2):
         requests_of(scheduler, [500], resumable=True)
         output, status = scheduler.schedule(), scheduler._follower.status()
@@ -340,9 +340,7 @@ def test_a_look_up_keeps_to_a_requests_limit_on_hits():
         assert scheduler._follower.cache.cached_tokens(request) == hits
 
 
-@pytest.mark.parametrize(
-    ("policy", "warns"), [("rollout-vllm", 1), ("least-work:fit_weight=2", 1), ("qba", 0)]
-)
+@pytest.mark.parametrize(("policy", "warns"), [(PICKER, 1), ("least-work:fit_weight=2", 1), ("qba", 0)])
 def test_several_kv_groups_bring_a_warning_for_policies_that_read_the_cache(
     policy, warns, logged, monkeypatch
 ):

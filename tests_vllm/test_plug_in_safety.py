@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from real_scheduler import RealServer, base_config, scheduler_for
-from scenarios import trace_of
+from scenarios import PICKER, trace_of
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.scheduler import Scheduler as StockScheduler
 from vllm.v1.request import RequestStatus
@@ -131,9 +131,7 @@ def test_junk_hints_are_ignored_and_counted(name, junk, logged):
     assert (real.scheduler._follower.predictions.ignored, logged("ignored so far")) == (8, 1)
 
 
-@pytest.mark.parametrize(
-    "policy", ["psf", "shortest-predicted", "least-work", "rollout-vllm", "ppo-k-size", "qba"]
-)
+@pytest.mark.parametrize("policy", ["psf", "shortest-predicted", "least-work", PICKER, "ppo-k-size", "qba"])
 def test_clients_that_lie_cannot_starve_an_honest_one(policy):
     """The liars send more than the server can take, for twice as long as the default guard allows."""
     rows = [(0.5 * n, 2, 8) for n in range(240)]
@@ -218,7 +216,7 @@ def test_a_request_that_vllm_puts_aside_holds_up_nobody(monkeypatch):
     assert order_of(real) == [0, 6, 5, 7, 4, 3, 2, 1]
 
 
-@pytest.mark.parametrize("policy", ["hrrn", "rollout-vllm", "ppo-k-size"])
+@pytest.mark.parametrize("policy", ["hrrn", PICKER, "ppo-k-size"])
 def test_requests_in_vllms_other_queues_are_served(policy):
     real = RealServer(QUEUE, {"policy": policy})
     scheduler, enqueue = real.scheduler, real.scheduler._enqueue_waiting_request
@@ -244,7 +242,7 @@ def test_vllms_tally_of_queued_work_still_counts(monkeypatch):
 
 
 def test_no_request_is_kept_after_it_has_left():
-    real = RealServer(QUEUE, {"policy": "rollout-vllm"})
+    real = RealServer(QUEUE, {"policy": PICKER})
     for _ in range(20):
         real.step()
     requests = weakref.WeakSet(real.scheduler.requests.values())
@@ -257,7 +255,7 @@ def test_no_request_is_kept_after_it_has_left():
     assert len(requests) == 0
 
 
-@pytest.mark.parametrize("policy", ["hrrn", "rollout-vllm", "ppo-k-size"])
+@pytest.mark.parametrize("policy", ["hrrn", PICKER, "ppo-k-size"])
 def test_nothing_is_compiled_once_requests_come(policy, monkeypatch):
     monkeypatch.setattr(RealServer, "deliver", lambda self: None)
     real = RealServer(QUEUE, {"policy": policy})

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from real_scheduler import RealServer
-from scenarios import trace_of
+from scenarios import PICKER, trace_of
 
 import qba_gym
 from qba_gym.baselines import Deadline
@@ -25,7 +25,7 @@ def speed_in(real):
 
 @pytest.mark.parametrize("is_async", [False, True])
 @pytest.mark.parametrize("prompt", [30, 2000])
-@pytest.mark.parametrize("policy", ["deadline", "rollout-vllm"])
+@pytest.mark.parametrize("policy", ["deadline", PICKER])
 def test_idle_time_and_decoding_do_not_count(policy, prompt, is_async):
     scenario = scenario_of([(100 * n, prompt, 80) for n in range(6)], async_scheduling=is_async)
     real = RealServer(scenario, DEADLINE | {"policy": policy})

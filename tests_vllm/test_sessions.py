@@ -17,7 +17,7 @@ from real_scheduler import (
     hasher_for,
     scheduler_for,
 )
-from scenarios import random_sessions, random_vllm_scenario
+from scenarios import PICKER, random_sessions, random_vllm_scenario
 from test_plug_in_features import Mixed, features_of
 from test_real_scheduler import assert_every_step_matches
 from vllm.v1.metrics.stats import PrefixCacheStats
@@ -186,7 +186,7 @@ def test_an_agent_of_other_classes_leaves_its_guard_behind(tmp_path):
     assert (own.max_wait, by_cache.max_wait, by_cache.long_share) == (60, None, None)
 
 
-@pytest.mark.parametrize("policy", ["qba:k=1", "least-work:cache_weight=1", "pinning", "rollout-vllm"])
+@pytest.mark.parametrize("policy", ["qba:k=1", "least-work:cache_weight=1", "pinning", PICKER])
 def test_beside_vllms_other_features_no_request_is_lost(policy):
     """Among them are some for which vLLM sets requests aside."""
     for seed in range(8):

@@ -22,6 +22,7 @@ from qba_gym.envs.kinds import kind_of
 from qba_gym.scenario import Scenario, limits_of, resolve
 from qba_gym.scenario.sections import labelling_of, ranks_requests
 from qba_gym.stored.agents import agent_from_version_3
+from qba_gym.stored.sweeps import replaced_agents
 from qba_gym.traffic.holdout import Seen, remembering
 from qba_gym.traffic.source import Source
 
@@ -41,6 +42,7 @@ def load(name: PathLike) -> Agent:
     """A shipped agent by its name, a folder that `save` wrote, or the best checkpoint of a training run."""
     folder = _folder_of(name)
     if not folder.exists():
+        _refuse_withdrawn(str(name))
         raise InputError(f"{unknown('agent', str(name), shipped_names())}, or give a training run's folder")
     if not (folder / DESCRIPTION).is_file():
         raise InputError(
@@ -68,9 +70,19 @@ def policy_named(text: str, otherwise: str, *, is_for_vllm: bool = False) -> Pol
         return names.parse_baseline(text)
     if is_agent(text):
         return load(text)
+    _refuse_withdrawn(text)
     servable = [name for name, rule in names.BASELINES.items() if not rule.oracle]
     known = [*(servable if is_for_vllm else names.NAMED), *shipped_names()]
     raise InputError(f"{unknown('policy', text, known)}, or give {otherwise}")
+
+
+def _refuse_withdrawn(name: str) -> None:
+    """For a name that is no agent's now."""
+    if name in replaced_agents():
+        raise InputError(
+            f"the agent {name} is no longer shipped; see docs/upgrading.md for what to use, or give the "
+            "folder of a copy"
+        )
 
 
 def warn_if_hidden(folder: PathLike) -> None:

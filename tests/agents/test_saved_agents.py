@@ -17,7 +17,6 @@ from qba_gym.scenario import resolve
 
 CONTESTS = {
     "ppo-k-size": ("long-context-v2", FCFS(), 12),
-    "rollout-vllm": ("chat-v2", QBA(), 13),
     "router-vllm": ("fleet-v2", RoundRobin(), 10),
 }
 

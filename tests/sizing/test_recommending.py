@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scenarios import PICKER
 
 import qba_gym
 from qba_gym.agents.store import SHIPPED
@@ -244,7 +245,7 @@ def test_a_rules_text_reads_back_as_that_rule(rule):
 
 @pytest.mark.release
 def test_a_folders_name_stays_text_in_the_flags(tmp_path):
-    folder = shutil.copytree(SHIPPED / "rollout-vllm", tmp_path / "it's $(mine)")
+    folder = shutil.copytree(PICKER, tmp_path / "it's $(mine)")
     option = qba_gym.recommend(folder, **keywords(traffic(600))).options[-1]
     assert options_in(option.flags)["qba_gym"]["policy"] == str(folder)
 
@@ -424,10 +425,10 @@ def test_it_finds_the_fewest_replicas_as_things_are_and_behind_the_best_router()
 
 @pytest.mark.release
 def test_the_count_of_replicas_says_that_it_leaves_an_agent_out():
-    advice = qba_gym.recommend("rollout-vllm", progress=False, **keywords())
+    advice = qba_gym.recommend(PICKER, progress=False, **keywords())
     words = " ".join(str(advice).split())
-    assert advice.best.policy == "rollout-vllm"
-    assert "so this leaves out rollout-vllm" in words
+    assert advice.best.policy == PICKER
+    assert "so this leaves out" in words
     assert "the advice for one server" not in words
     assert "was not sure" not in words
 

@@ -3,6 +3,7 @@
 Each goes on with the settings that it began with, whatever those defaults are today.
 """
 
+import json
 import shutil
 
 import pandas as pd
@@ -54,6 +55,7 @@ SWEEPS = {
 SWEEPS_OF_REPLACED_AGENTS = {
     "ppo-k": "ppo-k qba --requests 200 --grid workload.rate=32,40 --seeds 42-43",
     "ppo-robust": "ppo-robust --requests 200 --grid workload.rate=32,40 --seeds 42-43",
+    "rollout-vllm": "rollout-vllm --requests 200 --grid workload.rate=32,40 --seeds 42-43",
 }
 
 
@@ -90,6 +92,16 @@ def test_a_run_of_the_commands_default_recipe_resumes(cli, tmp_path, original):
     folder = shutil.copytree(V3 / "command-run", tmp_path / "command-run")
     result = cli("train", *original, "--out", folder, "--resume")
     assert result.returncode == 0, result.stderr
+    assert_went_on(folder)
+
+
+@pytest.mark.release
+def test_a_run_that_started_from_a_withdrawn_agent_resumes(tmp_path):
+    folder = shutil.copytree(V3 / "command-run", tmp_path / "command-run")
+    settings = json.loads((folder / "run.json").read_text())
+    settings["recipe"] |= {"start_from": "ppo-k-vllm", "start_from_reference": False}
+    (folder / "run.json").write_text(json.dumps(settings))
+    qba_gym.agents.train(out=folder, resume=True)
     assert_went_on(folder)
 
 

@@ -63,7 +63,9 @@ class Learner(abc.ABC):
             rule = quick_bar_of(source) if recipe.reference == BEST else parse_baseline(recipe.reference)
             self.rules += [rule] * (1 + recipe.variants)
         self.sources = [*map(Resampled, sources)] if recipe.resample else sources
-        self.first_policy = first_policy(recipe, kind, given[0], self.rules[0])
+        self.first_policy = first_policy(
+            recipe, kind, given[0], self.rules[0], (folder / _CHECKPOINT).exists()
+        )
         self.description: dict[str, Any] = {
             "env_id": recipe.env_id,
             "env_kwargs": recipe.env,

@@ -113,11 +113,14 @@ class FirstPolicy(NamedTuple):
     fixed_units: Sequence[int] = ()  # of each hidden layer
 
 
-def first_policy(recipe: Recipe, kind: Kind, source: Source, reference: Baseline) -> FirstPolicy:
+def first_policy(
+    recipe: Recipe, kind: Kind, source: Source, reference: Baseline, has_begun: bool
+) -> FirstPolicy:
+    """A run that has begun has its own weights, so the agent that it started from may have gone."""
     if isinstance(kind, Routing) and recipe.start_from is None:  # a random network overloads one replica
         return FirstPolicy(partial(_copy_slopes, _LEAST_PREFILL, kind.feature_names))
     if recipe.first_rule is None:
-        return FirstPolicy(partial(_load, _saved_weights(recipe, kind)))
+        return FirstPolicy(partial(_load, {} if has_begun else _saved_weights(recipe, kind)))
     rule = reference if recipe.first_rule == BEST else parse_baseline(recipe.first_rule)
     if isinstance(rule, QBA):
         assert isinstance(kind, Serving)
