@@ -71,7 +71,9 @@ class Learner(abc.ABC):
                 "subject_to steers PPO on one server, and cannot steer [rollouts] or a router; use a recipe "
                 "such as tune-k or specialist, or put the limit in objective.slo"
             )
-        self.first_policy = first_policy(recipe, kind, given[0], self.rules[0])
+        self.first_policy = first_policy(
+            recipe, kind, given[0], self.rules[0], (folder / _CHECKPOINT).exists()
+        )
         self.description: dict[str, Any] = {
             "env_id": recipe.env_id,
             "env_kwargs": recipe.env,
