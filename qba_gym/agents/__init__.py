@@ -43,7 +43,8 @@ def train(
     "slo-specialist". The other arguments override it. A trace without `parts` keeps its second half for
     testing. `resume=True` continues the run in `out` with the settings that it was started with.
 
-    `subject_to` has limits as in `tune`, such as `{"max_wait": 30}`, which steer PPO and choose the checkpoint.
+    `subject_to` has limits as in `tune`, such as `{"max_wait": 30}`, which steer PPO and choose the
+    checkpoint.
 
     It ends by printing the agent's results on the test seeds, and the `vllm serve` line for it.
     """

@@ -33,7 +33,7 @@ class Terms(NamedTuple):
 
 
 COUNTED, PREEMPTED = Terms(40, 20.0, 0.8), Terms(40, 20.0, 0.4)  # preemptions make the savings more erratic
-BY_CACHE = Terms(100, 1000.0, 0.02)
+BY_CACHE = Terms(40, 1000.0, 0.05)  # waits of minutes cost far more
 
 # What the rule would yet cost for the unfinished requests among the first `length`, or NaN if not known.
 FORECAST = record(cost="f8", length="i8")

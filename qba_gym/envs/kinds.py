@@ -116,7 +116,6 @@ def _listed(name: str, values: Any) -> list[Any]:
 SERVING, ADMISSION, TUNE_K = "QBAServing-v0", "QBAAdmission-v0", "QBATuneK-v0"
 ROUTING = "QBARouting-v0"
 _GRID_OPTIONS = ("controls", "fixed", "k_values", "gamma_values")
-_BY_CACHE = {"k_values": K_BY_CACHE, "hold": 1}
 
 
 class Kind:
@@ -197,8 +196,8 @@ class Serving(Scheduling):
 
     def __init__(self, env_id: str, options: Mapping[str, Any]) -> None:
         super().__init__(env_id, options)
-        if self.observation.kind == CACHE:  # these go with it, so that a model's spaces tell them too
-            self.defaults = {**self.defaults, **_BY_CACHE}
+        if self.observation.kind == CACHE:  # the grid goes with it, so that a model's spaces tell both
+            self.defaults = {**self.defaults, "k_values": K_BY_CACHE}
         self.controls = Controls(
             **{key: value for key, value in {**self.defaults, **options}.items() if key in _GRID_OPTIONS}
         )

@@ -89,7 +89,7 @@ STATE = record(
     class_log_prompt=("f8", 2),
     log_prediction="f8",
     long_lately="f8",
-    # For an observation: how long ago the blocks were freed that one more token, or the oldest long request, takes.
+    # How long ago the last block was freed that one more token would take, and the oldest long request.
     ages_overwritten=("f8", 2),
     predictions="i8",
     ranked="i8",  # the arrivals that `recent_sizes` has seen

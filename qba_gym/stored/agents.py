@@ -26,6 +26,11 @@ def agent_from_version_3(description: Mapping[str, Any], terms_from: Callable[[D
         upgraded["env_kwargs"] = observing_as_then(description.get("env_id"), description["env_kwargs"])
     if isinstance(description.get("scenario"), Mapping):
         upgraded["scenario"] = as_it_ran(description["scenario"])
+    elif description.get("env_id") == "QBATuneK-v0" and isinstance(upgraded.get("env_kwargs"), Mapping):
+        upgraded["env_kwargs"] = {
+            "observation": "scale_free",
+            **upgraded["env_kwargs"],
+        }  # no scenario says so
     return upgraded if "terms" in upgraded else {**upgraded, "terms": terms_from(upgraded)}
 
 

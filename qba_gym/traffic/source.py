@@ -219,6 +219,10 @@ class Source:
         """The same supply, with another `workload.rate`."""
         return self._with(workload={"rate": rate})
 
+    def paced(self, **workload: Any) -> "Source":
+        """The same supply, with another `workload.rate` or `schedule`."""
+        return self._with(workload=workload)
+
     def in_flight(self, concurrency: int) -> "Source":
         """The same supply, with another `workload.concurrency`."""
         return self._with(workload={"concurrency": concurrency})

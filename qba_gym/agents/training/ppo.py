@@ -16,6 +16,7 @@ import numpy as np
 import stable_baselines3
 import torch
 from gymnasium import spaces
+from scipy.ndimage import uniform_filter1d
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
@@ -29,9 +30,10 @@ from qba_gym.agents.training.recipe import PPO, Recipe
 from qba_gym.agents.training.steering import Steered, reweighted
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.running import loaded
-from qba_gym.engine import hindsight
+from qba_gym.engine import blame, hindsight
 from qba_gym.engine.hindsight import COST, FACTS, FAR_COST, FIRST_FACT, NEAR_COST, WORK_FACTS
 from qba_gym.engine.requests import Requests
+from qba_gym.engine.simulator import Simulator
 from qba_gym.engine.state import work_of
 from qba_gym.envs.sb3_vector import SchedulingVecEnv
 from qba_gym.envs.server_episodes import ServerEpisodes
@@ -42,6 +44,7 @@ _VALUE_SHARE = 0.2  # values are about this share of the reference's coming cost
 _IDLE_WAIT_BATCHES = 30  # keeps the unit of values above zero when nothing queues
 _SAMPLE_EPISODES = 4  # for each env, since each costs a whole run even if it has few steps
 _SAMPLE_STEPS = 256
+_NEIGHBOURS = 101
 
 
 class HindsightVecEnv(SchedulingVecEnv):
@@ -87,7 +90,11 @@ class HindsightVecEnv(SchedulingVecEnv):
 
     def on_reset(self, row: int, requests: Requests) -> None:
         super().on_reset(row, requests)
-        reference = loaded(self._reference, self.scenario, requests, observed=True)
+        self._record(row, loaded(self._reference, self.scenario, requests, observed=True))
+        work = work_of.py_func(requests.prompt_tokens, requests.response_tokens)  # type: ignore[attr-defined]
+        self._fact_units[row, WORK_FACTS] = work.mean()
+
+    def _record(self, row: int, reference: Simulator) -> None:
         recording = self._recordings[row]
         is_over, entries = False, 0
         while not is_over:
@@ -95,8 +102,6 @@ class HindsightVecEnv(SchedulingVecEnv):
         hindsight.look_ahead.call(recording[:entries], NEAR_COST, self._horizon / 8)
         hindsight.look_ahead.call(recording[:entries], FAR_COST, self._horizon)
         self._entries[row], self._cursors[row] = entries, 0
-        work = work_of.py_func(requests.prompt_tokens, requests.response_tokens)  # type: ignore[attr-defined]
-        self._fact_units[row, WORK_FACTS] = work.mean()
 
     def _with_hidden_facts(self, visible: Any) -> np.ndarray:
         simulator = self._simulator
@@ -117,6 +122,35 @@ class HindsightVecEnv(SchedulingVecEnv):
         ]
         self.latest = np.concatenate(columns, axis=1, dtype=np.float32)
         return self.latest
+
+
+class SessionsVecEnv(HindsightVecEnv):
+    """The two runs send a turn at different times, so the reference's cost is subtracted as each turn ends.
+
+    What a turn waited there is mostly luck, so it counts as the mean of its neighbours' waits.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._charges = [blame.Charges(self._simulator, part) for part in blame.PARTS_OF_COST]
+        self._refunds = np.zeros((self.num_envs, self._simulator.length))
+
+    def step_wait(self) -> VecEnvStepReturn:
+        observations, _, dones, infos = super().step_wait()
+        finished = np.asarray(self.events.finished)
+        rows, turns = finished["env"], self._simulator.sims.requests["turn"][finished["env"], finished["id"]]
+        going_on = ~dones[rows]  # the others have been reset
+        refunds = np.bincount(rows[going_on], self._refunds[rows[going_on], turns[going_on]], self.num_envs)
+        rewards = np.where(dones, 0, refunds - sum(charge() for charge in self._charges))
+        return observations, rewards / self._cost_unit, dones, infos
+
+    def _record(self, row: int, reference: Simulator) -> None:
+        super()._record(row, reference)
+        turns = reference.requests(0)["turn"]
+        waiting, rest = costs = np.empty((2, len(turns)))
+        for part, values in zip(blame.PARTS_OF_COST, costs, strict=True):
+            reference.call(blame.list_values, part, values)
+        self._refunds[row, turns] = rest + uniform_filter1d(waiting, _NEIGHBOURS)
 
 
 class ScaledRolloutBuffer(RolloutBuffer):
@@ -195,7 +229,7 @@ class PpoLearner(Learner, BaseCallback):
         groups: list[SchedulingVecEnv]
         if recipe.reward == "twin":
             groups = [
-                HindsightVecEnv(
+                (SessionsVecEnv if source.scenario.workload.sessions else HindsightVecEnv)(
                     recipe.env_id,
                     count,
                     {**recipe.env, "reference": None, "scenario": source},

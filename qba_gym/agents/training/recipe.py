@@ -19,7 +19,7 @@ Startable = HRRN | LeastWork | Deadline
 _MAX_SCENARIOS = 256
 _ROUTING_DEFAULTS = {"reference": "least-delay", "reward": "fork"}
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
-TUNE_K_RECIPE = BUILT_IN["tune-k"]
+TUNE_K_RECIPE, BY_CACHE_RECIPE = BUILT_IN["tune-k"], BUILT_IN["tune-k-by-cache"]
 
 Layers = Annotated[list[Annotated[Count, Field(le=4096)]], Field(min_length=1, max_length=16)]
 
@@ -142,7 +142,7 @@ def read_recipe(
     name: PathLike, changes: Mapping[str, Any], keywords: Mapping[str, Any], read: Resolver = resolve
 ) -> tuple[Recipe, Scenario]:
     """A recipe and its scenario, with a caller's changes to each."""
-    data = read_settings(path := _file_of(as_path(name)))
+    data = read_settings(path := file_of(name))
     scenario = from_file_data({key: data.pop(key) for key in KEYWORDS if key in data}, path, read)
     data |= _read_beside(data, path, read)
     try:
@@ -159,7 +159,8 @@ def read_recipe(
     return Recipe(**{**dict(recipe), **budget, **changes}), resolve(**{**keywords, "scenario": scenario})
 
 
-def _file_of(name: Path) -> Path:
+def file_of(given: PathLike) -> Path:
+    name = as_path(given)
     if name.is_file() or (name.exists() and str(name) not in BUILT_IN):
         return name
     if str(name) not in BUILT_IN:

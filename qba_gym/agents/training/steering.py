@@ -3,7 +3,7 @@
 The charge's weight is a Lagrange multiplier, which rises while validation finds the limit broken.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnvWrapper
@@ -13,6 +13,7 @@ from qba_gym.engine import blame
 from qba_gym.engine.metrics import split_tier_metric, untiered
 from qba_gym.engine.simulator import Simulator
 from qba_gym.envs.sb3_vector import SchedulingVecEnv
+from qba_gym.envs.server_episodes import ServerEpisodes
 from qba_gym.envs.shell import episodes_of
 from qba_gym.scheduling.rules import LONG, SHORT
 
@@ -24,7 +25,7 @@ _COUNTS = {
     **dict.fromkeys(("timeouts", "rejections", "lost_turns"), blame.DROPPED),
     "prefix_hit_rate": blame.UNCACHED,
 }
-# The server's own totals. The work is given, so a rate falls with the time taken, and utilization with batches.
+# The server's own totals. The work is given, so more time lowers a rate, and more batches the utilization.
 _TOTALS = {
     **{name: name for name in ("preemptions", "promotions", "batches", "kv_peak")},
     **{"kv_overflow_rate": "overflows", "utilization": "batches"},
@@ -40,50 +41,47 @@ _HEAVIEST = 1000.0
 
 
 class Steered(VecEnvWrapper):
-    def __init__(self, venv: SchedulingVecEnv, limited: list[str]) -> None:
+    def __init__(self, venv: SchedulingVecEnv, limited: Iterable[str]) -> None:
         super().__init__(venv)
         episodes = episodes_of(venv)
-        assert episodes and isinstance(episodes.simulator, Simulator)  # noqa: PT018
-        self._simulator = episodes.simulator
+        assert isinstance(episodes, ServerEpisodes)
         self.weights: Mapping[str, float] = {}
-        self._pending = {name: np.zeros(self.num_envs) for name in limited}
-        self._squares, self._rewards_squared = dict.fromkeys(limited, 0.0), 0.0
+        self._charges = {name: _charges_for(name, episodes.simulator) for name in limited}
+        self._squares, self._rewards_squared = dict.fromkeys(self._charges, 0.0), 0.0
 
     def reset(self) -> VecEnvObs:
-        observations = self.venv.reset()
-        for pending in self._pending.values():
-            pending[:] = np.nan
-        return observations
+        return self.venv.reset()
 
     def step_wait(self) -> VecEnvStepReturn:
         observations, rewards, dones, infos = self.venv.step_wait()
         self._rewards_squared += rewards @ rewards
-        for name, before in self._pending.items():
-            if untiered(name) == "cost":
-                settled, pending = np.array([[info["cost"], 0.0] for info in infos]).T
-            else:
-                settled, pending = self._blame(name)
-            charges = np.where(
-                dones, 0, np.fmax(settled + pending - before, 0)
-            )  # totals restart at the warm-up
-            before[:] = pending
+        for name, charge in self._charges.items():
+            charges = np.where(dones, 0, charge().clip(0))  # a server's totals restart after the warm-up
             self._squares[name] += charges @ charges
             if self._squares[name]:
                 unit = np.sqrt(self._rewards_squared / self._squares[name]) or 1.0
                 rewards = rewards - self.weights.get(name, 0.0) * unit * charges
         return observations, rewards, dones, infos
 
-    def _blame(self, name: str) -> np.ndarray:
-        metric, sums = untiered(name), np.zeros((self.num_envs, 2))
-        if metric in _TOTALS:
-            sums[:, 1] = self._simulator.sims.replica[_TOTALS[metric]]
-            return sums.T
-        *words, last = metric.split("_")
-        quantity, power = (_COUNTS[metric], 1) if metric in _COUNTS else (_TIMES[last], _POWERS[words[-1]])
-        true_class = {"short": SHORT, "long": LONG}.get(metric.split("_")[0], blame.ANY)
-        priority = tier[0] if (tier := split_tier_metric(name)) else blame.ANY
-        self._simulator.call(blame.blame, quantity, power, true_class, priority, sums)
-        return sums.T
+
+def _charges_for(name: str, simulator: Simulator) -> Callable[[], np.ndarray]:
+    metric, priority = untiered(name), tier[0] if (tier := split_tier_metric(name)) else blame.ANY
+    if metric in _TOTALS:
+        totals, before = simulator.sims.replica[_TOTALS[metric]], np.zeros(simulator.count)
+
+        def growth() -> np.ndarray:
+            grown, before[:] = totals - before, totals
+            return grown
+
+        return growth
+    if metric == "cost":
+        parts = [blame.Charges(simulator, each, priority=priority) for each in blame.PARTS_OF_COST]
+        return lambda: parts[0]() + parts[1]()
+    if metric in _COUNTS:
+        return blame.Charges(simulator, _COUNTS[metric], priority=priority)
+    *kind, statistic, time = metric.split("_")
+    true_class = {"short": SHORT, "long": LONG}[kind[0]] if kind else blame.ANY
+    return blame.Charges(simulator, _TIMES[time], _POWERS[statistic], true_class, priority)
 
 
 def reweighted(weights: Mapping[str, float], excesses: Mapping[str, float]) -> dict[str, float]:

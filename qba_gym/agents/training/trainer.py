@@ -18,7 +18,7 @@ from qba_gym.agents import store
 from qba_gym.agents.training.imitation import Imitation
 from qba_gym.agents.training.learner import validated
 from qba_gym.agents.training.ppo import PpoLearner
-from qba_gym.agents.training.recipe import TUNE_K_RECIPE, Recipe, read_recipe
+from qba_gym.agents.training.recipe import BY_CACHE_RECIPE, TUNE_K_RECIPE, Recipe, file_of, read_recipe
 from qba_gym.agents.training.report import print_report
 from qba_gym.envs.agent import Agent
 from qba_gym.envs.kinds import with_observation
@@ -85,6 +85,9 @@ def _check_unused(folder: Path) -> None:
 def _begun(path: PathLike | None, changes: Mapping[str, Any], keywords: Mapping[str, Any]) -> _Begun:
     recipe, scenario = read_recipe(path or TUNE_K_RECIPE, changes, keywords)
     sources = [for_training(Source(each)) for each in _scenarios_of(recipe, scenario)]
+    scenario = sources[0].scenario  # which knows whether its trace has sessions
+    if scenario.predictor.long_by == "cache" and file_of(path or TUNE_K_RECIPE) == TUNE_K_RECIPE:
+        recipe, _ = read_recipe(BY_CACHE_RECIPE, changes, keywords)
     mix = [as_plain_data(source.scenario) for source in sources[1:]]
     options = with_observation(recipe.env_id, recipe.env, scenario)  # the same in all of its scenarios
     return recipe.model_copy(update={"env": options, "mix": mix}), sources

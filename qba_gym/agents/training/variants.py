@@ -1,5 +1,6 @@
 """Random variants of a scenario and of its windows, so that an agent learns none by heart."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from qba_gym._checks import InputError
+from qba_gym.baselines import QBA
 from qba_gym.engine.requests import TRAINING_SEEDS, count_starts, side_stream
+from qba_gym.experiments.playing import mean_metrics
 from qba_gym.scenario import MAX_CACHED_BLOCKS, MAX_KV_TOKENS, Engine, Predictor, Scenario, resolve
 from qba_gym.scenario.sections import ranks_requests
 from qba_gym.traffic.source import Source
@@ -18,6 +21,7 @@ _SAMPLE_SEEDS = TRAINING_SEEDS[:: len(TRAINING_SEEDS) // 15]
 # prompts with short responses, which cost the most and of which a short trace may have few.
 _TILTS = {"prompt_tokens": (-0.5, 1.0), "response_tokens": (-0.8, 0.3)}
 _DONORS = 3  # windows
+_SESSION_BUDGETS, _STRETCHES, _SWING = (2048, 4096, 8192, 16384), 8, (-1.0, 0.9)  # the last in doublings
 
 
 def variants_of(source: Source, count: int, seed: int, needs_labels: bool) -> Iterator[Source]:
@@ -29,9 +33,8 @@ def variants_of(source: Source, count: int, seed: int, needs_labels: bool) -> It
     if count == 0:
         return
     if scenario.workload.sessions:
-        raise InputError(
-            "sessions have no load to keep on another server; give a recipe file without variants"
-        )
+        yield from (_sessions_on_another_server(source, random) for _ in range(count))
+        return
     load = _rate_to_vary(source, "variants") / _saturation(scenario)
     for index in range(count):
         server = dict(scenario.engine, fit=None) | _server_like(scenario.engine, random)
@@ -44,6 +47,34 @@ def variants_of(source: Source, count: int, seed: int, needs_labels: bool) -> It
         with warnings.catch_warnings(action="ignore"):  # the scenario itself has given them
             varied = Source(resolve(variant, predictor=dict(predictor)))
         yield varied
+
+
+def _sessions_on_another_server(source: Source, random: np.random.Generator) -> Source:
+    """Their load is on the cache. In an open loop, they also get a schedule of their own."""
+    scenario = source.scenario
+    server = dict(scenario.engine, fit=None) | _server_like(scenario.engine, random)
+    server |= {"token_budget": random.choice(_SESSION_BUDGETS).item()}
+    variant, workload = source.on_engine(**server), scenario.workload
+    if workload.concurrency:
+        growth = variant.scenario.engine.kv_capacity / scenario.engine.kv_capacity
+        return variant.in_flight(max(round(workload.concurrency * growth), 1))
+    speed = _rate_at_full_cache(variant) / _rate_at_full_cache(source)
+    rate = workload.rate or _rate_to_vary(source, "variants")
+    seconds = count_starts(source.draw(_SAMPLE_SEEDS[0])) / (np.mean(rate) * speed)
+    starts = np.sort(random.uniform(0, seconds, _STRETCHES))
+    schedule = [*zip(starts.tolist(), (2 ** random.uniform(*_SWING, _STRETCHES)).tolist(), strict=True)]
+    return variant.paced(rate=np.multiply(rate, speed).tolist(), schedule=schedule)
+
+
+def _rate_at_full_cache(source: Source) -> float:
+    """The sessions a second that default QBA serves, with as many in flight as have room in the cache."""
+    requests = source.draw(_SAMPLE_SEEDS[0])
+    sessions, contexts = (
+        count_starts(requests),
+        source.scenario.engine.kv_capacity / requests.prompt_tokens.mean(),
+    )
+    metrics = mean_metrics(QBA(), source.in_flight(min(math.ceil(contexts), sessions)), _SAMPLE_SEEDS[:3])
+    return metrics["turns_per_hour"] / 3600 * sessions / len(requests.arrival)
 
 
 def at_loads(source: Source, loads: tuple[float, float] | None) -> Source:
