@@ -19,21 +19,23 @@ from qba_gym.scheduling import queue
 from qba_gym.scheduling.fitting import favours_fit
 from qba_gym.scheduling.rules import AGING_RULES, QBA
 
+# A fork lets at least this many more requests arrive. Its last one moves on in strides, so that one step's
+# fork afterwards can serve as the next step's fork before.
+_HORIZON, _STRIDE = 40, 40
+_LONGEST_STEP = 800  # arrivals. A step outruns its horizon if no choice comes for long, as in a calm spell
 _ROUNDING = 1e-11  # equal costs that were added up in another order differ by less than this share
-_REACH = 20  # horizons, within which a step must end, as all but those of an idle spell do
 
 
-class Terms(NamedTuple):
-    # A fork lets at least this many more requests arrive. Its last one moves on in strides as long, so that
-    # one step's fork afterwards can serve as the next step's fork before.
-    horizon: int
-    # A saving is divided by √(the reference's cost + this), so that overloads do not drown the rest.
-    cost_floor: float
-    scale: float  # for a spread of about 1/3 or less, which suits stock learners
+class Scale(NamedTuple):
+    """A saving is divided by √(the reference's cost + `floor`), so that overloads do not drown the rest."""
+
+    floor: float
+    factor: float  # for a spread of about 1/3 or less, which suits stock learners
 
 
-COUNTED, PREEMPTED = Terms(40, 20.0, 0.8), Terms(40, 20.0, 0.4)  # preemptions make the savings more erratic
-BY_CACHE = Terms(40, 1000.0, 0.05)  # waits of minutes cost far more
+COUNTED = Scale(20.0, 0.8)
+PREEMPTED = Scale(20.0, 0.4)  # preemptions make the savings more erratic
+BY_CACHE = Scale(1000.0, 0.05)  # waits there last minutes
 
 # What the rule would yet cost for the unfinished requests among the first `length`, or NaN if not known.
 FORECAST = record(cost="f8", length="i8")
@@ -45,15 +47,15 @@ class Arrays(NamedTuple):
     setting: Array
     forecasts: Array
     picks: bool
-    terms: Terms
+    scale: Scale
 
 
 @kernel(numba.int64)
 def fork_before(reference: Arrays, row: int) -> int:
     """Returns the number of requests that are present."""
     traffic, forecast = reference.sims.traffic[row], reference.forecasts[row]
-    _look_ahead(forecast, traffic, reference.terms.horizon)
-    _fork(reference, row, min(forecast.length + _REACH * reference.terms.horizon, traffic.length))
+    _look_ahead(forecast, traffic)
+    _fork(reference, row, min(forecast.length + _LONGEST_STEP, traffic.length))
     return traffic.arrived - traffic.finished
 
 
@@ -65,7 +67,7 @@ def saving(reference: Arrays, row: int) -> float:
     if is_over(copy.traffic) or sim.traffic.arrived > copy.traffic.length:
         return 0.0
     if sim.traffic.arrived > forecast.length:
-        _look_ahead(forecast, sim.traffic, reference.terms.horizon)
+        _look_ahead(forecast, sim.traffic)
     copy.traffic.length = forecast.length = min(forecast.length, copy.traffic.length)
     expect_next_arrival(copy)
     finished_before = copy.traffic.finished
@@ -87,13 +89,13 @@ def saving(reference: Arrays, row: int) -> float:
     return (
         0.0
         if abs(saved) < _ROUNDING * (before + 1)
-        else reference.terms.scale * saved / np.sqrt(before + reference.terms.cost_floor)
+        else reference.scale.factor * saved / np.sqrt(before + reference.scale.floor)
     )
 
 
 @inlined
-def _look_ahead(forecast: Record, traffic: Record, horizon: int) -> None:
-    length = min((traffic.arrived + 2 * horizon - 1) // horizon * horizon, traffic.length)
+def _look_ahead(forecast: Record, traffic: Record) -> None:
+    length = min((traffic.arrived + _HORIZON + _STRIDE - 1) // _STRIDE * _STRIDE, traffic.length)
     if length != forecast.length:
         forecast.cost, forecast.length = np.nan, length
 

@@ -53,9 +53,9 @@ class Reference:
         simulator = self._simulator
         forks = forks_of(simulator, self.baseline)
         setting = np.array([setting_of(self.baseline)], SETTING)
-        terms = savings.COUNTED if simulator.scenario.engine.kv_overflow == "count" else savings.PREEMPTED
-        terms = savings.BY_CACHE if simulator.scenario.predictor.long_by == "cache" else terms
-        arrays = savings.Arrays(simulator.sims, forks.sims, setting, self._forecasts, self._picks, terms)
+        scale = savings.COUNTED if simulator.scenario.engine.kv_overflow == "count" else savings.PREEMPTED
+        scale = savings.BY_CACHE if simulator.scenario.predictor.long_by == "cache" else scale
+        arrays = savings.Arrays(simulator.sims, forks.sims, setting, self._forecasts, self._picks, scale)
         self.fork_before, self.saving = (
             functools.partial(function.taking(numba.typeof(arrays)), arrays)
             for function in (savings.fork_before, savings.saving)
