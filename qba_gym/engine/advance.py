@@ -6,9 +6,8 @@ from qba_gym._compile import Record, inlined, rarely_called
 from qba_gym.engine import clients, lifecycle, server
 from qba_gym.engine.clients import LOST, PENDING
 from qba_gym.engine.state import NO_REQUEST, Sim, Stop, is_over
-from qba_gym.scheduling.caching import goes_by_cache
+from qba_gym.scheduling.caching import goes_by_cache, has_choice
 from qba_gym.scheduling.queue import is_overdue
-from qba_gym.scheduling.rules import LONG, SHORT
 from qba_gym.scheduling.state import NOBODY, count_waiting
 
 # Why the loop returned. After UNFINISHED, calling again carries on; Python hears Ctrl-C in between.
@@ -72,8 +71,7 @@ def _fill_batch(sim: Sim, for_picks: bool) -> bool:
 
 @inlined
 def _at_choice(sim: Sim) -> bool:
-    waiting = sim.queue.state.waiting
-    return waiting[SHORT] > 0 and waiting[LONG] > 0 and server.admission_possible(sim)
+    return has_choice(sim.queue.state) and server.admission_possible(sim)
 
 
 @inlined

@@ -36,6 +36,16 @@ def looks_up(state: Record) -> bool:
     return goes_by_cache(state) and state.setting.rule != FCFS
 
 
+@inlined
+def has_choice(state: Record) -> bool:
+    """Whether QBA's setting bears on the next start, as it does if both classes wait.
+
+    Under classes by cache one promotion can do much harm, so it also does if that start would incur a debt.
+    """
+    fills_quota = goes_by_cache(state) and not state.debt and state.quota + 1 >= state.setting.k
+    return state.waiting[SHORT] > 0 and (state.waiting[LONG] > 0 or fills_quota)
+
+
 @rarely_called
 def list_oldest(queue: Queue, look_ups: Array) -> int:
     """Fills in handles, and returns how many."""

@@ -99,6 +99,9 @@ class OnlineQueue:
         handle = self._kernels[_spare_recent](self.arrays, leader, spare_tokens)
         return None if handle == NOBODY else handle
 
+    def has_choice(self) -> bool:
+        return self._kernels[_has_choice](self.arrays)
+
     def overdue(self) -> int | None:
         """The request that `max_wait` puts first, if any."""
         handle = self._kernels[_overdue](self.arrays)
@@ -209,6 +212,11 @@ def _note_cached(queues: Queue, look_ups: Array) -> bool:
 @kernel(numba.int64, numba.int64)
 def _spare_recent(queues: Queue, leader: int, spare_tokens: int) -> int:
     return caching.spare_recent(queue_in(queues, 0), leader, spare_tokens)
+
+
+@kernel()
+def _has_choice(queues: Queue) -> bool:
+    return caching.has_choice(queues.state[0])
 
 
 @kernel()

@@ -107,7 +107,7 @@ class _SetsRule(Chooser):
     def _is_due(self, started: int) -> bool:
         if self._due < 0 or self._hold == 0:
             return bool(self.queue.state["arrived"])
-        return started >= self._due and self._server.admission_possible() and all(self.queue.state["waiting"])
+        return started >= self._due and self.queue.has_choice() and self._server.admission_possible()
 
 
 class _Picks(Chooser):

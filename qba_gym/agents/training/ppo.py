@@ -72,6 +72,8 @@ class HindsightVecEnv(SchedulingVecEnv):
         self._entries, self._cursors = np.zeros(count, np.int64), np.zeros(count, np.int64)
         self._fact_units = np.ones((count, FACTS))
         self._reference_cost = np.zeros(count)
+        self.step_lengths = np.ones(count)
+        """Of the last step, in the units by which the future is discounted."""
         self._idle_cost = _IDLE_WAIT_BATCHES * self.scenario.engine.base_time
 
     def reset(self) -> np.ndarray:
@@ -127,7 +129,8 @@ class HindsightVecEnv(SchedulingVecEnv):
 class SessionsVecEnv(HindsightVecEnv):
     """The two runs send a turn at different times, so the reference's cost is subtracted as each turn ends.
 
-    What a turn waited there is mostly luck, so it counts as the mean of its neighbours' waits.
+    What a turn waited there is mostly luck, so it counts as the mean of its neighbours' waits. The future is
+    discounted by turns, since steps are so unlike in length that the agent would learn to lengthen good ones.
     """
 
     def __init__(self, *arguments: Any) -> None:
@@ -139,6 +142,7 @@ class SessionsVecEnv(HindsightVecEnv):
         observations, _, dones, infos = super().step_wait()
         finished = np.asarray(self.events.finished)
         rows, turns = finished["env"], self._simulator.sims.requests["turn"][finished["env"], finished["id"]]
+        self.step_lengths = np.bincount(rows, minlength=self.num_envs)
         going_on = ~dones[rows]  # the others have been reset
         refunds = np.bincount(rows[going_on], self._refunds[rows[going_on], turns[going_on]], self.num_envs)
         rewards = np.where(dones, 0, refunds - sum(charge() for charge in self._charges))
@@ -159,16 +163,23 @@ class ScaledRolloutBuffer(RolloutBuffer):
     def __init__(self, *args: Any, envs: Sequence[HindsightVecEnv], emphasis: float, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._envs, self._emphasis = envs, emphasis
+        self._discounts = np.empty((self.buffer_size, self.n_envs))
+
+    def add(self, *args: Any, **kwargs: Any) -> None:
+        self._discounts[self.pos] = self.gamma ** np.concatenate([env.step_lengths for env in self._envs])
+        super().add(*args, **kwargs)
 
     def compute_returns_and_advantage(self, last_values: torch.Tensor, dones: np.ndarray) -> None:
         value_unit = self._envs[0].value_unit
         units = value_unit(self.observations)
-        last_units = torch.as_tensor(np.concatenate([value_unit(env.latest) for env in self._envs]))
-        self.values *= units
-        super().compute_returns_and_advantage(last_values.flatten() * last_units, dones)
-        self.values /= units
-        self.returns /= units
-        self.advantages /= units ** (1 - self._emphasis)
+        last = last_values.flatten().numpy() * np.concatenate([value_unit(env.latest) for env in self._envs])
+        values = np.vstack([self.values * units, last])
+        discounts = self._discounts * (1 - np.vstack([self.episode_starts[1:], dones]))
+        advantages = self.rewards + discounts * values[1:] - values[:-1]
+        for step in reversed(range(self.buffer_size - 1)):
+            advantages[step] += discounts[step] * self.gae_lambda * advantages[step + 1]
+        self.returns = ((advantages + values[:-1]) / units).astype(np.float32)
+        self.advantages = (advantages / units ** (1 - self._emphasis)).astype(np.float32)
 
 
 class MixedVecEnv(VecEnv):

@@ -15,7 +15,7 @@ from qba_gym.engine.vllm_server.batch import is_known_misfit, kv_used, room
 from qba_gym.engine.vllm_server.state import VllmServer
 from qba_gym.scheduling import caching, queue
 from qba_gym.scheduling.fitting import favours_fit
-from qba_gym.scheduling.rules import LONG, SHORT
+from qba_gym.scheduling.rules import SHORT
 from qba_gym.scheduling.state import NOBODY, count_waiting
 
 _JUST_UNDER = 1 - 1e-12  # so that rounding cannot hide the moment at which a block stops being recent
@@ -40,7 +40,7 @@ def skip_batches(sim: Sim, stop: Stop, until: float) -> bool:
     watches_queue = False
     if admission_possible(sim):
         watches_queue, until = count_waiting(sim.queue.state) > 0, min(until, traffic.next_arrival)
-        is_choice = sim.queue.state.waiting[SHORT] > 0 and sim.queue.state.waiting[LONG] > 0
+        is_choice = caching.has_choice(sim.queue.state)
         may_pause = stop.for_picks or (traffic.started >= stop.started and (is_choice or not stop.at_choice))
         if state.preempted or (watches_queue and may_pause):
             return False
