@@ -151,26 +151,38 @@ def waits_for_ends(clients: Clients) -> bool:
 def release(clients: Clients, config: Record, request: Record, id: int) -> None:
     """Fill in a request from the earliest turn."""
     request.arrival, request.turn, request.id = clients.heap[0].time, clients.heap[0].turn, id
-    request.role, request.runs = LOST if clients.heap[0].is_lost else OPENS, 0
+    request.role = LOST if clients.heap[0].is_lost else OPENS
     _pop(clients)
     if len(clients.links):
         _release_linked(clients, request)
     if request.role == OPENS and clients.state.slots == 0:
         _schedule_session(clients, 0.0)
     turn = clients.turns[request.turn]
-    request.prompt, request.response = turn.prompt_tokens, turn.response_tokens
+    name_prompt(clients, request.turn, request)
+    request.response = turn.response_tokens
     request.true_class, request.predicted_class = turn.true_long, turn.predicted_long
     request.predicted_tokens, request.flips, request.priority = (
         turn.predicted_tokens,
         turn.flips,
         turn.priority,
     )
-    request.first_prefix, request.prefix_tokens = turn.first_prefix, turn.prefix_tokens
     request.start = request.first_token = request.finish = np.nan
     request.outcome, request.cached_tokens, request.delay, request.promoted = PENDING, 0, 0.0, False
     request.replica = request.tier = 0
     for tier in range(1, config.tiers + 1):
         request.tier = tier if config.priority[tier] == request.priority else request.tier
+
+
+@inlined
+def name_prompt(clients: Clients, index: int, request: Record) -> None:
+    """Fill in what the prefix cache reads of a request, from this turn."""
+    turn = clients.turns[index]
+    request.prompt, request.first_prefix, request.prefix_tokens = (
+        turn.prompt_tokens,
+        turn.first_prefix,
+        turn.prefix_tokens,
+    )
+    request.runs = clients.links[index].runs if len(clients.links) else 0
 
 
 @inlined
@@ -213,7 +225,6 @@ def _schedule_session(clients: Clients, now: float) -> None:
 @rarely_called
 def _release_linked(clients: Clients, request: Record) -> None:
     state, link = clients.state, clients.links[request.turn]
-    request.runs = link.runs
     if request.turn != link.opener:
         request.role = max(request.role, FOLLOWS)
         return

@@ -3,7 +3,7 @@
 import numba
 
 from qba_gym._compile import Array, array_type, inlined, kernel
-from qba_gym.engine import server
+from qba_gym.engine import clients, server
 from qba_gym.engine.advance import BATCHES_PER_CALL, OVER, PAUSED, advance
 from qba_gym.engine.cost import accrue
 from qba_gym.engine.state import Sim, Stop, sim_in, work_of
@@ -15,6 +15,7 @@ FIRST_FACT = 4
 WORK_FACTS = slice(4, 8)
 FACTS = 8
 STARTS_PER_ROW = 3
+HORIZONS = (15.0, 60.0, 200.0, 1000.0)  # in seconds
 
 
 def rows_needed(requests: int) -> int:
@@ -64,6 +65,28 @@ def compare_now(
         share = 1.0 if now >= after[CLOCK] else (now - before[CLOCK]) / (after[CLOCK] - before[CLOCK])
         for column in range(len(before)):
             recorded[env, column] = before[column] + share * (after[column] - before[column])
+
+
+@kernel(array_type("f8", 3))
+def foresee(sims: Sim, facts: Array) -> None:
+    """For each simulation and horizon, the turns that are due by then: their prompts, and what is not cached.
+
+    A promotion harms sessions that are thinking, which no queue shows until they return.
+    """
+    for env in range(len(facts)):
+        sim = sim_in(sims, env)
+        index, capacity = sim.traffic.arrived, server.status(sim).kv_capacity
+        for place in range(sim.clients.state.due * (index < sim.traffic.length)):
+            due, request = (
+                sim.clients.heap[place],
+                sim.requests[index],
+            )  # which is free until the next arrival
+            clients.name_prompt(sim.clients, due.turn, request)
+            uncached = request.prompt - server.find_cached(sim, index)[0]
+            for column, horizon in enumerate(HORIZONS):
+                if due.time - sim.replica.clock < horizon:
+                    facts[env, column, 0] += request.prompt / capacity
+                    facts[env, column, 1] += uncached / capacity
 
 
 @inlined

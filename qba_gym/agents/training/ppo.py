@@ -39,7 +39,6 @@ from qba_gym.envs.sb3_vector import SchedulingVecEnv
 from qba_gym.envs.server_episodes import ServerEpisodes
 from qba_gym.traffic.source import Source
 
-_HIDDEN = 3 * FACTS + 3
 _VALUE_SHARE = 0.2  # values are about this share of the reference's coming cost
 _IDLE_WAIT_BATCHES = 30  # keeps the unit of values above zero when nothing queues
 _SAMPLE_EPISODES = 4  # for each env, since each costs a whole run even if it has few steps
@@ -49,6 +48,8 @@ _NEIGHBOURS = 101
 
 class HindsightVecEnv(SchedulingVecEnv):
     """Observations are the env's own followed by hidden facts. Costs are counted in `cost_unit`s."""
+
+    _hidden = 3 * FACTS + 3
 
     def __init__(
         self,
@@ -64,7 +65,7 @@ class HindsightVecEnv(SchedulingVecEnv):
         assert isinstance(episodes, ServerEpisodes)
         self._simulator = episodes.simulator
         self.visible = len(self.observation_names)
-        self.observation_space = spaces.Box(-np.inf, np.inf, (self.visible + _HIDDEN,), np.float32)
+        self.observation_space = spaces.Box(-np.inf, np.inf, (self.visible + self._hidden,), np.float32)
         self._reference, self._cost_unit = reference, cost_unit
         self._horizon = episodes.kind.starts_per_step / (1 - discount)  # in requests
         rows = hindsight.rows_needed(episodes.source.episode_length)
@@ -72,7 +73,7 @@ class HindsightVecEnv(SchedulingVecEnv):
         self._entries, self._cursors = np.zeros(count, np.int64), np.zeros(count, np.int64)
         self._fact_units = np.ones((count, FACTS))
         self._reference_cost = np.zeros(count)
-        self.step_lengths = np.ones(count)
+        self.step_lengths = np.ones(count, np.intp)
         """Of the last step, in the units by which the future is discounted."""
         self._idle_cost = _IDLE_WAIT_BATCHES * self.scenario.engine.base_time
 
@@ -133,6 +134,8 @@ class SessionsVecEnv(HindsightVecEnv):
     discounted by turns, since steps are so unlike in length that the agent would learn to lengthen good ones.
     """
 
+    _hidden = HindsightVecEnv._hidden + 2 * len(hindsight.HORIZONS)
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._charges = [blame.Charges(self._simulator, part) for part in blame.PARTS_OF_COST]
@@ -147,6 +150,12 @@ class SessionsVecEnv(HindsightVecEnv):
         refunds = np.bincount(rows[going_on], self._refunds[rows[going_on], turns[going_on]], self.num_envs)
         rewards = np.where(dones, 0, refunds - sum(charge() for charge in self._charges))
         return observations, rewards / self._cost_unit, dones, infos
+
+    def _with_hidden_facts(self, visible: Any) -> np.ndarray:
+        self._simulator.call(
+            hindsight.foresee, facts := np.zeros((self.num_envs, len(hindsight.HORIZONS), 2))
+        )
+        return super()._with_hidden_facts(np.hstack([visible, facts.reshape(self.num_envs, -1)]))
 
     def _record(self, row: int, reference: Simulator) -> None:
         super()._record(row, reference)
@@ -239,8 +248,9 @@ class PpoLearner(Learner, BaseCallback):
         buffer, count = dict[str, Any](), ppo.envs // len(sources)
         groups: list[SchedulingVecEnv]
         if recipe.reward == "twin":
+            has_sessions = any(source.scenario.workload.sessions for source in sources)
             groups = [
-                (SessionsVecEnv if source.scenario.workload.sessions else HindsightVecEnv)(
+                (SessionsVecEnv if has_sessions else HindsightVecEnv)(
                     recipe.env_id,
                     count,
                     {**recipe.env, "reference": None, "scenario": source},
