@@ -28,6 +28,7 @@ from qba_gym.traffic.source import Source
 from qba_gym.traffic.traces.generated import FRESH_BELOW, GENERATED_SESSIONS, LONGEST_TURN, Model
 
 TASKS_ON_TRACES = ["chat-v2", "code-v2", "long-context-v2", "tiers-v2", "fleet-v2", "sessions"]
+TASKS_ON_TRACES += ["sessions-shifting", "chat-shifting"]
 PARTS = {"training": range(2**31, 2**32, 21_474_837), "validation": VALIDATION_SEEDS, "test": REPORTING_SEEDS}
 BUDGETS = [128, 192, 256, 320, 384, 512, 640, 768, 1024, 2048, 4096, 8192, 16384, 32768]
 WATERMARKS = [0, 0.005, 0.01, 0.02, 0.05]
@@ -77,11 +78,11 @@ def knobs(names: list[str], seeds: int = 28):
             print(f"  {best}, of costs {np.round(costs, 3).tolist()}")
 
 
-def bars(names: list[str]):
-    """Tune every fixed rule on the scenario as it stands. The cheapest is its bar."""
+def bars(names: list[str], seeds: int = 100):
+    """Tune every fixed rule on the scenario as it stands, on so many seeds. The cheapest is its bar."""
     for name in names:
         print(name)
-        for rule, tuned_cost in tuned_rules(Source(resolve(name))):
+        for rule, tuned_cost in tuned_rules(Source(resolve(name)), seeds=VALIDATION_SEEDS[:seeds]):
             print(f"  {tuned_cost:.4f}  {rule}")
 
 

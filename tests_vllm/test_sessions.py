@@ -24,7 +24,9 @@ from vllm.v1.metrics.stats import PrefixCacheStats
 
 import qba_gym
 from qba_gym.agents import store
+from qba_gym.agents.actors import GreedyActor
 from qba_gym.scenario import Engine, resolve
+from qba_gym.scheduling.cache_pressure import NAMES
 from qba_gym.vllm.plan import plan_from, policy_named
 
 CASES = int(os.environ.get("VLLM_CASES", 120))
@@ -174,6 +176,30 @@ def test_an_agent_brings_its_classes_by_cache_and_their_protection(tmp_path):
     description = store.description_of(folder) | {"terms": store.terms_of(trained)}
     (folder / "agent.json").write_text(json.dumps(description))
     assert compare(str(folder), range(1, 9), {}, protect_cache=1.7) >= USUAL
+
+
+def test_the_agent_for_sessions_sees_and_does_what_it_does_in_simulate(monkeypatch):
+    seen, predict = [], GreedyActor.predict
+
+    def noting(self, observation, **keywords):
+        seen.append(np.ravel(observation))
+        return predict(self, observation)
+
+    monkeypatch.setattr(GreedyActor, "predict", noting)
+    ages, ks = [], set()
+    for seed in range(CASES // 3):
+        scenario = random_case(seed)
+        times = Clients(
+            scenario, {"policy": "ppo-k-sessions", "protect_cache": scenario.engine.protect_cache}
+        ).run()
+        real, seen[:] = [*seen], []
+        run = qba_gym.simulate(policy_named("ppo-k-sessions"), scenario=scenario)
+        np.testing.assert_allclose(run.requests[["start", "first_token", "finish"]], times, atol=1e-9)
+        np.testing.assert_allclose(seen, real, atol=1e-4, err_msg=f"seed {seed}")
+        ages += [each[NAMES.index("age_overwritten")] for each in real]
+        ks, seen[:] = ks | set(run.decisions["k"]), []
+    assert len(ks) > 1
+    assert len(set(ages)) > 20
 
 
 def test_an_agent_of_other_classes_leaves_its_guard_behind(tmp_path):

@@ -15,6 +15,7 @@ from qba_gym.baselines.rules import (
     QBA,
     Deadline,
     LeastWork,
+    Pinning,
 )
 from qba_gym.scenario import Scenario, resolve
 from qba_gym.scenario.sections import policy_text
@@ -100,6 +101,8 @@ BARS: dict[str, Baseline] = {
     "tiers-v2": LeastWork(work_exponent=0.5, exponent=0.5, long_weight=1, head_start=2, fit_weight=1.5),
     "fleet-v2": KvCost(overlap_score_credit=1.5, prefill_load_scale=64),
     "sessions": QBA(k=5, gamma=0.8),
+    "sessions-shifting": Pinning(30),
+    "chat-shifting": LeastWork(),
 }
 # As a task's name, each stands for these, so that a mean over them stays comparable.
 EDITIONS = {"v2": ("paper-hard", "chat-v2", "code-v2", "long-context-v2", "tiers-v2", "fleet-v2")}

@@ -208,7 +208,7 @@ def _made_by(factory: Callable[..., Any], point: Mapping[str, Any]) -> Baseline:
     return made
 
 
-_GRID_SEEDS, _QUICK_SEEDS = VALIDATION_SEEDS[:28], VALIDATION_SEEDS[:14]
+_GRID_SEEDS, _QUICK_SEEDS = 28, VALIDATION_SEEDS[:14]
 _QUICK_REACH, _ANY_REACH = 2, 100
 
 
@@ -232,15 +232,19 @@ def quick_bar_of(source: Source) -> Baseline:
     return frozen_bar(source.scenario) or min(refined, key=lambda tuned: tuned[1])[0]
 
 
-def tuned_rules(source: Source, own: OwnMetrics = ()) -> Iterator[tuple[Baseline, float]]:
+def tuned_rules(
+    source: Source, own: OwnMetrics = (), seeds: range = VALIDATION_SEEDS
+) -> Iterator[tuple[Baseline, float]]:
     """Each rule with its cost, tuned on its default grid and then on a finer one."""
     for rule in _rules_for(source):
         start, grid = rule, default_grid(rule, source.scenario.predictor)
         grid.pop(_SHARE, None)  # which is the scenario's to set
         if grid:
             with warnings.catch_warnings(action="ignore"):  # seeds may share windows, and differ in noise
-                start = tune_on(source, rule, grid, dict(own) or "cost", _GRID_SEEDS, 1, progress=False).best
-        yield _refined(start, source, VALIDATION_SEEDS, _ANY_REACH, own)
+                start = tune_on(
+                    source, rule, grid, dict(own) or "cost", seeds[:_GRID_SEEDS], 1, progress=False
+                ).best
+        yield _refined(start, source, seeds, _ANY_REACH, own)
 
 
 def _rules_for(source: Source) -> list[Baseline]:

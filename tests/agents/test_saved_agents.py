@@ -17,6 +17,7 @@ from qba_gym.scenario import resolve
 
 CONTESTS = {
     "ppo-k-size": ("long-context-v2", FCFS(), 12),
+    "ppo-k-sessions": ("sessions-shifting", QBA(), 15),
     "router-vllm": ("fleet-v2", RoundRobin(), 10),
 }
 

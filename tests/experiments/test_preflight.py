@@ -133,7 +133,7 @@ def test_a_predictor_of_labels_or_probabilities_is_refused(function):
 @pytest.mark.parametrize(
     ("scenario", "message"),
     [
-        ({"workload": {"trace": log(9), "drift_period": 5}}, "drift_period has no effect with a trace"),
+        ({"workload": {"concurrency": 9, "drift": 0.5}}, "drift has no effect in a closed loop"),
         ({"workload": {"drift_period": 5}}, "drift_period has no effect without"),
         ({"workload": {"long_tokens": 9, "long_quantile": 0.5}}, "long_quantile has no effect"),
         ({"objective": {"measure": "slo", "slo": {"ttft": 1}, "tail_power": 3}}, "tail_power has no effect"),

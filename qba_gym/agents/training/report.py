@@ -15,6 +15,7 @@ from qba_gym.agents.training.recipe import Recipe
 from qba_gym.baselines import QBA
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import label_of
+from qba_gym.baselines.rules import K_BY_CACHE
 from qba_gym.engine.requests import REPORTING_SEEDS, VALIDATION_SEEDS
 from qba_gym.envs.agent import Agent, Policy, routes
 from qba_gym.envs.kinds import Serving, kind_of
@@ -53,7 +54,7 @@ def _print_comparison(
     if found := _best_fixed_k(agent, recipe, source, limits):
         best, how_chosen = found
         rules = {name: rule for name, rule in rules.items() if rule != best} | {_with_k(best): best}
-        notes.append(f"Of the agent's values of k, a fixed {best.k} {how_chosen} on the validation seeds.")
+        notes.append(f"Of the fixed values of k, {best.k} {how_chosen} on the validation seeds.")
     policies: dict[str, list[Policy]] = {name: [rule] for name, rule in rules.items()}
     seeds = source.one_per_episode(REPORTING_SEEDS)[: recipe.validation_episodes]
     episodes = tabulate(policies | {_AGENT: [agent]}, seeds, source)
@@ -86,7 +87,8 @@ def _best_fixed_k(
         isinstance(kind, Serving) and "k" in kind.controls.names and "QBA" in kind.controls.values["rule"]
     ):
         return None
-    ks, gamma = sorted(set(kind.controls.values["k"])), kind.controls.initial.gamma
+    usual = K_BY_CACHE if source.scenario.predictor.long_by == "cache" else ()
+    ks, gamma = sorted({*kind.controls.values["k"], *usual}), kind.controls.initial.gamma
     count = min(recipe.validation_episodes, max(_MOST_SEARCHED // len(ks), 1))
     seeds = source.one_per_episode(VALIDATION_SEEDS[:count])
     tuned = tune_on(source, QBA(gamma=gamma), {"k": ks}, recipe.metric, seeds, jobs=1, progress=False)
