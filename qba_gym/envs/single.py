@@ -96,7 +96,7 @@ class ServingEnv(SchedulingEnv):
 
     ## Observation
     On the paper's server it is the bounded one below: each value is x / (x + scale), with the scales in
-    `scheduling/observation.py`. On vLLM's server it is that of QBATuneK-v0. Classes are the predicted ones,
+    `scheduling/observing.py`. On vLLM's server it is that of QBATuneK-v0. Classes are the predicted ones,
     and no value depends on a true class or a future arrival.
 
     | Index | Name                                | Meaning                                               |
@@ -123,7 +123,8 @@ class ServingEnv(SchedulingEnv):
 
     ## Reward
     Minus the cost accrued during the step, so an episode's return is −Σ cost. By default a request that
-    waits w seconds costs w + α w², with α set by its true class. `info["elapsed"]` is the simulated time.
+    waits w seconds costs w + α w², with α set by its true class. `info` has that `cost`, the simulated
+    time `elapsed`, and the values that the action chose.
 
     ## Episode end
     It terminates when the last request finishes, with `info["metrics"]`. Only `max_episode_steps` truncates.
@@ -136,7 +137,7 @@ class ServingEnv(SchedulingEnv):
     - `k_values`, `gamma_values`: the grids.
     - `step_on`: "batch" (default) makes a step one batch. "choice" holds the action until `hold`
       (default 4) more requests have started, both classes wait and admission is possible.
-    - `observation`: "bounded", "scale_free", or "tiers", which puts four values about priorities first.
+    - `observation`: "bounded", "scale_free", "cache", or "tiers", which adds four values about priorities.
     - `reference`: a baseline or its name. The reward is then what the step saved against that rule.
     - `render_mode`: "ansi" or "rgb_array".
 
@@ -150,7 +151,8 @@ class TuneKEnv(ServingEnv):
     """QBAServing-v0, set up so that a stock learner can tune QBA's quota k.
 
     It has the same keywords, and these defaults: `controls=["k"]`, `step_on="choice"`,
-    `observation="scale_free"` and `reference="qba"`.
+    `observation="scale_free"` and `reference="qba"`. Under classes by cache, as on sessions, the observation
+    is "cache", which the second table shows, and k has nine values from 1 to 1,000.
 
     ## Action
     `Discrete(10)`: an index into `k_values`. It holds until four more requests have started and both
@@ -183,6 +185,25 @@ class TuneKEnv(ServingEnv):
     | 25    | evicted                                   | the preempted requests that wait to resume         |
     | 26    | recent_rate                               | the rate of the last 32 arrivals against the usual |
     | 27    | long_share                                | the share of all arrivals that were long           |
+
+    | Index | Name                                | Meaning                                                  |
+    |-------|-------------------------------------|----------------------------------------------------------|
+    | 0, 2  | short_waiting, long_waiting         | the requests of each class that wait                     |
+    | 1, 3  | short_head_wait, long_head_wait     | the wait of its oldest request, in seconds               |
+    | 4, 5  | long_mean_wait, long_prompts        | the long ones' mean wait, and their prompts together     |
+    | 6     | long_head_uncached                  | what the oldest long request would have to compute       |
+    | 7     | age_overwritten                     | how long ago the last block that it would take was freed |
+    | 8, 9  | long_head_fits, long_head_aged      | whether it fits, and whether it can be promoted          |
+    | 10    | quota                               | the short requests that QBA has counted towards k        |
+    | 11    | debt                                | whether QBA owes a long request a promotion              |
+    | 12    | kv_share                            | the share of the KV cache in use                         |
+    | 13    | oldest_block_age                    | how long ago the next block to be taken was freed        |
+    | 14    | running                             | the running requests                                     |
+    | 15    | prefill_left                        | what is left of partly processed prompts                 |
+    | 16    | typical_prompt                      | a recent prompt, against the cache                       |
+    | 17    | mean_gap                            | the usual seconds between arrivals                       |
+    | 18    | recent_rate                         | the rate of the last 32 arrivals against the usual       |
+    | 19    | long_lately                         | the share of recent arrivals that were long              |
 
     ## Reward
     How much cost the step saved against default QBA, and exactly 0 if it made the same choices. This is a

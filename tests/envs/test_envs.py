@@ -40,18 +40,19 @@ def test_both_checkers_pass_without_warnings(env_id, keywords):
 
 
 @pytest.mark.parametrize(
-    ("env_id", "begins_as"),
+    ("env_id", "begins_as", "table"),
     [
-        ("QBAServing-v0", None),
-        ("QBATuneK-v0", None),
-        ("QBAAdmission-v0", "QBATuneK-v0"),
-        ("QBARouting-v0", None),
+        ("QBAServing-v0", None, 1),
+        ("QBATuneK-v0", None, 1),
+        ("QBATuneK-v0", None, 2),
+        ("QBAAdmission-v0", "QBATuneK-v0", 1),
+        ("QBARouting-v0", None, 1),
     ],
 )
-def test_the_docstrings_table_lists_the_default_observation(env_id, begins_as):
-    env = gym.make(env_id)
+def test_the_docstrings_table_lists_the_default_observation(env_id, begins_as, table):
+    env = gym.make(env_id, **{"observation": "cache"} if table == 2 else {})
     listed = list(enumerate(gym.make(begins_as).observation_names if begins_as else ()))
-    for indices, names in re.findall(r"^ *\| (\d.*?) +\| (.*?) +\| \S.*\|$", env.__doc__, re.MULTILINE):
+    for indices, names in re.findall(r"^ *\| (\d.*?) +\| (.*?) +\| \S.*\|$", env.__doc__.split("| Index")[table], re.MULTILINE):
         if repeated := re.fullmatch(r"(\d+) \+ (\d+)N", indices):
             first, stride = map(int, repeated.groups())
             listed += [(first + stride * n, names.replace("N", str(n))) for n in range(env.action_space.n)]
