@@ -13,7 +13,7 @@ from qba_gym.engine.fleet.simulator import FleetSimulator, most_servers
 from qba_gym.envs.agent import Agent, acts_on_batches, caller_of
 from qba_gym.envs.binding import Follower
 from qba_gym.envs.episodes import Episodes, Start
-from qba_gym.envs.kinds import ROUTING, Serving, kind_of
+from qba_gym.envs.kinds import ROUTING, kind_of
 from qba_gym.envs.shell import episodes_of, open_episodes
 from qba_gym.traffic.source import Source
 
@@ -46,9 +46,8 @@ class Decisions:
     def columns(self) -> dict[str, np.ndarray]:
         kind, (times, waiting) = self._kind, zip(*self._moments, strict=True)
         indices = np.concatenate(self._actions, axis=None).reshape(len(times), -1)
-        chosen = dict(zip(kind.action_names, indices.T, strict=True))
-        if isinstance(kind, Serving):
-            chosen = {name: np.take(kind.controls.values[name], each) for name, each in chosen.items()}
+        parts = zip(kind.action_values.items(), indices.T, strict=True)
+        chosen = {name: np.take(values, each) for (name, values), each in parts}
         return {"time": np.array(times), **chosen, "waiting": np.array(waiting)}
 
 

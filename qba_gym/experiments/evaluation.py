@@ -319,7 +319,7 @@ class Run:
 
         `span` is the first and last second to show; by default it is the whole episode.
         """
-        from qba_gym.experiments.timeline import draw_decisions
+        from qba_gym.experiments.decisions import draw_decisions
 
         sessions = self._table()["session"].factorize()[0] if self._scenario.workload.sessions else None
         return draw_decisions(self._decided(), self._history, sessions, span)

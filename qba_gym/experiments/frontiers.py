@@ -1,12 +1,19 @@
-"""Which policies of a table are one rule at several settings, which a plot joins into a line."""
+"""Which policies of a table are one rule at several settings, which a plot joins into a labelled line."""
 
 import contextlib
+import functools
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.path import Path as Line
+from matplotlib.patheffects import withStroke
+from matplotlib.text import Annotation
+from matplotlib.transforms import Bbox
 
 from qba_gym._checks import InputError
 from qba_gym.baselines.base import KINDS, Baseline
@@ -83,3 +90,57 @@ def setting_text(name: str, value: object) -> str:
 
 def short(value: object) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+_SIDES = ((1, 1), (-1, -1), (1, -1), (-1, 1), (1, 0), (-1, 0), (0, 1), (0, -1))
+_GAP, _SAME_PLACE = 5, 6  # in points
+
+
+def label_settings(axis: Axes, lines: Sequence[tuple[str, list[Point], np.ndarray]]) -> None:
+    """Each label takes the side of its point where it covers least. Neighbours in one place share a label."""
+    pixels, taken = axis.transData.transform, list[Bbox]()
+    spots = np.concatenate([pixels(places) for _, _, places in lines])
+    paths = [Line(pixels(places)) for _, _, places in lines]
+
+    def covered(text: Annotation, side: tuple[int, int]) -> float:
+        box = _put(text, side)
+        is_outside = axis.bbox.count_contains(box.corners()) < 4
+        crossings = sum(path.intersects_bbox(box, filled=False) for path in paths)
+        return (
+            4 * (box.count_overlaps(taken) + is_outside) + 2 * box.padded(4).count_contains(spots) + crossings
+        )
+
+    for colour, points, places in lines:
+        if points[0].setting is None:
+            continue
+        for first, last in _runs(pixels(places) * 72 / axis.figure.dpi):
+            words = setting_text(points[first].setting or "", points[first].value)
+            words += f" to {short(points[last].value)}" * (last > first)
+            text = axis.annotate(
+                words, places[first], (0, 0), textcoords="offset points", size=8, parse_math=False
+            )
+            text.set(
+                color=colour,
+                zorder=4,
+                in_layout=False,
+                path_effects=[withStroke(linewidth=2.5, foreground="w")],
+            )
+            taken.append(_put(text, min(_SIDES, key=functools.partial(covered, text))).padded(1))
+
+
+def _runs(places: np.ndarray) -> list[list[int]]:
+    """The first and last index of each run of points that are drawn on top of one another."""
+    runs: list[list[int]] = []
+    for index in np.flatnonzero(np.isfinite(places).all(axis=1)).tolist():
+        if runs and np.hypot(*(places[index] - places[runs[-1][0]])) < _SAME_PLACE:
+            runs[-1][1] = index
+        else:
+            runs.append([index, index])
+    return runs
+
+
+def _put(text: Annotation, side: tuple[int, int]) -> Bbox:
+    across, up = side
+    text.set(ha=("right", "center", "left")[across + 1], va=("top", "center", "bottom")[up + 1])
+    text.set_position((_GAP * across, _GAP * up))
+    return text.get_window_extent()

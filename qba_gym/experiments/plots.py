@@ -1,6 +1,5 @@
 """The house style for figures, and policies on the plane of two metrics."""
 
-import functools
 import io
 import itertools
 import textwrap
@@ -13,11 +12,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.path import Path as Line
-from matplotlib.patheffects import withStroke
-from matplotlib.text import Annotation
 from matplotlib.ticker import FuncFormatter, MaxNLocator
-from matplotlib.transforms import Bbox
 
 from qba_gym._checks import InputError, unknown
 from qba_gym._display import marked
@@ -40,7 +35,7 @@ from qba_gym.experiments.comparison import (
     metrics_in,
     shown_values,
 )
-from qba_gym.experiments.frontiers import Point, frontiers_of, setting_text, short
+from qba_gym.experiments.frontiers import Point, frontiers_of, label_settings, setting_text, short
 from qba_gym.traffic.source import Source
 
 
@@ -274,7 +269,7 @@ def _draw_plane(
         places = np.column_stack([xs["shown"][own], ys["shown"][own]])
         name = names[label] + " (undefined)" * bool(np.isnan(places).any(axis=1).all())
         _draw_policy(axis, xs.loc[own], ys.loc[own], style, name)
-        drawn.append((style, [points[policy] for policy in xs["policy"][own]], places))
+        drawn.append((style.color, [points[policy] for policy in xs["policy"][own]], places))
     reference = xs.index[xs["policy"] == against][0]
     _draw_reference(axis, xs["shown"][reference], ys["shown"][reference])
     axis.set(xlabel=literal(label_with_direction(x)), ylabel=literal(label_with_direction(y)))
@@ -288,7 +283,7 @@ def _draw_plane(
     figure.legend(loc="outside right center", frameon=False)
     if len(by_line) < len(xs):
         figure.draw_without_rendering()  # which settles where things are
-        _label_settings(axis, drawn)
+        label_settings(axis, drawn)
     return figure
 
 
@@ -318,58 +313,6 @@ def _draw_policy(axis: Axes, xs: pd.DataFrame, ys: pd.DataFrame, style: Style, l
             draw_bars(across["shown"], low, high, color=style.color, linewidth=1.1, alpha=1 - 0.6 * is_line)
     look = {"markersize": 5} if is_line else {"markersize": 8, "linestyle": "none", "zorder": 3}
     axis.plot(xs["shown"], ys["shown"], **style._asdict() | look, label=label)
-
-
-_SIDES = ((1, 1), (-1, -1), (1, -1), (-1, 1), (1, 0), (-1, 0), (0, 1), (0, -1))
-_GAP, _SAME_PLACE = 5, 6  # in points
-
-
-def _label_settings(axis: Axes, lines: Sequence[tuple[Style, list[Point], np.ndarray]]) -> None:
-    """Each label takes the side of its point where it covers least. Neighbours in one place share a label."""
-    pixels, taken = axis.transData.transform, list[Bbox]()
-    spots = np.concatenate([pixels(places) for _, _, places in lines])
-    paths = [Line(pixels(places)) for _, _, places in lines]
-
-    def covered(text: Annotation, side: tuple[int, int]) -> float:
-        box = _put(text, side)
-        is_outside = axis.bbox.count_contains(box.corners()) < 4
-        crossings = sum(path.intersects_bbox(box, filled=False) for path in paths)
-        return (
-            4 * (box.count_overlaps(taken) + is_outside) + 2 * box.padded(4).count_contains(spots) + crossings
-        )
-
-    for style, points, places in lines:
-        if points[0].setting is None:
-            continue
-        for first, last in _runs(pixels(places) * 72 / axis.figure.dpi):
-            words = setting_text(points[first].setting or "", points[first].value)
-            words += f" to {short(points[last].value)}" * (last > first)
-            text = axis.annotate(literal(words), places[first], (0, 0), textcoords="offset points", size=8)
-            text.set(
-                color=style.color,
-                zorder=4,
-                in_layout=False,
-                path_effects=[withStroke(linewidth=2.5, foreground="w")],
-            )
-            taken.append(_put(text, min(_SIDES, key=functools.partial(covered, text))).padded(1))
-
-
-def _runs(places: np.ndarray) -> list[list[int]]:
-    """The first and last index of each run of points that are drawn on top of one another."""
-    runs: list[list[int]] = []
-    for index in np.flatnonzero(np.isfinite(places).all(axis=1)).tolist():
-        if runs and np.hypot(*(places[index] - places[runs[-1][0]])) < _SAME_PLACE:
-            runs[-1][1] = index
-        else:
-            runs.append([index, index])
-    return runs
-
-
-def _put(text: Annotation, side: tuple[int, int]) -> Bbox:
-    across, up = side
-    text.set(ha=("right", "center", "left")[across + 1], va=("top", "center", "bottom")[up + 1])
-    text.set_position((_GAP * across, _GAP * up))
-    return text.get_window_extent()
 
 
 def _draw_reference(axis: Axes, x: float, y: float) -> None:

@@ -52,7 +52,9 @@ def test_both_checkers_pass_without_warnings(env_id, keywords):
 def test_the_docstrings_table_lists_the_default_observation(env_id, begins_as, table):
     env = gym.make(env_id, **{"observation": "cache"} if table == 2 else {})
     listed = list(enumerate(gym.make(begins_as).observation_names if begins_as else ()))
-    for indices, names in re.findall(r"^ *\| (\d.*?) +\| (.*?) +\| \S.*\|$", env.__doc__.split("| Index")[table], re.MULTILINE):
+    for indices, names in re.findall(
+        r"^ *\| (\d.*?) +\| (.*?) +\| \S.*\|$", env.__doc__.split("| Index")[table], re.MULTILINE
+    ):
         if repeated := re.fullmatch(r"(\d+) \+ (\d+)N", indices):
             first, stride = map(int, repeated.groups())
             listed += [(first + stride * n, names.replace("N", str(n))) for n in range(env.action_space.n)]
