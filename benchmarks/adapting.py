@@ -33,9 +33,14 @@ SWITCHES = {
     "cache": {"long_head_wait": (-0.5, 0.1, 0.7, 1.3), "age_overwritten": (-1.2, -0.5, 0.2)},
     "scale_free": {"long_head_wait": (-1, -0.5, 0, 0.5, 1)},
 }
-LLAMA_8B = {
-    **{"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256},
-    **{"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131072},
+H100 = {  # about that of a model of 8 billion weights
+    **{"server": "vllm", "timing": "roofline", "token_budget": 8192, "kv_capacity": 460000},
+    **{
+        "base_time": 0.0067,
+        "time_per_token": 1.9e-05,
+        "time_per_kv_token": 4.6e-08,
+        "time_per_pair": 8.3e-10,
+    },
 }
 
 
@@ -121,7 +126,7 @@ def unseen(trace: Path, agent: str = "ppo-k-sessions", orders: int = 12):
     servers = {
         "RTX 4090's timing": resolve("vllm-rtx4090-llama31-8b", engine={"kv_capacity": 600_000}),
         "RTX 5070 Ti": resolve("vllm-rtx5070ti-qwen25-05b"),
-        "H100, estimated": qba_gym.estimate("h100", LLAMA_8B),
+        "H100, estimated": resolve(engine=H100),
     }
     halves = [[shuffled(half, seed, 2) for seed in range(orders)] for half in halves_of(trace)]
     policies = {f"k = {k}": QBA(k) for k in K_BY_CACHE} | {"Pinning": Pinning(30)}

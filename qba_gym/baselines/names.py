@@ -102,7 +102,9 @@ BARS: dict[str, Baseline] = {
     "fleet-v2": KvCost(overlap_score_credit=1.5, prefill_load_scale=64),
     "sessions": QBA(k=5, gamma=0.8),
     "sessions-shifting": Pinning(30),
-    "chat-shifting": LeastWork(),
+    "chat-shifting": LeastWork(
+        work_exponent=0.625, exponent=0.75, long_weight=0.25, head_start=0.125, fill_weight=1
+    ),
 }
 # As a task's name, each stands for these, so that a mean over them stays comparable.
 EDITIONS = {"v2": ("paper-hard", "chat-v2", "code-v2", "long-context-v2", "tiers-v2", "fleet-v2")}
