@@ -82,7 +82,7 @@ def bars(names: list[str], seeds: int = 100):
     """Tune every fixed rule on the scenario as it stands, on so many seeds. The cheapest is its bar."""
     for name in names:
         print(name)
-        for rule, tuned_cost in tuned_rules(Source(resolve(name)), seeds=VALIDATION_SEEDS[:seeds]):
+        for rule, tuned_cost in tuned_rules(Source(resolve(name)), VALIDATION_SEEDS[:seeds]):
             print(f"  {tuned_cost:.4f}  {rule}")
 
 

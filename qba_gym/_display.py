@@ -89,7 +89,8 @@ def print_table(
         blocks[-1].append(column)
     for index, columns in enumerate(blocks):
         print(end="\n" * bool(index))
-        Console(width=max(width, needs(columns))).print(table_of(columns))  # no figure is ever cut short
+        # No figure is ever cut short. In a notebook it stays text, in its place among the other lines.
+        Console(width=max(width, needs(columns)), force_jupyter=False).print(table_of(columns))
     if note:
         print(f"\n{textwrap.fill(note, _NARROWEST, break_long_words=False, break_on_hyphens=False)}")
 

@@ -135,6 +135,14 @@ class Simulator:
     def totals(self, row: int) -> Totals:
         return Totals(*self.sims.replica[list(Totals._fields)][row].tolist())
 
+    def running_totals(self, name: str) -> np.ndarray:
+        """A field of REPLICA for each row, which follows the simulations as they run."""
+        return self.sims.replica[name]
+
+    def turns_of(self, rows: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        """The place of each of these requests among its workload's turns."""
+        return self.sims.requests["turn"][rows, ids]
+
     def yet_to_arrive(self) -> np.ndarray:
         """The number of requests, for each row."""
         return self.sims.traffic["length"] - self.sims.traffic["arrived"]

@@ -24,14 +24,23 @@ class SchedulingEnv(Shell, gym.Env[np.ndarray, Any]):
         # One lookup both validates an action and flattens it. It is empty while no episode runs.
         self._valid_actions: dict[Any, int] = {}
         self._all_actions: dict[Any, int] = {}
-        self._chosen = [
-            dict(zip(kind.action_names, values, strict=True))
-            for values in itertools.product(*kind.action_values.values())
-        ]
+        self._chosen = self._list_chosen()
         for flat, parts in enumerate(itertools.product(*map(range, kind.action_sizes))):
             self._all_actions[parts] = flat
             if len(parts) == 1:
                 self._all_actions[flat] = flat
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_chosen": None}
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        vars(self).update(stored)
+        self._chosen = self._list_chosen()
+
+    def _list_chosen(self) -> list[dict[str, Any]]:
+        """What each flattened action's `info` begins with."""
+        values = self._episodes.kind.action_values
+        return [dict(zip(values, each, strict=True)) for each in itertools.product(*values.values())]
 
     @property
     def view(self) -> Any:

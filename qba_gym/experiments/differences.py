@@ -59,7 +59,8 @@ def _servers_like(engine: Engine) -> dict[str, Scenario]:
         same_timing = all(getattr(own, key) == getattr(engine, key) for key in COEFFICIENTS)
         return own == engine if name in BARS else same_timing
 
-    presets = {name: resolve(name) for name in preset_names() if name != "paper" and is_like(name)}
+    names = sorted(preset_names(), key=lambda name: name.endswith("-shifting"))  # those borrow their servers
+    presets = {name: resolve(name) for name in names if name != "paper" and is_like(name)}
     return {"the paper's": resolve(), "vLLM's": Scenario(engine=Engine(server="vllm")), **presets}
 
 

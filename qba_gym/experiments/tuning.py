@@ -221,7 +221,7 @@ def bar(scenario: PathLike | Scenario | None = None, **sections: Any) -> Baselin
 def bar_of(source: Source, own: OwnMetrics = ()) -> Baseline:
     """For the cost, or for a metric of the user's own."""
     known = None if own else frozen_bar(source.scenario)
-    return known or min(tuned_rules(source, own), key=lambda tuned: tuned[1])[0]
+    return known or min(tuned_rules(source, VALIDATION_SEEDS, own), key=lambda tuned: tuned[1])[0]
 
 
 def quick_bar_of(source: Source) -> Baseline:
@@ -232,9 +232,7 @@ def quick_bar_of(source: Source) -> Baseline:
     return frozen_bar(source.scenario) or min(refined, key=lambda tuned: tuned[1])[0]
 
 
-def tuned_rules(
-    source: Source, own: OwnMetrics = (), seeds: range = VALIDATION_SEEDS
-) -> Iterator[tuple[Baseline, float]]:
+def tuned_rules(source: Source, seeds: range, own: OwnMetrics = ()) -> Iterator[tuple[Baseline, float]]:
     """Each rule with its cost, tuned on its default grid and then on a finer one."""
     for rule in _rules_for(source):
         start, grid = rule, default_grid(rule, source.scenario.predictor)

@@ -60,7 +60,7 @@ def test_the_fixed_k_is_chosen_under_the_same_limits(recipe, tmp_path, capsys):
     ]:
         capsys.readouterr()
         print_report(tmp_path / "run", settings, Source(scenario), QBA(), limits)
-        assert f"a fixed {k:g} {words}" in " ".join(capsys.readouterr().out.split())
+        assert f"values of k, {k:g} {words}" in " ".join(capsys.readouterr().out.split())
 
 
 def test_the_last_line_serves_the_agent_and_json_stays_alone(recipe, cli, tmp_path):

@@ -11,7 +11,7 @@ from test_training import TINY, progress_of
 
 import qba_gym
 from qba_gym._checks import InputError
-from qba_gym.agents.training.ppo import SessionsVecEnv
+from qba_gym.agents.training.paired import SessionsVecEnv
 from qba_gym.agents.training.steering import Steered, _charges_for, reweighted
 from qba_gym.agents.training.validation import Validator
 from qba_gym.agents.training.variants import variants_of

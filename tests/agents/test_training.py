@@ -12,8 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import qba_gym
 from qba_gym.agents.training import ppo
+from qba_gym.agents.training.paired import HindsightVecEnv
 from qba_gym.agents.training.policy import Networks
-from qba_gym.agents.training.ppo import HindsightVecEnv
 from qba_gym.agents.training.recipe import read_recipe
 from qba_gym.agents.training.variants import _server_like
 from qba_gym.baselines import QBA

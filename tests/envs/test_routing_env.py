@@ -118,7 +118,12 @@ def test_the_view_and_the_frames_show_the_fleet():
     assert env.step(1)[2:] == (
         True,
         False,
-        {"elapsed": pytest.approx(2), "metrics": env._episodes.simulator.metrics(0)},
+        {
+            "replica": 1,
+            "elapsed": pytest.approx(2),
+            "cost": pytest.approx(0.1),
+            "metrics": env._episodes.simulator.metrics(0),
+        },
     )
     assert env.view.request is None
     large = gym.make(ROUTING, workload=workload, fleet={"replicas": 256}, render_mode="rgb_array", **SLOW)

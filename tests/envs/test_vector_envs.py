@@ -79,7 +79,9 @@ def test_steps_and_infos_are_those_of_sync_vector_env(env_id, mode, limit):
         for infos in (step[4], expected[4]):
             if "final_obs" in infos:  # NumPy cannot compare arrays of arrays
                 infos["final_obs"] = list(infos["final_obs"])
-        absent = {"elapsed": np.zeros(3), "_elapsed": np.zeros(3, bool)}
+        keys = ("elapsed", "cost", *ours._episodes.kind.action_names)
+        absent = {key: np.full(3, None if key == "rule" else 0) for key in keys}
+        absent |= {f"_{key}": np.zeros(3, bool) for key in keys}
         np.testing.assert_equal(step, (*expected[:4], absent | expected[4]))
         assert [part.dtype for part in step[:4]] == [part.dtype for part in expected[:4]]
         if env_id == ADMISSION:

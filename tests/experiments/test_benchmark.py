@@ -282,7 +282,7 @@ def test_scores_are_the_paired_comparison_with_each_tasks_bar(downloaded):
 @pytest.mark.filterwarnings("ignore:seeds outside")
 def test_a_scenario_of_ones_own_gets_a_tuned_bar_but_never_from_its_test_part(tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "VALIDATION_SEEDS", range(1000, 1002))
-    monkeypatch.setattr(tuning, "_GRID_SEEDS", range(1000, 1001))
+    monkeypatch.setattr(tuning, "_GRID_SEEDS", 1)
     resolve(workload={"requests": 100, "rate": 80}).save(tmp_path / "own.toml")
     scores = qba_gym.score(None, tmp_path / "own.toml", seeds=range(1000, 1002)).set_index("policy")
     defaults = qba_gym.evaluate([HRRN(), LeastWork()], range(1000, 1002), scenario=tmp_path / "own.toml")

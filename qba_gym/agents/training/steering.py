@@ -67,7 +67,7 @@ class Steered(VecEnvWrapper):
 def _charges_for(name: str, simulator: Simulator) -> Callable[[], np.ndarray]:
     metric, priority = untiered(name), tier[0] if (tier := split_tier_metric(name)) else blame.ANY
     if metric in _TOTALS:
-        totals, before = simulator.sims.replica[_TOTALS[metric]], np.zeros(simulator.count)
+        totals, before = simulator.running_totals(_TOTALS[metric]), np.zeros(simulator.count)
 
         def growth() -> np.ndarray:
             grown, before[:] = totals - before, totals
