@@ -49,12 +49,23 @@ class _Scheduling(Settings):
     tier_quota: OrNone[Count] = None
 
 
+class Hardware(Settings):
+    """What a server runs, and on what. It changes no simulation, and goes into the commands that start it."""
+
+    model: OrNone[str] = None  # as `vllm serve` takes it
+    gpu: OrNone[str] = None
+    gpus: Count = 1  # which share the model by tensor parallelism
+    kv_dtype: Literal["auto", "fp8"] = "auto"
+    context: OrNone[Count] = None  # the model's own limit, which is vLLM's default max_model_len
+
+
 class Engine(Timing, _Scheduling):
     """The server: its batch budget, its KV cache and the time that a batch takes."""
 
     concurrency_slowdown: NonNegative = 0.0
     jitter: Annotated[NonNegative, Field(le=10)] = 0.0
     fit: OrNone[Fit] = None
+    hardware: OrNone[Hardware] = None
 
     @model_validator(mode="before")
     @classmethod

@@ -4,12 +4,12 @@ The engine compiles `time_for_tokens` and `time_for_attention`, and gives them a
 `Timing`. So they may hold only arithmetic that Numba knows.
 """
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
-from qba_gym._checks import Count, InputError, NonNegative, Positive, Settings, Whole
+from qba_gym._checks import Count, InputError, NonNegative, Positive, Settings, Share, Whole
 from qba_gym.scenario.sections import OrNone
 
 Form = Literal["knee", "roofline"]
@@ -21,6 +21,8 @@ class Timing(Settings):
 
     timing: Form = "knee"
     base_time: Positive = 0.003
+    expert_time: NonNegative = 0.0  # to read every expert's weights
+    expert_share: Annotated[Share, Field(gt=0)] = 0.0625  # of the experts, to which a token is routed
     time_per_token: NonNegative = 2e-5
     knee_tokens: NonNegative = 64.0
     time_per_kv_token: NonNegative = 0.0
@@ -43,12 +45,15 @@ def step_time(timing: Timing, tokens: float, kv: float = 0, pairs: float = 0) ->
 
 def time_for_tokens(timing: Timing, tokens: float) -> float:
     """The part that follows from the batch's size, which the engine works out once for many batches."""
+    reading = timing.base_time
+    if timing.expert_time > 0:  # a batch reads the experts to which any of its tokens is routed
+        reading += timing.expert_time * (1 - (1 - timing.expert_share) ** float(tokens))
     if timing.is_roofline:
         # Reading the weights and computing overlap, though not perfectly.
-        reading, computing = timing.base_time, timing.time_per_token * tokens
+        computing = timing.time_per_token * tokens
         time = (reading * np.sqrt(reading) + computing * np.sqrt(computing)) ** (2 / 3)
     else:
-        time = timing.base_time + timing.time_per_token * max(0.0, tokens - timing.knee_tokens)
+        time = reading + timing.time_per_token * max(0.0, tokens - timing.knee_tokens)
     return time + timing.lone_token_time * (tokens == 1)  # some GPUs have slower kernels for it
 
 
