@@ -5,20 +5,32 @@ from collections.abc import Mapping
 from typing import Any
 
 from qba_gym.scenario import Engine, limits_of
+from qba_gym.scenario.engine import Hardware
 
 SECTION = "qba_gym"  # of --additional-config, which the plug-in reads
 
 
 def limit_flags(engine: Engine) -> list[str]:
-    """Every limit that was simulated, since vLLM's defaults depend on the GPU."""
-    limits = {
+    """Every limit that was simulated, since vLLM's defaults depend on the GPU, and all else that is not usual."""
+    hardware = engine.hardware or Hardware()
+    # vLLM refuses to start with a context that the cache or the model cannot hold, and "auto" takes the lesser.
+    context = engine.max_model_len and min(engine.max_model_len, hardware.context or engine.max_model_len)
+    values = {
+        "--tensor-parallel-size": hardware.gpus > 1 and hardware.gpus,
+        "--kv-cache-dtype": hardware.kv_dtype != "auto" and hardware.kv_dtype,
+        "--block-size": engine.block_size != Engine(server="vllm").block_size and engine.block_size,
         "--max-num-seqs": min(limits_of(engine).running, engine.token_budget),
-        "--max-model-len": engine.max_model_len,
+        "--max-model-len": context or "auto",
         "--watermark": engine.watermark,
         "--long-prefill-token-threshold": engine.long_prefill_tokens,
         "--max-num-batched-tokens": engine.token_budget,
     }
-    return [word for flag, value in limits.items() if value for word in (flag, str(value))]
+    switches = {
+        "--no-enable-prefix-caching": engine.prefix_caching,
+        "--no-async-scheduling": engine.async_scheduling,
+    }
+    words = [word for flag, value in values.items() if value for word in (flag, str(value))]
+    return words + [flag for flag, is_on in switches.items() if is_on is False]
 
 
 def order_flags(engine: Engine, options: Mapping[str, Any] | None) -> list[str]:

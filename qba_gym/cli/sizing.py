@@ -157,6 +157,7 @@ def calibrate(
     gpu: Annotated[str | None, typer.Option(help=f"{_GPU} With --model, it gives the fit floors.")] = None,
     model: Annotated[Path | None, typer.Option(help=_MODEL)] = None,
     gpus: Gpus = 1,
+    kv_dtype: Annotated[str, typer.Option(help="vLLM's --kv-cache-dtype: auto or fp8.")] = "auto",
     base_time: Annotated[
         float | None, typer.Option(help="A lone request's seconds per output token.  [default: fitted]")
     ] = None,
@@ -187,7 +188,7 @@ def calibrate(
     out, plot = out and check_new(out, overwrite), plot and check_new(plot, overwrite, PLOTS)
     how = Options(assignments(columns) or None, time_unit, day_first, decimal)
     known = options.parse_settings(engine or ())
-    premises = calibrating.premises_of(known, base_time, shared_prefix, _gpu_from(gpu), model, gpus)
+    premises = calibrating.premises_of(known, base_time, shared_prefix, _gpu_from(gpu), model, gpus, kv_dtype)
     by_log = {"token_budget": token_budget, "max_running": max_running, "kv_capacity": kv_capacity}
     with output.noting_warnings() as warned:
         groups = [read_logs(path, how) for path in (*logs, *(check or ()))]

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from qba_gym._checks import InputError, real_number, whole_number
 from qba_gym._files import PathLike
 from qba_gym.scenario import Engine, Scenario, given_settings, resolve
+from qba_gym.scenario.engine import Hardware
 from qba_gym.scenario.timing import Fit
 from qba_gym.sizing.estimating import machine_of
 from qba_gym.sizing.fitting import Premises, Solution, alternatives_to, solve
@@ -90,6 +91,7 @@ def calibrate(
     gpu: str | Mapping[str, float] | None = None,
     model: PathLike | Mapping[str, Any] | None = None,
     gpus: int = 1,
+    kv_dtype: str = "auto",
     engine: Mapping[str, Any] | None = None,
     columns: Mapping[str, str] | None = None,
     time_unit: str | None = None,
@@ -103,7 +105,8 @@ def calibrate(
     memory never binds. `concurrency` is each log's closed-loop clients, or 0 for an open loop; by default the
     log shows it. `shared_prefix` is the tokens with which all prompts began.
 
-    With `gpu`, `model` and `gpus`, as for `estimate`, no time is fitted below what the hardware can do. What
+    With `gpu`, `model`, `gpus` and `kv_dtype`, as for `estimate`, no time is fitted below what the hardware
+    can do. `expert_time` is fitted for a mixture of experts, or if `engine` gives an `expert_share`. What
     `engine` sets is not fitted, and nor is `base_time`, if you have measured it as a lone request's time per
     output token. The last `holdout` share of each log is left out of the fit, and gives the errors. By
     default that is half of a single log, and none of several. Each file of a folder, and each run in a file,
@@ -111,7 +114,9 @@ def calibrate(
     """
     sources = log if isinstance(log, list | tuple) else [log]
     options = Options(columns, time_unit, day_first, decimal)
-    premises = premises_of(given_settings("engine", engine), base_time, shared_prefix, gpu, model, gpus)
+    premises = premises_of(
+        given_settings("engine", engine), base_time, shared_prefix, gpu, model, gpus, kv_dtype
+    )
     settings = dict(zip(_BY_LOG, (token_budget, max_running, kv_capacity, concurrency), strict=True))
     check_count(len(sources))
     logs = with_settings([read_logs(each, options) for each in sources], settings)
@@ -125,6 +130,7 @@ def premises_of(
     gpu: Any,
     model: Any,
     gpus: int,
+    kv_dtype: Any,
 ) -> Premises:
     """Its engine still lacks the logs' limits."""
     if fixed := {"server", "fit", *_BY_LOG} & {*known}:
@@ -133,8 +139,12 @@ def premises_of(
         known = {"lone_token_time": 0.0, **known, "base_time": base_time}
     if "knee_tokens" in known or known.get("timing") == "knee":
         known = {"timing": "knee", "time_per_pair": 0.0, **known}
+    machine = None if gpu is None and model is None else machine_of(gpu, model, gpus, kv_dtype)
+    if machine or gpus != 1 or kv_dtype != "auto":
+        known = {"hardware": machine.hardware if machine else Hardware(gpus=gpus, kv_dtype=kv_dtype), **known}
+    if machine and machine.expert_share:
+        known = {"expert_share": machine.expert_share, **known}
     engine = Engine(**{"server": "vllm", "timing": "roofline", "kv_capacity": AMPLE_CACHE, **known})
-    machine = None if gpu is None and model is None and gpus == 1 else machine_of(gpu, model, gpus)
     if shared_prefix is None:
         return Premises(engine, {*known}, 0, machine)
     if whole_number("shared_prefix", shared_prefix, 0, 10**9) and not engine.prefix_caching:

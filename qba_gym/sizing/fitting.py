@@ -32,7 +32,8 @@ _PENALTIES = {"lone_token_time": 0.2, "time_per_kv_token": 0.3, "time_per_token"
 _OVERHEAD_PENALTY = 0.1
 # On a known GPU, the server nearest to its peaks wins instead. The less a time varies between GPUs, the more
 # it weighs.
-_PEAK_PENALTIES = {"base_time": 1.8, "time_per_token": 0.7, "time_per_kv_token": 0.17}
+_PEAK_PENALTIES = {"base_time": 1.8, "expert_time": 1.8, "time_per_token": 0.7, "time_per_kv_token": 0.17}
+_SLOWEST = 10  # times their least time, in which a known GPU reads the experts
 _MARGIN = 1.2  # by which synchronous scheduling, or a shared prefix, must cut the error
 
 _FORM_ERROR = 0.02  # by which no smooth curve follows a GPU's times, which rise in steps
@@ -66,6 +67,8 @@ class Problem:
         engine, known, shared_prefix, machine = self.premises = premises
         self._floors = machine.floors if machine else {}
         usual = timing_of(machine) if machine else {"time_per_pair": _PAIR_RATIO, "time_per_token": 1.0}
+        # A mixture's step is mostly launches and a few experts, so there the usual times are the likeliest.
+        self._likeliest = usual if machine and machine.expert_share else self._floors
         self._pair_ratio, doubt = usual["time_per_pair"] / usual["time_per_token"], _PAIR_DOUBT[bool(machine)]
         bounds = _plausible_bounds(premises, logs, self._floors)
         if engine.timing == "knee":
@@ -105,7 +108,9 @@ class Problem:
         coefficients, shares = self.coefficients(point), zip(self.names, point, strict=True)
         penalties = {name: _PENALTIES.get(name, 0) * share**2 for name, share in shares}
         for name in _PEAK_PENALTIES.keys() & penalties.keys() & self._floors.keys():
-            penalties[name] = _PEAK_PENALTIES[name] * math.log(coefficients[name] / self._floors[name]) ** 2
+            penalties[name] = (
+                _PEAK_PENALTIES[name] * math.log(coefficients[name] / self._likeliest[name]) ** 2
+            )
         for_overhead = _OVERHEAD_PENALTY * (coefficients.get("request_overhead", 0) / 0.1) ** 2
         return self.misfit(point) * (1 + (sum(penalties.values()) + for_overhead))
 
@@ -172,10 +177,16 @@ def _plausible_bounds(
         "time_per_kv_token": (floors.get("time_per_kv_token", 0), 1.3 * per_kv_token),
         "request_overhead": (0, first_token),
     }
+    if "expert_share" in premises.known:  # even a lone token reads that share of the experts
+        least = floors.get("expert_time", 0)
+        bounds["expert_time"] = (
+            least,
+            min(1.3 * step / premises.engine.expert_share, _SLOWEST * least or np.inf),
+        )
     for name, (floor, ceiling) in bounds.items():
         if floor > ceiling and name not in premises.known:
             raise InputError(
-                f"these logs are faster than that GPU can run that model in 16 bits, by their {name}; check "
+                f"these logs are faster than that GPU can run that model, by their {name}; check "
                 "gpu, gpus, model and shared_prefix, or leave out the gpu and model"
             )
     if any(log.times[LATENCY].sum() < 2 * log.duration for log in logs):  # fewer than two in flight
