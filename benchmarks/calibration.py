@@ -26,7 +26,9 @@ from qba_gym.engine.timing import time_for_tokens
 from qba_gym.engine.vllm_server import batch, skipping
 from qba_gym.scenario import Engine, resolve, step_time
 from qba_gym.scenario.timing import COEFFICIENTS
-from qba_gym.sizing.estimating import Efficiency, kv_capacity_of, machine_of, timing_of
+from qba_gym.sizing.estimating import Efficiency, timing_of
+from qba_gym.sizing.machines import machine_of
+from qba_gym.sizing.memory import cache_in, free_bytes
 
 _KEYS = [
     *("model_type", "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads"),
@@ -146,7 +148,8 @@ def efficiency_on(tables):
             [errors_of(timing_of(machine, Efficiency(**values)), table) for _, machine, table in tables]
         )
 
-    return Efficiency(**fitted(errors, Efficiency()._asdict()))
+    dense = ("weights", "compute", "kv", "attention", "link", "layer_time")  # the rest are from whole servers
+    return Efficiency(**fitted(errors, {name: getattr(Efficiency(), name) for name in dense}))
 
 
 def step_times(folder: Path):
@@ -185,7 +188,11 @@ def true_server(index, machine, table):
     timing = fitted(lambda timing: errors_of(timing, table), timing_of(machine))
     alone = table[table["m"] == 0].sort_values("n")
     dense = alone["seconds"] - timing["time_per_pair"] * alone["pairs"]
-    limits = {"server": "vllm", "max_running": 256, "kv_capacity": kv_capacity_of(machine, 2048)}
+    limits = {
+        "server": "vllm",
+        "max_running": 256,
+        "kv_capacity": cache_in(machine, free_bytes(machine)).tokens,
+    }
     engine = limits | timing | {"knee_tokens": 1e8 + index, "request_overhead": 0.01}
     return engine, np.interp(np.arange(2049), alone["n"], dense)
 

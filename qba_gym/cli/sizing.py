@@ -101,14 +101,16 @@ def estimate(
     gpu: Annotated[str, typer.Option(help=_GPU)],
     model: Annotated[Path, typer.Option(help=_MODEL)],
     gpus: Gpus = 1,
+    kv_dtype: Annotated[str, typer.Option(help="vLLM's --kv-cache-dtype: auto or fp8.")] = "auto",
     out: Out = None,
     as_json: Json = False,
     overwrite: Overwrite = False,
 ) -> None:
     out = out and check_new(out, overwrite)
-    scenario = estimating.estimate(_gpu_from(gpu), model, gpus)
+    machine = estimating.machine_of(_gpu_from(gpu), model, gpus, kv_dtype)
+    scenario = estimating.estimated_server(machine)
     engine, others = scenario.engine, alternatives_of(scenario.engine.fit)
-    names = ("kv_capacity", "base_time", "time_per_token", "time_per_kv_token", "time_per_pair")
+    names = ("kv_capacity", *machine.floors)
     ranges = {
         name: (min(each[name] for each in others), max(each[name] for each in others)) for name in names
     }
@@ -116,14 +118,16 @@ def estimate(
         "This is an estimate from the specification, and not a measurement. The limits are vLLM's defaults "
         "for this GPU, and times are in seconds. Measure the server and use calibrate before you rely on it."
     )
+    notes = [note, *(f"{each[0].upper()}{each[1:]}." for each in estimating.assumptions_of(machine))]
     if as_json:
-        output.print_json({"engine": engine.model_dump(), "intervals": ranges, "warnings": [note]})
+        output.print_json({"engine": engine.model_dump(), "intervals": ranges, "warnings": notes})
     else:
-        rows = [[name, _figure(getattr(engine, name)), ""] for name in ("token_budget", "max_running")]
+        limits = ("token_budget", "max_running", "block_size", "max_model_len")
+        rows = [[name, _figure(getattr(engine, name)), ""] for name in limits if getattr(engine, name)]
         rows += [
             [name, _figure(getattr(engine, name)), " to ".join(map(_figure, ranges[name]))] for name in names
         ]
-        print_table(["setting", "estimate", "range"], rows, note)
+        print_table(["setting", "estimate", "range"], rows, " ".join(notes))
     if out:
         scenario.save(out, overwrite=overwrite)
         output.say_saved(out)

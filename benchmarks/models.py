@@ -1,0 +1,100 @@
+"""How well estimates match measured servers of quantised, mixture-of-experts and dense models.
+
+Usage: python benchmarks/models.py latencies|caches|hybrids FOLDER
+
+FOLDER has the runs, start-up logs and configs that docs/measurements.md credits.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from common import run
+
+import qba_gym
+from qba_gym.baselines import FCFS
+from qba_gym.scenario import resolve
+from qba_gym.sizing.machines import machine_of
+from qba_gym.sizing.memory import GIB, free_bytes
+
+REQUESTS_A_CLIENT = 10
+
+
+def rows_in(folder: Path, name="runs.csv"):
+    """Each has its model's folder as `config`."""
+    table = pd.read_csv(folder / name)
+    return table.assign(config=[folder / "models" / model for model in table["model"]])
+
+
+def workload_of(row):
+    """A closed loop, in which both lengths are uniform from `least_share` of the row's to all of it."""
+    random, count = np.random.default_rng(42), REQUESTS_A_CLIENT * row.clients
+    lengths = {
+        f"{part}_tokens": random.integers(int(row.least_share * most), most, count, endpoint=True)
+        for part, most in (("prompt", row.prompt), ("response", row.response))
+    }
+    return {"trace": pd.DataFrame(lengths), "concurrency": row.clients, "requests": count, "max_tokens": None}
+
+
+def scenario_of(row):
+    """The estimated server of one of `rows_in`, with that run's flags and clients."""
+    server = qba_gym.estimate(row.gpu, row.config, row.gpus, "fp8" if row.kv_bytes == 1 else "auto")
+    flags = {"token_budget": row.token_budget, "prefix_caching": False}
+    return resolve(server, engine=flags, workload=workload_of(row))
+
+
+def errors_of(row):
+    """Of the simulated means, as shares of the measured ones."""
+    requests = qba_gym.simulate(FCFS(), 42, scenario=scenario_of(row)).requests
+    ttft = requests["first_token"] - requests["arrival"]
+    tpot = (requests["finish"] - requests["first_token"]) / (requests["response_tokens"] - 1)
+    return {"tpot": 1000 * tpot.mean() / row.tpot_ms - 1, "ttft": 1000 * ttft.mean() / row.ttft_ms - 1}
+
+
+def with_errors(rows):
+    return rows.join(pd.DataFrame([errors_of(row) for row in rows.itertuples()], index=rows.index))
+
+
+def summary(name, rows):
+    figures = (
+        f"{key} {errors.abs().median():5.1%} (bias {errors.median():+6.1%}, "
+        f"P90 {errors.abs().quantile(0.9):4.0%})"
+        for key in ("tpot", "ttft")
+        if len(errors := rows[key].dropna())
+    )
+    print(f"{name:22} {len(rows):3} runs  {'  '.join(figures)}")
+
+
+def latencies(folder: Path):
+    """The median errors of the mean TPOT and TTFT, by model and GPU."""
+    rows = with_errors(rows_in(folder))
+    for (model, gpu), group in rows.groupby(["model", "gpu"]):
+        summary(f"{model} {gpu}", group)
+    summary("all", rows)
+
+
+def hybrids(folder: Path):
+    """The same for a hybrid model, which was measured on SGLang, and whose flags are assumed."""
+    flags = {"least_share": 0.8, "kv_bytes": 2, "token_budget": 16_384, "ttft_ms": np.nan}
+    summary("hybrid", with_errors(rows_in(folder, "sglang-hybrid.csv").assign(**flags)))
+
+
+def cache_errors(folder: Path):
+    """Of the weights and the cache on each H100, at the share of its memory that the server was given."""
+    rows = rows_in(folder, "kv.csv")
+    for index, row in rows.iterrows():
+        machine = machine_of("h100", row.config, row.gpus)
+        free, layers = free_bytes(machine, row.share), machine.model.layers
+        rows.loc[index, "weights"] = machine.weight_bytes / GIB / row.weights_gib - 1
+        # These logs count every layer as full.
+        rows.loc[index, "tokens"] = free / machine.layer_kv_bytes / layers / row.logged_tokens - 1
+    return rows[["model", "gpus", "weights", "tokens"]]
+
+
+def caches(folder: Path):
+    """The errors of the weights' size and of the KV cache's, against vLLM's start-up logs."""
+    print(cache_errors(folder).to_string(index=False, float_format="{:+.1%}".format))
+
+
+if __name__ == "__main__":
+    run(__doc__, latencies, caches, hybrids)
