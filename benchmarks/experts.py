@@ -1,6 +1,6 @@
 """How well a mixture of experts that is calibrated on up to 16 clients foretells its time per token at 64.
 
-Usage: python benchmarks/experts.py calibrate FOLDER
+Usage: python benchmarks/experts.py FOLDER
 
 FOLDER has runs.csv, with the mean times of closed loops from ai-dynamo/aiconfigurator (Apache-2.0), and each
 model's config under models/. Only means were published, so every request of a log is given those.
@@ -14,7 +14,7 @@ import pandas as pd
 from common import run
 
 import qba_gym
-from qba_gym.sizing.estimating import machine_of
+from qba_gym.sizing.machines import machine_of
 
 FITTED_UP_TO, CHECKED = 16, 64
 

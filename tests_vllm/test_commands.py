@@ -14,7 +14,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 import qba_gym
 from qba_gym.scenario import limits_of, resolve
-from qba_gym.sizing.estimating import machine_of
+from qba_gym.sizing.machines import machine_of
 from qba_gym.vllm.plan import plan_from
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -11,9 +11,9 @@ SECTION = "qba_gym"  # of --additional-config, which the plug-in reads
 
 
 def limit_flags(engine: Engine) -> list[str]:
-    """Every limit that was simulated, since vLLM's defaults depend on the GPU, and all else that is not usual."""
+    """Every limit, since vLLM's defaults depend on the GPU, and each other setting that is not usual."""
     hardware = engine.hardware or Hardware()
-    # vLLM refuses to start with a context that the cache or the model cannot hold, and "auto" takes the lesser.
+    # vLLM refuses a context that the cache or the model cannot hold, and "auto" takes the lesser.
     context = engine.max_model_len and min(engine.max_model_len, hardware.context or engine.max_model_len)
     values = {
         "--tensor-parallel-size": hardware.gpus > 1 and hardware.gpus,

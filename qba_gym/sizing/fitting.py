@@ -33,7 +33,6 @@ _OVERHEAD_PENALTY = 0.1
 # On a known GPU, the server nearest to its peaks wins instead. The less a time varies between GPUs, the more
 # it weighs.
 _PEAK_PENALTIES = {"base_time": 1.8, "expert_time": 1.8, "time_per_token": 0.7, "time_per_kv_token": 0.17}
-_SLOWEST = 10  # times their least time, in which a known GPU reads the experts
 _MARGIN = 1.2  # by which synchronous scheduling, or a shared prefix, must cut the error
 
 _FORM_ERROR = 0.02  # by which no smooth curve follows a GPU's times, which rise in steps
@@ -177,12 +176,11 @@ def _plausible_bounds(
         "time_per_kv_token": (floors.get("time_per_kv_token", 0), 1.3 * per_kv_token),
         "request_overhead": (0, first_token),
     }
-    if "expert_share" in premises.known:  # even a lone token reads that share of the experts
-        least = floors.get("expert_time", 0)
-        bounds["expert_time"] = (
-            least,
-            min(1.3 * step / premises.engine.expert_share, _SLOWEST * least or np.inf),
-        )
+    if "expert_share" in premises.known:  # a lone token reads that share of the experts, and a prompt most
+        prompt = min(np.quantile(log.requests.prompt_tokens, 0.02) for log in logs)
+        share = premises.engine.expert_share
+        ceiling = min(step / share, first_token / (1 - (1 - share) ** prompt))
+        bounds["expert_time"] = floors.get("expert_time", 0), 1.3 * ceiling
     for name, (floor, ceiling) in bounds.items():
         if floor > ceiling and name not in premises.known:
             raise InputError(

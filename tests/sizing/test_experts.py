@@ -12,7 +12,13 @@ from qba_gym.baselines import FCFS
 from qba_gym.scenario import resolve, step_time
 
 MIXTURE = {
-    **{"server": "vllm", "timing": "roofline", "base_time": 0.004, "time_per_token": 2e-5},
+    **{
+        "server": "vllm",
+        "timing": "roofline",
+        "base_time": 0.004,
+        "time_per_token": 2e-5,
+        "request_overhead": 0.003,
+    },
     **{"expert_time": 0.03, "expert_share": 0.0625, "kv_capacity": 400_000, "prefix_caching": False},
 }
 
