@@ -148,26 +148,31 @@ def efficiency_on(tables):
             [errors_of(timing_of(machine, Efficiency(**values)), table) for _, machine, table in tables]
         )
 
-    dense = ("weights", "compute", "kv", "attention", "link", "layer_time")  # the rest are from whole servers
-    return Efficiency(**fitted(errors, {name: getattr(Efficiency(), name) for name in dense}))
+    names = ["weights", "compute", "kv", "attention", "nvlink", "layer_time"]
+    names += ["pcie"] * any(name.startswith("rtxpro6000x") for name, *_ in tables)
+    names += ["b200"] * any(name.startswith("b200") for name, *_ in tables)
+    found = fitted(errors, {name: getattr(Efficiency(), name) for name in names})
+    # Without the one GPU that shows them, PCIe is taken to be like NVLink, and a B200 like the others.
+    return Efficiency(**{"pcie": found["nvlink"], "b200": 1.0} | found)
 
 
 def step_times(folder: Path):
-    """The roofline's error on each table, and that of an estimate that was fitted without its GPU."""
+    """The roofline's error on each table, an estimate's, and that of one fitted without the table's GPU."""
     tables = list(tables_in(folder))
     print("on all:", {name: f"{value:.2g}" for name, value in efficiency_on(tables)._asdict().items()})
     print(
-        "median errors: of the form; of the estimate without that GPU, and its bias; true over estimated "
-        "times"
+        "median errors: of the form; of the estimate; of one without that GPU, and its bias; true over "
+        "estimated times"
     )
     for name, machine, table in tables:
         own = fitted(lambda timing, table=table: errors_of(timing, table), timing_of(machine))
         estimated = timing_of(machine, efficiency_on([each for each in tables if each[1].gpu != machine.gpu]))
         form, left_out = errors_of(own, table), errors_of(estimated, table)
+        shipped = errors_of(timing_of(machine), table)
         ratios = " ".join(f"{own[key] / estimated[key]:.2f}" for key in own)
         print(
-            f"{name:24} {np.median(abs(form)):.1%}  {np.median(abs(left_out)):5.1%} "
-            f"{np.median(left_out):+6.1%}  {ratios}"
+            f"{name:24} {np.median(abs(form)):.1%}  {np.median(abs(shipped)):5.1%}  "
+            f"{np.median(abs(left_out)):5.1%} {np.median(left_out):+6.1%}  {ratios}"
         )
 
 

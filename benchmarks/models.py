@@ -18,6 +18,7 @@ from qba_gym.sizing.machines import machine_of
 from qba_gym.sizing.memory import GIB, free_bytes
 
 REQUESTS_A_CLIENT = 10
+HELD_OUT = ("kimi-k2.5-int4", "kimi-k2.5-nvfp4", "llama-70b-nvfp4")  # when the constants were last adjusted
 
 
 def rows_in(folder: Path, name="runs.csv"):
@@ -70,7 +71,12 @@ def latencies(folder: Path):
     rows = with_errors(rows_in(folder))
     for (model, gpu), group in rows.groupby(["model", "gpu"]):
         summary(f"{model} {gpu}", group)
-    summary("all", rows)
+    for model, group in rows.groupby("model"):
+        if group["gpu"].nunique() > 1:
+            summary(model, group)
+    is_held_out = rows["model"].isin(HELD_OUT)
+    for name, group in (("fitted", rows[~is_held_out]), ("held out", rows[is_held_out]), ("all", rows)):
+        summary(name, group)
 
 
 def hybrids(folder: Path):

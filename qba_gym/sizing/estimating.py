@@ -24,19 +24,22 @@ class Efficiency(NamedTuple):
     compute: float = 0.73
     kv: float = 0.85
     attention: float = 0.64
-    link: float = 0.29
+    pcie: float = 0.21
+    b200: float = 0.82  # of `compute`, since that GPU falls further short of its peak
     layer_time: float = 44e-6  # for launching a layer's kernels
     # From the servers of `python benchmarks/models.py latencies`.
+    nvlink: float = 0.45  # the step tables alone, which have no CPU time, give 0.63
     narrow_compute: float = 0.57  # in 8 or 4 bits
     quantised_experts: float = 0.17
     sync_time: float = 17e-6  # for a layer's all-reduces, with each doubling of the GPUs
 
 
-_REQUEST_OVERHEAD = 0.01
+_REQUEST_OVERHEAD = 0.5e-3  # a layer, since measured servers of deeper models take longer to begin
 # Factors by which the times that memory bounds, and those that computing bounds, may each be off.
 _MEMORY_DOUBT, _COMPUTE_DOUBT = 1.3, 1.45
 _SMALLEST_CACHE, _LARGEST_BLOCK = 2048, 4096
 _MEASURED_WINDOW = 128
+_FASTEST_PCIE = 128  # GB/s
 
 
 def estimate(
@@ -69,7 +72,7 @@ def estimated_server(machine: Machine) -> Scenario:
         )
     running = min(running, cache.most_running)
     least, most = (cache_in(machine, free).tokens for free in free_range(machine))
-    # The requests' fixed amounts may fill much of the cache, but under half once a few long ones fill it.
+    # The simulator leaves out the requests' fixed amounts, so the low end is less by them, or by half.
     least = max(least - max(min(running * cache.fixed, least // 2), cache.fixed), smallest)
     others = tuple(
         Rival(**_scaled_timing(machine, memory, compute), kv_capacity=least if memory > 1 else most)
@@ -96,9 +99,11 @@ def timing_of(machine: Machine, efficiency: Efficiency = Efficiency()) -> dict[s
     floors, model = machine.floors, machine.model
     layer_time = efficiency.layer_time + efficiency.sync_time * math.log2(machine.gpus)
     computing = sum(machine.token_time(each) / reached(each) for each in model.matrices)
+    computing /= efficiency.b200 if machine.gpu.capability == 10 else 1
+    link = efficiency.nvlink if machine.gpu.link > _FASTEST_PCIE else efficiency.pcie
     timing = {
         "base_time": floors["base_time"] / efficiency.weights + layer_time * model.layers,
-        "time_per_token": computing + machine.link_time / efficiency.link,
+        "time_per_token": computing + machine.link_time / link,
         "time_per_kv_token": floors["time_per_kv_token"] / efficiency.kv,
         "time_per_pair": floors["time_per_pair"] / efficiency.attention,
     }
@@ -144,4 +149,5 @@ def _scaled_timing(machine: Machine, memory: float, compute: float) -> dict[str,
         name: value if name == "expert_share" else float(f"{value * factors.get(name, compute):.4g}")
         for name, value in timing_of(machine).items()
     }
-    return {"timing": "roofline", **scaled, "request_overhead": _REQUEST_OVERHEAD}
+    overhead = round(_REQUEST_OVERHEAD * machine.model.layers, 4)
+    return {"timing": "roofline", **scaled, "request_overhead": overhead}

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from qba_gym._checks import InputError
+from qba_gym._checks import InputError, whole_number
 from qba_gym.sizing.checkpoints import Config
 
 
@@ -44,6 +44,7 @@ Matcher = Callable[[str], bool]
 class Quantisation(NamedTuple):
     rules: list[tuple[Matcher, Format]]  # of which the first that matches holds
     has_fp8_cache: bool = False
+    block: int | None = None  # the side of the squares of weights that share a scale
 
     def format_of(self, module: str) -> Format:
         """Of a matrix such as "layers.0.mlp.down_proj"."""
@@ -59,7 +60,11 @@ def quantisation_of(config: Config) -> Quantisation:
     rules = [
         (_matcher(targets, config.where), each) for targets, each in [(ignored, PLAIN), *_targets(config)]
     ]
-    return Quantisation(rules, _has_fp8_cache(config))
+    sides = [
+        whole_number(f"a block in {config.where}", side, 1, 10**9)
+        for side in config.entries("weight_block_size")
+    ]
+    return Quantisation(rules, _has_fp8_cache(config), max(sides, default=None))
 
 
 def _targets(config: Config) -> list[tuple[list[Any], Format]]:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from qba_gym._checks import InputError, unknown, whole_number
 from qba_gym.scenario.engine import Hardware
-from qba_gym.sizing.formats import PLAIN
+from qba_gym.sizing.formats import FP8, INT8, PLAIN
 from qba_gym.sizing.gpus import GPU, gpu_of
 from qba_gym.sizing.models import Matrix, Model, model_of
 
@@ -95,7 +95,23 @@ def machine_of(gpu: Any, model: Any, gpus: Any, kv_dtype: Any = "auto") -> Machi
         kv_dtype="fp8" if shape.has_fp8_cache else kv_dtype,
         context=shape.context,
     )
-    return Machine(figures, shape, hardware)
+    machine = Machine(figures, shape, hardware)
+    _check_kernels(machine)
+    return machine
+
+
+def _check_kernels(machine: Machine) -> None:
+    """Other formats that a GPU lacks are widened to 16 bits."""
+    capability, model = machine.gpu.capability, machine.model
+    if capability is None:
+        return
+    if INT8.speedup_on(capability) == 1 and any(each.format == INT8 for each in model.matrices):
+        raise InputError("vLLM has no INT8 arithmetic on a Blackwell GPU; use an FP8 or 16-bit checkpoint")
+    if FP8.speedup_on(capability) == 1 and model.attention.is_latent and machine.hardware.kv_dtype == "fp8":
+        raise InputError(
+            "vLLM keeps latent attention's cache in FP8 only on a GPU of capability 8.9 or more; "
+            "use a newer GPU, or a 16-bit cache"
+        )
 
 
 def _check_split(model: Model, gpus: int) -> None:

@@ -12,7 +12,7 @@ GIB, BLOCK = 2**30, 16
 _TAKEN_AT_START, _BESIDE_TORCH = (0.5 * GIB, 1.55 * GIB), (0.25 * GIB, 2.1 * GIB)
 _CUDA_GRAPHS = 0.9 * GIB
 _SAMPLER_BYTES = 14.8  # for each running request and token of the vocabulary
-# vLLM keeps the larger of these free: so many bytes, or this share of the activations.
+# Beyond the activations, vLLM keeps the larger of these free: so many bytes, or this share of them.
 _LEAST_MARGIN, _MARGIN_SHARE = GIB, 0.75
 _OLDER_SHARE = 0.9  # the least that a vLLM has taken by default
 

@@ -68,7 +68,8 @@ class Attention(NamedTuple):
     """A layer with a window of up to 1,024 tokens holds a fixed amount a request, as a linear one does."""
 
     heads: int
-    kv_heads: int  # latent attention has one, which every GPU holds
+    kv_heads: int
+    is_latent: bool  # then it has one KV head, which every GPU holds
     kv_values: int  # that a token has in one KV head of a layer
     pair_flops: int  # for two tokens in a layer
     full_layers: int  # whose cache grows with a request
@@ -116,7 +117,6 @@ def model_of(given: Any) -> Model:
             )
 
     embeddings = 0 if config.get("tie_word_embeddings") is True else vocabulary * hidden
-    splits = ("linear_num_key_heads", "intermediate_size", "moe_intermediate_size")
     return Model(
         layers=len(types),
         hidden=hidden,
@@ -126,7 +126,7 @@ def model_of(given: Any) -> Model:
         idle_weights=embeddings + _tower_weights(checkpoint.config.table("vision_config")),
         attention=_attention(config, types),
         expert_share=share if any(each.is_routed for each in matrices) else None,
-        split_sizes={key: config.size(key) for key in splits if config.get(key)},
+        split_sizes=_split_sizes(config, matrices, quantisation.block),
         context=_context(kind, config),
         has_fp8_cache=quantisation.has_fp8_cache,
         name=checkpoint.name,
@@ -237,6 +237,16 @@ def _mlp(kind: str, config: Config, experts: int) -> Iterator[Matrix]:
         yield Matrix(f"{mlp}.shared_expert.down_proj", 3 * hidden * shared)
 
 
+def _split_sizes(config: Config, matrices: list[Matrix], block: int | None) -> dict[str, int]:
+    keys = ("linear_num_key_heads", "intermediate_size", "moe_intermediate_size")
+    sizes = {key: config.size(key) for key in keys if config.get(key)}
+    mlps = [each for each in matrices if each.name.endswith("down_proj") and not each.is_routed]
+    widths = {each.size // 3 // config.size("hidden_size") for each in mlps if each.format != PLAIN}
+    if block and widths:  # vLLM cuts a block of weights only in routed experts
+        sizes["blocks of FP8 weights in an MLP"] = math.gcd(*(math.ceil(each / block) for each in widths))
+    return sizes
+
+
 def _tower_weights(tower: Config) -> int:
     """Roughly, as plain transformer layers in 16 bits."""
     layers, hidden, intermediate = (
@@ -263,6 +273,7 @@ def _attention(config: Config, types: list[str]) -> Attention:
     return Attention(
         heads=heads,
         kv_heads=kv_heads,
+        is_latent=bool(config.get("kv_lora_rank")),
         kv_values=kv_values,
         pair_flops=2 * heads * pair_values,
         full_layers=len(types) - linear - short,
