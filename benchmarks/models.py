@@ -1,10 +1,11 @@
 """How well estimates match measured servers of quantised, mixture-of-experts and dense models.
 
-Usage: python benchmarks/models.py latencies|caches|hybrids FOLDER
+Usage: python benchmarks/models.py latencies|caches|hybrids|experts FOLDER
 
 FOLDER has the runs, start-up logs and configs that docs/measurements.md credits.
 """
 
+import heapq
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from qba_gym.sizing.machines import machine_of
 from qba_gym.sizing.memory import GIB, free_bytes
 
 REQUESTS_A_CLIENT = 10
+FITTED_UP_TO, CHECKED = 16, 64  # clients
 HELD_OUT = ("kimi-k2.5-int4", "kimi-k2.5-nvfp4", "llama-70b-nvfp4")  # when the constants were last adjusted
 
 
@@ -102,5 +104,48 @@ def caches(folder: Path):
     print(cache_errors(folder).to_string(index=False, float_format="{:+.1%}".format))
 
 
+def log_of(row):
+    """Only a run's means were published, so every request is given those."""
+    random, free, requests = np.random.default_rng(0), [0.0] * row.clients, []
+    for _ in range(REQUESTS_A_CLIENT * row.clients):
+        prompt, response = (
+            round(most * random.uniform(row.least_share, 1)) for most in (row.prompt, row.response)
+        )
+        first_token = (arrival := heapq.heappop(free)) + row.ttft_ms / 1000
+        heapq.heappush(free, finish := first_token + (response - 1) * row.tpot_ms / 1000)
+        requests.append((arrival, prompt, response, first_token, finish))
+    return pd.DataFrame(
+        requests, columns=["arrival", "prompt_tokens", "response_tokens", "first_token", "finish"]
+    )
+
+
+def experts(folder: Path):
+    """A mixture's TPOT at 64 clients, once it has been calibrated on up to 16."""
+    errors = []
+    for (name, gpu, gpus, prompt), rows in pd.read_csv(folder / "runs.csv").groupby(
+        ["model", "gpu", "gpus", "prompt"]
+    ):
+        fitted, checked = (
+            list(each.itertuples())
+            for each in (rows.query(f"clients <= {FITTED_UP_TO}"), rows.query(f"clients == {CHECKED}"))
+        )
+        hardware = {"gpu": gpu, "model": folder / "models" / name, "gpus": gpus}
+        hardware["kv_dtype"] = "fp8" if rows["kv_bytes"].iloc[0] == 1 else "auto"
+        if len(fitted) < 2 or not checked or not machine_of(**hardware).expert_share:
+            continue
+        fit = qba_gym.calibrate(
+            [log_of(row) for row in fitted],
+            token_budget=fitted[0].token_budget,
+            concurrency=[row.clients for row in fitted],
+            engine={"prefix_caching": False},
+            **hardware,
+        )
+        errors.append(fit.check(log_of(checked[0]), concurrency=CHECKED)["mean_tpot"])
+        print(f"{name} on {gpus} {gpu}, prompts of {prompt}: {errors[-1]:+.1%}")
+    print(
+        f"median error of {len(errors)}: {np.median(np.abs(errors)):.1%}; worst {max(errors, key=abs):+.1%}"
+    )
+
+
 if __name__ == "__main__":
-    run(__doc__, latencies, caches, hybrids)
+    run(__doc__, latencies, caches, hybrids, experts)
