@@ -86,7 +86,7 @@ def recommended_flags(policy, folder):
     command = [sys.executable, "-m", "qba_gym", "recommend", policy, "--trace", folder / "traffic.csv"]
     command += ["--engine", engine, "--predictor", "log_error=0", "--slo", "latency=3"]
     printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    [line] = (line for line in printed.splitlines() if "--scheduler-cls" in line)
+    line = next(line for line in printed.splitlines() if "--scheduler-cls" in line)
     print(line)
     return shlex.split(line)[3:]
 

@@ -17,6 +17,7 @@ from .experiments.tuning import tune as tune
 from .sizing.calibrating import calibrate as calibrate
 from .sizing.capacity import capacity as capacity
 from .sizing.estimating import estimate as estimate
+from .sizing.planning import plan as plan
 from .sizing.recommending import recommend as recommend
 from .traffic.traces.errors import TraceError as TraceError
 from .traffic.traces.reading import load_trace as load_trace

@@ -5,8 +5,8 @@ import sys
 
 PUBLIC = [
     *("Agent", "TraceError", "agents", "bar", "baselines", "calibrate", "capacity", "compare", "envs"),
-    *("estimate", "evaluate", "load_trace", "plot_comparison", "recommend", "routers", "scenario", "score"),
-    *("simulate", "surrogate", "sweep", "tune"),
+    *("estimate", "evaluate", "load_trace", "plan", "plot_comparison", "recommend", "routers", "scenario"),
+    *("score", "simulate", "surrogate", "sweep", "tune"),
 ]
 
 

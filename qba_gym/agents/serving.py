@@ -28,3 +28,8 @@ def order_flags(engine: Engine, options: Mapping[str, Any] | None) -> list[str]:
         words += ["--scheduler-cls", "qba_gym.vllm.Scheduler"]
         words += ["--additional-config", json.dumps({SECTION: options})]
     return words
+
+
+def model_word(engine: Engine) -> str:
+    """The model as `vllm serve` takes it, or a placeholder. It is not yet quoted for a shell."""
+    return (engine.hardware and engine.hardware.model) or "MODEL"

@@ -37,6 +37,7 @@ _COMMANDS = {
     "calibrate": ("sizing", "Fit the simulated vLLM server to measured runs."),
     "capacity": ("sizing", "Find the highest rate at which a policy attains an SLO."),
     "recommend": ("sizing", "Find the best order, batch limits and number of replicas, and their flags."),
+    "plan": ("planning", "Find the cheapest GPUs, replicas and flags that meet an SLO."),
 }
 _PLAIN: dict[str, Any] = {
     "add_completion": False,

@@ -50,6 +50,7 @@ Slo = Annotated[
     ),
 ]
 Target = Annotated[float, typer.Option(help="The share of requests that must meet every limit.")]
+_OF_A_FLEET = ("replicas", "current_replicas", "router", "commands", "fcfs_replicas", "fcfs_commands")
 _TAILS = {"p99_ttft": "P99 TTFT", "max_ttft": "max TTFT", "timed_out": "timed out"}
 
 
@@ -263,7 +264,7 @@ def capacity(
     *,
     keywords: dict[str, Any],
 ) -> None:
-    typed, checked_seeds = TypedPolicies(policies, _with_limits(keywords, slo)), options.parse_seeds(seeds)
+    typed, checked_seeds = TypedPolicies(policies, with_limits(keywords, slo)), options.parse_seeds(seeds)
     source = searchable_source(resolve(**typed.keywords))
     source, named = typed.settle([source], checked_seeds, varied=["workload.rate"]), typed.by_label
     labelled = {
@@ -304,7 +305,7 @@ def recommend(
 ) -> None:
     """On sessions, it finds how many in flight a server carries, with and without the plug-in."""
     with output.noting_warnings() as warned:
-        advice = recommending.recommend(policies or None, target, **_with_limits(keywords, slo))
+        advice = recommending.recommend(policies or None, target, **with_limits(keywords, slo))
     if isinstance(advice, SessionAdvice):
         return _print_for_sessions(advice, warned, as_json)
     if as_json:
@@ -321,10 +322,7 @@ def recommend(
             {
                 "flags": advice.flags,
                 "benchmark": advice.benchmark,
-                **{
-                    name: getattr(advice, name)
-                    for name in ("replicas", "current_replicas", "router", "commands")
-                },
+                **{name: getattr(advice, name) for name in _OF_A_FLEET},
                 "advice": str(advice),
                 "options": listed,
                 "warnings": warned,
@@ -366,7 +364,7 @@ def _print_for_sessions(advice: SessionAdvice, warned: list[str], as_json: bool)
     print(f"\n{advice}")
 
 
-def _with_limits(keywords: dict[str, Any], slo: list[str] | None) -> dict[str, Any]:
+def with_limits(keywords: dict[str, Any], slo: list[str] | None) -> dict[str, Any]:
     limits = {"slo": options.parse_settings(slo)} if slo else {}
     return keywords | {"objective": options.merged(keywords.get("objective", {}), limits)}
 

@@ -124,7 +124,7 @@ def searches(
     """Checks everything, and runs nothing yet."""
     given, target = check_seeds(seeds), check_target(target)
     source = unseen_by(policies, searchable_source(resolve(**with_own_scenario(policies, keywords))))
-    warn_if_rate_given(keywords, "capacity")
+    _warn_if_rate_given(keywords)
     check_runnable(policies, source, chosen := seeds_for(source, given))
     curves = (LoadCurve(policy, source.scenario, chosen) for policy in policies)
     return [Search(curve, target, is_strict=False) for curve in curves]
@@ -153,15 +153,15 @@ def check_target(target: Any) -> float:
 def with_slo(scenario: Scenario) -> Scenario:
     if not has_slo(scenario.objective):
         raise InputError(
-            "capacity needs an SLO; set objective.slo, such as {'ttft': 2.0, 'tpot': 0.05}, or --slo ttft=2"
+            "sizing needs an SLO; set objective.slo, such as {'ttft': 2.0, 'tpot': 0.05}, or --slo ttft=2"
         )
     return scenario
 
 
-def warn_if_rate_given(keywords: dict[str, Any], caller: str) -> None:
+def _warn_if_rate_given(keywords: dict[str, Any]) -> None:
     for key in ("rate", "load"):
         if given_settings("workload", keywords.get("workload")).get(key) not in (None, "none"):
-            warnings.warn(f"workload.{key} has no effect, since {caller} searches over rates", stacklevel=4)
+            warnings.warn(f"workload.{key} has no effect, since capacity searches over rates", stacklevel=4)
 
 
 class Doubt(NamedTuple):

@@ -1,14 +1,17 @@
-"""How many replicas a trace needs, behind which router, and the commands that start them."""
+"""The fewest replicas that traffic needs, with and without the plug-in, and the commands that start them."""
 
 import functools
-import itertools
 import json
 import math
 import shlex
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from qba_gym._checks import InputError
+from qba_gym.agents.serving import model_word
 from qba_gym.baselines.names import has_name, settings_of, text_of
 from qba_gym.baselines.routers import (
     CacheAware,
@@ -22,14 +25,14 @@ from qba_gym.baselines.routers import (
 )
 from qba_gym.baselines.running import pair_of
 from qba_gym.engine.fleet.simulator import most_servers
-from qba_gym.engine.requests import REPORTING_SEEDS
+from qba_gym.engine.requests import REPORTING_SEEDS, VALIDATION_SEEDS
 from qba_gym.envs.agent import Policy
-from qba_gym.scenario import Engine, Scenario, resolve
+from qba_gym.scenario import Engine, Scenario, Workload, limits_of, resolve
 from qba_gym.scenario.sections import MAX_REPLICAS
 from qba_gym.scenario.timing import alternatives_of
 from qba_gym.sizing.capacity import LASTING
-from qba_gym.sizing.load_curve import attainments_of, saturations_of
-from qba_gym.sizing.setups import Setup
+from qba_gym.sizing.load_curve import attainments_of, records_of, saturations_of, tails_of, times_and_misses
+from qba_gym.sizing.setups import Setup, current_setup, serve_command
 from qba_gym.traffic.holdout import for_searching, unseen_by
 from qba_gym.traffic.source import Source
 
@@ -47,75 +50,183 @@ _POLICIES = {
     LMetric: ["kv_aware"],
 }
 _EVENTS = shlex.join(["--kv-events-config", json.dumps({"enable_kv_cache_events": True, "publisher": "zmq"})])
+_DISCOVERY = "--discovery-backend file"  # or Dynamo needs etcd
 _SEED = REPORTING_SEEDS[0]
 _LONGEST_SIZED = 50_000  # requests
+_MARGIN = 0.002  # of attainment, by which a choice must beat a simpler one
+GPUS_IN_A_MACHINE = 8
 
 
-class Sizing(NamedTuple):
-    """A count is None if not even `most` will do."""
-
-    requests: int
-    most: int
-    current: int | None
-    current_rules: str
-    has_first_setup: bool  # a fleet cannot run an agent
-    same_router: int | None  # with the first setup that it can run
-    replicas: int | None
-    router: str
+class _Choice(NamedTuple):
     setup: Setup
-    spread: tuple[int, int] | None  # of the count, over the timings that the engine's fit allows
-    at_peak: float  # the attainment in the busiest window
+    router: Router
+
+
+class Layout(NamedTuple):
+    """A fleet that meets the SLO. Its `scenario` runs it."""
+
+    setup: Setup
+    router: Router
+    replicas: int
+    scenario: Scenario
+    attainment: float
+    max_ttft: float
+    spread: tuple[float, float]  # of the count, over the timings that the fit allows; infinite if none does
+    is_full: bool  # one fewer meets the SLO in this episode, but could not keep it up
     commands: tuple[str, ...]
 
 
+class Sizing(NamedTuple):
+    """A count or a layout is None if not even `most` replicas will do."""
+
+    paced: Scenario
+    target: float
+    requests: int
+    too_long: int  # for this server, so that they miss the SLO in any fleet
+    tokens_per_hour: float  # in the prompts and responses of the others
+    most: int
+    current: int | None
+    plain: Layout | None
+    plug_in: Layout | None  # nor is there one where a lone server does without
+
+    @property
+    def best(self) -> Layout | None:
+        """The plug-in must save a replica."""
+        layouts = filter(None, (self.plain, self.plug_in))
+        return min(layouts, key=lambda layout: layout.replicas, default=None)
+
+    @property
+    def saves(self) -> bool:
+        return self.best is not None and self.best.replicas < (self.current or math.inf)
+
+
+class Outlook(NamedTuple):
+    """What to expect of the best layout."""
+
+    limit: str  # of the SLO, in which it gains most over the present settings, or else is tightest
+    seconds: float  # within which the target's share of requests stay
+    seconds_now: float  # the same, with as many replicas as they are run now
+    at_peak: float  # the attainment in the busiest window
+    without_plug_in: float  # the attainment if only that is removed
+
+
 class _Fleets:
-    """Of any size and with any router, on one episode."""
+    """Of any size, setup and router, on one episode."""
 
-    def __init__(self, scenario: Scenario) -> None:
-        self.source = Source(scenario)
-        self.most = min(MAX_REPLICAS, most_servers(scenario, self.source.episode_length))
-        self.attainment = functools.cache(self._attainment)
+    def __init__(self, scenario: Scenario, target: float, seed: int = _SEED) -> None:
+        self._scenario, self.target, self._seed = scenario, target, seed
+        self._lone, self._is_hopeless = functools.cache(self._source_of), functools.cache(self._misses_alone)
+        self.attainment, self._lasts = functools.cache(self._attainment), functools.cache(self._keeps_up)
+        source = Source(scenario)
+        self.requests, self.has_prefixes = source.draw(seed), len(source.prefixes.names) > 1
+        self.rate = source.episode_length / (self.requests.arrival[-1] or math.inf)
+        self.most = min(MAX_REPLICAS, most_servers(scenario, source.episode_length))
 
-    def _attainment(self, router: Router, replicas: int) -> float:
-        return attainments_of(router, self.source.in_fleet(replicas=replicas), [_SEED])[0]
+    def _source_of(self, setup: Setup) -> Source:
+        return Source(resolve(setup.scenario(self._scenario), fleet={"scheduler": setup.policy}))
 
-    def _lasts(self, router: Router, replicas: int) -> bool:
+    def source(self, choice: _Choice, replicas: int) -> Source:
+        return self._lone(choice.setup).in_fleet(router=choice.router, replicas=replicas)
+
+    def _attainment(self, choice: _Choice, replicas: int) -> float:
+        return attainments_of(choice.setup.policy, self.source(choice, replicas), [self._seed])[0]
+
+    def load(self, setup: Setup) -> float:
+        """The lone servers that the traffic would saturate."""
+        return self.rate / self._lone(setup.without_plug_in()).saturation(self._seed)
+
+    def _keeps_up(self, choice: _Choice, replicas: int) -> bool:
         """Whether queues would stay bounded if the traffic went on."""
-        rate = self.source.episode_length / (self.source.draw(_SEED).arrival[-1] or math.inf)
-        fleet = self.source.in_fleet(replicas=replicas)
-        if rate <= LASTING * fleet.saturation(_SEED):  # which is quicker to find
-            return True
-        return bool(rate <= LASTING * saturations_of(router, fleet, [_SEED])[0])
+        is_light = self.load(choice.setup) <= LASTING * replicas
+        if is_light or not self.has_prefixes:  # a router can do better only by what the caches hold
+            return is_light
+        saturation = saturations_of(choice.router, self.source(choice, replicas), [self._seed])[0]
+        return bool(self.rate <= LASTING * saturation)
 
-    def fewest(self, router: Router, target: float, guess: int | None = None) -> int | None:
+    def _misses_alone(self, setup: Setup) -> bool:
+        """Whether requests miss even one at a time. That says nothing where a fleet would cache more."""
+        if self.has_prefixes:
+            return False
+        idle = self._lone(setup).in_flight(1).on_engine(lone_token_time=0)
+        return attainments_of(setup.policy, idle, [self._seed])[0] < self.target
+
+    def will_do(self, choice: _Choice, replicas: int) -> bool:
+        return self.attainment(choice, replicas) >= self.target and self._lasts(choice, replicas)
+
+    def fewest(self, choice: _Choice, guess: int | None = None) -> int | None:
         """A count that will do, where one fewer will not. Steps from the guess double until they cross it."""
-        too_few, enough, count, step = 0, self.most + 1, min(guess or 1, self.most), 1
+        count = min(guess or max(math.ceil(self.load(choice.setup) / LASTING), 1), self.most)
+        too_few, enough, step = 0, self.most + 1, 1 + count // 16
         while enough - too_few > 1:
-            will_do = self.attainment(router, count) >= target and self._lasts(router, count)
+            will_do = self.will_do(choice, count)
             too_few, enough = (too_few, count) if will_do else (count, enough)
+            if enough > self.most and step > 1 and self._is_hopeless(choice.setup):
+                break
             middle = (too_few + enough) // 2
             count = max(count - step, middle) if will_do else min(count + step, middle)
             step *= 2
         return enough if enough <= self.most else None
 
+    def best(self, holder: _Choice, entrants: Sequence[_Choice], smallest: int = 1) -> _Choice:
+        """The one that does best in a fleet that is just too small for the holder."""
+        count = self.fewest(holder)
+        size = count - 1 if count else math.ceil(4 * self.load(holder.setup))
+        size, leader = min(max(size, smallest), self.most), holder
+        for other in entrants:
+            is_better = self.attainment(other, size) > self.attainment(leader, size) + _MARGIN
+            if is_better and (self.will_do(other, size) or not self.will_do(leader, size)):
+                leader = other
+        fewer = self.fewest(leader, size) if self.will_do(leader, size) else None
+        is_far = leader != holder and fewer and fewer < 0.8 * size  # so that several may have tied
+        return self.best(leader, entrants, smallest) if is_far else leader
 
-def at_own_pace(scenario: Scenario, split: tuple[float, float], policies: Iterable[Policy] = ()) -> Scenario:
+    def simplest(self, choices: Sequence[_Choice], guess: int | None) -> tuple[_Choice, int] | None:
+        """The first of those that need the fewest replicas, and that count."""
+        found = None
+        for choice in reversed(dict.fromkeys(choices)):  # the last is the likeliest
+            if found is None or self.will_do(choice, found[1]):
+                count = self.fewest(choice, found[1] if found else guess)
+                found = (choice, count) if count else None
+        return found
+
+
+def at_own_pace(
+    scenario: Scenario,
+    split: tuple[float, float],
+    policies: Iterable[Policy] = (),
+    rate: float | None = None,
+) -> Scenario:
     """This split as one episode, or its busiest stretch, without what a rule in the fleet learned from."""
-    whole = resolve(scenario, workload={"rate": None, "requests": None, "parts": None, "split": split})
+    if scenario.workload.trace is None:
+        return resolve(scenario, workload={"rate": rate})
+    whole = resolve(scenario, workload={"rate": rate, "requests": None, "parts": None, "split": split})
     unseen = unseen_by(filter(has_name, policies), _row_by_row(whole)).scenario.workload.split
     return _busiest(resolve(whole, workload={"split": unseen}), _LONGEST_SIZED)
 
 
+def rate_of(workload: Workload) -> float | None:
+    """The one to size a fleet for, if it is not a trace's own."""
+    if isinstance(workload.rate, tuple):
+        raise InputError("a fleet is sized for one rate, and workload.rate is a range; give its highest")
+    if workload.load:
+        warnings.warn("workload.load has no effect on the size of a fleet; give workload.rate", stacklevel=3)
+    return workload.rate
+
+
 def _busiest(scenario: Scenario, requests: int) -> Scenario:
-    """With its split narrowed to the shortest stretch of so many requests."""
-    windows = _row_by_row(scenario).windows
-    assert windows is not None
-    if len(rows := windows.rows) <= requests:
+    """With its split narrowed to the shortest stretch of so many requests, which keeps its pace."""
+    windows, rate = _row_by_row(scenario).windows, rate_of(scenario.workload)
+    if windows is None or len(rows := windows.rows) <= requests:
         return scenario
     arrival = windows.trace.columns["arrival"]
     own = arrival[rows.start : rows.stop]
-    first = rows.start + int((own[requests:] - own[:-requests]).argmin())
-    return resolve(scenario, workload={"split": (first / len(arrival), (first + requests) / len(arrival))})
+    start = int((own[requests:] - own[:-requests]).argmin())
+    if rate and (span := own[start + requests - 1] - own[start]):
+        rate *= float(requests / span * (own[-1] - own[0]) / len(own))
+    elif rate:  # they all come at once
+        rate = None
+    split = (rows.start + start) / len(arrival), (rows.start + start + requests) / len(arrival)
+    return resolve(scenario, workload={"split": split, "rate": rate})
 
 
 def _row_by_row(scenario: Scenario) -> Source:
@@ -124,79 +235,148 @@ def _row_by_row(scenario: Scenario) -> Source:
         return Source(resolve(scenario, workload={"requests": 1, "warmup": 0}))
 
 
-def size_fleet(paced: Scenario, setups: Sequence[Setup], target: float, window: int) -> Sizing:
-    """`paced` is one episode of the trace on a lone server as it is. The first setup is the best for one."""
-    own = pair_of(None, paced)[0]
-    is_real = own in _REAL_ROUTERS or type(own) is CacheAware
-    routers = list(dict.fromkeys([own, *_REAL_ROUTERS] if is_real else _REAL_ROUTERS))
-    scenarios = {
-        setup: resolve(setup.scenario(paced), fleet={"scheduler": setup.policy})
-        for setup in setups
-        if has_name(setup.policy)  # a fleet's replicas run only built-in rules
-    }
-    with warnings.catch_warnings(action="ignore"):  # the search has given them
-        current, setup, router = _Fleets(paced).fewest(own, target), next(iter(scenarios)), routers[0]
-        fleets = _Fleets(scenarios[setup])
-        replicas = same_router = fleets.fewest(router, target, current)
-        if replicas != 1:
-            other_setup, other_router = _best_on_first_part(scenarios, routers, target)
-            fewer = _Fleets(scenarios[other_setup]).fewest(other_router, target, replicas)
-            if fewer and fewer < (replicas or math.inf):
-                setup, router, replicas = other_setup, other_router, fewer
-        engine = scenarios[setup].engine
-        at_peak = _Fleets(_busiest(scenarios[setup], window)).attainment(router, replicas or 1)
-        others = [
-            _Fleets(resolve(scenarios[setup], engine=timing)).fewest(router, target, replicas)
-            or fleets.most + 1
-            for timing in (alternatives_of(engine.fit) if replicas else ())
-        ]
-    return Sizing(
-        requests=fleets.source.episode_length,
-        most=fleets.most,
-        current=current,
-        current_rules=f"{paced.fleet.router} and {paced.fleet.scheduler}",
-        has_first_setup=setups[0] in scenarios,
-        same_router=same_router,
-        replicas=replicas,
-        router=text_of(router),
+def size_fleet(paced: Scenario, limits: Sequence[Setup], orders: Sequence[Setup], target: float) -> Sizing:
+    """`paced` is one episode on a lone server as it is. It tries FCFS under `limits`, and then the `orders`.
+
+    It chooses on the first part of the traffic, and counts on the whole.
+    """
+    with warnings.catch_warnings(action="ignore"):  # the caller has given them
+        whole, own = _Fleets(paced, target), _as_things_are(paced)
+        current = whole.fewest(own)
+        routers = _routers_to_try(own.router, paced.engine, current, whole.has_prefixes)
+        start = _Choice(own.setup.without_plug_in(), routers[0])
+        plain, plug_in = [start], list[_Choice]()
+        if current != 1 or own != start:
+            orders = [order for order in orders if has_name(order.policy)]  # a fleet runs only built-in rules
+            plain, plug_in = _finalists(
+                _first_part(paced, whole.rate, target), start, limits, orders, routers
+            )
+        if own.setup != start.setup:
+            plug_in.insert(0, start._replace(setup=own.setup))
+
+        without = whole.simplest(plain, current)
+        guess = without[1] if without else None
+        with_it = None if guess == 1 else whole.simplest(plug_in, guess)
+        rivals = [_Fleets(resolve(paced, engine=each), target) for each in alternatives_of(paced.engine.fit)]
+        layouts = [found and _layout_of(*found, whole, rivals) for found in (without, with_it)]
+
+    tokens = whole.requests.prompt_tokens + whole.requests.response_tokens
+    fits = tokens <= (limits_of(paced.engine).longest_request or math.inf)
+    per_hour = 3600 * whole.rate * float(np.mean(tokens * fits))
+    return Sizing(paced, target, len(tokens), int((~fits).sum()), per_hour, whole.most, current, *layouts)
+
+
+def _as_things_are(scenario: Scenario) -> _Choice:
+    router, scheduler = pair_of(None, scenario)
+    return _Choice(current_setup(scenario.engine)._replace(name=text_of(scheduler), policy=scheduler), router)
+
+
+def _routers_to_try(own: Router, engine: Engine, replicas: int | None, has_prefixes: bool) -> list[Router]:
+    """The fleet's own comes first, if it is a real one."""
+    gpus = (replicas or math.inf) * (engine.hardware.gpus if engine.hardware else 1)
+    left_out = [CacheAware] * (not has_prefixes) + [VllmBalancer] * (gpus > GPUS_IN_A_MACHINE)
+    routers = [router for router in _REAL_ROUTERS if type(router) not in left_out]
+    if own in _REAL_ROUTERS or type(own) is CacheAware:
+        routers.insert(0, own)
+    if engine.expert_time > 0:  # data-parallel ranks share the experts, so they are not independent replicas
+        routers = [router for router in routers if not isinstance(router, VllmBalancer)]
+    return list(dict.fromkeys(routers))
+
+
+def _first_part(paced: Scenario, rate: float, target: float) -> _Fleets:
+    part = paced if paced.workload.trace is None else for_searching(paced)
+    workload = {"warmup": 0, "rate": paced.workload.rate or rate}
+    return _Fleets(resolve(part, workload=workload), target, VALIDATION_SEEDS[0])
+
+
+def _finalists(
+    part: _Fleets, start: _Choice, limits: Sequence[Setup], orders: Sequence[Setup], routers: Sequence[Router]
+) -> tuple[list[_Choice], list[_Choice]]:
+    """Without the plug-in and with it, each from the simplest on. It settles one thing at a time."""
+
+    def limited(holder: _Choice) -> _Choice:
+        choices = [holder._replace(setup=holder.setup.within(each)) for each in limits]
+        threshold = start.setup.long_prefill_tokens
+        best = part.best(holder, [each for each in choices if each.setup.long_prefill_tokens == threshold])
+        budgets = best.setup.token_budget, start.setup.token_budget
+        return part.best(best, [each for each in choices if each.setup.token_budget in budgets])
+
+    def routed(holder: _Choice, among: Sequence[Router]) -> _Choice:
+        return part.best(holder, [holder._replace(router=router) for router in among], smallest=2)
+
+    # What the caches hold depends on the router, and otherwise the limits matter more.
+    best = limited(routed(start, routers)) if part.has_prefixes else routed(limited(start), routers)
+    plain = [start, best._replace(router=start.router), best._replace(setup=start.setup), best]
+    if not orders:
+        return plain, []
+    # Dynamo pins an older vLLM than the plug-in is tested on, and passes no predictions on.
+    routers = [router for router in routers if not isinstance(router, KvCost)]
+    if best.router not in routers:
+        best = routed(best._replace(router=routers[0]), routers)
+    entrants = [best._replace(setup=order.within(best.setup)) for order in orders]
+    best = limited(part.best(entrants[0], entrants))
+    return plain, [best._replace(router=routers[0]), best]
+
+
+def _layout_of(choice: _Choice, replicas: int, fleets: _Fleets, rivals: Sequence[_Fleets]) -> Layout:
+    setup, source = choice.setup, fleets.source(choice, replicas)
+    counts = [replicas] + [
+        rival.fewest(choice, math.ceil(replicas * rival.load(setup) / fleets.load(setup))) or math.inf
+        for rival in rivals
+    ]
+    scenario = source.scenario
+    return Layout(
         setup=setup,
-        spread=(min(*others, replicas), max(*others, replicas)) if others and replicas else None,
-        at_peak=at_peak,
-        commands=commands_for(router, replicas, setup.flags(paced), engine) if replicas else (),
+        router=choice.router,
+        replicas=replicas,
+        scenario=scenario,
+        attainment=fleets.attainment(choice, replicas),
+        max_ttft=tails_of(records_of(setup.policy, source, _SEED), scenario)["max_ttft"],
+        spread=(min(counts), max(counts)),
+        is_full=replicas > 1 and fleets.attainment(choice, replicas - 1) >= fleets.target,
+        commands=commands_for(choice.router, replicas, setup.flags(scenario), scenario.engine),
     )
 
 
-def _best_on_first_part(
-    scenarios: Mapping[Setup, Scenario], routers: Sequence[Router], target: float
-) -> tuple[Setup, Router]:
-    """The pair that does best there, in a fleet that is just too small for the first of each."""
-    fleets = {
-        setup: _Fleets(resolve(for_searching(scenario), workload={"warmup": 0}))
-        for setup, scenario in scenarios.items()
-    }
-    first = next(iter(fleets.values()))
-    replicas = max((first.fewest(routers[0], target) or first.most) - 1, 2)
-    pairs = itertools.product(fleets, routers)
-    return max(pairs, key=lambda pair: fleets[pair[0]].attainment(pair[1], replicas))
+def outlook_of(sizing: Sizing, window: int) -> Outlook | None:
+    if not (best := sizing.best):
+        return None
+    choice, own = _Choice(best.setup, best.router), _as_things_are(sizing.paced)
+    with warnings.catch_warnings(action="ignore"):  # they have been given
+        fleets = _Fleets(sizing.paced, sizing.target)
+        runs = (
+            records_of(each.setup.policy, fleets.source(each, best.replicas), _SEED) for each in (choice, own)
+        )
+        (times, misses), (times_now, misses_now) = (times_and_misses(run, sizing.paced) for run in runs)
+        busiest = _busiest(resolve(sizing.paced, workload={"warmup": 0}), window)
+        at_peak = _Fleets(busiest, sizing.target).attainment(choice, best.replicas)
+        bare = fleets.attainment(choice._replace(setup=best.setup.without_plug_in()), best.replicas)
+    limit = max(times, key=lambda name: (misses_now[name].sum() - misses[name].sum(), misses[name].sum()))
+    seconds, now = (float(np.nanquantile(each[limit], sizing.target)) for each in (times, times_now))
+    return Outlook(limit, seconds, now, at_peak, bare)
 
 
 def commands_for(router: Router, replicas: int, flags: str, engine: Engine) -> tuple[str, ...]:
     """The one for each replica, which has these `flags`, and then any for the router."""
     if replicas == 1:
-        return (f"vllm serve MODEL {flags}",)
+        return (serve_command(engine, flags),)
     if isinstance(router, VllmBalancer):  # several API servers would each count only their own requests
-        return (f"vllm serve MODEL {flags} --data-parallel-size {replicas} --api-server-count 1",)
+        return (serve_command(engine, f"{flags} --data-parallel-size {replicas} --api-server-count 1"),)
     publishes = isinstance(router, KvCost | LMetric) and engine.prefix_caching
     flags += f" {_EVENTS}" if publishes else ""
     if isinstance(router, KvCost):
-        return f"python -m dynamo.vllm --model MODEL {flags}", "python -m dynamo.frontend --router-mode kv"
+        unheard = "" if publishes else " --no-router-kv-events"
+        return (
+            f"python -m dynamo.vllm {_DISCOVERY} --model {shlex.quote(model_word(engine))} {flags}",
+            f"python -m dynamo.frontend {_DISCOVERY} --router-mode kv{unheard}",
+        )
 
     hosts = [f"HOST{number}" for number in range(1, replicas + 1)]
     words = ["vllm-router", "--policy", *_POLICIES[type(router)]]
     for key, value in settings_of(router).items():
         words += [f"--{key.replace('_', '-')}", str(value)]
     if publishes:
-        words += ["--kv-event-model", "MODEL", "--kv-event-block-size", str(engine.block_size)]
+        words += ["--kv-event-model", model_word(engine), "--kv-event-block-size", str(engine.block_size)]
         words += [f"--kv-event-source=http://{host}:8000=tcp://{host}:5557" for host in hosts]
     words += ["--worker-urls", *(f"http://{host}:8000" for host in hosts)]
-    return f"vllm serve MODEL {flags}", shlex.join(words)
+    return serve_command(engine, flags), shlex.join(words)

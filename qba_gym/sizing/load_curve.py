@@ -28,7 +28,23 @@ _SLOPE_STEPS = (1.1, 1.5, 4.0)  # the first over which attainment falls is used
 
 def unpaced_source(scenario: Scenario) -> Source:
     """For a search, which sets the rate itself."""
-    return Source(resolve(scenario, workload={"rate": 1}))
+    return _Untied(resolve(scenario, workload={"rate": 1}))
+
+
+class _Untied(Source):
+    """Spreads the arrivals that a coarse clock ties over its tick, or they would be a burst at every rate."""
+
+    def draw(self, seed: int) -> Requests:
+        requests = super().draw(seed)
+        gaps = np.diff(requests.arrival)
+        if gaps.all() or not gaps.any():
+            return requests
+        tick = np.quantile(gaps[gaps > 0], 0.1, method="lower")
+        ticks = gaps[gaps > 0] / tick
+        if np.mean(np.abs(ticks - ticks.round()) < 0.01) < 0.9:  # a fine clock, so they did come together
+            return requests
+        spread = np.sort(requests.arrival + tick * np.random.default_rng(0).random(len(gaps) + 1))
+        return requests._replace(arrival=(spread - spread[0]) * requests.arrival[-1] / np.ptp(spread))
 
 
 class LoadCurve:
@@ -87,7 +103,7 @@ class LoadCurve:
         for simulator, row in run_episodes(self.policy, source, source.one_per_episode(self.seeds)):
             simulator.warn_if_outside_fit(row)
             parts.append(simulator.requests(row)[self.scenario.workload.warmup :].copy())
-        return _tails_of(np.concatenate(parts), self.scenario)
+        return tails_of(np.concatenate(parts), self.scenario)
 
     def _at(self, rate: float) -> Source:
         return self._source.at_rate(min(max(rate, 1e-6), 1e9))
@@ -140,22 +156,42 @@ def counted_attainments(episodes: Sequence[Metrics], objective: Objective) -> li
     return list(worst.fillna(worst.mean()))
 
 
-def _tails_of(requests: np.ndarray, scenario: Scenario) -> dict[str, Any]:
+def records_of(policy: Policy, source: Source, seed: int) -> np.ndarray:
+    """Of one episode's requests, after the warm-up."""
+    [(simulator, row)] = run_episodes(policy, source, [seed])
+    return simulator.requests(row)[source.scenario.workload.warmup :]
+
+
+def _times_of(requests: np.ndarray, scenario: Scenario) -> dict[str, np.ndarray]:
     """An admission or a first token that never came counts as the time-out."""
-    outcome, arrival, first_token = requests["outcome"], requests["arrival"], requests["first_token"]
+    arrival, first_token = requests["arrival"], requests["first_token"]
     wait, ttft = np.fmin([requests["start"], first_token] - arrival, scenario.workload.timeout or np.nan)
-    times = {
+    return {
         "ttft": ttft,
         "tpot": time_per_output_token(first_token, requests["finish"], requests["response"]),
         "latency": requests["finish"] - arrival,
         "wait": wait,
     }
-    slos = [scenario.objective.slo]
+
+
+def times_and_misses(requests: np.ndarray, scenario: Scenario) -> tuple[dict[str, np.ndarray], ...]:
+    """For each time that an SLO limits, that of each request, and whether it is over its limit."""
+    slos, times, misses = [scenario.objective.slo], {}, {}
     slos += [tier.slo or slos[0] for tier in (scenario.objective.tiers or {}).values()]
-    limits = {name: np.array([getattr(slo, name, None) or np.inf for slo in slos]) for name in times}
-    misses = {name: times[name] > limits[name][requests["tier"]] for name in times}
+    for name, seconds in _times_of(requests, scenario).items():
+        limits = np.array([getattr(slo, name, None) or np.inf for slo in slos])
+        if np.isfinite(limits).any():
+            times[name], misses[name] = seconds, seconds > limits[requests["tier"]]
+    return times, misses
+
+
+def tails_of(requests: np.ndarray, scenario: Scenario) -> dict[str, Any]:
+    outcome, misses = requests["outcome"], times_and_misses(requests, scenario)[1]
     misses |= {"timeout": outcome == TIMED_OUT, "max_model_len": outcome == REJECTED}
-    missed, served = np.any([*misses.values()], axis=0), ttft[outcome != REJECTED]
+    missed, served = (
+        np.any([*misses.values()], axis=0),
+        _times_of(requests, scenario)["ttft"][outcome != REJECTED],
+    )
     tails: dict[str, Any] = {"timed_out": float(misses["timeout"].mean())}
     if len(served):
         tails["p99_ttft"], tails["max_ttft"] = np.quantile(served, [0.99, 1]).tolist()

@@ -1,24 +1,22 @@
 """The search for the best way to run a server, and the test of its result on other traffic."""
 
 import functools
-import os
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from qba_gym._checks import InputError, spelled
 from qba_gym._display import progress_bar
-from qba_gym.baselines import FCFS
+from qba_gym.baselines.names import has_name
 from qba_gym.baselines.running import needs_classes
 from qba_gym.engine.requests import REPORTING_SEEDS, VALIDATION_SEEDS
 from qba_gym.envs.agent import Policy
 from qba_gym.experiments.playing import check_runnable
-from qba_gym.scenario import Engine, Predictor, Scenario, given_settings, resolve
+from qba_gym.scenario import Engine, Scenario, given_settings, resolve
 from qba_gym.scenario.engine import needs_measured_server
 from qba_gym.scenario.resolving import MEASURED_SERVER
-from qba_gym.scenario.timing import has_measured
 from qba_gym.sizing.advice import Load, Option, Recommendation
 from qba_gym.sizing.capacity import (
     LOWEST,
@@ -26,20 +24,27 @@ from qba_gym.sizing.capacity import (
     Search,
     check_target,
     has_sessions,
-    warn_if_rate_given,
     with_slo,
 )
-from qba_gym.sizing.fleets import at_own_pace, size_fleet
+from qba_gym.sizing.fleets import Sizing, at_own_pace, outlook_of, rate_of, size_fleet
 from qba_gym.sizing.load_curve import LoadCurve
 from qba_gym.sizing.sessions import SessionAdvice, recommend_for_sessions
-from qba_gym.sizing.setups import BUDGETS, Setup, chunk_of, default_policies, labels_to_try, policies_to_try
-from qba_gym.traffic.holdout import for_recommending, unseen_by
+from qba_gym.sizing.setups import (
+    Setup,
+    as_served,
+    current_setup,
+    default_policies,
+    is_measured,
+    limits_to_try,
+    named_policies,
+    orders_to_try,
+)
+from qba_gym.traffic.holdout import for_recommending
 from qba_gym.traffic.source import Source
 from qba_gym.vllm.plan import AGING_WINDOW
 
 _FINE = 1.005  # the precision of a rate in the report
 _WORTHWHILE = 1.03  # a smaller gain is within the simulator's own error
-_SMALLEST_THRESHOLD = 128
 _SEARCH_REQUESTS, _REPORT_REQUESTS, _FEWEST_SAMPLES = 8000, 24_000, 4
 
 
@@ -58,8 +63,8 @@ def recommend(
 
     It searches on one part of the traffic, and reports on another. `policies` are those to try beside FCFS,
     named as the plug-in names them. By default they are the main rules that suit the scenario. A
-    `token_budget` or `long_prefill_tokens` that is given in the dict `engine` is left as it is. For a trace
-    with times, it also finds how many `replicas` that needs at its own pace, and behind which router.
+    `token_budget` or `long_prefill_tokens` that is given in the dict `engine` is left as it is. It also finds
+    how many `replicas` the traffic needs at `workload.rate` or a trace's own pace, and behind which router.
     It leaves out the requests that a given agent or tuned rule learned from.
 
     On sessions it needs no SLO, and finds how many in flight the server carries with and without the plug-in.
@@ -68,41 +73,35 @@ def recommend(
     if has_sessions(given):
         if {"rate", "load", "concurrency"} & {*given_settings("workload", scenario.get("workload"))}:
             warnings.warn("the pace has no effect, since recommend sets the sessions in flight", stacklevel=2)
-        return recommend_for_sessions(_named(policies, ["qba"]), _on_vllm(given), target, progress)
-    given = with_slo(given)
-    warn_if_rate_given(scenario, "recommend")
-    named = _named(policies, default_policies(given))
+        return recommend_for_sessions(named_policies(policies, ["qba"]), _on_vllm(given), target, progress)
+    given, rate = with_slo(given), rate_of(given.workload)
+    named = named_policies(policies, default_policies(given))
     searched, reported = parts_of(given, named.values())
     with warnings.catch_warnings(action="ignore"):
         for part in (searched, reported):
             check_runnable(named.values(), source := Source(part.scenario), part.seeds)
 
-    engine = searched.scenario.engine
-    current = Setup("fcfs", FCFS(), engine.token_budget, engine.long_prefill_tokens or 0)
-    orders = [
-        current._replace(name=name, policy=policy, labels=labels)
-        for name, policy in named.items()
-        for labels in (labels_to_try(source) if needs_classes(policy) else [()])
-    ]
+    engine, orders = searched.scenario.engine, orders_to_try(named, source)
     # An `Engine` describes the whole server, and so does not say what its user chose.
     pinned = {*scenario["engine"]} if isinstance(scenario.get("engine"), Mapping) else set()
-    finalists = _finalists(*_limits_to_try(current, pinned), orders, searched, target, progress)
-    return _report(list(dict.fromkeys([current, *finalists])), given, reported, target)
-
-
-def _named(policies: Any, usual: list[str]) -> dict[str, Policy]:
-    is_list = isinstance(policies, Iterable) and not isinstance(policies, str | os.PathLike)
-    listed = usual if policies is None else policies if is_list else [policies]
-    return {name: policy for each in listed for name, policy in policies_to_try(each) if policy != FCFS()}
+    plain, capped = limits_to_try(engine, pinned)
+    setups = dict.fromkeys(
+        [current_setup(engine), *_finalists(plain, capped, orders, searched, target, progress)]
+    )
+    searches = {setup: reported.search(setup, target, _FINE) for setup in setups}
+    load, sizing = _load_of(reported, given.workload.split, rate), None
+    if rate or load.peak:
+        paced = at_own_pace(reported.scenario, given.workload.split, named.values(), rate)
+        # The best for one server come first, and bring their classes.
+        orders = [setup for setup in setups if setup.name != "fcfs"] + orders_to_try(named, source, False)
+        with progress_bar("sizing the fleet", 1, progress):
+            sizing = size_fleet(paced, _sure_limits([*plain, *capped], searches, engine), orders, target)
+    return _report(searches, reported, load, sizing)
 
 
 def parts_of(given: Scenario, policies: Iterable[Policy] = ()) -> tuple[Part, Part]:
     """To search on and to report on, as a real server would meet them. These policies have seen neither."""
-    paced = resolve(_on_vllm(given), workload={"rate": 1}, fleet={"replicas": 1})  # the search sets the rate
-    source = unseen_by(policies, Source(paced))
-    if not _has_predictor(source):
-        source = source.labelled(enabled=False)
-    searched, reported = for_recommending(source)
+    searched, reported = for_recommending(as_served(_on_vllm(given), policies))
     with warnings.catch_warnings(action="ignore"):  # they have just been given
         cutoff = {"long_tokens": round(Source(searched).typical_cutoff())}
         return (
@@ -124,31 +123,12 @@ def _on_vllm(scenario: Scenario) -> Scenario:
     return moved
 
 
-def _has_predictor(source: Source) -> bool:
-    """On generated traffic a simulated scheduler is told the true classes, which no real one is."""
-    predictor = source.scenario.predictor
-    is_logged = source.windows and "predicted_long" in source.windows.names
-    has_labels = predictor.long_by == "response" and (is_logged or predictor != Predictor())
-    return source.has_lengths or (predictor.enabled and bool(has_labels))
-
-
 def _part(scenario: Scenario, seeds: Sequence[int], requests: int) -> Part:
     source = Source(scenario)
     if source.episode_length > AGING_WINDOW and not scenario.engine.aging_window:  # as in the plug-in
         scenario = resolve(scenario, engine={"aging_window": AGING_WINDOW})
     count = max(requests // source.episode_length, _FEWEST_SAMPLES)
     return Part(scenario, source.one_per_sample(seeds)[:count])
-
-
-def _limits_to_try(current: Setup, pinned: Collection[str]) -> tuple[list[Setup], list[Setup]]:
-    """FCFS at each token budget, and then with long-prefill thresholds."""
-    budgets = dict.fromkeys([current.token_budget, *(() if "token_budget" in pinned else BUDGETS)])
-    plain = [current._replace(token_budget=budget) for budget in budgets]
-    parts = () if current.long_prefill_tokens or "long_prefill_tokens" in pinned else (2, 8)
-    capped = (
-        each._replace(long_prefill_tokens=each.token_budget // part) for each in plain for part in parts
-    )
-    return plain, [setup for setup in capped if setup.long_prefill_tokens >= _SMALLEST_THRESHOLD]
 
 
 def _finalists(
@@ -160,7 +140,8 @@ def _finalists(
     steps = len(plain + capped) * (1 + bool(orders)) + len(plain) * (len(others) + bool(by_class))
     with progress_bar("searching", steps + len(by_class), progress) as bar:
         contest = _Contest(part, target, bar.advance)
-        plain.sort(key=lambda setup: -contest.search(setup).rate)  # so that few of the others need a search
+        # So that few of the others need a search.
+        plain = sorted(plain, key=lambda setup: -contest.search(setup).rate)
         fcfs = contest.best(capped, holder=contest.best(plain))
         if by_class:  # they are many, so only the best on FCFS's limits is tried on others
             others.append(contest.best([order.within(fcfs) for order in by_class]))
@@ -169,15 +150,10 @@ def _finalists(
         entrants = [order.within(limits) for order in others for limits in dict.fromkeys([fcfs, *plain])]
         leader = contest.best(entrants)
         best = contest.best([leader.within(limits) for limits in capped], holder=leader)
-        measured = [setup for setup in entrants if _is_measured(setup, part.scenario.engine)]
-        if _is_measured(best, part.scenario.engine) or not measured:
+        measured = [setup for setup in entrants if is_measured(setup, part.scenario.engine)]
+        if is_measured(best, part.scenario.engine) or not measured:
             return [fcfs, best]
         return [fcfs, contest.best(measured), best]
-
-
-def _is_measured(setup: Setup, engine: Engine) -> bool:
-    fit = engine.fit
-    return fit is None or (has_measured(fit, setup.token_budget) and has_measured(fit, chunk_of(setup)))
 
 
 class _Contest:
@@ -199,10 +175,23 @@ class _Contest:
         return curve.attainment(curve.saturation * LOWEST)
 
 
-def _report(setups: Sequence[Setup], given: Scenario, part: Part, target: float) -> Recommendation:
+def _sure_limits(limits: Sequence[Setup], searches: Mapping[Setup, Search], engine: Engine) -> list[Setup]:
+    """Those that a calibration measured, or that clearly gain. An estimate holds for all of them alike."""
+    if engine.fit and engine.fit.is_estimate:
+        return list(limits)
+    current = searches[current_setup(engine)]
+    gaining = [
+        setup.without_plug_in() for setup, each in searches.items() if _is_clearly_better(each, current)
+    ]
+    return [setup for setup in limits if is_measured(setup, engine) or setup in gaining]
+
+
+def _report(
+    searches: Mapping[Setup, Search], part: Part, load: Load, sizing: Sizing | None
+) -> Recommendation:
     """Each setup must be clearly better than the simpler one that has been chosen so far."""
-    searches = {setup: part.search(setup, target, _FINE) for setup in setups}
-    current = best = setups[0]
+    setups = list(searches)
+    current = best = fastest = setups[0]
     fcfs = max((searches[setup] for setup in setups if setup.name == "fcfs"), key=lambda each: each.rate)
     options = {
         setup: Option(
@@ -216,17 +205,14 @@ def _report(setups: Sequence[Setup], given: Scenario, part: Part, target: float)
         for setup, search in searches.items()
     }
     for setup in setups[1:]:
-        best = setup if _is_clearly_better(searches[setup], searches[best]) else best
+        fastest = setup if _is_clearly_better(searches[setup], searches[fastest]) else fastest
+        if _may_save(setup, sizing) and _is_clearly_better(searches[setup], searches[best]):
+            best = setup
 
     engine, predictor = part.scenario.engine, part.scenario.predictor
     top = max(setups, key=lambda setup: searches[setup].rate)
-    top = top if searches[top].rate > _WORTHWHILE * searches[best].rate else best
-    needs_measuring = not _is_measured(top, engine) or bool(engine.fit and engine.fit.is_estimate)
-    load, sizing = _load_of(part), None
-    if load.peak and searches[best].rate:
-        sure = [best, *(setup for setup in setups if _is_measured(setup, engine)), current]
-        paced = at_own_pace(part.scenario, given.workload.split, [setup.policy for setup in sure])
-        sizing = size_fleet(paced, sure, target, load.window)
+    top = top if searches[top].rate > _WORTHWHILE * searches[fastest].rate else fastest
+    needs_measuring = not is_measured(top, engine) or bool(engine.fit and engine.fit.is_estimate)
     return Recommendation(
         best=options[best],
         current=options[current],
@@ -235,8 +221,21 @@ def _report(setups: Sequence[Setup], given: Scenario, part: Part, target: float)
         to_measure=options[top] if needs_measuring else None,
         _load=load,
         _learns=predictor.learned,
+        _engine=engine,
+        _fastest=options[fastest],
         _sizing=sizing,
+        _outlook=outlook_of(sizing, load.window) if sizing else None,
+        _unsized=next((setup.name for setup in setups if not has_name(setup.policy)), None),
     )
+
+
+def _may_save(setup: Setup, sizing: Sizing | None) -> bool:
+    """A change is worth making only if its kind saves a replica, as far as a fleet could show that."""
+    if sizing is None or sizing.best is None:
+        return True
+    if not has_name(setup.policy):
+        return sizing.best.replicas > 1
+    return sizing.saves and (setup.name == "fcfs" or sizing.best is sizing.plug_in)
 
 
 def _is_clearly_better(other: Search, holder: Search) -> bool:
@@ -248,17 +247,19 @@ def _is_clearly_better(other: Search, holder: Search) -> bool:
     return bool(np.isfinite(other.doubt.by_alternative).all())
 
 
-def _load_of(part: Part) -> Load:
+def _load_of(part: Part, split: tuple[float, float], rate: float | None) -> Load:
     with warnings.catch_warnings(action="ignore"):  # they have been given
         sample = Source(part.scenario).draw(part.seeds[0])
         lengths = round(sample.prompt_tokens.mean()), round(sample.response_tokens.mean())
         load = Load(part.scenario.workload.trace is None, len(sample.arrival), None, lengths)
         try:
-            windows = Source(resolve(part.scenario, workload={"rate": None})).windows
+            windows = Source(resolve(part.scenario, workload={"rate": None, "split": split})).windows
         except InputError:  # a log of lengths alone
             return load
     if windows is None:
         return load
     arrival, window = windows.trace.columns["arrival"], load.window
     shortest = float((arrival[window - 1 :] - arrival[: len(arrival) - window + 1]).min())
-    return load._replace(peak=window / shortest if shortest else None)
+    own = arrival[windows.rows.start : windows.rows.stop]
+    speedup = rate * float(own[-1] - own[0]) / len(own) if rate else 1
+    return load._replace(peak=speedup * window / shortest if shortest else None)

@@ -15,11 +15,11 @@ from qba_gym.engine.metrics import OutsideFitWarning
 from qba_gym.engine.requests import REPORTING_SEEDS, VALIDATION_SEEDS
 from qba_gym.envs.agent import Policy
 from qba_gym.experiments.playing import TURNOVER, check_runnable, measure, sessions_in
-from qba_gym.scenario import Scenario, resolve
+from qba_gym.scenario import Engine, Scenario, resolve
 from qba_gym.scenario.sections import has_slo
 from qba_gym.sizing.advice import paragraph
 from qba_gym.sizing.load_curve import counted_attainments
-from qba_gym.sizing.setups import Setup
+from qba_gym.sizing.setups import Setup, serve_command
 from qba_gym.traffic.holdout import searched_and_rest, unseen_by
 from qba_gym.traffic.source import Source
 from qba_gym.vllm.plan import AGING_WINDOW
@@ -69,6 +69,7 @@ class SessionAdvice:
     table: pd.DataFrame = field(repr=False, compare=False)
     _target: float = field(repr=False)
     _doubts: tuple[str, ...] = field(repr=False)
+    _engine: Engine = field(repr=False)
 
     @property
     def flags(self) -> str:
@@ -79,7 +80,7 @@ class SessionAdvice:
         if other is not self.current and other.sessions:
             parts.append(paragraph(*map(self._trade_at, self.table["sessions"].unique())))
             parts += [f"To try {other.policy} all the same:"] * (self.best is not other)
-            parts.append(f"vllm serve MODEL {other.flags}")
+            parts.append(serve_command(self._engine, other.flags))
         return "\n\n".join([*parts, paragraph(self._meaning(), *self._doubts), paragraph(_CAVEATS)])
 
     def _verdict(self) -> list[str]:
@@ -227,7 +228,7 @@ def recommend_for_sessions(
     counts.add(min(max(2 * current.sessions, 1), curves[0].most))
     curves[-1].run(max(other.sessions, 1))  # which warns if the calibration does not reach so far
     table = pd.DataFrame([curve.row(count) for count in sorted(counts) for curve in curves])
-    return SessionAdvice(best, current, tuple(options), table, target, _doubts_of(finalists, curves))
+    return SessionAdvice(best, current, tuple(options), table, target, _doubts_of(finalists, curves), engine)
 
 
 def _doubts_of(searched: Sequence[_Curve], reported: Sequence[_Curve]) -> tuple[str, ...]:
