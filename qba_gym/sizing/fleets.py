@@ -180,6 +180,29 @@ class _Fleets:
         is_far = leader != holder and fewer and fewer < 0.8 * size  # so that several may have tied
         return self.best(leader, entrants, smallest) if is_far else leader
 
+    def is_full(self, choice: _Choice, replicas: int) -> bool:
+        """Whether one fewer, which will not do, fails only in that it could not keep up for ever."""
+        return replicas > 1 and self.attainment(choice, replicas - 1) >= self.target
+
+    def without_shedding(
+        self, choice: _Choice, replicas: int, orders: Sequence[Setup]
+    ) -> tuple[_Choice, int]:
+        """The best other order, if this one hides an overload by leaving requests until the episode is over.
+
+        Real traffic has no such end, so the episode is poor evidence for a fleet that is so nearly full.
+        """
+        if not self.is_full(choice, replicas):
+            return choice, replicas
+        kind = type(choice.setup.policy)
+        others = (choice._replace(setup=each.within(choice.setup)) for each in orders)
+        fair = [
+            each
+            for each in others
+            if type(each.setup.policy) is not kind and not self.is_full(each, replicas)
+        ]
+        other = max(fair, key=lambda each: self.attainment(each, replicas - 1), default=None)
+        return (other, count) if other and (count := self.fewest(other, replicas)) else (choice, replicas)
+
     def simplest(self, choices: Sequence[_Choice], guess: int | None) -> tuple[_Choice, int] | None:
         """The first of those that need the fewest replicas, and that count."""
         found = None
@@ -257,6 +280,7 @@ def size_fleet(paced: Scenario, limits: Sequence[Setup], orders: Sequence[Setup]
         without = whole.simplest(plain, current)
         guess = without[1] if without else None
         with_it = None if guess == 1 else whole.simplest(plug_in, guess)
+        with_it = with_it and whole.without_shedding(*with_it, orders)
         rivals = [_Fleets(resolve(paced, engine=each), target) for each in alternatives_of(paced.engine.fit)]
         layouts = [found and _layout_of(*found, whole, rivals) for found in (without, with_it)]
 
@@ -333,7 +357,7 @@ def _layout_of(choice: _Choice, replicas: int, fleets: _Fleets, rivals: Sequence
         attainment=fleets.attainment(choice, replicas),
         max_ttft=tails_of(records_of(setup.policy, source, _SEED), scenario)["max_ttft"],
         spread=(min(counts), max(counts)),
-        is_full=replicas > 1 and fleets.attainment(choice, replicas - 1) >= fleets.target,
+        is_full=fleets.is_full(choice, replicas),
         commands=commands_for(choice.router, replicas, setup.flags(scenario), scenario.engine),
     )
 

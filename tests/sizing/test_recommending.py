@@ -159,7 +159,7 @@ def test_the_advice_compares_its_rate_with_the_traces_busiest_stretch(gap, verdi
 
 @pytest.mark.release
 def test_the_advice_claims_no_peak_for_traffic_without_real_times():
-    lengths = keywords(traffic(prompts=(200, 200)).drop(columns="arrival"), rate=1)
+    lengths = keywords(traffic(prompts=(200, 200)).drop(columns="arrival"))
     assert str(qba_gym.recommend("fcfs", **lengths)).endswith("180 requests in a row.")
     generated = qba_gym.recommend("fcfs", engine=ENGINE, objective=SLO, workload={"requests": 2000})
     assert "generated requests" in str(generated)
@@ -457,7 +457,7 @@ def test_a_very_long_trace_is_sized_by_its_busiest_stretch(monkeypatch):
         ("vllm-balancer", "vllm serve MODEL -x --data-parallel-size 2 --api-server-count 1"),
         ("cache-aware:balance_abs_threshold=4", "--balance-abs-threshold 4 --balance-rel-threshold 1.5"),
         ("lmetric", "--kv-event-source=http://HOST2:8000=tcp://HOST2:5557"),
-        ("kv-cost", "python -m dynamo.frontend --router-mode kv"),
+        ("kv-cost", "python -m dynamo.frontend --discovery-backend file --router-mode kv"),
     ],
 )
 def test_each_router_has_its_real_command(router, words):
