@@ -10,7 +10,7 @@ from qba_gym._checks import assignments
 from qba_gym._display import number, print_table
 from qba_gym._files import PLOTS, check_new
 from qba_gym.cli import options, output
-from qba_gym.cli.options import Json, Overwrite, Plot, with_scenario
+from qba_gym.cli.options import Jobs, Json, Overwrite, Plot, with_scenario
 from qba_gym.cli.sizing import Slo, Target, with_limits
 from qba_gym.sizing import planning
 
@@ -46,6 +46,7 @@ def plan(
     kv_dtype: Annotated[str | None, typer.Option(help="vLLM's --kv-cache-dtype: auto or fp8.")] = None,
     out: Annotated[Path | None, typer.Option(help="Save the first row's scenario (.toml).")] = None,
     plot: Plot = None,
+    jobs: Jobs = None,
     as_json: Json = False,
     overwrite: Overwrite = False,
     *,
@@ -62,6 +63,7 @@ def plan(
             policies=policies or None,
             target=target,
             kv_dtype=kv_dtype,
+            jobs=jobs,
             **with_limits(keywords, slo),
         )
     if as_json:

@@ -161,7 +161,7 @@ class Recommendation:
         current = count_of(sizing.current) if sizing.current else f"over {sizing.most} replicas"
         rules = f"{sizing.paced.fleet.router} and {sizing.paced.fleet.scheduler}"
         words = [
-            f"{on_traffic(sizing)}, it needs {current} as things are, with {rules}.",
+            f"{on_traffic(sizing)}, the traffic needs {current} as things are, with {rules}.",
             on_too_long(sizing),
         ]
         if self._unsized:

@@ -1,9 +1,12 @@
 """The cheapest GPUs, tensor parallelism, replicas, flags and policy that meet an SLO."""
 
+import contextlib
+import functools
 import itertools
 import math
+import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,6 +19,7 @@ from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import has_name, text_of
 from qba_gym.experiments.playing import check_runnable
 from qba_gym.experiments.plots import STYLES, literal, new_figure
+from qba_gym.experiments.workers import run_tasks
 from qba_gym.scenario import Scenario, given_settings, resolve
 from qba_gym.scenario.timing import COEFFICIENTS
 from qba_gym.sizing.advice import count_of, how_to_run, on_layouts, on_too_long, on_traffic, paragraph
@@ -118,11 +122,12 @@ class Plan:
         if not self._rows:
             return paragraph("No layout meets the SLO; relax its limits, or give other GPUs.", *reasons)
         first = self._first
-        words = [f"{on_traffic(first.sizing)}, the cheapest layout is {_in_words(first)}."]
+        words = [f"{on_traffic(first.sizing)}, the traffic is cheapest on {_in_words(first)}."]
         plain = next((row for row in self._rows if not row.has_plug_in), None)
         if plain and plain.server != first.server:
             words.append(f"The cheapest without the plug-in is {_in_words(plain)}.")
-        parts = [paragraph(*words, on_too_long(first.sizing)), paragraph(*on_layouts(first.sizing))]
+        on_it = paragraph(f"Each replica is {first.server}.", *on_layouts(first.sizing))
+        parts = [paragraph(*words, on_too_long(first.sizing)), on_it]
         parts += how_to_run(first.sizing, self._outlook)
         return "\n\n".join(filter(None, [*parts, paragraph(*reasons), paragraph(_ESTIMATED)]))
 
@@ -141,10 +146,10 @@ class Plan:
             for place, row in zip(places, rows, strict=True):
                 low, high = (min(row.server.price * count, edge) for count in row.layout.spread)
                 axis.plot([low, high], [place, place], color="black", linewidth=0.8)
-                words = f"  {count_of(row.layout.replicas)}" + ", or none may do" * (high == edge)
+                words = f"  {count_of(row.layout.replicas)}" + "; may fail" * (high == edge)
                 axis.text(high, place, words, va="center", fontsize=8)
         axis.set_yticks(range(len(servers)), [literal(str(server)) for server in servers])
-        axis.set(xlim=(0, 1.35 * edge), ylim=(len(servers) - 0.5, -0.5), ylabel="GPUs in a replica")
+        axis.set(xlim=(0, 1.2 * edge), ylim=(len(servers) - 0.5, -0.5), ylabel="GPUs in a replica")
         axis.set_xlabel("Price an hour (lines span the doubt in the estimate)")
         axis.grid(axis="y", visible=False)
         drawn.legend(loc="outside upper center", ncols=2, frameon=False)
@@ -162,6 +167,7 @@ def plan(
     policies: Any = None,
     target: float = 0.9,
     kv_dtype: str | None = None,
+    jobs: int | None = None,
     progress: bool = True,
     **scenario: Any,
 ) -> Plan:
@@ -169,7 +175,8 @@ def plan(
 
     `prices` has the price of one GPU for an hour, by its name. `model` and `kv_dtype` are as in `estimate`,
     and `policies` are the rules to try beside FCFS, as in `recommend`. The traffic comes at `workload.rate`,
-    or else at the trace's own pace. What `engine` sets holds on every server.
+    or else at the trace's own pace. What `engine` sets holds on every server. `jobs` processes share the
+    servers, by default one for each core.
     """
     target, engine = check_target(target), given_settings("engine", scenario.get("engine"))
     if scenario.pop("scenario", None) is not None or engine.keys() & {"server", "timing", *COEFFICIENTS}:
@@ -197,28 +204,51 @@ def plan(
             served = as_served(server).scenario
             return Source(at_own_pace(served, server.workload.split, named.values(), rate))
 
-    first, rows = paced_on(given), list[_Row]()
+    first = paced_on(given)
     check_runnable(named.values(), first, [0])
     if not first.draw(0).arrival[-1]:
         raise InputError("these requests all arrive at once, so they have no rate; give a longer trace")
     cutoff = {"long_tokens": round(first.typical_cutoff())}
-    with progress_bar("planning", len(servers), progress) as bar:
-        for number, (server, each) in enumerate(servers.items(), 1):
-            with warnings.catch_warnings(action="ignore"):  # the first has given them
-                source = paced_on(each)
-            limits = [*itertools.chain(*limits_to_try(each.engine, engine))]
-            orders = orders_to_try(named, source, with_all_labels=False)
-            sizing = size_fleet(resolve(source.scenario, workload=cutoff), limits, orders, target)
-            rows += [_Row(server, sizing, layout) for layout in (sizing.plain, sizing.plug_in) if layout]
-            if not sizing.best:
-                too_long = f", and {sizing.too_long:,} requests are too long for it" * bool(sizing.too_long)
-                left_out[str(server)] = f"no fleet of up to {sizing.most} meets the SLO{too_long}"
-            if progress:  # a bar shows only on a terminal
-                found = count_of(sizing.best.replicas) if sizing.best else "no fleet meets the SLO"
-                bar.say(f"[{number}/{len(servers)}] {server}: {found}")
-            bar.advance()
+    searches = {}
+    for server, each in servers.items():
+        with warnings.catch_warnings(action="ignore"):  # the first has given them
+            source = paced_on(each)
+        limits = [*itertools.chain(*limits_to_try(each.engine, engine))]
+        orders = orders_to_try(named, source, with_all_labels=False)
+        paced = resolve(source.scenario, workload=cutoff)
+        searches[server] = functools.partial(size_fleet, paced, limits, orders, target)
+
+    rows = []
+    for server, sizing in _run(searches, jobs, progress).items():
+        rows += [_Row(server, sizing, layout) for layout in (sizing.plain, sizing.plug_in) if layout]
+        if not sizing.best:
+            too_long = f", and {sizing.too_long:,} requests are too long for it" * bool(sizing.too_long)
+            left_out[str(server)] = f"no fleet of up to {sizing.most} meets the SLO{too_long}"
     rows.sort(key=_Row.rank)
     return Plan(left_out, tuple(rows), outlook_of(rows[0].sizing, _WINDOW) if rows else None)
+
+
+def _run(
+    searches: Mapping[_Server, Callable[[], Sizing]], jobs: int | None, progress: bool
+) -> dict[_Server, Sizing]:
+    servers, found = list(searches), dict[_Server, Sizing]()
+    place = os.getcwd(), {name: value for name, value in os.environ.items() if name == "QBA_GYM_CACHE"}
+    tasks = {at: functools.partial(_from, *place, searches[server]) for at, server in enumerate(servers)}
+    with progress_bar("planning", len(servers), progress) as bar:
+        for at, sizing in run_tasks(tasks, jobs, None):
+            found[servers[at]] = sizing
+            if progress:  # a bar shows only on a terminal
+                outcome = count_of(sizing.best.replicas) if sizing.best else "no fleet meets the SLO"
+                bar.say(f"[{len(found)}/{len(servers)}] {servers[at]}: {outcome}")
+            bar.advance()
+    return {server: found[server] for server in servers}
+
+
+def _from(folder: str, variables: Mapping[str, str], search: Callable[[], Sizing]) -> Sizing:
+    """A worker opens the trace itself, and may have been started in another folder or with another cache."""
+    os.environ.update(variables)
+    with contextlib.chdir(folder):
+        return search()
 
 
 def _estimates(

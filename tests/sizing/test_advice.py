@@ -117,8 +117,9 @@ def test_a_fleet_is_sized_for_the_rate_that_is_given(trace, recwarn):
 def test_generated_traffic_at_a_given_rate_gets_a_fleet_that_lasts():
     settings = {"engine": ENGINE | PINNED, "workload": {"rate": 100, "requests": 2000}, "objective": SLO}
     replicas = qba_gym.recommend([], **settings).current_replicas
-    each = 0.95 * Source(resolve(**settings)).saturation(42)
-    assert 0 < (replicas - 1) * each < 100 <= replicas * each
+    source = Source(resolve(**settings))
+    each, rate = 0.95 * source.saturation(42), 2000 / source.draw(42).arrival[-1]
+    assert 0 < (replicas - 1) * each < rate <= replicas * each
 
 
 def test_the_busiest_stretch_of_a_long_trace_keeps_its_share_of_the_rate(monkeypatch):

@@ -11,6 +11,7 @@ import qba_gym
 from qba_gym._checks import InputError
 from qba_gym.scenario import resolve
 from qba_gym.scenario.timing import alternatives_of
+from qba_gym.traffic.source import Source
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -31,7 +32,7 @@ def traffic(count=1000):
 
 def planned(prices=PRICES, model=MODEL, **others):
     usual = {"workload": {"trace": traffic(), "rate": 100}, "objective": SLO, "policies": "shortest-prompt"}
-    return qba_gym.plan(model, prices, **usual | others)
+    return qba_gym.plan(model, prices, jobs=1, **usual | others)
 
 
 def attainment(plan, replicas, **others):
@@ -41,7 +42,7 @@ def attainment(plan, replicas, **others):
 
 @pytest.fixture(scope="module")
 def plan():
-    return planned()
+    return planned(workload={"trace": traffic(6000), "rate": 100})
 
 
 def test_the_table_has_the_layouts_that_meet_the_slo_cheapest_first(plan):
@@ -51,7 +52,7 @@ def test_the_table_has_the_layouts_that_meet_the_slo_cheapest_first(plan):
     assert (table["attainment"] >= 0.9).all()
     np.testing.assert_allclose(table["price"], table["gpu"].map(PRICES) * table["gpus"] * table["replicas"])
     assert {*table.query("gpu == 'h100' and gpus == 2")["policy"]} == {"fcfs", "shortest-prompt"}
-    millions = traffic()[["prompt_tokens", "response_tokens"]].sum(axis=1).mean() * 100 * 3600 / 1e6
+    millions = traffic(6000)[["prompt_tokens", "response_tokens"]].sum(axis=1).mean() * 100 * 3600 / 1e6
     np.testing.assert_allclose(table["price_per_million_tokens"], table["price"] / millions)
     assert {"1 × l40s", "4 × h100"} <= plan.left_out.keys()
 
@@ -63,6 +64,14 @@ def test_the_first_row_meets_its_slo_afresh_and_one_replica_fewer_does_not(plan)
     assert attainment(plan, first["replicas"] - 1) < 0.9
     assert f"--max-num-batched-tokens {plan.scenario.engine.token_budget}" in plan.commands[0]
     assert all(command in str(plan) for command in plan.commands)
+
+
+def test_a_trace_too_short_to_show_an_overload_still_gets_a_fleet_that_lasts():
+    found = planned({"h100": 3})  # ten seconds of it
+    fewer = found.table["replicas"][0] - 1
+    assert attainment(found, fewer) >= 0.9
+    assert 0.95 * Source(resolve(found.scenario, fleet={"replicas": fewer})).saturation(42) < 100
+    assert "too near saturation to last" in " ".join(str(found).split())
 
 
 def test_no_order_wins_by_hiding_an_overload(azure):
@@ -143,10 +152,10 @@ def test_the_command_shows_its_progress_and_saves_the_first_row(cli, tmp_path):
     command = ["plan", "hrrn", "--model", "config.json", "--prices", "h100=3", "--slo", "ttft=2"]
     command += ["--trace", "traffic.csv", "--rate", 30, "--engine", "token_budget=2048"]
     done = cli(*command, "--out", "first.toml", "--plot", "plan.png")
-    assert "[2/2] 2 × h100" in done.stderr
+    assert all(words in done.stderr for words in ("[2/2] ", "] 1 × h100: ", "] 2 × h100: "))
     assert [line for line in done.stdout.splitlines() if len(line) > 80 and " --" not in line] == []
     assert (tmp_path / "plan.png").exists()
-    data = json.loads(cli(*command, "--json").stdout)
+    data = json.loads(cli(*command, "--json", "--jobs", 1).stdout)
     assert data["commands"][0] in done.stdout
     assert {row["token_budget"] for row in data["table"]} == {2048}
     assert resolve(tmp_path / "first.toml").fleet.replicas == data["table"][0]["replicas"]

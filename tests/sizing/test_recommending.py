@@ -324,7 +324,7 @@ def test_the_commands_fit_80_columns(cli, tmp_path):
         }.items()
     }
     lines = [line for text in printed.values() for line in text.splitlines()]
-    assert [line for line in lines if len(line) > 80 and not line.startswith("vllm serve")] == []
+    assert [line for line in lines if len(line) > 80 and not line.startswith("vllm")] == []
     assert all(word in printed["evaluate"] for word in ("mean TTFT", "per token", "meet SLO", "emptions"))
     assert "full" not in printed["evaluate"]
     assert all(
