@@ -8,6 +8,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
@@ -232,7 +233,7 @@ def _run(
     searches: Mapping[_Server, Callable[[], Sizing]], jobs: int | None, progress: bool
 ) -> dict[_Server, Sizing]:
     servers, found = list(searches), dict[_Server, Sizing]()
-    place = os.getcwd(), {name: value for name, value in os.environ.items() if name == "QBA_GYM_CACHE"}
+    place = Path.cwd(), {name: value for name, value in os.environ.items() if name == "QBA_GYM_CACHE"}
     tasks = {at: functools.partial(_from, *place, searches[server]) for at, server in enumerate(servers)}
     with progress_bar("planning", len(servers), progress) as bar:
         for at, sizing in run_tasks(tasks, jobs, None):
@@ -244,7 +245,7 @@ def _run(
     return {server: found[server] for server in servers}
 
 
-def _from(folder: str, variables: Mapping[str, str], search: Callable[[], Sizing]) -> Sizing:
+def _from(folder: Path, variables: Mapping[str, str], search: Callable[[], Sizing]) -> Sizing:
     """A worker opens the trace itself, and may have been started in another folder or with another cache."""
     os.environ.update(variables)
     with contextlib.chdir(folder):
