@@ -84,11 +84,11 @@ def recommended_flags(policy, folder):
     trace.to_csv(folder / "traffic.csv", index=False)
     engine = ",".join(f"{key}={value}" for key, value in (ENGINE | {"base_time": 0.1}).items())
     command = [sys.executable, "-m", "qba_gym", "recommend", policy, "--trace", folder / "traffic.csv"]
-    command += ["--engine", engine, "--predictor", "log_error=0", "--slo", "latency=3"]
+    command += ["--engine", engine, "--predictor", "log_error=0", "--slo", "latency=3", "--json"]
     printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    line = next(line for line in printed.splitlines() if "--scheduler-cls" in line)
-    print(line)
-    return shlex.split(line)[3:]
+    flags = json.loads(printed)["options"][-1]["flags"]
+    print(f"vllm serve MODEL {flags}")
+    return shlex.split(flags)
 
 
 def with_max_tokens_as_hints(flags):

@@ -68,6 +68,7 @@ class Option:
 class Recommendation:
     """`best` is the option to use, which is `current` unless another is clearly better. Print it for advice.
 
+    Where a fleet was sized, a change must also save a replica, and `commands` start that fleet.
     `options` has `current`, and then FCFS and another policy, each as it did best in the search. If that was
     at limits that the calibration did not measure, the best policy at measured ones comes before it.
     """
@@ -139,14 +140,15 @@ class Recommendation:
 
     def __str__(self) -> str:
         best, other = self.best, self.options[-1]
-        is_settled = self.current_replicas == 1 and self.to_measure is not best  # there is nothing to save
         parts = [paragraph(self._verdict(), _who_pays(best.capacity))]
         if best.capacity.rate is None:
             return "\n\n".join([*parts, *self._on_replicas()])
         parts.append(paragraph(_against_traffic(best.capacity.rate, self._load, self.current_replicas)))
+        if self.current_replicas == 1 and best is self.current:  # there is nothing to save
+            return "\n\n".join([*parts, *self._on_replicas()])
         if best is not self.current:
             parts.append(serve_command(self._engine, best.flags))
-        if self.to_measure and self.benchmark and not is_settled:
+        if self.to_measure and self.benchmark:
             parts += [paragraph(self._doubt(self.to_measure)), self.benchmark]
         if best.policy == "fcfs" and other.policy != "fcfs" and not other.over_fcfs.gain <= 0:
             parts += [f"To try {other.policy} all the same:", serve_command(self._engine, other.flags)]
@@ -186,6 +188,8 @@ class Recommendation:
         carries = f"carries {figure(found.rate)} requests/s{_spread(found.low, found.high)}"
         why = "no gain is clear" if self._fastest is best else "nothing that was tried saves a replica"
         if best is self.current:
+            if self._sizing and self._sizing.saves:
+                return f"On a lone server {why}, and it {carries}. A fleet does gain, as is shown below."
             return f"Keep FCFS and the current settings, since {why}. The server {carries}."
         over_current = _times(Gain(found.gain, found.gain_low, found.gain_high), "the current settings")
         if best.policy == "fcfs":

@@ -97,7 +97,7 @@ def test_no_change_is_advised_where_one_replica_already_suffices(qwen, azure):
     assert advice.options[-1].capacity.gain_low > 0.03, "it would carry more"
     assert (advice.best, advice.current_replicas, advice.replicas) == (advice.current, 1, 1)
     assert "nothing that was tried saves a replica" in words_of(advice)
-    assert "--scheduler-cls" not in advice.commands[0]
+    assert "--scheduler-cls" not in advice.commands[0] + str(advice)
 
 
 @pytest.mark.parametrize("trace", [steady(), steady().drop(columns="arrival")], ids=["times", "lengths"])
