@@ -32,7 +32,7 @@ from router_replay import Replay
 import qba_gym
 from qba_gym.baselines.names import parse_baseline
 from qba_gym.scenario import Engine
-from qba_gym.sizing.fleets import commands_for
+from qba_gym.sizing.commands import commands_for
 from qba_gym.vllm.plan import plan_from
 
 HOST, REQUESTS, PROMPT, RESPONSE, TICK = "127.0.0.1", 40, 60, 5, 0.001

@@ -11,7 +11,7 @@ from qba_gym._display import number, print_table
 from qba_gym._files import PLOTS, check_new
 from qba_gym.cli import options, output
 from qba_gym.cli.options import Jobs, Json, Overwrite, Plot, with_scenario
-from qba_gym.cli.sizing import Slo, Target, with_limits
+from qba_gym.cli.sizing import KvDtype, Slo, Target, with_limits
 from qba_gym.sizing import planning
 
 _HEADER = (
@@ -43,7 +43,7 @@ def plan(
     ] = None,
     slo: Slo = None,
     target: Target = 0.9,
-    kv_dtype: Annotated[str | None, typer.Option(help="vLLM's --kv-cache-dtype: auto or fp8.")] = None,
+    kv_dtype: KvDtype = "auto",
     out: Annotated[Path | None, typer.Option(help="Save the first row's scenario (.toml).")] = None,
     plot: Plot = None,
     jobs: Jobs = None,

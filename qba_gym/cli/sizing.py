@@ -42,6 +42,7 @@ DayFirst = Annotated[
 ]
 Decimal = Annotated[str | None, typer.Option(help="The log's decimal mark: . or ,")]
 Gpus = Annotated[int, typer.Option(help="vLLM's --tensor-parallel-size.")]
+KvDtype = Annotated[str, typer.Option(help="vLLM's --kv-cache-dtype: auto or fp8.")]
 Out = Annotated[Path | None, typer.Option(help="Save the scenario (.toml).")]
 Slo = Annotated[
     list[str] | None,
@@ -102,7 +103,7 @@ def estimate(
     gpu: Annotated[str, typer.Option(help=_GPU)],
     model: Annotated[Path, typer.Option(help=_MODEL)],
     gpus: Gpus = 1,
-    kv_dtype: Annotated[str, typer.Option(help="vLLM's --kv-cache-dtype: auto or fp8.")] = "auto",
+    kv_dtype: KvDtype = "auto",
     out: Out = None,
     as_json: Json = False,
     overwrite: Overwrite = False,
@@ -162,7 +163,7 @@ def calibrate(
     gpu: Annotated[str | None, typer.Option(help=f"{_GPU} With --model, it gives the fit floors.")] = None,
     model: Annotated[Path | None, typer.Option(help=_MODEL)] = None,
     gpus: Gpus = 1,
-    kv_dtype: Annotated[str, typer.Option(help="vLLM's --kv-cache-dtype: auto or fp8.")] = "auto",
+    kv_dtype: KvDtype = "auto",
     base_time: Annotated[
         float | None, typer.Option(help="A lone request's seconds per output token.  [default: fitted]")
     ] = None,

@@ -1,9 +1,7 @@
-"""The fewest replicas that traffic needs, with and without the plug-in, and the commands that start them."""
+"""The fewest replicas that traffic needs, with and without the plug-in."""
 
 import functools
-import json
 import math
-import shlex
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -11,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qba_gym._checks import InputError
-from qba_gym.agents.serving import model_word
-from qba_gym.baselines.names import has_name, settings_of, text_of
+from qba_gym.baselines.names import has_name, text_of
 from qba_gym.baselines.routers import (
     CacheAware,
     KvCost,
@@ -31,8 +28,9 @@ from qba_gym.scenario import Engine, Scenario, Workload, limits_of, resolve
 from qba_gym.scenario.sections import MAX_REPLICAS
 from qba_gym.scenario.timing import alternatives_of
 from qba_gym.sizing.capacity import LASTING
+from qba_gym.sizing.commands import commands_for
 from qba_gym.sizing.load_curve import attainments_of, records_of, saturations_of, tails_of, times_and_misses
-from qba_gym.sizing.setups import Setup, current_setup, serve_command
+from qba_gym.sizing.setups import Setup, current_setup
 from qba_gym.traffic.holdout import for_searching, unseen_by
 from qba_gym.traffic.source import Source
 
@@ -42,15 +40,6 @@ _REAL_ROUTERS: tuple[Router, ...] = (
     *(CacheAware(threshold, gap) for threshold in (0.3, 0.1) for gap in (16, 4)),
     *(LMetric(), KvCost()),
 )
-_POLICIES = {
-    RoundRobin: ["round_robin"],
-    LeastLoaded: ["cache_aware", "--cache-threshold", "1"],  # which no match exceeds
-    PowerOfTwo: ["power_of_two"],
-    CacheAware: ["cache_aware"],
-    LMetric: ["kv_aware"],
-}
-_EVENTS = shlex.join(["--kv-events-config", json.dumps({"enable_kv_cache_events": True, "publisher": "zmq"})])
-_DISCOVERY = "--discovery-backend file"  # or Dynamo needs etcd
 _SEED = REPORTING_SEEDS[0]
 _LONGEST_SIZED = 50_000  # requests
 _MARGIN = 0.002  # of attainment, by which a choice must beat a simpler one
@@ -378,29 +367,3 @@ def outlook_of(sizing: Sizing, window: int) -> Outlook | None:
     limit = max(times, key=lambda name: (misses_now[name].sum() - misses[name].sum(), misses[name].sum()))
     seconds, now = (float(np.nanquantile(each[limit], sizing.target)) for each in (times, times_now))
     return Outlook(limit, seconds, now, at_peak, bare)
-
-
-def commands_for(router: Router, replicas: int, flags: str, engine: Engine) -> tuple[str, ...]:
-    """The one for each replica, which has these `flags`, and then any for the router."""
-    if replicas == 1:
-        return (serve_command(engine, flags),)
-    if isinstance(router, VllmBalancer):  # several API servers would each count only their own requests
-        return (serve_command(engine, f"{flags} --data-parallel-size {replicas} --api-server-count 1"),)
-    publishes = isinstance(router, KvCost | LMetric) and engine.prefix_caching
-    flags += f" {_EVENTS}" if publishes else ""
-    if isinstance(router, KvCost):
-        unheard = "" if publishes else " --no-router-kv-events"
-        return (
-            f"python -m dynamo.vllm {_DISCOVERY} --model {shlex.quote(model_word(engine))} {flags}",
-            f"python -m dynamo.frontend {_DISCOVERY} --router-mode kv{unheard}",
-        )
-
-    hosts = [f"HOST{number}" for number in range(1, replicas + 1)]
-    words = ["vllm-router", "--policy", *_POLICIES[type(router)]]
-    for key, value in settings_of(router).items():
-        words += [f"--{key.replace('_', '-')}", str(value)]
-    if publishes:
-        words += ["--kv-event-model", model_word(engine), "--kv-event-block-size", str(engine.block_size)]
-        words += [f"--kv-event-source=http://{host}:8000=tcp://{host}:5557" for host in hosts]
-    words += ["--worker-urls", *(f"http://{host}:8000" for host in hosts)]
-    return serve_command(engine, flags), shlex.join(words)

@@ -25,8 +25,10 @@ from qba_gym.scenario import Scenario, given_settings, resolve
 from qba_gym.scenario.timing import COEFFICIENTS
 from qba_gym.sizing.advice import count_of, how_to_run, on_layouts, on_too_long, on_traffic, paragraph
 from qba_gym.sizing.capacity import check_target, has_sessions, with_slo
-from qba_gym.sizing.estimating import estimate, machine_of
+from qba_gym.sizing.estimating import estimate
 from qba_gym.sizing.fleets import Layout, Outlook, Sizing, at_own_pace, outlook_of, rate_of, size_fleet
+from qba_gym.sizing.gpus import gpu_of
+from qba_gym.sizing.models import model_of
 from qba_gym.sizing.setups import as_served, default_policies, limits_to_try, named_policies, orders_to_try
 from qba_gym.traffic.source import Source
 
@@ -167,7 +169,7 @@ def plan(
     *,
     policies: Any = None,
     target: float = 0.9,
-    kv_dtype: str | None = None,
+    kv_dtype: str = "auto",
     jobs: int | None = None,
     progress: bool = True,
     **scenario: Any,
@@ -252,23 +254,21 @@ def _from(folder: Path, variables: Mapping[str, str], search: Callable[[], Sizin
         return search()
 
 
-def _estimates(
-    model: Any, prices: Any, kv_dtype: str | None
-) -> tuple[dict[_Server, Scenario], dict[str, str]]:
+def _estimates(model: Any, prices: Any, kv_dtype: str) -> tuple[dict[_Server, Scenario], dict[str, str]]:
     """Each server that can hold the model, and the reason for each that cannot."""
     if not (isinstance(prices, Mapping) and prices and all(isinstance(gpu, str) for gpu in prices)):
         raise InputError(
             f"prices must give each named GPU's price an hour, as in {{'h100': 3.0}}, not {prices!r:.80}"
         )
-    options: dict[str, Any] = {} if kv_dtype is None else {"kv_dtype": kv_dtype}
+    model_of(model)  # an unknown model or GPU is a mistake, and not a server to leave out
     estimates, refused = {}, {}
     for gpu, given in prices.items():
         price = real_number(f"the price of {gpu}", given, 1e-9, 1e9)
-        machine_of(gpu, model, 1)  # an unknown GPU or model is a mistake, and not a server to leave out
+        gpu_of(gpu)
         for gpus in _GPU_COUNTS:
             server = _Server(gpu, gpus, price * gpus)
             try:
-                estimates[server] = estimate(gpu, model, gpus, **options)
+                estimates[server] = estimate(gpu, model, gpus, kv_dtype)
             except InputError as error:
                 refused[str(server)] = str(error).partition("; ")[0]  # its remedy is what a plan does
     if not estimates:

@@ -13,7 +13,8 @@ from qba_gym.agents.store import SHIPPED
 from qba_gym.baselines import FCFS, names
 from qba_gym.baselines.routers import KvCost
 from qba_gym.scenario import resolve
-from qba_gym.sizing.fleets import at_own_pace, commands_for, size_fleet
+from qba_gym.sizing.commands import commands_for
+from qba_gym.sizing.fleets import at_own_pace, size_fleet
 from qba_gym.sizing.load_curve import unpaced_source
 from qba_gym.sizing.setups import as_served, limits_to_try, named_policies, orders_to_try
 from qba_gym.traffic.source import Source

@@ -67,7 +67,7 @@ def test_the_first_row_meets_its_slo_afresh_and_one_replica_fewer_does_not(plan)
 
 
 def test_a_trace_too_short_to_show_an_overload_still_gets_a_fleet_that_lasts():
-    found = planned({"h100": 3})  # ten seconds of it
+    found = planned({"h100": 3}, objective={"slo": {"ttft": 20}})  # ten seconds of it, so no wait is as long
     fewer = found.table["replicas"][0] - 1
     assert attainment(found, fewer) >= 0.9
     assert 0.95 * Source(resolve(found.scenario, fleet={"replicas": fewer})).saturation(42) < 100
@@ -110,18 +110,10 @@ def test_an_slo_out_of_reach_gives_no_rows_and_says_why():
         _ = found.scenario
 
 
-def test_a_kv_dtype_reaches_the_estimate_only_if_it_is_given(monkeypatch):
-    given = []
-
-    def estimate(*_, **options):
-        given.append(options)
-        raise InputError("it does not fit")
-
-    monkeypatch.setattr("qba_gym.sizing.planning.estimate", estimate)
-    for options in ({}, {"kv_dtype": "fp8"}):
-        with pytest.raises(InputError, match="none of these GPUs can serve the model"):
-            planned(**options)
-        assert given[-1] == options
+def test_a_kv_dtype_reaches_the_servers_and_their_commands():
+    found = planned(kv_dtype="fp8", prices={"h100": 3.0}, policies="fcfs")
+    assert found.scenario.engine.hardware.kv_dtype == "fp8"
+    assert "--kv-cache-dtype fp8" in found.commands[0]
 
 
 @pytest.mark.parametrize(

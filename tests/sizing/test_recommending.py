@@ -19,7 +19,8 @@ from qba_gym.scenario import resolve
 from qba_gym.scenario.sections import labelling_of
 from qba_gym.scenario.timing import COEFFICIENTS
 from qba_gym.sizing.capacity import searches
-from qba_gym.sizing.fleets import at_own_pace, commands_for
+from qba_gym.sizing.commands import commands_for
+from qba_gym.sizing.fleets import at_own_pace
 from qba_gym.sizing.load_curve import LoadCurve, saturations_of
 from qba_gym.sizing.recommending import parts_of
 from qba_gym.sizing.setups import Setup, labels_to_try, policies_to_try

@@ -10,7 +10,7 @@ import pandas as pd
 
 from qba_gym._display import change, number, print_table
 from qba_gym.agents import store
-from qba_gym.agents.serving import limit_flags, order_flags
+from qba_gym.agents.serving import limit_flags, model_word, order_flags
 from qba_gym.agents.training.recipe import Recipe
 from qba_gym.baselines import QBA
 from qba_gym.baselines.base import Baseline
@@ -122,4 +122,6 @@ def _serve_line(folder: Path, engine: Engine, is_for_one_server: bool) -> str:
         {"tier_quota": engine.tier_quota} if engine.tier_quota else {}
     )
     limits = limit_flags(engine) if is_for_one_server and engine.server == "vllm" else []
-    return shlex.join(["vllm", "serve", "MODEL", *limits, *order_flags(engine, options)])
+    return shlex.join(
+        ["vllm", "serve", model_word(engine) if limits else "MODEL", *limits, *order_flags(engine, options)]
+    )
