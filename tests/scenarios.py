@@ -123,10 +123,10 @@ def with_priorities(scenario, seed):
     }
 
 
-def random_fleet(seed):
+def random_fleet(seed, most=90):
     """Any router and scheduler, mostly on vLLM's server, with any of the features that a lone one has."""
     rng = np.random.default_rng([seed, 3])
-    scenario = random_vllm_scenario(seed, 90) if rng.random() < 0.85 else random_scenario(seed)
+    scenario = random_vllm_scenario(seed, most) if rng.random() < 0.85 else random_scenario(seed)
     if "server" in scenario["engine"] and rng.random() < 0.3:
         scenario = with_priorities(scenario, seed)
     routers = [*ROUTERS, "cache-aware:balance_abs_threshold=1", "weighted:interval=0.004"]

@@ -10,9 +10,9 @@ from numba.extending import is_jitted, overload
 
 from qba_gym._compile.kernels import Kernel, kernel
 from qba_gym._compile.linking import HELPER_OPTIONS
-from qba_gym._compile.references import Pinned, by_reference, by_value, repoint, row_of
+from qba_gym._compile.references import Pinned, by_reference, by_value, rebind, repoint, row_of
 
-__all__ = ["Kernel", "Pinned", "by_reference", "by_value", "kernel", "repoint", "row_of"]
+__all__ = ["Kernel", "Pinned", "by_reference", "by_value", "kernel", "rebind", "repoint", "row_of"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Record = Any  # one element of a structured array, whose fields compiled code reads as attributes

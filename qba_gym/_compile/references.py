@@ -101,6 +101,19 @@ def repoint(typing: Any, reference: Any, fields: Any) -> Any:
     return numba.void(reference, fields), emit
 
 
+@intrinsic(prefer_literal=True)
+def rebind(typing: Any, reference: Any, name: Any, array: Any) -> Any:
+    """Make one field of a reference stand for another array, of any length."""
+    at = reference.fields.index(name.literal_value)
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+        pointer = builder.bitcast(arguments[0], context.get_value_type(reference.target).as_pointer())
+        value = context.cast(builder, arguments[2], array, reference.target[at])
+        builder.store(value, cgutils.gep_inbounds(builder, pointer, 0, at))
+
+    return numba.void(reference, name, array), emit
+
+
 @intrinsic
 def row_of(typing: Any, arrays: Any, row: Any) -> Any:
     """A named tuple of the same class, with one row of each of its arrays."""

@@ -20,7 +20,7 @@ from qba_gym.baselines import names
 from qba_gym.envs.agent import Agent, Policy, note_training
 from qba_gym.envs.kinds import kind_of
 from qba_gym.scenario import Scenario, limits_of, resolve
-from qba_gym.scenario.sections import labelling_of, ranks_requests
+from qba_gym.scenario.sections import has_ttft_limit, labelling_of, ranks_requests, tier_ttft
 from qba_gym.stored.agents import agent_from_version_3
 from qba_gym.stored.sweeps import replaced_agents
 from qba_gym.traffic.holdout import Seen, remembering
@@ -126,8 +126,9 @@ def terms_of(scenario: Scenario) -> dict[str, Any]:
     """The settings that give an agent's observations their meaning, by the plug-in's names for them."""
     engine, slo = scenario.engine, scenario.objective.slo
     terms: dict[str, Any] = {"max_wait": engine.max_wait, "aging_window": engine.aging_window}
-    if slo and slo.ttft:
-        terms |= {"ttft": slo.ttft, "time_per_prompt_token": limits_of(engine).time_per_prompt_token}
+    if has_ttft_limit(scenario.objective):
+        terms |= {"ttft": slo and slo.ttft, "tier_ttft": tier_ttft(scenario.objective) or None}
+        terms |= {"time_per_prompt_token": limits_of(engine).time_per_prompt_token}
     if ranks_requests(predictor := scenario.predictor):
         terms |= {"long_by": predictor.long_by, "long_share": labelling_of(predictor).long_share}
     elif predictor.long_by == "cache":

@@ -16,7 +16,7 @@ from qba_gym.engine.requests import Prefixes, Requests
 from qba_gym.engine.simulator import Simulator
 from qba_gym.engine.view import waiting_table
 from qba_gym.scenario import Scenario
-from qba_gym.scenario.sections import has_classes, labelling_of
+from qba_gym.scenario.sections import has_classes, has_ttft_limit, labelling_of
 from qba_gym.scheduling.ledger import Routing
 
 
@@ -112,7 +112,7 @@ def forks_of(simulator: Simulator, baseline: Baseline) -> Simulator:
 
 
 def check_scenario(baseline: Baseline, scenario: Scenario) -> None:
-    if isinstance(baseline, Deadline) and not (scenario.objective.slo and scenario.objective.slo.ttft):
+    if isinstance(baseline, Deadline) and not has_ttft_limit(scenario.objective):
         raise InputError("Deadline needs a limit on the time to first token; set objective.slo.ttft")
     if isinstance(baseline, Priority):
         check_lone("Priority", scenario)

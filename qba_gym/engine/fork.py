@@ -13,18 +13,28 @@ from qba_gym.scheduling.state import NOBODY
 
 
 @inlined
-def fork(sims: Sim, row: int, copies: Sim, to: int, setting: Record, length: int, more: int) -> None:
+def fork(sims: Sim, row: int, copies: Sim, to: int, setting: Record, length: int) -> None:
     """Make row `to` of `copies` carry on from here under `setting`, with only the first `length` requests.
 
     Requests keep their indices and handles, and those that have finished are left out. So the copy gives
-    costs and times, but neither metrics nor observations. A router may yet send it `more` requests.
+    costs and times, but neither metrics nor observations.
     """
+    copy_states(sims, row, copies, to)
+    copy_requests(sim_in(sims, row), sim_in(copies, to), setting, length, 0)
+
+
+@inlined
+def copy_states(sims: Sim, row: int, copies: Sim, to: int) -> None:
     copies.clients.state[to] = sims.clients.state[row]
-    sim, copy = sim_in(sims, row), sim_in(copies, to)
-    copy_heap(sim.clients, copy.clients)
     copies.traffic[to], copies.replica[to] = sims.traffic[row], sims.replica[row]
     copies.queue.state[to] = sims.queue.state[row]
     server.copy_server(sims, row, copies, to)
+
+
+@inlined
+def copy_requests(sim: Sim, copy: Sim, setting: Record, length: int, more: int) -> None:
+    """After `copy_states`. A router may yet send the copy `more` requests."""
+    copy_heap(sim.clients, copy.clients)
     traffic, state = copy.traffic, copy.queue.state
     traffic.length = max(length, traffic.arrived)
 
@@ -32,6 +42,7 @@ def fork(sims: Sim, row: int, copies: Sim, to: int, setting: Record, length: int
         for index in range(traffic.expiring, traffic.arrived):
             copy.requests[index] = sim.requests[index]
     for position in range(sim.replica.unfinished):
+        copy.server.active[position] = sim.server.active[position]
         _copy_request(sim, copy, server.started_request(sim, position)[0])
     if len(sim.queue.extras):
         copy.queue.extras[0] = sim.queue.extras[0]

@@ -31,8 +31,9 @@ def arrive(sim: Sim, index: int) -> None:
     if caching.goes_by_cache(state):
         request.predicted_class = caching.is_long(state, request.prompt, cached)
     is_long = request.predicted_class != 0
+    tier = request.priority, sim.config.slo[request.tier, 0]
     request.handle = queue.arrive(
-        sim.queue, index, request.arrival, request.prompt, is_long, predicted, cached, cues, request.priority
+        sim.queue, index, request.arrival, request.prompt, is_long, predicted, cached, cues, *tier
     )
     if sim.config.is_observed:
         _count_work(sim.traffic, request, 1)
@@ -106,8 +107,9 @@ def preempt(sim: Sim, index: int) -> None:
 def resume(sim: Sim, index: int, preempted_at: float) -> None:
     request = sim.requests[index]
     request.delay += sim.replica.clock - preempted_at
-    if sim.traffic.resumptions < len(sim.preemptions):
-        preemption = sim.preemptions[sim.traffic.resumptions]
+    if sim.traffic.logged < len(sim.preemptions):
+        preemption = sim.preemptions[sim.traffic.logged]
+        sim.traffic.logged += 1
         preemption.request, preemption.preempted_at, preemption.resumed_at = (
             index,
             preempted_at,

@@ -45,9 +45,9 @@ def allocate(
     reveals_lengths: bool = False,
     are_replicas: bool = False,
 ) -> Sim:
-    """A replica gets only some of the requests. With rows as the last axis, the rest is never paged in."""
+    """Replicas have no clients of their own."""
     engine, zeroed = scenario.engine, observed or are_replicas  # envs get pickled, so hold no stray memory
-    unset, axes = np.zeros if zeroed else np.empty, slice(None, None, -1 if are_replicas else 1)
+    unset = np.zeros if zeroed else np.empty
     aging, terms = _aging_of(engine, length), _terms_of(scenario)
     return Sim(
         _config_of(scenario, prefixes, observed, reveals_lengths),
@@ -55,9 +55,9 @@ def allocate(
         prefixes.ends,
         clients.allocate(rows, 0 if are_replicas else length, scenario.workload, setting.max_sessions),
         np.zeros(rows, TRAFFIC),
-        unset((rows, length)[axes], REQUEST),
-        unset((rows, length)[axes], ORDER),
-        np.zeros((rows, length if engine.kv_overflow == "preempt" else 0)[axes], PREEMPTION),
+        unset((rows, length), REQUEST),
+        unset((rows, length), ORDER),
+        np.zeros((rows, length if engine.kv_overflow == "preempt" else 0), PREEMPTION),
         np.zeros(rows, REPLICA),
         queues.allocate(rows, setting, aging, length, terms, observed=observed, zeroed=zeroed),
         _SERVERS[engine.server](engine, rows, length),

@@ -94,10 +94,7 @@ def _never_quiet(sim: Sim) -> float:
 
 @server.copy_server.register(PaperServer)
 def _copy(sims: Sim, row: int, copies: Sim, to: int) -> None:
-    state = sims.server.state[row]
-    copies.server.state[to] = state
-    for position in range(state.running + state.interrupted):
-        copies.server.active[to, position] = sims.server.active[row, position]
+    copies.server.state[to] = sims.server.state[row]
 
 
 @inlined

@@ -59,7 +59,7 @@ def mean_costs(arrays: Arrays, row: int, handles: Array, futures: int, seed: int
 
 @rarely_called
 def _fork(sims: Sim, row: int, copies: Sim, setting: Array, length: int) -> None:
-    fork(sims, row, copies, 0, setting[0], length, 0)
+    fork(sims, row, copies, 0, setting[0], length)
     copy = sim_in(copies, 0)
     queue.begin_batch(copy.queue, copy.replica.clock, True)
 

@@ -102,7 +102,7 @@ def _look_ahead(forecast: Record, traffic: Record) -> None:
 
 @rarely_called
 def _fork(reference: Arrays, row: int, length: int) -> None:
-    fork(reference.sims, row, reference.forks, 0, reference.setting[0], length, 0)
+    fork(reference.sims, row, reference.forks, 0, reference.setting[0], length)
     if reference.picks:  # nothing has paid QBA's debt, and the open batch has no threshold yet
         copy = sim_in(reference.forks, 0)
         copy.queue.state.quota, copy.queue.state.debt = 0, False

@@ -1,6 +1,7 @@
 """What the driver asks of a server: batch formation and KV accounting. Each server registers its own.
 
-A server reports what happens to its requests through `lifecycle.py`.
+A server reports what happens to its requests through `lifecycle.py`. It has an array `active`, with a record
+for each request that it has started and not finished.
 """
 
 from qba_gym._compile import generic
@@ -104,4 +105,4 @@ def change_response(sim: Sim, position: int, tokens: int) -> None:
 
 @_of_each_server
 def copy_server(sims: Sim, row: int, copies: Sim, to: int) -> None:
-    """Copy one row of the server's arrays, as far as they are in use."""
+    """Copy one row of the server's arrays, as far as they are in use, except `active`."""

@@ -62,6 +62,7 @@ TRAFFIC = record(
     delay_sums=("f8", (3, 2)),
     waiting_work=("f8", 2),  # by predicted class
     resumptions="i8",
+    logged="i8",  # of those, the ones that `preemptions` had room for
     rejections="i8",
     highest_cost="f8",
 )
@@ -136,7 +137,7 @@ class Sim(NamedTuple):
     traffic: Record
     requests: Array
     order: Array
-    preemptions: Array  # the first ones, in the order in which they ended
+    preemptions: Array  # in the order in which they ended
     # The last three are one server's.
     replica: Record
     queue: Queue

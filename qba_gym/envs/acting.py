@@ -9,7 +9,7 @@ import numpy as np
 
 from qba_gym._checks import InputError
 from qba_gym.baselines.running import AnySimulator
-from qba_gym.engine.fleet.simulator import FleetSimulator, most_servers
+from qba_gym.engine.fleet.simulator import FleetSimulator, most_servers, room_for
 from qba_gym.envs.agent import Agent, acts_on_batches, caller_of
 from qba_gym.envs.binding import Follower
 from qba_gym.envs.episodes import Episodes, Start
@@ -63,8 +63,9 @@ def play_agent(
 ) -> Iterator[tuple[AnySimulator, int]]:
     """`decisions` is filled in, and needs a single seed."""
     batched, length = acts_on_batches(agent), source.episode_length
-    servers = min(_BATCH_REQUESTS // length, most_servers(source.scenario, length))
-    together = max(1, min(_BATCH_EPISODES, servers // source.scenario.fleet.replicas)) if batched else 1
+    replicas = source.scenario.fleet.replicas
+    most = min(_BATCH_REQUESTS // room_for(replicas, length), most_servers(source.scenario) // replicas)
+    together = max(1, min(_BATCH_EPISODES, most)) if batched else 1
     for first in range(0, len(seeds), together):
         group = seeds[first : first + together]
         if batched and not agent.wrappers:

@@ -202,6 +202,7 @@ def simulate(policy: Any, seed: int = 42, **scenario: Any) -> "Run":
 
 def run_once(policy: Policy, source: Source, seed: int) -> "Run":
     check_runnable([policy], source, [seed])
+    warn_if_nothing_to_route([policy], source.scenario)
     decisions = None if isinstance(policy, Baseline) else Decisions()
     [(simulator, row)] = run_episodes(policy, source, [seed], decisions)
     return Run(simulator, row, policy, source, decisions)

@@ -26,7 +26,7 @@ from qba_gym.engine.metrics import ALL_METRICS, untiered
 from qba_gym.engine.requests import Requests, count_starts
 from qba_gym.envs.acting import Decisions, play_agent
 from qba_gym.envs.agent import Agent, Policy, labels_for, routes
-from qba_gym.scenario import Scenario, limits_of
+from qba_gym.scenario import Fleet, Scenario, limits_of
 from qba_gym.scenario.resolving import has_tiers
 from qba_gym.scenario.sections import ranks_requests
 from qba_gym.traffic.source import Source
@@ -80,9 +80,10 @@ def is_oracle(policy: Policy, source: Source) -> bool:
     return reads_truth or getattr(scheduler, "oracle", False) or getattr(policy, "oracle", False)
 
 
-def warn_if_nothing_to_route(routers: Iterable[Policy], scenario: Scenario) -> None:
-    if scenario.fleet.replicas == 1 and sum(map(routes, routers)) > 1:
-        warnings.warn("with one replica, every router gives the same; set fleet.replicas", stacklevel=4)
+def warn_if_nothing_to_route(policies: Iterable[Policy], scenario: Scenario) -> None:
+    has_router = any(map(routes, policies)) or scenario.fleet.router != Fleet().router
+    if scenario.fleet.replicas == 1 and has_router:
+        warnings.warn("a router has no effect with one replica; set fleet.replicas", stacklevel=4)
 
 
 def _scheduler_under(policy: Policy, scenario: Scenario) -> Baseline | None:

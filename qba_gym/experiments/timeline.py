@@ -72,7 +72,7 @@ def draw_timeline(histories: Sequence[History], names: Sequence[str], span: Span
         top.annotate(
             wrapped(name, 32), (0.5, 1), (0, 20), "axes fraction", "offset points", ha="center", weight="bold"
         )
-        unrecorded = f"\nOnly the run's first {len(history.preemptions):,} preemptions are shown"
+        unrecorded = f"\nOnly {len(history.preemptions):,} of the run's preemptions are shown"
         bottom.set_xlabel("Time (s)" + ("" if history.has_every_preemption else unrecorded))
     keys = {artist.get_label(): artist for axis in axes for artist in (*axis.collections, *axis.lines)}
     figure.legend(

@@ -127,7 +127,10 @@ def _workload(below: Workload, given: Mapping[str, Any]) -> Workload:
     replaced = _PACES * any(_is_set(given.get(key)) for key in _PACES)
     if _is_set(given.get("concurrency")):
         replaced = (*_PACES, "schedule")
-    return filled(Workload, {**spelled(below), **dict.fromkeys(replaced), **given}, defaults)
+    kept = dict(spelled(below))
+    if replaced and not _is_set(given.get("load")):  # these went with the load, and nobody need be warned
+        defaults |= {key: kept.pop(key) for key in ("load_at", "load_every") if key in kept}
+    return filled(Workload, {**kept, **dict.fromkeys(replaced), **given}, defaults)
 
 
 def _predictor(given: Mapping[str, Any], usual: str | None) -> Predictor:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     PlainValidator,
@@ -48,6 +49,15 @@ def _number_or_range(bounds: Any) -> PlainValidator:
     return PlainValidator(validate)
 
 
+def _no_percent(load: float) -> float:
+    if load >= 10:
+        raise InputError(
+            f"is a share of what the server can sustain, and must be below 10; {load:g}% is {load / 100:g}, "
+            "and workload.rate is in requests a second"
+        )
+    return load
+
+
 MAX_PRIORITY = 2**31 - 1
 Priority = Annotated[int, Field(ge=-MAX_PRIORITY, le=MAX_PRIORITY)]  # as a key in a file, it is text
 
@@ -56,7 +66,9 @@ class Workload(Settings):
     """Which requests arrive, and when. A range (low, high) is drawn anew for each episode."""
 
     rate: OrNone[Annotated[Range, _number_or_range(Annotated[Positive, Field(ge=1e-6)])]] = None
-    load: OrNone[Annotated[Range, _number_or_range(Annotated[Real, Field(ge=1e-4, le=1e4)])]] = None
+    load: OrNone[
+        Annotated[Range, _number_or_range(Annotated[Real, Field(ge=1e-4), AfterValidator(_no_percent)])]
+    ] = None
     load_at: OrNone[dict[Literal["token_budget", "max_running", "watermark"], int | float]] = None
     load_every: OrNone[Annotated[Count, Field(ge=50)]] = None
     requests: OrNone[Annotated[Count, Field(le=MAX_REQUESTS)]] = None
@@ -247,6 +259,15 @@ class Objective(Settings):
 
 def has_slo(objective: Objective) -> bool:
     return bool(objective.slo) or any(tier.slo for tier in (objective.tiers or {}).values())
+
+
+def has_ttft_limit(objective: Objective) -> bool:
+    return bool(objective.slo and objective.slo.ttft) or any(tier_ttft(objective).values())
+
+
+def tier_ttft(objective: Objective) -> dict[str, float | None]:
+    """For each priority that has its own SLO, the limit on the time to first token. JSON's keys are text."""
+    return {str(priority): tier.slo.ttft for priority, tier in (objective.tiers or {}).items() if tier.slo}
 
 
 @functools.singledispatch

@@ -106,7 +106,7 @@ def _promise(state: Record, entry: Record, now: float, head_start: float) -> flo
     """The wait over the size. Under a limit it is the smallest that is still in time, as for Deadline."""
     to_compute, wait = float(entry.prompt - entry.cached_tokens), now - entry.arrival
     if state.terms.ttft_limit < np.inf:
-        is_in_time = wait + to_compute * state.terms.time_per_prompt_token <= state.terms.ttft_limit
+        is_in_time = wait + to_compute * state.terms.time_per_prompt_token <= entry.ttft_limit
         return 1 / to_compute if is_in_time else -to_compute
     response = entry.predicted_tokens if entry.predicted_tokens > 1 else 1.0
     return (wait + head_start) ** 4 / (response**2 * to_compute**3)

@@ -65,12 +65,14 @@ class OnlineQueue:
         cached: int = 0,
         cues: int = 0,
         priority: int = 0,
+        ttft_limit: float = np.nan,
     ) -> int:
+        """`ttft_limit` is for a request that has its own, in place of the terms'."""
         self._present += 1
         if 2 * self._present > len(self.arrays.entries):  # spare leaves keep the tournament's redraws rare
             self._grow()
         handle: int = self._kernels[_arrive](
-            self.arrays, arrival, prompt, is_long, predicted_tokens, cached, cues, priority
+            self.arrays, arrival, prompt, is_long, predicted_tokens, cached, cues, priority, ttft_limit
         )
         self.priorities[handle] = priority
         return handle
@@ -160,7 +162,16 @@ def _classify(queues: Queue, prompt: int, predicted: float) -> bool:
     return predictor.classify(queue_in(queues, 0), prompt, predicted)
 
 
-@kernel(numba.float64, numba.int64, numba.boolean, numba.float64, numba.int64, numba.uint64, numba.int64)
+@kernel(
+    numba.float64,
+    numba.int64,
+    numba.boolean,
+    numba.float64,
+    numba.int64,
+    numba.uint64,
+    numba.int64,
+    numba.float64,
+)
 def _arrive(
     queues: Queue,
     arrival: float,
@@ -170,10 +181,12 @@ def _arrive(
     cached: int,
     cues: np.uint64,
     priority: int,
+    own_limit: float,
 ) -> int:
     number = queues.state[0].arrived
+    ttft_limit = queues.state[0].terms.ttft_limit if np.isnan(own_limit) else own_limit
     return queue.arrive(
-        queue_in(queues, 0), number, arrival, prompt, is_long, predicted, cached, cues, priority
+        queue_in(queues, 0), number, arrival, prompt, is_long, predicted, cached, cues, priority, ttft_limit
     )
 
 

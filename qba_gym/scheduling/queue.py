@@ -64,6 +64,7 @@ def arrive(
     cached: int,
     cues: np.uint64,
     priority: int,
+    ttft_limit: float,
 ) -> int:
     """Returns the request's handle. Ids rise, arrivals never fall, and the queue must have room."""
     state = queue.state
@@ -76,7 +77,7 @@ def arrive(
     entry = queue.entries[handle]
     entry.id, entry.arrival, entry.prompt, entry.predicted_tokens = id, arrival, prompt, predicted_tokens
     entry.predicted_class, entry.cached_tokens, entry.cues = is_long, cached, cues
-    entry.stage, entry.has_output = WAITING, False
+    entry.stage, entry.has_output, entry.ttft_limit = WAITING, False, ttft_limit
 
     state.now = max(state.now, arrival)
     _count_arrival(queue, entry)

@@ -112,7 +112,7 @@ def _highest_wait_over_key(state: Record, older: Record, younger: Record) -> tup
 
 @inlined
 def _latest_start(state: Record, entry: Record) -> float:
-    allowed = state.setting.share * state.terms.ttft_limit
+    allowed = state.setting.share * entry.ttft_limit
     return entry.arrival + allowed - _to_compute(state.setting, entry) * state.terms.time_per_prompt_token
 
 
@@ -127,7 +127,7 @@ def _shortest_in_time(state: Record, older: Record, younger: Record) -> tuple[bo
 @inlined
 def _size_in_time(state: Record, entry: Record) -> tuple[float, float]:
     """What its prompt counts as, and until when."""
-    urgent_after = entry.rank_key - URGENT_SLACK * state.terms.ttft_limit
+    urgent_after = entry.rank_key - URGENT_SLACK * entry.ttft_limit if entry.ttft_limit < np.inf else np.inf
     if state.now <= urgent_after:
         return _to_compute(state.setting, entry), urgent_after
     if state.now <= entry.rank_key:

@@ -141,10 +141,10 @@ def _prediction(state: Record, entry: Record, kind: int) -> float:
 @inlined
 def _lateness(state: Record, entry: Record, wait: float) -> float:
     """From −1 to 0 as its slack runs out, and 1 once its first token must be late. Without a limit, 0."""
-    if state.terms.ttft_limit == np.inf:
+    if entry.ttft_limit == np.inf:
         return 0.0
     soonest = wait + entry.prompt * state.terms.time_per_prompt_token
-    return soonest / state.terms.ttft_limit - 1 if soonest < state.terms.ttft_limit else 1.0
+    return soonest / entry.ttft_limit - 1 if soonest < entry.ttft_limit else 1.0
 
 
 @inlined

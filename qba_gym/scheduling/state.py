@@ -109,6 +109,7 @@ ENTRY = record(
     cached_tokens="i4",  # as the server last reported: on arrival, or for a candidate
     rank_key="f8",
     predicted_tokens="f8",
+    ttft_limit="f8",  # its tier's, or else that of the terms
     cues="u8",  # for the predictor
 )
 

@@ -109,7 +109,7 @@ class _Fleets:
         source = Source(scenario)
         self.requests, self.has_prefixes = source.draw(seed), len(source.prefixes.names) > 1
         self.rate = source.episode_length / (self.requests.arrival[-1] or math.inf)
-        self.most = min(MAX_REPLICAS, most_servers(scenario, source.episode_length))
+        self.most = min(MAX_REPLICAS, most_servers(scenario))
 
     def _source_of(self, setup: Setup) -> Source:
         return Source(resolve(setup.scenario(self._scenario), fleet={"scheduler": setup.policy}))

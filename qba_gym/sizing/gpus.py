@@ -23,6 +23,10 @@ class GPU(Settings):
             raise InputError(f"memory is in GiB, so {self.memory:g} is too much; divide MiB by 1,024")
         if not 20 <= self.bandwidth <= 100_000:
             raise InputError(f"bandwidth is in GB/s, so it cannot be {self.bandwidth:g}; 1 TB/s is 1000")
+        if not 1 <= self.tflops <= 100_000:
+            raise InputError(f"tflops is in 10^12 operations a second, so it cannot be {self.tflops:g}")
+        if not 1 <= self.link <= 100_000:
+            raise InputError(f"link is in GB/s, so it cannot be {self.link:g}; PCIe 4 is 32")
         return self
 
 

@@ -15,7 +15,7 @@ from qba_gym.baselines.base import Baseline, labels_of
 from qba_gym.baselines.running import needs_classes
 from qba_gym.envs.agent import Agent, Policy, labels_for
 from qba_gym.scenario import Engine, Predictor, Scenario, limits_of, resolve
-from qba_gym.scenario.sections import labelling_of, ranks_requests
+from qba_gym.scenario.sections import has_ttft_limit, labelling_of, ranks_requests, tier_ttft
 from qba_gym.scenario.timing import has_measured
 from qba_gym.traffic.holdout import unseen_by
 from qba_gym.traffic.source import Source
@@ -87,6 +87,8 @@ class Setup(NamedTuple):
             options.setdefault("long_share", None)
         if isinstance(self.policy, Deadline | Agent):  # None overrides an agent's own
             options["ttft"] = slo and slo.ttft
+            if own := tier_ttft(scenario.objective):
+                options["tier_ttft"] = own
             options["time_per_prompt_token"] = float(f"{limits_of(engine).time_per_prompt_token:.4g}")
         if engine.aging_window or isinstance(self.policy, Agent):
             options["aging_window"] = engine.aging_window or AGING_WINDOW
@@ -149,9 +151,8 @@ def chunk_of(limits: Any) -> int:
 
 def default_policies(scenario: Scenario) -> list[str]:
     """The likeliest winners come first, so that few of the others need a search."""
-    slo = scenario.objective.slo
     by_length = ["shortest-prompt", "hrrn", "least-work"]
-    return ["deadline"] * bool(slo and slo.ttft) + by_length + ["qba", "psf"]
+    return ["deadline"] * has_ttft_limit(scenario.objective) + by_length + ["qba", "psf"]
 
 
 def named_policies(policies: Any, usual: list[str]) -> dict[str, Policy]:

@@ -45,6 +45,10 @@ def from_version_1(data: Mapping[str, Any]) -> Data:
 
 def as_it_ran(data: Mapping[str, Any]) -> Data:
     """The scenario in an old agent or run. Settings that came later get the values that it ran under."""
+    match data:  # such a load is now taken for a percentage, and a schedule gives the same pace
+        case {"workload": {"load": int(high) | float(high) | [_, high] as load, **rest}} if high >= 10:
+            share = [each / high for each in load] if isinstance(load, list) else 1.0
+            data = {**data, "workload": {**rest, "load": share, "schedule": [[0, high]]}}
     return {"scenario": "paper", **with_rivals(data)}
 
 

@@ -311,9 +311,10 @@ def _warn_of_absent_tiers(scenario: Scenario, present: set[int]) -> None:
             f"it, or {remedy}",
             stacklevel=3,
         )
-    if scenario.engine.tier_quota and len(present) == 1:
+    if scenario.engine.scheduling_policy == "priority" and len(present) == 1:
+        setting = "tier_quota" if scenario.engine.tier_quota else "scheduling_policy"
         warnings.warn(
-            f"engine.tier_quota has no effect, since all requests have one priority; {remedy}", stacklevel=3
+            f"engine.{setting} has no effect, since all requests have one priority; {remedy}", stacklevel=3
         )
 
 
@@ -342,7 +343,9 @@ def _warn_of_ignored(scenario: Scenario) -> None:
     workload, objective = scenario.workload, scenario.objective
     tail = ["short_tail_weight", "long_tail_weight", "tail_power"]
     is_by_other = scenario.predictor.long_by != "cache"
+    of_load = sorted({"load_at", "load_every"} & workload.model_fields_set)  # a preset's go with its load
     for settings, keys, is_ignored, reason in (
+        (workload, of_load, not workload.load, "without workload.load"),
         (workload, ["drift_period"], not workload.drift, "without workload.drift"),
         (workload, ["drift"], workload.concurrency, "in a closed loop"),
         (workload, ["long_quantile"], workload.long_tokens is not None, "beside workload.long_tokens"),

@@ -49,7 +49,8 @@ def test_a_fleet_of_one_is_a_lone_server():
         assert type(lone) is not type(fleet)
         assert_same(fleet.requests(0), lone.requests(0), seed)
         assert fleet.metrics(0) == lone.metrics(0)
-        assert fleet.history(0).preemptions.tolist() == lone.history(0).preemptions.tolist()
+        logged = lone.history(0).preemptions.tolist()  # a small fleet has room for more of them
+        assert fleet.history(0).preemptions[: len(logged)].tolist() == logged
 
 
 def test_each_replica_is_a_lone_server_with_the_requests_that_it_was_sent():
@@ -256,7 +257,7 @@ def test_a_router_that_uses_one_replica_has_one_servers_capacity():
 
 def test_a_router_before_oracles_is_marked_and_one_replica_brings_a_warning():
     routers, workload = {"a": RoundRobin(), "b": LMetric()}, {"requests": 20}
-    with pytest.warns(UserWarning, match="with one replica, every router gives the same"):
+    with pytest.warns(UserWarning, match="a router has no effect with one replica"):
         table = qba_gym.evaluate(routers, [1], workload=workload, fleet={"scheduler": "oracle-sjf"})
     assert table["oracle"].all()
 
@@ -285,8 +286,8 @@ def test_what_a_fleet_cannot_do_is_refused_by_name(policy, fleet, words):
 
 
 def test_a_fleet_too_large_for_memory_is_refused_at_once():
-    with pytest.raises(ValueError, match="256 replicas need room for 256,000,000 requests"):
-        qba_gym.simulate(FCFS(), workload={"requests": 1_000_000}, fleet={"replicas": 256})
+    with pytest.raises(ValueError, match="256 replicas need room for 80,066,560 requests"):
+        qba_gym.simulate(FCFS(), workload={"requests": 20_000_000}, fleet={"replicas": 256})
 
 
 def test_the_picture_shows_each_replicas_mean_load():

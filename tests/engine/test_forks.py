@@ -19,7 +19,7 @@ TIMES = ["start", "first_token", "finish", "delay"]
 
 
 def fork_first(sims, copies, setting, length):
-    fork(sims, 0, copies, 0, setting[0], length, 0)
+    fork(sims, 0, copies, 0, setting[0], length)
 
 
 FORK = kernel(array_type(SETTING), numba.int64)(fork_first)

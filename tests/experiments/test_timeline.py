@@ -70,7 +70,7 @@ def test_it_says_when_evictions_are_missing():
         QBA(), workload=SMALL, engine={"kv_overflow": "preempt", "kv_capacity": 4700, "kv_safety": 1}
     )
     assert run.metrics["preemptions"] > 100
-    assert "first 100 preemptions are shown" in run.plot_timeline().axes[-1].get_xlabel()
+    assert "100 of the run's preemptions are shown" in run.plot_timeline().axes[-1].get_xlabel()
 
 
 def test_one_request_with_an_odd_name_draws():

@@ -7,7 +7,7 @@ import pytest
 from scenarios import ONE_AT_A_TIME, play, random_vllm_scenario, trace_of, with_priorities
 
 import qba_gym
-from qba_gym.baselines import FCFS, HRRN, QBA, Priority
+from qba_gym.baselines import FCFS, HRRN, QBA, Deadline, Priority
 from qba_gym.scenario import resolve
 
 BY_PRIORITY = ONE_AT_A_TIME | {"scheduling_policy": "priority"}
@@ -213,3 +213,19 @@ def test_a_priority_column_of_words_stops_only_those_who_need_it(tmp_path):
 def test_bad_tiers_are_refused(settings, message):
     with pytest.raises(ValueError, match=message):
         qba_gym.simulate(FCFS(), **settings)
+
+
+@pytest.mark.parametrize(
+    ("objective", "order"),
+    [
+        ({"slo": {"ttft": 10}}, [0, 1, 2]),
+        ({"slo": {"ttft": 10}, "tiers": {5: {"slo": {"ttft": 0.01}}}}, [0, 2, 1]),  # it is late at once
+        ({"slo": {"ttft": 0.01}, "tiers": {9: {"slo": {"ttft": 10}}}}, [0, 2, 1]),  # only the other is not
+        ({"slo": {"ttft": 0.01}, "tiers": {9: {"slo": {"tpot": 1}}}}, [0, 2, 1]),  # which cannot be
+        ({"tiers": {5: {"slo": {"ttft": 0.01}}}}, [0, 2, 1]),
+    ],
+)
+def test_deadline_goes_by_each_requests_own_limit(objective, order):
+    workload = workload_of([0, 5, 9], gap=0.001, prompts=[5, 5, 8])
+    run = qba_gym.simulate(Deadline(), engine=ONE_AT_A_TIME, workload=workload, objective=objective)
+    assert run.requests["start"].argsort().tolist() == order

@@ -20,7 +20,8 @@ from qba_gym.engine.advance import (
 )
 from qba_gym.engine.clients import FINISHED, LOST, REJECTED
 from qba_gym.engine.cost import cost_at_first_token, final_cost, rejection_cost
-from qba_gym.engine.fleet.state import Fleet, prompt_of, turn_to
+from qba_gym.engine.fleet.pages import is_full
+from qba_gym.engine.fleet.state import Fleet, make_room, prompt_of, turn_to
 from qba_gym.engine.lifecycle import expect_next_arrival
 from qba_gym.engine.state import NEVER, Stop, is_over
 from qba_gym.scheduling import ledger
@@ -53,6 +54,8 @@ def to_next_arrival(fleet: Fleet, most_work: int) -> int:
 @inlined
 def dispatch(fleet: Fleet, replica: int) -> None:
     turn_to(fleet, replica)
+    if is_full(fleet.sim):
+        make_room(fleet, replica)
     state, sim, traffic = fleet.state, fleet.sim, fleet.sim.traffic
     request, ticket = fleet.requests[state.routed], fleet.tickets[state.routed]
     prompt = prompt_of(fleet, request)
@@ -201,8 +204,8 @@ def _lose(fleet: Fleet) -> None:
 @inlined
 def _look_in_caches(fleet: Fleet, prompt: Prompt) -> None:
     """Turning to each replica would take longer than the search, so only the server is swapped."""
-    sim, state, spare = fleet.sim, fleet.state, len(fleet.requests) - 1  # no replica has that many yet
-    sim.requests[spare] = fleet.requests[state.routed]
+    sim, state = fleet.sim, fleet.state
+    spare = _lend_request(fleet, 0)
     for replica in range(len(fleet.due)):
         if len(fleet.sieve):  # the search ends with the prompt, so that is cut short
             tokens = ledger.tokens_in(fleet.router, prompt, most_runs(fleet.sieve, replica, prompt))
@@ -211,9 +214,18 @@ def _look_in_caches(fleet: Fleet, prompt: Prompt) -> None:
         cached, in_use = server.find_cached(sim, spare)
         if cached > in_use and fleet.due[replica] < np.inf:
             _bring_up(fleet, replica, state.now)  # while it lagged, its decoding may have erased some
-            sim.requests[spare] = fleet.requests[state.routed]
+            spare = _lend_request(fleet, replica)
             cached = server.find_cached(sim, spare)[0]
         fleet.router.loads[replica].cached = cached
+
+
+@inlined
+def _lend_request(fleet: Fleet, replica: int) -> int:
+    """Put the request that is being routed in a replica's spare record, whose index this returns."""
+    turn_to(fleet, replica)
+    spare = len(fleet.sim.requests) - 1
+    fleet.sim.requests[spare] = fleet.requests[fleet.state.routed]
+    return spare
 
 
 @inlined

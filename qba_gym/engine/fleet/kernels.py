@@ -7,8 +7,8 @@ from qba_gym._compile import Array, array_type, kernel
 from qba_gym.engine import clients, loading
 from qba_gym.engine.advance import BATCHES_PER_CALL, PAUSED
 from qba_gym.engine.fleet.driver import dispatch, to_next_arrival
-from qba_gym.engine.fleet.state import Fleets, fleet_in, prompt_of, replicas_of, turn_to
-from qba_gym.engine.fork import fork
+from qba_gym.engine.fleet.state import Fleets, fleet_in, prompt_of, turn_to
+from qba_gym.engine.fork import copy_requests, copy_states
 from qba_gym.scheduling import ledger, routing_rules
 
 NO_CHOICE = -1
@@ -78,14 +78,14 @@ def copy_fleet(fleets: Fleets, copies: Fleets, row: int, to: int, arrivals: int)
         copy.router.buckets[bucket] = fleet.router.buckets[bucket]
     for slot in range(len(fleet.sieve)):
         copy.sieve[slot] = fleet.sieve[slot]
-    sims, forks = replicas_of(fleets), replicas_of(copies)
     for replica in range(len(fleet.due)):
         copy.heard[replica], copy.due[replica] = fleet.heard[replica], fleet.due[replica]
-        copy.router.loads[replica] = fleet.router.loads[replica]
+        copy.router.loads[replica], copy.spans[replica] = fleet.router.loads[replica], fleet.spans[replica]
+        copy_states(fleets.sims, fleet.first_row + replica, copies.sims, copy.first_row + replica)
         turn_to(fleet, replica)
         turn_to(copy, replica)
-        sim, own, other = fleet.sim, fleet.first_row + replica, copy.first_row + replica
-        fork(sims, own, forks, other, sim.queue.state.setting, sim.traffic.length, arrivals)
+        sim = fleet.sim
+        copy_requests(sim, copy.sim, sim.queue.state.setting, sim.traffic.length, arrivals)
         for rank in range(fleet.heard[replica].finished, sim.traffic.finished):
             index = copy.sim.order[rank].finished = sim.order[rank].finished
             copy.sim.requests[index] = sim.requests[index]

@@ -1,5 +1,7 @@
 """Python's handle on a set of fleets, as `Simulator` is on lone servers."""
 
+import pickle
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +12,7 @@ from qba_gym._checks import InputError
 from qba_gym._compile import Kernel, map_arrays
 from qba_gym.engine import clients, metrics
 from qba_gym.engine.advance import OVER, UNFINISHED
-from qba_gym.engine.fleet import driver, kernels
+from qba_gym.engine.fleet import driver, kernels, pages
 from qba_gym.engine.fleet.kernels import NO_CHOICE
 from qba_gym.engine.fleet.state import HEARD, STATE, TICKET, Fleets
 from qba_gym.engine.loading import (
@@ -35,30 +37,39 @@ _TOTALS = ("batches", "warmup_batches", "charged_tokens", "overflows", "promotio
 _FLEETS_TYPES: dict[type, Any] = {}
 
 
-def _needs(scenario: Scenario, length: int) -> list[tuple[int, int, str, str]]:
-    """What a replica needs room for, with the limit on all. Any replica may be sent every request."""
+def _blocks_of(scenario: Scenario) -> int:
     engine = scenario.engine
-    blocks = engine.kv_capacity // (engine.block_size or 1) if engine.prefix_caching else 1
-    return [
-        (1, MAX_SIMULATIONS, "replicas", ""),
-        (length, MAX_TOTAL_REQUESTS, "requests", ", or lower workload.requests"),
-        (blocks, MAX_TOTAL_BLOCKS, "cached blocks", ", or lower engine.kv_capacity"),
-    ]
+    return engine.kv_capacity // (engine.block_size or 1) if engine.prefix_caching else 1
 
 
-def most_servers(scenario: Scenario, length: int) -> int:
+def most_servers(scenario: Scenario) -> int:
     """That can be simulated at once."""
-    return min(limit // each for each, limit, _, _ in _needs(scenario, length))
+    return min(MAX_SIMULATIONS, MAX_TOTAL_BLOCKS // _blocks_of(scenario))
+
+
+def room_for(replicas: int, length: int) -> int:
+    """The requests that a fleet has records for."""
+    return length if replicas == 1 else pages.PAGE * (replicas + pages.pages_for(replicas, length))
 
 
 def check_size(scenario: Scenario, length: int, count: int = 1) -> None:
-    rows = count * scenario.fleet.replicas
-    for each, limit, things, remedy in _needs(scenario, length):
-        if rows * each > limit:
-            fleets = f"{count:,} envs of " * (count > 1) + f"{scenario.fleet.replicas} replicas"
+    replicas = scenario.fleet.replicas
+    fewer = f"use fewer {'envs' if count > 1 else 'replicas'}"
+    room = room_for(replicas, length)
+    for each, limit, things, remedy in (
+        (replicas, MAX_SIMULATIONS, "replicas", fewer),
+        (room, MAX_TOTAL_REQUESTS, "requests", f"{fewer}, or " * (count > 1) + "lower workload.requests"),
+        (
+            replicas * _blocks_of(scenario),
+            MAX_TOTAL_BLOCKS,
+            "cached blocks",
+            f"{fewer}, or lower engine.kv_capacity",
+        ),
+    ):
+        if count * each > limit:
+            fleets = f"{count:,} envs of " * (count > 1) + f"{replicas} replicas"
             raise InputError(
-                f"{fleets} need room for {rows * each:,} {things}, and the limit is {limit:,}; use fewer "
-                f"{'envs' if count > 1 else 'replicas'}{remedy}"
+                f"{fleets} need room for {count * each:,} {things}, and the limit is {limit:,}; {remedy}"
             )
 
 
@@ -85,6 +96,9 @@ class FleetSimulator:
             count, routing, _terms_of(scenario, prefixes), replicas, len(prefixes.names)
         )
         slots = driver.slots_for(replicas, len(prefixes.names)) if router.state["hears_caches"][0] else 0
+        sims = allocate(
+            scenario, rows, pages.PAGE, setting, prefixes, reveals_lengths=reveals_lengths, are_replicas=True
+        )
         self.fleets = Fleets(
             np.zeros(count, STATE),
             clients.allocate(count, length, scenario.workload),
@@ -94,15 +108,20 @@ class FleetSimulator:
             np.zeros((count, replicas)),
             np.zeros((count, slots), np.uint64),
             router,
-            allocate(
-                scenario, rows, length, setting, prefixes, reveals_lengths=reveals_lengths, are_replicas=True
-            ),
+            np.zeros((count, replicas), pages.SPAN),
+            pages.allocate(sims, count, pages.pages_for(replicas, length)),
+            sims,
         )
         self._blanks, self._blank_router = blanks_of(self.fleets.sims), self.fleets.router.state[:1].copy()
 
+    def __getstate__(self) -> dict[str, Any]:
+        # Most of a fleet's room is unused, and so all zeros.
+        return vars(self) | {"fleets": zlib.compress(pickle.dumps(self.fleets), level=1)}
+
     def __setstate__(self, stored: dict[str, Any]) -> None:
         # Kernels write in place, and an unpickled array may be a read-only or shared buffer.
-        vars(self).update(stored, fleets=map_arrays(np.array, stored["fleets"]))
+        fleets = pickle.loads(zlib.decompress(stored["fleets"]))
+        vars(self).update(stored, fleets=map_arrays(np.array, fleets))
 
     def _call(self, function: Kernel, *arguments: Any) -> Any:
         return function.taking(self._type)(self.fleets, *arguments)
@@ -125,8 +144,9 @@ class FleetSimulator:
             )
         fleets = self.fleets
         make_blank(fleets.sims, self._blanks, row * self.replicas, self.replicas)
-        for records in (fleets.state, fleets.heard, fleets.sieve, fleets.router.loads):
+        for records in (fleets.state, fleets.heard, fleets.sieve, fleets.router.loads, fleets.spans):
             records[row : row + 1].view(np.uint8).fill(0)
+        fleets.state["aging_window"][row] = self.scenario.engine.aging_window or 0
         fleets.router.state[row], self.loaded[row] = self._blank_router[0], requests
         self._call(kernels.begin, row, requests.seed)
         self.send(row, [NO_CHOICE])
@@ -210,12 +230,16 @@ class FleetSimulator:
         warn_if_outside(self.scenario.engine, self._totals(row, only_measured=False), self.requests(row))
 
     def history(self, row: int) -> History:
-        sims, parts, is_whole = self.fleets.sims, [], True
-        for replica in range(row * self.replicas, (row + 1) * self.replicas):
-            own = sims.preemptions[: (ended := sims.traffic["resumptions"][replica]), replica].copy()
-            own["request"] = sims.requests["id"][own["request"], replica]
+        sims, pool, parts, is_whole = self.fleets.sims, self.fleets.pool, [], True
+        for replica, span in enumerate(self.fleets.spans[row], row * self.replicas):
+            requests, preemptions = sims.requests[replica], sims.preemptions[replica]
+            if span["pages"]:
+                requests = pool.requests[row, span["first"] * len(requests) :]
+                preemptions = pool.preemptions[row, span["first"] * len(preemptions) :]
+            own = preemptions[: sims.traffic["logged"][replica]].copy()
+            own["request"] = requests["id"][own["request"]]
             parts.append(own)
-            is_whole &= len(own) == ended
+            is_whole &= len(own) == sims.traffic["resumptions"][replica]
         timeout = self.scenario.workload.timeout
         return History(self.requests(row), np.concatenate(parts), is_whole, timeout, sims.config)
 

@@ -15,6 +15,7 @@ from qba_gym._compile import (
     spliced,
 )
 from qba_gym.engine.clients import Clients, clients_row
+from qba_gym.engine.fleet import pages
 from qba_gym.engine.state import Sim, run_with, sim_row
 from qba_gym.scheduling.ledger import Prompt, Router
 
@@ -29,6 +30,8 @@ STATE = record(
     is_choosing="?",  # the router has considered the next request
     advice="i8",  # its rule's choice for that one
     work="i8",  # batches and reports, by which a kernel knows when to return
+    pages_used="i8",
+    aging_window="i8",  # which a replica's ring of waits grows to
     # Of the requests that the router has heard about.
     cost="f8",
     highest_cost="f8",
@@ -42,7 +45,7 @@ HEARD = record(first_tokens="i4", finished="i4")
 
 
 class Fleets(NamedTuple):
-    """What Python holds. Fleet f has row f of the first eight, and its replicas are consecutive `sims`."""
+    """What Python holds. Fleet f has row f of the first ten, and its replicas are consecutive `sims`."""
 
     state: Array
     clients: Clients
@@ -52,6 +55,8 @@ class Fleets(NamedTuple):
     due: Array  # for each replica, a time before which it has nothing to tell the router
     sieve: Array
     router: Router
+    spans: Array
+    pool: pages.Pool
     sims: Sim
 
 
@@ -64,32 +69,39 @@ class Fleet(NamedTuple):
     due: Array
     sieve: Array
     router: Router
+    spans: Array
+    pool: pages.Pool
     sims: Sim
     first_row: int
-    sim: Sim  # the replica that was last turned to
+    sim: Sim  # the replica that was last turned to; `turn_to` must come before any use of its requests
 
 
 @spliced
 def fleet_in(fleets: Fleets, row: int) -> Fleet:
-    sims, first = replicas_of(fleets), row * fleets.due.shape[1]
+    sims, first = fleets.sims, row * fleets.due.shape[1]
     own = fleets.requests[row], fleets.tickets[row], fleets.heard[row], fleets.due[row], fleets.sieve[row]
     clients, router = clients_row(fleets.clients, row), row_of(fleets.router, row)
-    return by_reference(Fleet(fleets.state[row], clients, *own, router, sims, first, sim_row(sims, first)))
-
-
-@spliced
-def replicas_of(fleets: Fleets) -> Sim:
-    """With the rows as the first axis of every array that `sim_row` takes so."""
-    config, prefixes, ends, clients, traffic, requests, order, preemptions, replicas, queues, servers = (
-        fleets.sims
+    room = fleets.spans[row], row_of(fleets.pool, row)
+    return by_reference(
+        Fleet(fleets.state[row], clients, *own, router, *room, sims, first, sim_row(sims, first))
     )
-    by_row = requests.T, order.T, preemptions.T
-    return Sim(config, prefixes, ends, clients, traffic, *by_row, replicas, queues, servers)
 
 
 @rarely_called
 def turn_to(fleet: Fleet, replica: int) -> None:
-    repoint(fleet.sim, sim_row(by_value(fleet.sims), fleet.first_row + replica))
+    own = sim_row(by_value(fleet.sims), fleet.first_row + replica)
+    repoint(fleet.sim, own)
+    pages.point_at(fleet.sim, own, fleet.pool, fleet.spans[replica], fleet.state.aging_window)
+
+
+@rarely_called
+def make_room(fleet: Fleet, replica: int) -> None:
+    """For the replica that was last turned to."""
+    old, span = by_value(fleet.sim), fleet.spans[replica]
+    span.first, span.pages = fleet.state.pages_used, 2 * max(span.pages, 1)
+    fleet.state.pages_used += span.pages
+    turn_to(fleet, replica)
+    pages.move_in(fleet.sim, old)
 
 
 @inlined

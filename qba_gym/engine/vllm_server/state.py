@@ -116,8 +116,6 @@ def allocate(engine: Engine, rows: int, requests: int) -> VllmServer:
 def _copy(sims: Sim, row: int, copies: Sim, to: int) -> None:
     source, copy = sims.server, copies.server
     copy.state[to] = source.state[row]
-    for position in range(source.state[row].running + source.state[row].preempted):
-        copy.active[to, position] = source.active[row, position]
     if source.limits[row].caches:
         for index in range(source.state[row].extents_used + 1):
             copy.extents[to, index], copy.links[to, index] = (
