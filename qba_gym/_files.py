@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import secrets
+import shutil
 import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -21,6 +22,7 @@ TABLES, PLOTS = (".csv", ".parquet"), (".png", ".pdf", ".svg")
 _TABLE_VERSION = 1
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _MAX_SETTINGS_BYTES = 16 << 20
+_SCRATCH = ".partial-" + "[0-9a-f]" * 8 + "*"
 
 
 class _NewPath(type(Path())):  # type: ignore[misc]
@@ -116,26 +118,51 @@ def writing(path: Path) -> Iterator[None]:
         raise InputError(f"could not write {path}: a name in it is not valid Unicode; rename that") from None
 
 
+def names_in(folder: Path) -> set[str]:
+    """Of all but scratch files, which hold nobody's results."""
+    return {path.name for path in folder.iterdir() if not path.match(_SCRATCH)}
+
+
+@contextlib.contextmanager
+def scratch_in(folder: Path, suffix: str = "") -> Iterator[Path]:
+    """A name for a file or folder that is removed afterwards, or after a kill by the next write there."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for other in folder.glob(_SCRATCH):
+        with contextlib.suppress(OSError), _holding(other, patience=0):  # one that is in use is locked
+            pass
+    with _holding(scratch := folder / f".partial-{secrets.token_hex(4)}{suffix}", patience=-1):
+        yield scratch
+
+
+@contextlib.contextmanager
+def _holding(scratch: Path, patience: float) -> Iterator[None]:
+    import filelock  # slow to import
+
+    lock = scratch.with_suffix(".lock")
+    with filelock.FileLock(lock, timeout=patience):
+        try:
+            yield
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+            scratch.unlink(missing_ok=True)
+            lock.unlink(missing_ok=True)
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` only once it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".partial-{secrets.token_hex(4)}{path.suffix}")
-    try:
-        with writing(path):
-            yield scratch
-            with scratch.open("rb+") as file:
-                os.fsync(file.fileno())
-            if not isinstance(path, _NewPath):
-                scratch.replace(path)
-            elif not _take_name(scratch, path):
-                others = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
-                kept = next(other for other in others if _take_name(scratch, other))
-                raise InputError(
-                    f"something else wrote {path} during this run, so this run's result is in {kept}"
-                )
-    finally:
-        scratch.unlink(missing_ok=True)
+    with writing(path), scratch_in(path.parent, path.suffix) as scratch:
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        if not isinstance(path, _NewPath):
+            scratch.replace(path)
+        elif not _take_name(scratch, path):
+            others = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+            kept = next(other for other in others if _take_name(scratch, other))
+            raise InputError(
+                f"something else wrote {path} during this run, so this run's result is in {kept}"
+            )
 
 
 def _take_name(scratch: Path, path: Path) -> bool:

@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-import secrets
-import shutil
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
@@ -14,7 +12,7 @@ import gymnasium as gym
 import numpy as np
 
 from qba_gym._checks import InputError
-from qba_gym._files import PathLike, as_path, check_new, writing
+from qba_gym._files import PathLike, as_path, check_new, names_in, scratch_in, writing
 from qba_gym._layers import layers_of
 from qba_gym.agents import store
 from qba_gym.agents.actors import ACTIVATIONS, StockActor
@@ -211,7 +209,7 @@ def _check_folder(folder: Any) -> Path:
     path = as_path(folder)
     if path.is_symlink() and not path.exists():
         raise InputError(f"{path} is a link to nothing; give a new or empty folder")
-    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+    if path.exists() and not (path.is_dir() and not names_in(path)):
         raise InputError(f"{path} already exists, and save never overwrites; give a new or empty folder")
     if isinstance(folder, str) and folder in store.shipped_names():
         raise InputError(f"load({folder!r}) means the shipped agent; choose another name")
@@ -224,16 +222,11 @@ def _check_folder(folder: Any) -> Path:
 def _filling(folder: Path) -> Iterator[Path]:
     """Yield a scratch folder whose files become those of `folder` only once they are whole."""
     exists = folder.exists()  # then it may be a mount or the working folder, which must not be replaced
-    scratch = (folder if exists else folder.parent) / f".partial-{secrets.token_hex(4)}"
-    try:
-        with writing(folder):
-            scratch.mkdir(parents=True)
+    with writing(folder), scratch_in(folder if exists else folder.parent) as scratch:
+        scratch.mkdir()
         yield scratch
-        with writing(folder):
-            if exists:
-                for file in sorted(scratch.iterdir(), key=lambda file: file.name == store.DESCRIPTION):
-                    file.rename(folder / file.name)
-            else:
-                scratch.rename(folder)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        if exists:
+            for file in sorted(scratch.iterdir(), key=lambda file: file.name == store.DESCRIPTION):
+                file.rename(folder / file.name)
+        else:
+            scratch.rename(folder)

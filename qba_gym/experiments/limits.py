@@ -51,13 +51,18 @@ def excess(limits: Mapping[str, float], metrics: Mapping[str, float]) -> dict[st
     return shares
 
 
+def worst_excess(limits: Mapping[str, float], metrics: Mapping[str, float]) -> float:
+    """0 if every limit is met."""
+    return max([0.0, *excess(limits, metrics).values()])
+
+
 def meets(limits: Mapping[str, float], metrics: Mapping[str, float]) -> bool:
-    return all(share <= 0 for share in excess(limits, metrics).values())
+    return worst_excess(limits, metrics) == 0
 
 
 def closest(limits: Mapping[str, float], candidates: Sequence[Mapping[Any, float]]) -> int:
     """The place of the first that meets every limit, or else of the one whose worst excess is least."""
-    worst = [max([0, *excess(limits, metrics).values()]) for metrics in candidates]
+    worst = [worst_excess(limits, metrics) for metrics in candidates]
     return worst.index(min(worst))
 
 

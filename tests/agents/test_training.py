@@ -7,6 +7,7 @@ import warnings
 import numpy as np
 import pytest
 import safetensors.numpy
+import stable_baselines3
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -329,3 +330,25 @@ def test_a_built_in_recipe_goes_by_its_name(name):
     assert read_recipe(name, {}, {})[0].reference == "best"
     with pytest.raises(ValueError, match="or one of rollouts, router, slo-specialist, specialist, tune-k"):
         read_recipe(f"agents/{name}.toml", {}, {})
+
+
+def test_every_update_has_a_learning_rate(recipe, tmp_path, monkeypatch):
+    rates, train = [], stable_baselines3.PPO.train
+
+    def noting(model):
+        train(model)
+        rates.append(model.policy.optimizer.param_groups[0]["lr"])
+
+    monkeypatch.setattr(stable_baselines3.PPO, "train", noting)
+    qba_gym.agents.train(recipe, out=tmp_path / "run")
+    assert rates == pytest.approx([2e-3 * left / 16 for left in range(16, 0, -1)])
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_run_that_was_killed_in_its_first_write_starts_either_way(recipe, tmp_path, resume):
+    (folder := tmp_path / "run").mkdir()
+    for name in (".lock", ".partial-0a1b2c3d.json"):
+        (folder / name).touch()
+    qba_gym.agents.train(recipe, out=folder, resume=resume)
+    assert progress_of(folder)["steps"] == 2048
+    assert not list(folder.glob(".partial*"))

@@ -27,7 +27,7 @@ from qba_gym.baselines.names import parse_baseline
 from qba_gym.baselines.running import check_lone
 from qba_gym.engine.metrics import HIGHER_IS_BETTER, check_metric, untiered
 from qba_gym.envs.kinds import ROUTING, Serving, kind_of
-from qba_gym.experiments.limits import check_limits, excess
+from qba_gym.experiments.limits import check_limits, excess, worst_excess
 from qba_gym.experiments.tuning import quick_bar_of
 from qba_gym.scenario import as_plain_data
 from qba_gym.stored.agents import checkpoint_has_checksum
@@ -121,7 +121,7 @@ class Learner(abc.ABC):
             store.load(self.folder)  # a damaged one may stay the best, and be refused only at the end
             saved = store.description_of(self.folder)
             self.progress.best_cost = self._as_cost(saved[f"validation_{self.recipe.metric}"])
-            self._best_excess = self._worst_excess(validated(saved))
+            self._best_excess = worst_excess(self.limits, validated(saved))
         # Envs are seeded seed, seed + 1, ...: a hash keeps runs, and the parts of a resumed run, apart.
         [hashed] = np.random.SeedSequence([self.recipe.seed, self.progress.steps]).generate_state(1)
         self.seed(int(hashed >> 1))
@@ -156,19 +156,14 @@ class Learner(abc.ABC):
     def _as_cost(self, score: float) -> float:
         return -score if untiered(self.recipe.metric) in HIGHER_IS_BETTER else score
 
-    def _worst_excess(self, metrics: Mapping[str, float]) -> float:
-        return max([0.0, *excess(self.limits, metrics).values()])
-
     def _validate(self, losses: Mapping[str, Any]) -> None:
         actor, progress, metric = self.networks.export(), self.progress, self.recipe.metric
         timing = {"time/rollout_share": progress.env_seconds / max(progress.seconds, 1e-9)}
         metrics = self.validator.validate(actor, progress.steps, {**losses, **timing})
         self.steer(excess(self.limits, metrics))
         score, limited = metrics[metric], {name: metrics[name] for name in self.limits if name in metrics}
-        standing = (
-            self._worst_excess(metrics),
-            self._as_cost(score),
-        )  # until one meets the limits, the closest
+        # Until one meets the limits, the closest is the best.
+        standing = worst_excess(self.limits, metrics), self._as_cost(score)
         is_best = progress.best_cost is None or standing < (self._best_excess, progress.best_cost)
         if is_best:
             self._best_excess, progress.best_cost = standing

@@ -108,10 +108,11 @@ class PpoLearner(Learner, BaseCallback):
         self._steered = [Steered(group, [*self.limits]) for group in groups if self.limits]
         envs: Sequence[VecEnv] = self._steered or groups
         self.env = MixedVecEnv(envs) if len(envs) > 1 else envs[0]
+        self._share_left = 1.0
         self.ppo = stable_baselines3.PPO(
             _Policy,
             self.env,
-            learning_rate=lambda _: ppo.learning_rate * (1 - self.share_done),
+            learning_rate=lambda _: ppo.learning_rate * self._share_left,
             n_steps=ppo.rollout_steps,
             batch_size=ppo.batch_size,
             n_epochs=ppo.epochs,
@@ -151,7 +152,8 @@ class PpoLearner(Learner, BaseCallback):
         self.keep_up(self.ppo.logger.name_to_value)
         for env in self._steered:
             env.weights = self.progress.weights
-        self.ppo.ent_coef = self.recipe.ppo.entropy_weight * (1 - self.share_done)
+        self._share_left = 1 - self.share_done  # before these steps, or the last update would be 0
+        self.ppo.ent_coef = self.recipe.ppo.entropy_weight * self._share_left
         self._rollout_began = time.monotonic()
 
     def _on_rollout_end(self) -> None:

@@ -13,7 +13,7 @@ import filelock
 import torch
 
 from qba_gym._checks import InputError
-from qba_gym._files import PathLike, as_path, check_new, check_version, read_json, write_file
+from qba_gym._files import PathLike, as_path, check_new, check_version, names_in, read_json, write_file
 from qba_gym.agents import store
 from qba_gym.agents.training.imitation import Imitation
 from qba_gym.agents.training.learner import validated
@@ -46,6 +46,8 @@ def train_run(
 ) -> Agent:
     folder = as_path(out)
     changes = {name: value for name, value in changes.items() if value is not None}
+    if resume and (recipe_path or changes or keywords) and folder.is_dir() and names_in(folder) <= {_LOCK}:
+        resume = False  # it was killed before it had written its settings, which are given again
     if resume:
         recipe, sources = _resumed(folder, recipe_path, changes, keywords)
     else:
@@ -77,7 +79,7 @@ def train_run(
 
 
 def _check_unused(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(path.name != _LOCK for path in folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or names_in(folder) - {_LOCK}):
         raise InputError(f"{folder} already exists; train into a new folder, or resume the run in it")
     check_new(folder / _SETTINGS)
 
