@@ -35,8 +35,8 @@ _COMMANDS = {
     "trace": ("sizing", "Describe a request log, and suggest a load to suit an engine."),
     "estimate": ("sizing", "Estimate a vLLM server that has not been measured."),
     "calibrate": ("sizing", "Fit the simulated vLLM server to measured runs."),
-    "capacity": ("sizing", "Find the highest rate at which a policy attains an SLO."),
-    "recommend": ("sizing", "Find the best order, batch limits and number of replicas, and their flags."),
+    "capacity": ("planning", "Find the highest rate at which a policy attains an SLO."),
+    "recommend": ("planning", "Find the best order, batch limits and number of replicas, and their flags."),
     "plan": ("planning", "Find the cheapest GPUs, replicas and flags that meet an SLO."),
 }
 _PLAIN: dict[str, Any] = {

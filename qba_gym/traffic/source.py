@@ -215,13 +215,9 @@ class Source:
             narrow.windows = self.windows.narrowed_to(seeds, workload)
         return narrow
 
-    def at_rate(self, rate: Any) -> "Source":
-        """The same supply, with another `workload.rate`."""
-        return self._with(workload={"rate": rate})
-
-    def paced(self, **workload: Any) -> "Source":
-        """The same supply, with another `workload.rate` or `schedule`."""
-        return self._with(workload=workload)
+    def at_rate(self, rate: Any, **pacing: Any) -> "Source":
+        """The same supply, with another `workload.rate`, and perhaps `schedule`."""
+        return self._with(workload={"rate": rate, **pacing})
 
     def in_flight(self, concurrency: int) -> "Source":
         """The same supply, with another `workload.concurrency`."""

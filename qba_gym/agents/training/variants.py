@@ -33,7 +33,8 @@ def variants_of(source: Source, count: int, seed: int, needs_labels: bool) -> It
     if count == 0:
         return
     if scenario.workload.sessions:
-        yield from (_sessions_on_another_server(source, random) for _ in range(count))
+        own_rate = math.nan if scenario.workload.concurrency else _rate_at_full_cache(source)
+        yield from (_sessions_on_another_server(source, own_rate, random) for _ in range(count))
         return
     load = _rate_to_vary(source, "variants") / _saturation(scenario)
     for index in range(count):
@@ -49,7 +50,7 @@ def variants_of(source: Source, count: int, seed: int, needs_labels: bool) -> It
         yield varied
 
 
-def _sessions_on_another_server(source: Source, random: np.random.Generator) -> Source:
+def _sessions_on_another_server(source: Source, own_rate: float, random: np.random.Generator) -> Source:
     """Their load is on the cache. In an open loop, they also get a schedule of their own."""
     scenario = source.scenario
     server = dict(scenario.engine, fit=None) | _server_like(scenario.engine, random)
@@ -58,12 +59,12 @@ def _sessions_on_another_server(source: Source, random: np.random.Generator) -> 
     if workload.concurrency:
         growth = variant.scenario.engine.kv_capacity / scenario.engine.kv_capacity
         return variant.in_flight(max(round(workload.concurrency * growth), 1))
-    speed = _rate_at_full_cache(variant) / _rate_at_full_cache(source)
+    speed = _rate_at_full_cache(variant) / own_rate
     rate = workload.rate or _rate_to_vary(source, "variants")
     seconds = count_starts(source.draw(_SAMPLE_SEEDS[0])) / (np.mean(rate) * speed)
     starts = np.sort(random.uniform(0, seconds, _STRETCHES))
     schedule = [*zip(starts.tolist(), (2 ** random.uniform(*_SWING, _STRETCHES)).tolist(), strict=True)]
-    return variant.paced(rate=np.multiply(rate, speed).tolist(), schedule=schedule)
+    return variant.at_rate(np.multiply(rate, speed).tolist(), schedule=schedule)
 
 
 def _rate_at_full_cache(source: Source) -> float:
