@@ -274,7 +274,8 @@ def test_a_forks_turns_follow_its_own_finishes(pace):
 def test_a_fleet_of_one_is_a_lone_server_and_routers_find_a_sessions_replica():
     scenario = {"engine": BY_CACHE, "workload": {"trace": random_sessions(4), "concurrency": 6}}
     lone = qba_gym.simulate(QBA(), **scenario).requests
-    routed = qba_gym.simulate(RoundRobin(), fleet={"scheduler": "qba"}, **scenario).requests
+    with pytest.warns(UserWarning, match="no effect with one replica"):
+        routed = qba_gym.simulate(RoundRobin(), fleet={"scheduler": "qba"}, **scenario).requests
     pd.testing.assert_frame_equal(routed[TIMES], lone[TIMES])
     blind, *aware = (
         qba_gym.simulate(router, fleet={"replicas": 3}, **scenario).metrics["prefix_hit_rate"]

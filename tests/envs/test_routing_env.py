@@ -215,6 +215,7 @@ def assert_scores_one_by_one(agent, replicas):
     assert run.requests["replica"].max() < replicas
 
 
+@pytest.mark.filterwarnings("ignore:a router has no effect with one replica")
 def test_a_stock_model_is_saved_with_its_own_actions_and_runs_on_any_fleet(tmp_path):
     model = PPO("MlpPolicy", gym.make(ROUTING, **SMALL), n_steps=64, seed=0).learn(64)
     agent = qba_gym.agents.save(model, tmp_path / "stock")
@@ -226,6 +227,7 @@ def test_a_stock_model_is_saved_with_its_own_actions_and_runs_on_any_fleet(tmp_p
 
 
 @pytest.mark.release
+@pytest.mark.filterwarnings("ignore:a router has no effect with one replica")
 def test_our_trainer_learns_a_scorer_for_any_fleet(tmp_path):
     recipe = tmp_path / "recipe.toml"
     recipe.write_text(

@@ -362,7 +362,7 @@ LATENT |= {"qk_nope_head_dim": 128, "v_head_dim": 128}
         ({"gpu": "h1000"}, "h100"),
         ({"gpu": {"tflops": 100}}, "bandwidth"),
         ({"gpu": H100 | {"memory": 24_576}}, "memory is in GiB"),
-        ({"gpu": H100 | {"tflops": 989e12}}, "tflops is in 10.12 operations"),
+        ({"gpu": H100 | {"tflops": 989_000}}, "tflops is in 10.12 operations"),
         ({"gpu": H100 | {"link": 0.45}}, "link is in GB/s"),
         ({"gpu": H100 | {"bandwidth": 3.35}}, "bandwidth is in GB/s"),
         ({"gpus": 3}, "cannot split 32 heads"),
