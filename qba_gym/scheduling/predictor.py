@@ -28,6 +28,7 @@ _FEATURES = np.array(
 _FIRST_GUESS, _NOISE, _LONGEST = 5.0, 0.3, math.log(1e6)  # of a log length; the noise is a variance
 USUAL_ERROR = 0.37
 _DRIFT = 3e-4  # of its first variance, which a weight regains at each update so that it can follow a change
+_FAR_BELOW = 2  # typical errors under its prediction, which about nine responses in ten exceed
 _MOST_USES = 16  # a weight gives up its place after as many other features have asked for it
 
 
@@ -53,7 +54,11 @@ def learn(queue: Queue, prompt: int, cues: np.uint64, tokens: int, is_whole: boo
     error, information = math.log(tokens) - mean, 1.0
     if is_whole:
         _note_error(_spread_at(queue, prompt), error)
-    if not is_whole:  # the mean of the belief's tail stands in for the length
+        if not 0 < queue.extras[0].shortest_response < tokens:
+            queue.extras[0].shortest_response = tokens
+    elif _says_nothing(queue, prompt, tokens, error):
+        return
+    else:  # the mean of the belief's tail stands in for the length
         z = error / math.sqrt(variance)
         hazard = z if z > 20 else math.sqrt(2 / math.pi) * math.exp(-z * z / 2) / math.erfc(z / math.sqrt(2))
         error, information = hazard * math.sqrt(variance), hazard * (hazard - z)
@@ -71,6 +76,16 @@ def learn(queue: Queue, prompt: int, cues: np.uint64, tokens: int, is_whole: boo
         weight.mean += gain * error
         weight.variance += _DRIFT * first_variance - information * gain * weight.variance
         weight.uses += weight.uses < _MOST_USES
+
+
+@inlined
+def _says_nothing(queue: Queue, prompt: int, bound: int, error: float) -> bool:
+    """Whether the response was sure to get this far.
+
+    The belief has a tail below any bound, so learning from many such would raise predictions without end.
+    """
+    is_always_reached = bound == 1 or bound <= queue.extras[0].shortest_response
+    return is_always_reached or error < -_FAR_BELOW * typical_error(queue, prompt)
 
 
 @inlined

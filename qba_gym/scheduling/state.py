@@ -120,6 +120,7 @@ EXTRAS = record(
     recent_sizes=("f4", RANKED_AMONG),
     weights=(WEIGHT, WEIGHTS),
     spreads=(SPREAD, SPREADS),
+    shortest_response="i8",  # of the whole ones, or 0 before any
     tiers=(TIER, MAX_TIERS),
 )
 

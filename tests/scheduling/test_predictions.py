@@ -63,6 +63,44 @@ def test_capped_responses_do_not_shorten_the_others_and_their_cap_bounds_them(mi
     assert predicted[1::2].max() == 128
 
 
+def after_bounds(lengths_by_prompt, prompt, bound, count, is_aborted=False):
+    """The predictions for those prompts, before and after so many responses were cut short."""
+    queue = OnlineQueue(Setting(0), Aging(RECENT_WAITS, 10), Terms(learns_lengths=True))
+
+    def started(prompt):
+        queue.start(handle := queue.arrive(0, prompt, False))
+        return handle
+
+    for each, length in lengths_by_prompt:
+        queue.finish(started(each), length)
+    before = [queue.predict(each, 0) for each, _ in lengths_by_prompt[:2]]
+    for _ in range(count):
+        queue.abort(started(prompt), bound) if is_aborted else queue.finish(started(prompt), bound, True)
+    return before, [queue.predict(each, 0) for each, _ in lengths_by_prompt[:2]]
+
+
+@pytest.mark.parametrize("is_aborted", [False, True])
+@pytest.mark.parametrize("bound", [1, 2, 8, 10])
+@pytest.mark.parametrize("prompts", [(50, 50, 50), (50, 900, 50), (50, 900, 7)])
+def test_bounds_that_every_response_has_reached_move_nothing(prompts, bound, is_aborted):
+    lengths = [(prompts[0], 10), (prompts[1], 40)] * 100
+    before, after = after_bounds(lengths, prompts[2], bound, 100_000 if bound == 1 else 1000, is_aborted)
+    assert before == after
+
+
+@pytest.mark.parametrize("bound", [1, 2, 16, 64])
+def test_bounds_far_below_the_prediction_move_nothing_though_a_response_was_shorter(bound):
+    lengths = np.random.default_rng(0).lognormal(np.log(300), 0.5, 500).astype(int)
+    before, after = after_bounds([(50, 1), *((50, each) for each in lengths)], 50, bound, 1000)
+    assert before == after
+
+
+def test_a_bound_that_says_something_raises_the_prediction_only_so_far():
+    lengths = [(50, 10), (50, 40)] * 100
+    few, many = (after_bounds(lengths, 50, 30, count)[1] for count in (5000, 20_000))
+    assert 40 < few[0] == many[0] < 150
+
+
 def test_it_follows_an_application_whose_lengths_change(mixed):
     prompts, responses, apps = mixed
     responses = np.where((apps == "math") & (apps.index >= 4000), 8 * responses, responses)
