@@ -1,5 +1,6 @@
 """Reading the plug-in's recording as traffic."""
 
+import gzip
 import json
 
 import numpy as np
@@ -89,6 +90,14 @@ def test_a_few_hints_are_not_used_and_a_few_gaps_are_filled(tmp_path):
         False,
         [False, *[False, True] * 4, True],
     )
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("hole", [1, 65_536, 89_352, 20 << 20])
+def test_the_hole_that_copytruncate_left_in_an_earlier_releases_file_is_skipped(hole, pack, tmp_path):
+    whole = qba_gym.load_trace(path := recording(tmp_path))
+    path.write_bytes(pack(bytes(hole) + path.read_bytes()))
+    pd.testing.assert_frame_equal(qba_gym.load_trace(path), whole)
 
 
 def test_a_newer_version_is_refused(tmp_path):

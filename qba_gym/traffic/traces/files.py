@@ -16,6 +16,7 @@ import numpy as np
 import pooch
 
 from qba_gym._files import as_path, encoding_of
+from qba_gym.stored.recordings import past_hole
 from qba_gym.traffic.traces.errors import TraceError
 
 MAX_ROWS = 50_000_000
@@ -141,7 +142,7 @@ def _matches(pattern: str, fixed: int | None = None) -> list[Path]:
 
 
 def open_bytes(path: Path) -> IO[bytes]:
-    return cast(IO[bytes], gzip.open(path)) if _is_gzip(path) else path.open("rb")
+    return past_hole(cast(IO[bytes], gzip.open(path)) if _is_gzip(path) else path.open("rb"), MAX_BYTES)
 
 
 def _is_gzip(path: Path) -> bool:
