@@ -201,6 +201,46 @@ def test_under_fcfs_every_step_is_vllms_own(tmp_path):
     assert all(seen[name] for name in ("drafts", "preemptions", "images", "passed over"))
 
 
+@pytest.mark.parametrize("options", [{}, {"long_by": "cache"}, {"tier_quota": 2}])
+def test_after_a_failure_every_step_is_vllms_own(options):
+    for seed in range(CASES // 3):
+        features = features_of(seed) | ({"priority"} if "tier_quota" in options else set())
+        stock, ours = (Mixed(seed, features, each) for each in (None, {"policy": "qba", **options}))
+        ours.scheduler._follower._queue.begin_batch = None
+        for step in range(120):
+            assert ours.step() == stock.step(), f"case {seed}, step {step}"
+        assert ours.scheduler._follower.has_failed
+
+
+def test_after_a_failure_those_that_were_passed_over_go_back_to_their_order_of_arrival():
+    scheduler = scheduler_for(Engine(**ENGINE | {"max_running": 1}), {"policy": "shortest-prompt"})
+    scheduler.clock = lambda: 0
+    scheduler._handle_blocked_waiting_request = lambda request: request.request_id != "4"
+    requests_of(scheduler, [50, 40, 30, 20, 10])
+    assert [*scheduler.schedule().num_scheduled_tokens] == ["3"]
+    scheduler._follower.fail()
+    assert [request.request_id for request in scheduler.waiting] == [*"0124"]
+
+
+@pytest.mark.parametrize("options", [{}, {"tier_quota": 2}])
+def test_after_a_failure_a_step_compares_no_more_requests_than_vllms_own(options, monkeypatch):
+    engine = Engine(**ENGINE, scheduling_policy="priority", async_scheduling=False)
+    less, compared, counts = Request.__lt__, [], []
+    monkeypatch.setattr(Request, "__lt__", lambda *pair: compared.append(None) or less(*pair))
+    for plug_in in (None, {"policy": "operator:truediv", **options}):
+        requests_of(scheduler := scheduler_for(engine, plug_in), [5] * 2000)
+        for step in range(11):
+            if step == 1:
+                compared.clear()
+            names = [*(output := scheduler.schedule()).num_scheduled_tokens]
+            scheduler.update_from_output(
+                output, ModelRunnerOutput(req_ids=names, sampled_token_ids=[[9]] * 4)
+            )
+        counts.append(len(compared))
+    assert scheduler._follower.has_failed
+    assert counts[1] < 1.5 * counts[0]
+
+
 @pytest.mark.parametrize("policy", ["qba:k=1", "hrrn", PICKER, "ppo-k-size", f"{__name__}:longest"])
 def test_every_policy_keeps_track_of_them(policy):
     for seed in range(CASES // 6):

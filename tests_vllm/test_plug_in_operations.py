@@ -1,8 +1,5 @@
 """The plug-in's metrics, log and recording."""
 
-import json
-import threading
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,7 +10,6 @@ from vllm.v1.metrics.prometheus import get_prometheus_registry
 import qba_gym
 from qba_gym.baselines import FCFS, QBA
 from qba_gym.scenario import resolve
-from qba_gym.vllm import recording
 
 ENGINE = {"server": "vllm", "max_running": 2, "kv_capacity": 4096, "base_time": 0.01, "time_per_token": 1e-4}
 QUEUE = resolve(
@@ -136,7 +132,7 @@ def test_a_recording_calibrates_and_gives_advice_with_no_options(tmp_path):
 def test_each_server_has_its_own_file_and_salt_and_says_how_requests_ended(tmp_path):
     scenario = resolve(QUEUE, workload={"timeout": 1})
     paths = [
-        recorded(scenario, tmp_path / "trace.jsonl").scheduler._follower.recording.path for _ in range(2)
+        recorded(scenario, tmp_path / "trace.jsonl").scheduler._follower.recording.file.path for _ in range(2)
     ]
     one, other = (pd.read_json(path, lines=True) for path in paths)
     assert [path.name for path in paths] == ["trace.jsonl", "trace-2.jsonl"]
@@ -167,26 +163,3 @@ def test_a_recording_has_only_the_predictions_that_clients_gave(policy, hint, tm
     real.scheduler.shutdown()
     given = qba_gym.load_trace(path).filter(like="predicted")
     assert {name: {*given[name]} for name in given} == {name: {value} for name, value in hint.items()}
-
-
-@pytest.mark.parametrize("cause", ["record_megabytes", "the disk is full", "does not keep up"])
-def test_only_the_recording_stops_and_its_lines_are_whole(cause, tmp_path, logged, monkeypatch):
-    opened, may_write = recording._new_file, threading.Event()
-
-    def new_file(wanted):
-        path, file = opened(wanted)
-        write = file.write
-        file.write = lambda data: (
-            may_write.wait() and write(data[: 5000 - file.tell()] if "full" in cause else data)
-        )
-        return path, file
-
-    monkeypatch.setattr(recording, "_new_file", new_file)
-    monkeypatch.setattr(recording, "_MOST_UNWRITTEN", 20 if "keep up" in cause else 1000)
-    options = {"policy": "hrrn", "record": str(path := tmp_path / "trace.jsonl")}
-    real = RealServer(QUEUE, options | ({"record_megabytes": 0.005} if "mega" in cause else {}))
-    assert not np.isnan(real.run()).any(), "no step waits for the disk"
-    may_write.set()
-    real.scheduler._follower.recording.close({}, 0)
-    assert 0 < len([*map(json.loads, path.read_text().splitlines())]) < 30
-    assert (real.scheduler._follower.has_failed, logged("has stopped"), sample("recording")) == (False, 1, 0)

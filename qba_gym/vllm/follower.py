@@ -126,10 +126,11 @@ class Follower:
         return Recording(options.record, options.record_megabytes, server, self._monitor.recording)
 
     def fail(self) -> None:
-        self.has_failed = True
+        self.has_failed, self.resumes_first = True, not self.is_by_priority
         log.exception("qba-gym: the policy failed, so the server goes on as FCFS until it is restarted")
         self._monitor.failed()
-        self._monitor.recording(False)
+        if self.recording:
+            self.recording.stop("the policy failed")
         for requests in (
             self._passages,
             self._waiting,
@@ -175,6 +176,8 @@ class Follower:
     def before_step(self) -> None:
         """In most steps requests only decode, which a policy that reads no status need not hear of."""
         self._monitor.tick(self._clock.now(), self.has_failed)
+        if self.recording:
+            self.recording.tick()
         if self._awaiting_tokens:
             self._note_first_tokens()
         self._is_stepping = True
@@ -324,7 +327,7 @@ class Follower:
         if outcome == "finished":
             self._monitor.answered(passage, tokens)
         if self.recording:
-            self.recording.add(request, passage, outcome, self._read_clock())
+            self.recording.add(request, passage, outcome, self._read_clock(), len(self._passages))
 
     def _start(self, request: Any, passage: Passage, hits: int) -> None:
         """A request has started once it has blocks."""

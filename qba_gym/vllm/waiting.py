@@ -6,6 +6,7 @@ import itertools
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from vllm.v1.core.sched.request_queue import RequestQueue
 
@@ -15,7 +16,7 @@ from qba_gym.vllm.plan import Plan
 
 
 class Waiting(RequestQueue):
-    """It holds the requests itself, so without a choice from the policy it is vLLM's own FCFS queue."""
+    """It holds the requests itself, so once the policy has failed it goes on in vLLM's own order."""
 
     def __init__(self, follower: Follower, plan: Plan) -> None:
         self._follower, self._is_by_priority = follower, follower.is_by_priority
@@ -27,6 +28,8 @@ class Waiting(RequestQueue):
             self._is_by_priority and self._is_fcfs and not (plan.options.tier_quota or plan.options.max_wait)
         )
         self._heap: list[Any] = []  # of the new in that order, and of some that have left
+        self._numbers, self._count = WeakKeyDictionary[Any, int](), itertools.count()  # in order of arrival
+        self._has_fallen_back = False
         self._next: Any = None  # what vLLM has been shown, which it then takes
         self._is_held = False  # that one is not to start, nor any other
 
@@ -35,6 +38,7 @@ class Waiting(RequestQueue):
 
     def add_request(self, request: Any) -> None:
         self._new[request], self._next = None, None
+        self._numbers[request] = next(self._count)
         self._push(request)
         self._follower.arrive(request)
 
@@ -73,10 +77,23 @@ class Waiting(RequestQueue):
         if self._started and not self._is_fcfs and self._follower.goes_before_the_waiting(self._started[0]):
             return self._started[0]
         chosen = self._first_in_heap() if self._is_vllms_order else self._follower.choose()
+        if self._falls_back_now():
+            return self._choose()
         self._is_held = chosen is HOLD
+        if self._is_held:
+            return next(iter(self._new))  # any will do, since vLLM is shown an empty queue
         if chosen not in self._new:
             chosen = min(self._new) if self._is_by_priority else next(iter(self._new))
         return min(self._started[0], chosen) if self._started else chosen
+
+    def _falls_back_now(self) -> bool:
+        """Restores vLLM's order, once, if the policy has failed."""
+        if self._has_fallen_back or not self._follower.has_failed:
+            return False
+        self._has_fallen_back, self._is_vllms_order = True, self._is_by_priority
+        self._new = OrderedDict.fromkeys(sorted(self._new, key=self._numbers.__getitem__))
+        self._heap = sorted(self._new) if self._is_by_priority else []
+        return True
 
     def _push(self, request: Any) -> None:
         if len(self._heap) > 2 * len(self._new):
@@ -114,14 +131,14 @@ class Waiting(RequestQueue):
 
     def __iter__(self) -> Iterator[Any]:
         """In the order in which they would start now, worked out only as far as it is read."""
+        self._falls_back_now()
         if self._follower.resumes_first:
             return itertools.chain(self._started, self._in_order())
+        if self._is_vllms_order:
+            return heapq.merge(self._started, sorted(self._new))
         return heapq.merge(self._started, self._in_order(), key=lambda request: request.priority)
 
     def _in_order(self) -> Iterator[Any]:
-        if self._is_vllms_order:
-            yield from sorted(self._new)
-            return
         shown: dict[Any, None] = {}
         while len(shown) < len(self._new):
             upcoming = self._follower.upcoming(4 * len(shown) + 4) or ()
