@@ -323,6 +323,31 @@ def test_a_response_that_ends_at_a_stop_string_is_learned_as_whole():
     assert predicted == pytest.approx(4, rel=0.2)
 
 
+@pytest.mark.parametrize("cap", [1, 5])
+def test_a_flood_of_new_prompts_with_a_small_max_tokens_moves_no_prediction(cap, monkeypatch):
+    monkeypatch.setattr("qba_gym.vllm.predictions._REMEMBERED", 50)
+    scheduler = scheduler_for(Engine(**ENGINE, async_scheduling=False), {"policy": "qba"})
+
+    def predicted(token, length=0, max_tokens=9999):
+        request = Request("", [token] * 60, SamplingParams(max_tokens=max_tokens, stop_token_ids=[8]), None)
+        scheduler.add_request(request)
+        tokens = scheduler._follower._passages[request].prediction.tokens
+        while length and not request.is_finished():
+            sampled = [[8 if request.num_output_tokens + 1 == length else 9]]
+            scheduler.update_from_output(
+                scheduler.schedule(), ModelRunnerOutput(req_ids=[""], sampled_token_ids=sampled)
+            )
+        scheduler.finish_requests("", RequestStatus.FINISHED_ABORTED)
+        return tokens
+
+    for token, length in [(3, 10), (4, 40)] * 20:
+        predicted(token, length)
+    before = [predicted(3), predicted(4)]
+    for token in range(100, 300):
+        predicted(token, 20, cap)
+    assert [predicted(3), predicted(4)] == before == pytest.approx([10, 40], rel=0.2)
+
+
 def requests_of(scheduler, lengths, **keywords):
     for name, length in enumerate(lengths):
         scheduler.add_request(

@@ -326,6 +326,8 @@ class Follower:
             self._queue.abort(passage.handle, tokens)
         if outcome == "finished":
             self._monitor.answered(passage, tokens)
+        else:
+            self.predictions.cut_short(passage.prediction)
         if self.recording:
             self.recording.add(request, passage, outcome, self._read_clock(), len(self._passages))
 

@@ -42,6 +42,7 @@ class Prediction(NamedTuple):
     cues: int
     source: str
     hints: Hints
+    beginnings: tuple[int, int]  # the hashes of its first turn and of its start
 
 
 @dataclass(slots=True)
@@ -81,7 +82,10 @@ class Predictions:
     ) -> Prediction:
         """`max_tokens` is None if the client set no limit. The ids in `turn_ends` may end a turn."""
         fallback, queue = self._options.fallback, self._queue
-        cues = self._cues_of(ids, turn_ends) if fallback == "learned" and len(ids) else 0
+        opening = start = cues = 0
+        if fallback == "learned" and len(ids):
+            opening, start, *sizes = turns_of(ids, turn_ends)
+            cues = queue.cues_of(self._openings.cue(opening), self._starts.cue(start), *sizes)
         tokens, is_long = given = self._read(hints)
         source = "hints" if tokens is not None or is_long is not None else fallback
         if is_learned := tokens is None and fallback == "learned":
@@ -100,11 +104,14 @@ class Predictions:
             looks_long = length > self._options.long_tokens
         else:
             looks_long = queue.classify(prompt, filled if self._options.long_by == "size" else length)
-        return Prediction(bool(looks_long if is_long is None else is_long), filled, cues, source, given)
+        is_long = bool(looks_long if is_long is None else is_long)
+        return Prediction(is_long, filled, cues, source, given, (opening, start))
 
-    def _cues_of(self, ids: Sequence[int], turn_ends: Sequence[Any]) -> int:
-        opening, start, *sizes = turns_of(ids, turn_ends)
-        return self._queue.cues_of(self._openings.cue(opening), self._starts.cue(start), *sizes)
+    def cut_short(self, prediction: Prediction) -> None:
+        """A flood of such requests must not push out the beginnings that lengths were learned by."""
+        opening, start = prediction.beginnings
+        self._openings.forget_first(opening)
+        self._starts.forget_first(start)
 
     def _read(self, hints: Any) -> Hints:
         hints = hints if isinstance(hints, Mapping) else {}
@@ -145,16 +152,22 @@ class _Familiar:
     """A beginning that no earlier prompt had says nothing of an application, and so is no cue."""
 
     def __init__(self) -> None:
-        self._seen = OrderedDict[int, None]()
+        self._seen = OrderedDict[int, bool]()  # whether it has come again
 
     def cue(self, beginning: int) -> int:
         if beginning in self._seen:
+            self._seen[beginning] = True
             self._seen.move_to_end(beginning)
             return beginning
-        self._seen[beginning] = None
+        self._seen[beginning] = False
         if len(self._seen) > _REMEMBERED:
             self._seen.popitem(last=False)
         return 0
+
+    def forget_first(self, beginning: int) -> None:
+        """When room is needed, unless it has come again."""
+        if self._seen.get(beginning) is False:
+            self._seen.move_to_end(beginning, last=False)
 
 
 def turns_of(ids: Sequence[int], turn_ends: Sequence[int]) -> tuple[int, int, int, int]:
