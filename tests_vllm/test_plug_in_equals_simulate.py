@@ -13,6 +13,7 @@ from scenarios import PICKER, random_vllm_scenario, trace_of, with_priorities
 import qba_gym
 from qba_gym.agents.store import SHIPPED
 from qba_gym.scenario import limits_of, resolve
+from qba_gym.scenario.sections import tier_ttft
 from qba_gym.vllm.plan import policy_named
 
 CASES = max(int(os.environ.get("VLLM_CASES", 120)) // 5, 12)  # fewer would miss some kind of event
@@ -55,10 +56,11 @@ def random_case(seed, policy):
     has_limit = policy.startswith("deadline") or rng.random() < 0.3
     predictors = [{"log_error": 0.5}, {"long_to_short": 0.2}, {"enabled": False}]
     needs_lengths = policy == "shortest-predicted" or __name__ in policy
+    tiers = {0: {"slo": {"ttft": 0.1}}, -3: {"slo": {"tpot": 1}}} if seed % 6 == 2 else None
     return resolve(
         **keywords,
         predictor=predictors[0 if needs_lengths else rng.choice(3, p=[0.5, 0.4, 0.1])],
-        objective={"slo": {"ttft": rng.choice([0.3, 2.0]).item()}} if has_limit else {},
+        objective={"slo": {"ttft": rng.choice([0.3, 2.0]).item()}, "tiers": tiers} if has_limit else {},
     )
 
 
@@ -74,6 +76,7 @@ def options_for(policy, scenario):
         "aging_window": engine.aging_window,
         "tier_quota": engine.tier_quota,
         "ttft": slo and slo.ttft,
+        "tier_ttft": tier_ttft(scenario.objective),
         "time_per_prompt_token": limits_of(engine).time_per_prompt_token,
     }
 

@@ -65,9 +65,8 @@ class OnlineQueue:
         cached: int = 0,
         cues: int = 0,
         priority: int = 0,
-        ttft_limit: float = np.nan,
+        ttft_limit: float = np.inf,
     ) -> int:
-        """`ttft_limit` is for a request that has its own, in place of the terms'."""
         self._present += 1
         if 2 * self._present > len(self.arrays.entries):  # spare leaves keep the tournament's redraws rare
             self._grow()
@@ -181,10 +180,9 @@ def _arrive(
     cached: int,
     cues: np.uint64,
     priority: int,
-    own_limit: float,
+    ttft_limit: float,
 ) -> int:
     number = queues.state[0].arrived
-    ttft_limit = queues.state[0].terms.ttft_limit if np.isnan(own_limit) else own_limit
     return queue.arrive(
         queue_in(queues, 0), number, arrival, prompt, is_long, predicted, cached, cues, priority, ttft_limit
     )

@@ -87,8 +87,8 @@ class Setup(NamedTuple):
             options.setdefault("long_share", None)
         if isinstance(self.policy, Deadline | Agent):  # None overrides an agent's own
             options["ttft"] = slo and slo.ttft
-            if own := tier_ttft(scenario.objective):
-                options["tier_ttft"] = own
+            if (own := tier_ttft(scenario.objective)) or isinstance(self.policy, Agent):
+                options["tier_ttft"] = own or None
             options["time_per_prompt_token"] = float(f"{limits_of(engine).time_per_prompt_token:.4g}")
         if engine.aging_window or isinstance(self.policy, Agent):
             options["aging_window"] = engine.aging_window or AGING_WINDOW

@@ -69,7 +69,7 @@ class Follower:
         self._chooser = chooser_for(plan, self)
         self._queue = self._chooser.queue
         self.predictions = Predictions(plan, self._queue)
-        reads_speed = self._options.ttft and isinstance(plan.policy, Deadline | Agent)
+        reads_speed = self._options.has_ttft and isinstance(plan.policy, Deadline | Agent)
         measures = reads_speed and self._options.time_per_prompt_token is None
         self._speedometer = Speedometer(scheduler.max_num_scheduled_tokens) if measures else None
         model = scheduler.vllm_config.model_config
@@ -166,8 +166,9 @@ class Follower:
         if self._by_cache:
             prediction = prediction._replace(is_long=prompt - cached > self.most_uncached)
         arrival, priority = self._clock.arrival(request.arrival_time), _priority_of(request)
+        tier = priority, self._options.ttft_of(priority)
         handle = self._queue.arrive(
-            arrival, prompt, prediction.is_long, prediction.tokens, cached, prediction.cues, priority
+            arrival, prompt, prediction.is_long, prediction.tokens, cached, prediction.cues, *tier
         )
         passage = self._passages[request] = Passage(handle, prediction, priority, arrival)
         self._waiting[handle] = request

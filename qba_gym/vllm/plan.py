@@ -1,6 +1,7 @@
 """The plug-in's settings, the policy that they name, and the features of vLLM that it refuses or warns of."""
 
 import logging
+import math
 import pkgutil
 import re
 from collections.abc import Mapping
@@ -47,6 +48,7 @@ class Options(Settings):
     long_share: OrNone[Share] = None
     fallback: Literal["max_tokens", "learned", "none"] = "learned"
     ttft: OrNone[Positive] = None
+    tier_ttft: OrNone[dict[int, OrNone[Positive]]] = None  # by priority, in place of `ttft`
     time_per_prompt_token: OrNone[NonNegative] = None  # or else it is measured
     aging_reference: Literal["history", "queue"] = "history"
     aging_window: Annotated[Count, Field(le=1_000_000)] = AGING_WINDOW
@@ -58,6 +60,13 @@ class Options(Settings):
     def predictor(self) -> Predictor:
         """As a scenario says it."""
         return Predictor(learned=self.fallback == "learned", long_by=self.long_by, long_share=self.long_share)
+
+    @property
+    def has_ttft(self) -> bool:
+        return bool(self.ttft) or any((self.tier_ttft or {}).values())
+
+    def ttft_of(self, priority: int) -> float:
+        return (self.tier_ttft or {}).get(priority, self.ttft) or math.inf
 
     @property
     def has_cutoff(self) -> bool:
@@ -92,7 +101,7 @@ def plan_from(additional_config: Any) -> Plan:
         raise InputError(
             f'pinning and protect_cache need classes by cache; set "long_by": "cache" in "{SECTION}"'
         )
-    if isinstance(policy, Deadline) and options.ttft is None:
+    if isinstance(policy, Deadline) and not options.has_ttft:
         raise InputError(f'deadline needs a limit on the time to first token; add "ttft": 5 to "{SECTION}"')
     if "long_tokens" in given and not options.has_cutoff:
         log.warning("qba-gym: long_tokens has no effect, since a share of recent requests is long; remove it")

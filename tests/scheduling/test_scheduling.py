@@ -88,7 +88,9 @@ def drive(setting, aging, batches, crowd, max_wait=math.inf):
         now += stream.choice([0, stream.random()])
         for _ in range(stream.randrange(8 if batch // crowd % 2 == 0 else 2)):
             request = Request(now, stream.randint(1, 50), stream.random() < 0.3, stream.randint(1, 50))
-            request.handle = queue.arrive(now, request.prompt, request.is_long, request.predicted)
+            request.handle = queue.arrive(
+                now, request.prompt, request.is_long, request.predicted, ttft_limit=20
+            )
             plain.waiting.append(request)
         if plain.decoding and stream.random() < 0.2:
             plain.prefilling.append(take(stream, plain.decoding))
