@@ -38,7 +38,8 @@ def read_with_timings(file: str, how: Options) -> tuple[Trace, dict[str, Any] | 
     try:
         read = read_trace(file, how, timings=True, hashes=True)
         if not {"ttft", "first_token"}.isdisjoint(read.columns) and read.format != NO_START_TIMES:
-            measured = _describe_server(as_measured(read))
+            run = as_measured(read)
+            read, measured = read._replace(notes=run.notes), _describe_server(run)
     except UntimedSessionsError:
         read = read_trace(file, how)
     except TraceError as error:  # bad timings leave the rest worth describing
@@ -140,15 +141,16 @@ def _predictions(trace: Trace) -> dict[str, dict[str, float]]:
 
 def _describe_server(run: Trace) -> dict[str, Any]:
     """How the server of a measured run fared. It was overloaded if TTFT kept growing."""
-    arrival, finish = run.columns["arrival"], run.columns["finish"]
-    ttft, quarter = run.columns["first_token"] - arrival, max(len(arrival) // 4, 1)
+    sent, first, finish = (run.columns[name] for name in ("arrival", "first_token", "finish"))
+    arrival, ttft = sent[~np.isnan(first)], (first - sent)[~np.isnan(first)]
+    quarter = max(len(arrival) // 4, 1)
     early, late = (float(np.median(part)) for part in (ttft[:quarter], ttft[-quarter:]))
     elapsed = float(np.median(arrival[-quarter:]) - np.median(arrival[:quarter]))
     can_tell = run.clients is None and quarter >= _MIN_QUARTER and elapsed > 0
     return {
-        "finished_rate": len(arrival) / float(finish.max()),
+        "finished_rate": len(sent) / float(finish.max()),
         "mean_ttft": float(ttft.mean()),
-        "mean_latency": float((finish - arrival).mean()),
+        "mean_latency": float((finish - sent).mean()),
         "early_ttft": early,
         "late_ttft": late,
         "overloaded": late > 2 * early and late - early > _FALLING_BEHIND * elapsed if can_tell else None,

@@ -15,7 +15,7 @@ from qba_gym.scenario.engine import Hardware
 from qba_gym.scenario.timing import Fit
 from qba_gym.sizing.estimating import machine_of
 from qba_gym.sizing.fitting import Premises, Solution, alternatives_to, solve
-from qba_gym.sizing.logs import Log, check_count, read_logs, with_settings
+from qba_gym.sizing.logs import Log, check_count, check_one_model, read_logs, with_settings
 from qba_gym.sizing.replay import AMPLE_CACHE, Replay, Replayed, draw, engine_of, score
 from qba_gym.traffic.traces.collecting import Options
 
@@ -110,7 +110,7 @@ def calibrate(
     `engine` sets is not fitted, and nor is `base_time`, if you have measured it as a lone request's time per
     output token. The last `holdout` share of each log is left out of the fit, and gives the errors. By
     default that is half of a single log, and none of several. Each file of a folder, and each run in a file,
-    is a log.
+    is a log. If a log has several models' requests, choose one in its path, as in "log.json#name".
     """
     sources = log if isinstance(log, list | tuple) else [log]
     options = Options(columns, time_unit, day_first, decimal)
@@ -154,6 +154,7 @@ def premises_of(
 
 def fit_logs(logs: Sequence[Log], premises: Premises, holdout: float | None, options: Options) -> Calibration:
     check_count(len(logs))
+    check_one_model(logs)
     holdout = real_number("holdout", 0.5 * (len(logs) == 1) if holdout is None else holdout, 0, 0.95)
     if unknown := [log.name for log in logs if "token_budget" not in log.limits]:
         raise InputError(
@@ -198,9 +199,10 @@ def _replayed(engine: Engine, log: Log, shared_prefix: int, fitted: int) -> Repl
 
 def _split(log: Log, holdout: float) -> int:
     split = log.length - round(log.length * holdout)
-    if split < _MIN_FITTED:
+    if (streamed := int(log.is_streamed[:split].sum())) < _MIN_FITTED:
+        kind = "streamed requests" if streamed < split else "requests"
         raise InputError(
-            f"{log.name} leaves {split} requests to fit, and at least {_MIN_FITTED} are needed; "
+            f"{log.name} leaves {streamed} {kind} to fit, and at least {_MIN_FITTED} are needed; "
             "use a longer log or a lower holdout"
         )
     return split

@@ -139,10 +139,14 @@ class _Groups:
         stretches = np.array_split(rows, count)
         groups = [group for stretch in stretches for group in _split(log, stretch)]
         self._rows = np.concatenate(groups)
-        self._sizes = np.array([len(group) for group in groups])
+        self._starts = np.cumsum([0, *map(len, groups[:-1])])
+        self._is_known = ~np.isnan(log.times[:, self._rows])
+        self._sizes = np.add.reduceat(self._is_known, self._starts, axis=1, dtype=int).clip(1)
         self._measured = self._means(log.times)
         # Added to both sides, so that the few requests that met an empty server do not outweigh the rest.
-        self._cushion = np.repeat(log.times[:, rows].mean(axis=1), len(groups))
+        self._cushion = np.repeat(
+            np.ma.masked_invalid(log.times[:, rows]).mean(axis=1).filled(0), len(groups)
+        )
         self._is_timed = self._measured > 0
         self.count = int(self._is_timed.sum())
 
@@ -151,8 +155,8 @@ class _Groups:
         return (ratios / (self._measured + self._cushion)[self._is_timed]) ** 2
 
     def _means(self, times: np.ndarray) -> np.ndarray:
-        starts = self._sizes.cumsum() - self._sizes
-        return (np.add.reduceat(times[:, self._rows], starts, axis=1) / self._sizes).ravel()
+        known = np.where(self._is_known, times[:, self._rows], 0)
+        return (np.add.reduceat(known, self._starts, axis=1) / self._sizes).ravel()
 
 
 def _split(log: Log, stretch: np.ndarray) -> list[np.ndarray]:
@@ -200,8 +204,9 @@ def _show_attention(logs: Sequence[Log]) -> bool:
 
 def _ceilings(premises: Premises, log: Log) -> list[Any]:
     """The most that this log allows for a step, a first token, a prompt token and a token of KV."""
-    prompt, response = log.requests.prompt_tokens[: log.length], log.requests.response_tokens[: log.length]
-    ttft, latency = log.times[TTFT], log.times[LATENCY]
+    rows = np.flatnonzero(log.is_streamed)
+    prompt, response = log.requests.prompt_tokens[rows], log.requests.response_tokens[rows]
+    ttft, latency = log.times[TTFT, rows], log.times[LATENCY, rows]
     gaps = log.times[TPOT][log.times[TPOT] > 0]
     step = float(np.median(gaps)) if len(gaps) else float(ttft.min())
     held = (prompt + response / 2) * (latency - ttft)

@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,10 +13,11 @@ from qba_gym.engine.cost import time_per_output_token
 from qba_gym.engine.requests import Prefixes, Requests, named_runs
 from qba_gym.scenario import MAX_KV_TOKENS
 from qba_gym.traffic.traces.collecting import Options, Trace
-from qba_gym.traffic.traces.errors import SeveralRunsError, TraceError
-from qba_gym.traffic.traces.files import files_of
+from qba_gym.traffic.traces.errors import OtherModelsError, SeveralRunsError, TraceError
+from qba_gym.traffic.traces.files import Files, files_of
 from qba_gym.traffic.traces.formats import CORE
-from qba_gym.traffic.traces.reading import read_trace
+from qba_gym.traffic.traces.models import listed, remedy
+from qba_gym.traffic.traces.reading import holds_spans, read_trace
 from qba_gym.traffic.traces.timings import as_measured
 
 _MAX_LOGS = 40
@@ -35,6 +37,12 @@ class Log(NamedTuple):
     clients: int | None  # of a closed loop
     cold: int = 0  # the first requests, which met a cold server
     limits: Mapping[str, int] = {}  # settings of the engine, which may differ from run to run
+    models: Mapping[str, int] = {}  # the requests of each that it names
+
+    @property
+    def is_streamed(self) -> np.ndarray:
+        """The other requests have NaN for their TTFT and TPOT."""
+        return ~np.isnan(self.times[TTFT])
 
     @property
     def length(self) -> int:
@@ -57,31 +65,62 @@ class Log(NamedTuple):
         sent, ttft = self.requests.arrival[: self.length], self.times[TTFT]
         expected = simulated[TTFT, : self.length]
         due = (sent + expected).min()
+        if not self.is_streamed[sent < due].all():  # the first answer may have gone unseen
+            return self
         ready = (sent + ttft)[sent < due].min()
         cold = int(np.searchsorted(sent, ready))
         is_whole_log = cold > self.length / 2
-        usual = 1.0 if is_whole_log else max(float(np.median((ttft / expected)[cold:])), 1.0)
+        later = (ttft / expected)[cold:][self.is_streamed[cold:]]
+        usual = 1.0 if is_whole_log or not len(later) else max(float(np.median(later)), 1.0)
         if ready < _COLD * usual * due:
             return self
         if not is_whole_log:
             return self._replace(cold=cold)
-        stalled = np.clip(ready - due - sent, 0, np.maximum(ttft - due, 0))
+        stalled = np.clip(ready - due - sent, 0, np.fmax(ttft - due, 0))
         return self._replace(times=self.times - stalled * np.array([[1], [0], [1]]))
 
 
 def read_logs(source: Any, options: Options) -> list[Log]:
-    """The files of a folder or glob, and the runs in a file, are separate logs."""
-    paths: list[Any] = []
+    """The files of a folder or glob, and the runs in a file, are separate logs, unless spans link them."""
+    files = Files([])
     with contextlib.suppress(TraceError):  # a DataFrame, or a fault that reading names in full
-        paths = files_of(source).paths
-    if len(paths) > 1:
-        check_count(len(paths))
-        return [log for path in paths for log in read_logs(path, options)]
+        files = files_of(source)
+    choice = f"#{files.models}" if files.models else ""
+    if len(files.paths) > 1:
+        if holds_spans(files.paths[0], options):
+            whole = read_trace(source, options, timings=True)
+            if whole.has_linked_files:
+                return [_log_of(whole)]
+        check_count(len(files.paths))
+        return _of_chosen_models([f"{path}{choice}" for path in files.paths], options)
     try:
         return [read_log(source, options)]
     except SeveralRunsError as several:
-        check_count(several.runs, f"the {several.runs:,} runs of {paths[0]}")
-        return [read_log(f"{paths[0]}#{run + 1}", options) for run in range(several.runs)]
+        check_count(several.runs, f"the {several.runs:,} runs of {files.paths[0]}")
+        return _of_chosen_models(
+            [f"{files.paths[0]}#{run + 1}{choice}" for run in range(several.runs)], options
+        )
+
+
+def _of_chosen_models(sources: Sequence[str], options: Options) -> list[Log]:
+    logs, others = [], []
+    for source in sources:
+        try:
+            logs += read_logs(source, options)
+        except OtherModelsError as error:
+            others.append(error)
+    if not logs:
+        raise others[0]
+    return logs
+
+
+def check_one_model(logs: Sequence[Log]) -> None:
+    counts = sum((Counter(log.models) for log in logs), Counter[str]())
+    if len(counts) > 1:
+        raise InputError(
+            f"these logs are of {listed(counts)}, and a fit is of one; give only one model's logs, or add #* "
+            "to each path if one server ran them all"
+        )
 
 
 def check_count(logs: int, described: str = "") -> None:
@@ -95,6 +134,15 @@ def read_log(source: Any, options: Options) -> Log:
     except TraceError:  # only a recording's hash_ids are used, so another log's may be unreadable
         if (trace := read_trace(source, options, timings=True)).server:
             raise
+    return _log_of(trace)
+
+
+def _log_of(trace: Trace) -> Log:
+    if len(trace.models) > 1:
+        raise TraceError(
+            f"{trace.name}: it mixes {listed(trace.models)}, and a fit is of one; "
+            + remedy(trace.name, trace.models)
+        )
     server, hashes = dict(trace.server or {}), trace.hashes
     if not server.pop("is_fcfs", True):
         trace.notes.append(
@@ -114,9 +162,9 @@ def read_log(source: Any, options: Options) -> Log:
         )
     # How a closed loop's arrivals came about matters only to those who replay them as they are.
     if notes := [note for note in trace.notes if not note.startswith("it is a closed loop")]:
-        warnings.warn(f"{trace.name}: {'; '.join(notes)}", stacklevel=3)
+        warnings.warn(f"{trace.name}: {'; '.join(notes)}", stacklevel=4)
     times = times_of(sent, columns["first_token"], columns["finish"], responses)
-    return Log(trace.name, requests, times, _clients_of(trace), limits=server)
+    return Log(trace.name, requests, times, _clients_of(trace), limits=server, models=trace.models)
 
 
 def with_settings(groups: Sequence[Sequence[Log]], settings: Mapping[str, Any]) -> list[Log]:

@@ -96,6 +96,7 @@ def score(replays: Sequence[Replayed]) -> Scores:
     measured = np.hstack([replay.log.times[:, replay.first_scored :] for replay in replays])
     simulated = np.hstack([replay.simulated[:, replay.first_scored :] for replay in replays])
     has_gaps = simulated[TPOT] > 0
+    simulated = np.where(np.isnan(measured), np.nan, simulated)
     figures = _figures(measured, has_gaps), _figures(simulated, has_gaps)
     errors = {name: figures[1][name] / value - 1 for name, value in figures[0].items() if value > 0}
     return Scores(errors, *figures)
@@ -104,7 +105,7 @@ def score(replays: Sequence[Replayed]) -> Scores:
 def _figures(times: np.ndarray, has_gaps: np.ndarray) -> dict[str, float]:
     figures: dict[str, float] = {}
     for name, values in zip(TIMES, times, strict=True):
-        if len(values := values[has_gaps] if name == "tpot" else values):
+        if len(values := values[~np.isnan(values) & (has_gaps | (name != "tpot"))]):
             figures |= {f"mean_{name}": float(values.mean()), f"p99_{name}": float(np.quantile(values, 0.99))}
     return figures
 

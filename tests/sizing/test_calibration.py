@@ -177,3 +177,19 @@ def test_a_budget_that_was_not_measured_widens_the_interval_but_not_that_of_a_ga
     near, exact = capacity(256), capacity(256, 2048)
     assert near.low < 0.95 * exact.low < exact.high < near.high / 1.05
     assert (near.gain_low, near.gain_high) == (exact.gain_low, exact.gain_high)
+
+
+@pytest.mark.parametrize("workload", [{"rate": 8}, {"concurrency": 8}])
+def test_unstreamed_requests_load_the_fit_but_give_it_no_first_token(short_search, workload):
+    log = log_of(150, **workload)[["arrival", "prompt_tokens", "response_tokens", "first_token", "finish"]]
+    is_streamed = log.index % 3 > 0
+    log["first_token"] = log["first_token"].where(is_streamed, log["finish"])
+    with pytest.warns(UserWarning, match="50 of 150 requests were not streamed"):
+        fit = qba_gym.calibrate(log, holdout=0, **LIMITS)
+    assert fit.measured["mean_ttft"] == pytest.approx(
+        (log["first_token"] - log["arrival"])[is_streamed].mean()
+    )
+    assert fit.engine.time_per_token == pytest.approx(TRUTH["time_per_token"], rel=0.1)
+    assert_within(fit.errors, ttft=0.1, tpot=0.03, latency=0.03)
+    with pytest.raises(ValueError, match="measure again with streaming on"):
+        qba_gym.calibrate(log[~is_streamed], **LIMITS)

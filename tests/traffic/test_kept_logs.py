@@ -11,6 +11,7 @@ import pytest
 import qba_gym
 from qba_gym import TraceError, load_trace
 from qba_gym.baselines import FCFS
+from qba_gym.experiments.trace_report import read_with_timings
 from qba_gym.traffic.traces.collecting import Options
 from qba_gym.traffic.traces.reading import read_trace
 from qba_gym.traffic.traces.timings import as_measured
@@ -90,6 +91,13 @@ def test_rows_without_lengths_and_repeats_are_reported(logs):
 def test_their_timings_serve_calibration(logs, name, ttft):
     columns = as_measured(read_trace(logs / name, Options(), timings=True)).columns
     np.testing.assert_allclose(columns["first_token"] - columns["arrival"], ttft, atol=1e-6)
+
+
+def test_only_streamed_calls_give_a_time_to_first_token(shared):
+    with pytest.warns(UserWarning, match="16 of 48 requests were not streamed"):
+        trace, measured = read_with_timings(shared / "faults/third/spend_logs_unstreamed.json", Options())
+    assert len(trace.columns["arrival"]) == 48
+    assert measured["mean_ttft"] == pytest.approx(0.285, abs=5e-4)
 
 
 def span(start, status=0, **tokens):
@@ -396,3 +404,56 @@ def test_what_is_not_a_row_for_each_request_is_refused_with_its_remedy(tmp_path,
     (tmp_path / "log").write_text(text)
     with pytest.raises(TraceError, match=message):
         load_trace(tmp_path / "log")
+
+
+@pytest.mark.parametrize("name", ["mooncake_aliases", "mooncake_created_time"])
+def test_mooncakes_other_names_are_in_milliseconds(shared, name):
+    trace = load_trace(shared / f"faults/third/{name}.jsonl")
+    assert (len(trace), trace["arrival"].iloc[-1]) == (40, 33.217)
+
+
+def test_only_hash_ids_make_those_names_mooncakes():
+    frame = pd.DataFrame({"timestamp": [0, 500], "input_tokens": 600, "output_tokens": 5})
+    assert load_trace(frame)["arrival"].tolist() == [0, 500]
+    with pytest.raises(TraceError, match="time_unit"):
+        load_trace(frame.assign(timestamp=[0, 0.5], hash_ids=[[1, 2]] * 2))
+
+
+SPEND = {"startTime": "2026-03-02T09:00:00Z", "prompt_tokens": [1, 2, 3], "completion_tokens": 5}
+
+
+@pytest.mark.parametrize(
+    ("yes", "no"),
+    [
+        ("t", "f"),
+        (1, 0),
+        (1.0, 0.0),
+        (-1, 0),
+        ("TRUE", r"\N"),
+        ("Y", "N"),
+        ("WAHR", "FALSCH"),
+        ("HIT", "MISS"),
+    ],
+)
+def test_flags_are_read_however_they_were_exported(tmp_path, yes, no):
+    for column in ("cache_hit", "error") if yes != "HIT" else ["cache_hit"]:
+        pd.DataFrame(SPEND | {column: [yes, no, None]}).to_csv(tmp_path / "log.csv")
+        assert load_trace(tmp_path / "log.csv")["prompt_tokens"].tolist() == [2, 3]
+
+
+def test_an_unclear_cache_hit_is_not_guessed():
+    with pytest.raises(TraceError, match="row 2, column 'cache_hit': 'partly' should be true or false"):
+        load_trace(pd.DataFrame(SPEND | {"cache_hit": ["t", "partly", "f"]}))
+    own = pd.DataFrame({"arrival": 0, "prompt_tokens": [1, 2], "response_tokens": 5, "cache_hit": [1, 0]})
+    with pytest.warns(UserWarning, match="its cache_hit is not read"):  # it may mean a cached prefix
+        assert len(load_trace(own)) == 2
+    assert len(load_trace(own, columns={"served_from_cache": "cache_hit"})) == 1
+
+
+@pytest.mark.parametrize(
+    "header", ["name,arrival,prompt_tokens,response_tokens", "session_id,delay,input_length,output_length"]
+)
+def test_a_row_of_totals_is_no_request(tmp_path, header):
+    (tmp_path / "log.csv").write_text(f"{header}\na,0,10,20\na,5,10,20\nTotal,5,20,40\n")
+    with pytest.raises(TraceError, match="line 4 is a row of totals"):
+        load_trace(tmp_path / "log.csv")

@@ -14,8 +14,16 @@ from qba_gym.traffic.traces.errors import BadCell, OptionNeededError, TraceError
 from qba_gym.traffic.traces.formats import Format
 
 _SPACERS = " \xa0\u202f\u2009'\u2019_"
-EMPTY = r"^(|none|null|nan|n/?a|-)$"
-_TRUE, _FALSE = ("1", "1.0", "1,0", "true", "yes", "y", "t"), ("0", "0.0", "0,0", "false", "no", "n", "f")
+EMPTY = r"^(|none|null|nan|n/?a|-|\\n|<na>|[(\[]null[)\]])$"
+# As databases export them (Access has -1, and MySQL bits), and as spreadsheets do in their users' languages.
+TRUE = (
+    r"^(-?1([.,]0+)?|t|true|y|yes|on|checked|x|✓|\x01|b'1'?|0x01|ja|oui|s[iíì]|sim|wahr|vrai|verdadero|"
+    r"verdadeiro|vero|waar|sant|sand|sann|tosi|prawda|pravda|igaz|doğru|истина)$"
+)
+FALSE = (
+    r"^(0([.,]0+)?|f|false|n|no|off|unchecked|\x00|b'0'?|0x00|nein|nee|non|não|falsch|faux|falso|onwaar|"
+    r"falskt?|usann|epätosi|fałsz|nepravda|hamis|yanl.ş|ложь)$"
+)
 
 
 def as_text(cells: Any) -> Any:
@@ -42,6 +50,12 @@ def is_empty(cells: Any) -> np.ndarray:
     return matches(cells, EMPTY)
 
 
+def as_names(cells: Any) -> np.ndarray:
+    """With "" for every spelling of a missing value."""
+    text = as_text(cells)
+    return np.where(matches(text, EMPTY), "", as_numpy(text))
+
+
 def _has(text: Any, pattern: str) -> np.ndarray:
     return as_numpy(pc.match_substring_regex(text, pattern))
 
@@ -64,9 +78,9 @@ def require(is_good: np.ndarray, reason: str, reported_as: type[TraceError] = Tr
 
 
 def flags(cells: Any) -> np.ndarray:
-    text = pc.utf8_lower(as_text(cells))
-    require(as_numpy(pc.is_in(text, pa.array(_TRUE + _FALSE))), "should be true or false (or 1 or 0)")
-    return as_numpy(pc.is_in(text, pa.array(_TRUE)))
+    is_true = matches(cells, TRUE)
+    require(is_true | matches(cells, FALSE), "should be true or false (or 1 or 0)")
+    return is_true
 
 
 def _pattern(decimal: str) -> str:

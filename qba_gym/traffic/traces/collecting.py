@@ -1,36 +1,41 @@
 """From the chunks of one or more tables to checked columns in arrival order."""
 
+import contextlib
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
+from pandas.api.types import union_categoricals
 
 from qba_gym.scenario.sections import MAX_PRIORITY
-from qba_gym.traffic.traces import cells, corrections, files, formats
-from qba_gym.traffic.traces.cells import EMPTY, PER_SECOND, filled, is_empty, matches
-from qba_gym.traffic.traces.errors import BadCell, HasSessions, TraceError
-from qba_gym.traffic.traces.formats import CACHED, CORE, DURATIONS, LABELS, RECORDING, TIMINGS, USUAL
+from qba_gym.traffic.traces import cells, corrections, files, formats, layouts, models
+from qba_gym.traffic.traces.cells import PER_SECOND, filled, is_empty
+from qba_gym.traffic.traces.errors import BadCell, HasSessions, OptionNeededError, TraceError
+from qba_gym.traffic.traces.formats import (
+    CACHED,
+    CORE,
+    DURATIONS,
+    LABELS,
+    MODELS,
+    OF_SPANS,
+    RECORDING,
+    TIMINGS,
+    USUAL,
+)
 from qba_gym.traffic.traces.hashes import Hashes, gather, id_lists, tokens_per_id
+from qba_gym.traffic.traces.marks import NOT_REQUESTS, pop_failures
+from qba_gym.traffic.traces.spans import SPAN_TIMINGS, Spans
 from qba_gym.traffic.traces.tables import Chunk, Table
 
 _MOMENTS = ("arrival", "first_token", "finish")
 _TIME_LIKE = re.compile(r"time|date|arriv|created|start|sent|_at$|(^|_)ts?$", re.IGNORECASE)
-_IN_SOME_FILES = ("error", "waits", "priority", "phase", "operation", "served_from_cache", *USUAL, *CACHED)
+_IN_SOME_FILES = ("error", "waits", "priority", "phase", "served_from_cache", *USUAL, *CACHED, *MODELS)
+_IN_SOME_SPANS = (*OF_SPANS, *SPAN_TIMINGS, "input_tokens", "output_tokens")
 LONGEST_GAP = 365 * 86_400
-_NO_ERROR = (
-    rf"{EMPTY}|^(0|2\d\d)([.,]0+)?( ?ok)?$"
-    r"|^(ok|false|no|\{\}|\[\]|success(ful)?|succeeded|completed?)$"
-)
-_FAILED_STATUS = r"^([45]\d\d([.,]0+)?( .*)?|fail(ed|ure)?|error(ed)?)$"
-# Rows that never loaded the server that is being studied, by the column and the value that marks them.
-_NOT_REQUESTS = {
-    ("phase", "^warm.?up$"): "of a warm-up",
-    ("operation", "agent|tool|workflow"): "that only sum other calls",
-    ("served_from_cache", "^true$"): "that a gateway's cache answered",
-}
 
 
 class Options(NamedTuple):
@@ -52,6 +57,8 @@ class Trace(NamedTuple):
     bad_priority: str | None = None  # why its priority column was not read, which matters only to tiers
     server: dict[str, int] | None = None  # the settings that a recording began under
     sessions: list[str] | None = None  # their names, if its rows are turns that wait for each other
+    models: Mapping[str, int] = {}  # the requests of each, unless the user said that one server ran them all
+    has_linked_files: bool = False  # their spans refer to each other, so none can be read alone
 
 
 class Collector:
@@ -68,7 +75,10 @@ class Collector:
         self._rows = self._failed = 0
         self._left_out = Counter[str]()
         self._bad_priority: str | None = None
-        self._has_cached = False
+        self._has_cached = self._has_linked_files = False
+        self._column_names: dict[str, Any] = {}  # of each role, in the last file that had it
+        self._models: list[pd.Categorical] = []
+        self._spans = Spans() if table.layout.has_spans else None
 
     def read(self, table: Table, name: str) -> None:
         if self._kind(table) != self._kind(self.table):
@@ -83,25 +93,37 @@ class Collector:
         self._names.append(name)
         self._starts.append(self._rows)
         positions = table.layout.positions
-        for chunk in table.chunks({role: positions[role] for role in self._wanted if role in positions}):
+        self._column_names |= {role: table.name_of(role) for role in positions}
+        wanted = (*self._wanted, *(OF_SPANS if self._spans else ()))
+        for chunk in table.chunks({role: positions[role] for role in wanted if role in positions}):
             self._add(chunk)
 
     def _kind(self, table: Table) -> tuple[Any, ...]:
         positions = table.layout.positions
-        roles = [role for role in self._wanted if role in positions and role not in _IN_SOME_FILES]
+        optional = (*_IN_SOME_FILES, *(_IN_SOME_SPANS if table.layout.has_spans else ()))
+        roles = [role for role in self._wanted if role in positions and role not in optional]
         units = [formats.duration_unit(table.name_of(role)) for role in roles if role in DURATIONS]
-        return table.layout.format.name, table.delimiter, roles, units
+        return table.layout.format.name, table.layout.has_spans, table.delimiter, roles, units
 
     def _add(self, chunk: Chunk) -> None:
         files.check_rows(self._rows + self._failed + len(chunk.places))
-        for (role, mark), kind in _NOT_REQUESTS.items():
+        for role, (marks, kind) in NOT_REQUESTS.items():
             if role in chunk.columns:
-                is_marked = matches(chunk.columns.pop(role), mark)
+                with self._naming_bad_cell(chunk, role):
+                    is_marked = marks(chunk.columns[role])
+                del chunk.columns[role]
                 self._left_out[kind] += int(is_marked.sum())
                 chunk = chunk.keep(~is_marked)
-        columns, places = self._successes_in(chunk)
+        if self._spans:
+            names = models.pop_models(chunk.columns, len(chunk.places))
+            chunk = self._spans.calls_in(chunk, pop_failures(chunk), names, len(self._names))
+        else:
+            self._failed += len(chunk.places)
+            chunk = self._successes_in(chunk)
+            self._failed -= len(chunk.places)
+            self._models.append(models.pop_models(chunk.columns, len(chunk.places), self.table.model))
+        columns, places = chunk
         self._rows += len(places)
-        self._failed += len(chunk.places) - len(places)
         if len(places) == 0:
             return
         for role in CACHED if self._has_cached else ():
@@ -112,21 +134,28 @@ class Collector:
         # Lengths go first: being whole, they can reveal the file's decimal mark.
         for role, column in sorted(columns.items(), key=lambda item: item[0] in _MOMENTS):
             try:
-                self._add_column(role, column)
-            except BadCell as bad:
-                value = column[bad.row].as_py()
-                shown = "an empty cell" if value is None or value == "" else f"{value!r:.60}"
-                message = f"{self._where(places[bad.row], role)}: {shown} {bad.reason}"
+                with self._naming_bad_cell(chunk, role):
+                    self._add_column(role, column)
+            except TraceError as error:
                 if role != "priority":
-                    raise bad.reported_as(message) from None
-                self._bad_priority = self._bad_priority or message
+                    raise
+                self._bad_priority = self._bad_priority or str(error)
         self._places.append(places if isinstance(places, range) else np.array(places, np.int32))
 
+    @contextlib.contextmanager
+    def _naming_bad_cell(self, chunk: Chunk, role: str) -> Iterator[None]:
+        try:
+            yield
+        except BadCell as bad:
+            value = chunk.columns[role][bad.row].as_py()
+            shown = "an empty cell" if value is None or value == "" else f"{value!r:.60}"
+            raise bad.reported_as(
+                f"{self._where(chunk.places[bad.row], role)}: {shown} {bad.reason}"
+            ) from None
+
     def _successes_in(self, chunk: Chunk) -> Chunk:
-        if "error" in chunk.columns and (errors := chunk.columns.pop("error")).null_count < len(errors):
-            chunk = chunk.keep(matches(errors, _NO_ERROR))
-        if "status" in chunk.columns:
-            chunk = chunk.keep(~matches(chunk.columns.pop("status"), _FAILED_STATUS))
+        if (has_failed := pop_failures(chunk)).any():
+            chunk = chunk.keep(~has_failed)
         if "waits" in chunk.columns or "session" in chunk.columns:
             self._check_none_waits(chunk)
         # In a log of requests alone, a row with just one length stays, so that it is refused as damaged.
@@ -140,7 +169,7 @@ class Collector:
         waits = ~is_empty(chunk.columns.pop("waits", blank))
         if self._format.name == formats.SERVING_SIM:
             if (waits & is_empty(chunk.columns["prompt_tokens"])).any():
-                raise formats.unrecognised(self.table.header, {})
+                raise layouts.unrecognised(self.table.header, {})
         elif (is_untimed := is_empty(chunk.columns.get("arrival", blank))).any():
             names = cells.as_text(chunk.columns.get("session", blank)).to_pandas()
             if (is_untimed & (waits | (names.duplicated(keep=False) & (names != "")))).any():
@@ -153,9 +182,10 @@ class Collector:
             return self._id_lists.append(id_lists(column))
         if role in (*CORE, *CACHED):
             values = self._numerals.lengths(column)
-        elif role in ("session", "id"):
+        elif role == "session":
             values = cells.as_numpy(cells.as_text(column))
-            values = np.where(is_empty(column), "", values) if role == "id" else values
+        elif role == "id":
+            values = cells.as_names(column)
         elif role == "priority":  # a request that names none has vLLM's default
             values = self._numerals.reals(filled(column, pa.scalar(0)))
             cells.require(
@@ -175,13 +205,12 @@ class Collector:
                 cells.require(values >= 0, "should not be negative")
         self._parts.setdefault(role, []).append(values)
 
-    def finish(self, name: str) -> Trace:
+    def finish(self, name: str, chosen_models: str | None) -> Trace:
         columns = self._joined()
         notes = [f"left out {count:,} requests {kind}" for kind, count in self._left_out.items() if count]
         server = corrections.settle_recording(columns, notes) if self._format is RECORDING else None
         corrections.add_cached(self.table, columns, notes)
-        are_dates = bool(self._times["arrival"].are_dates)
-        is_own = ~corrections.repeats(columns, self._starts, self._names, are_dates, notes)
+        is_own, row_models = self._requests_in(columns, notes)
         own_prompts = columns["prompt_tokens"].copy() if self._id_lists else is_own[:0]
         openers = corrections.join_turns(columns, is_own, notes) if "session" in columns else None
         if "client_wait" in columns and "arrival" in columns:
@@ -190,13 +219,26 @@ class Collector:
             corrections.complete_responses(columns, notes)
 
         rows, total = _usable_in_order(columns, is_own), np.count_nonzero(is_own) + self._failed
+        if dropped := total - len(row_models := row_models[rows]):
+            notes.insert(0, f"dropped {dropped:,} of {total:,} requests that failed or have 0 tokens")
+        is_chosen, counts = models.choose(row_models, chosen_models, name, notes)
+        if not is_chosen.all():
+            rows = np.arange(self._rows)[rows][is_chosen]
         for role in columns:
             columns[role] = columns[role][rows]
-        if dropped := total - len(columns["prompt_tokens"]):
-            notes.insert(0, f"dropped {dropped:,} of {total:,} requests that failed or have 0 tokens")
+        if "served_from_cache" not in self._column_names and "cachehit" in map(
+            formats.plain, self.table.header
+        ):
+            notes.append(
+                "its cache_hit is not read; if it marks answers that no server gave, say so with "
+                "columns={'served_from_cache': 'cache_hit'}"
+            )
         if self._bad_priority:
             notes.append(f"its priorities are not used ({self._bad_priority})")
         unit = self._to_seconds(columns, rows, notes) if "arrival" in columns else None
+        if self._spans and {"latency", "finish"} <= set(columns):  # a span ends a little after its request
+            latency = columns.pop("latency")
+            columns["finish"] = np.where(latency > 0, columns["arrival"] + latency, columns["finish"])
         unread = [name for name in self.table.header if _TIME_LIKE.search(str(name))]
         if unit is None and unread and self._format.name != formats.NO_START_TIMES:
             notes.append(
@@ -205,6 +247,7 @@ class Collector:
         trace = Trace(
             name, self._format.name, unit, columns, notes, bad_priority=self._bad_priority, server=server
         )
+        trace = trace._replace(models=counts, has_linked_files=self._has_linked_files)
         if not self._id_lists:
             return trace
         lists = pa.concat_arrays(self._id_lists)
@@ -216,7 +259,28 @@ class Collector:
         holders = np.arange(self._rows) if openers is None else openers
         return trace._replace(hashes=gather(lists, holders[rows], tokens))
 
+    def _requests_in(self, columns: dict[str, np.ndarray], notes: list[str]) -> tuple[np.ndarray, Any]:
+        """Which rows are a request of their own, and each row's model."""
+        if self._spans:
+            is_own, row_models, self._failed, self._has_linked_files = self._spans.requests(columns, notes)
+            for role in DURATIONS:
+                if role in columns and not columns[role].any():
+                    del columns[role]
+            if "finish" not in self._wanted:
+                del columns["finish"]
+            if self._spans.have_ids:
+                return is_own, row_models
+        else:
+            is_own, row_models = np.ones(self._rows, bool), union_categoricals(self._models)
+        are_dates = bool(self._times["arrival"].are_dates)
+        return is_own & ~corrections.repeats(columns, self._starts, self._names, are_dates, notes), row_models
+
     def _joined(self) -> dict[str, np.ndarray]:
+        if self._rows == 0 and self._spans:
+            raise OptionNeededError(
+                "none of its spans is a call that succeeded and has token counts; if those are not under "
+                "gen_ai.usage, name them with columns={'prompt_tokens': ..., 'response_tokens': ...}"
+            )
         if self._rows == 0:
             failed = (
                 "all of its requests failed, by its error column, or have no lengths; check which columns "
@@ -255,7 +319,7 @@ class Collector:
         columns["arrival"] = times / per_second
         for role in set(TIMINGS) & set(columns):
             if role not in _MOMENTS:
-                stated = formats.duration_unit(self.table.name_of(role))
+                stated = formats.duration_unit(self._column_names[role])
                 usual = self._options.time_unit or "s" if are_dates else unit
                 columns[role] = columns[role] / PER_SECOND[stated or usual]
             elif self._times[role].are_dates == are_dates:
@@ -265,7 +329,7 @@ class Collector:
         return "dates" if are_dates else unit
 
     def _where(self, place: int, role: str) -> str:
-        return f"{self.table.place} {place}, column {str(self.table.name_of(role)).strip()!r}"
+        return f"{self.table.place} {place}, column {str(self._column_names[role]).strip()!r}"
 
 
 def _usable_in_order(columns: dict[str, np.ndarray], is_own: np.ndarray) -> Any:

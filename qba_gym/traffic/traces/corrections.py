@@ -17,7 +17,7 @@ from qba_gym.traffic.traces.tables import Table
 Columns = dict[str, np.ndarray]
 
 _HINTS = ("predicted_tokens", "predicted_long")
-_UNIQUE_ID = 16  # characters, from which an id is taken to be the same request's in any file
+UNIQUE_ID = 16  # characters, from which an id is taken to be the same request's in any file
 _COUNTED_APART = re.compile(r"\w*inputtoken(s|count) .*cache(read|write|creation\w*)inputtoken.*")
 
 
@@ -91,7 +91,7 @@ def _repeated_ids(columns: Columns, starts: Sequence[int], is_copy: np.ndarray) 
     file = np.searchsorted(starts, np.arange(len(ids)), "right")
     # A short id may be used again, so it joins only neighbours.
     stretch = (ids != ids.shift()).cumsum() + file
-    alone = np.where((ids == "") | is_copy, -1 - np.arange(len(ids)), stretch * (ids.str.len() < _UNIQUE_ID))
+    alone = np.where((ids == "") | is_copy, -1 - np.arange(len(ids)), stretch * (ids.str.len() < UNIQUE_ID))
     merged = {"response_tokens": "max", **({"arrival": "min"} if "arrival" in columns else {})}
     groups = pd.DataFrame({role: columns[role] for role in merged}).groupby(
         [ids, alone, columns["prompt_tokens"]]

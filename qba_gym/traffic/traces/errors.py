@@ -21,6 +21,10 @@ class SeveralRunsError(TraceError):
     runs = 0
 
 
+class OtherModelsError(TraceError):
+    """A log has no requests of the model that was chosen."""
+
+
 class UntimedSessionsError(TraceError):
     """Timings were asked of sessions, which have none."""
 

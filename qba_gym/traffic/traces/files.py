@@ -22,6 +22,7 @@ MAX_ROWS = 50_000_000
 MAX_LINE_BYTES = 16 << 20
 MAX_BYTES = 4 << 30
 MAX_DOCUMENT_BYTES = 256 << 20
+DATA_FRAME = "the DataFrame"  # its name in messages
 _BLOCK = 1 << 18
 _LOG = re.compile(r"\.(csv|tsv|json|jsonl|ndjson|parquet)([.-]\d+)?(\.gz)?$", re.IGNORECASE)
 
@@ -104,28 +105,36 @@ def _share(path: Path) -> None:
 class Files(NamedTuple):
     paths: list[Path]
     run: int | None = None  # from 1, as in result.json#2
+    models: str | None = None  # as in log.json#name, or result.json#2#name
 
 
 def files_of(source: Any) -> Files:
     if not isinstance(source, str | os.PathLike):
         raise TraceError(f"a trace must be a path, a public trace's name or a DataFrame, not {source!r:.80}")
-    path = fetch(source) if source in PUBLIC else as_path(source)
+    if paths := _paths_of(name := os.fspath(source)):
+        return Files(paths)
+    for mark in re.finditer("(?<=.)#(?=.)", name):
+        if paths := _paths_of(name[: mark.start()]):
+            choice = name[mark.end() :]
+            run = re.fullmatch(r"(\d{1,9})(?:#(.+))?", choice) if len(paths) == 1 else None
+            return Files(paths, int(run[1]), run[2]) if run else Files(paths, models=choice)
+    raise TraceError(f"there is no such file; give a file's path, or one of {', '.join(PUBLIC)}")
+
+
+def _paths_of(name: str) -> list[Path]:
+    path = fetch(name) if name in PUBLIC else as_path(name)
     if path.is_file():
-        return Files([path])
+        return [path]
     if path.is_dir():
         found = _matches(glob.escape(f"{path}") + "/**", len(path.parts))
         if paths := [each for each in found if _LOG.search(each.name)]:
-            return Files(paths)
+            return paths
         raise TraceError(
             "this folder has no .csv, .tsv, .json, .jsonl or .parquet file; give a file or a glob"
         )
     if path.exists():
         raise TraceError("it is a pipe or a device; give a regular file")
-    if (run := re.fullmatch(r"(.+)#(\d{1,9})", str(path))) and Path(run[1]).is_file():
-        return Files([Path(run[1])], int(run[2]))
-    if "\0" not in str(path) and (paths := _matches(str(path))):
-        return Files(paths)
-    raise TraceError(f"there is no such file; give a file's path, or one of {', '.join(PUBLIC)}")
+    return [] if "\0" in name else _matches(str(path))
 
 
 def _matches(pattern: str, fixed: int | None = None) -> list[Path]:

@@ -15,7 +15,8 @@ import pyarrow.json
 
 from qba_gym.traffic.traces import files
 from qba_gym.traffic.traces.errors import HasSessions, NoRequestsError, SeveralRunsError, TraceError
-from qba_gym.traffic.traces.formats import SERVING_SIM, Layout, could_matter, find_layout, plain, unrecognised
+from qba_gym.traffic.traces.formats import SERVING_SIM, SPANS, plain
+from qba_gym.traffic.traces.layouts import Layout, could_matter, find_layout, unrecognised
 from qba_gym.traffic.traces.tables import Chunk, Positions, Table, chunks_of, from_columns, layout_of
 
 Records = Callable[[], Iterable[tuple[int, Any]]]  # each with its line or number, from the start each time
@@ -24,7 +25,6 @@ _WHOLE = "document"  # as a place: its requests are counted, since they share on
 _SAMPLE = 1000  # records, in which every key is noted and lists are looked for
 _DEPTH, _MOST_LISTS = 4, 8
 _SCOPE = "hash_id_scope"
-_SPAN_FAILED = (2, "STATUS_CODE_ERROR")
 COMMENTS = ("#", "//", "```")
 _BY_STATUS = ("requestssuccessful", "requestserrored", "requestsincomplete")
 _ARROW_BLOCK = 1 << 17  # bytes, unless a line is longer. Arrow is slower with its own, larger default
@@ -279,19 +279,25 @@ def _with_own_ids(request: dict[str, Any], origin: str) -> dict[str, Any]:
 def _with_attributes(record: dict[str, Any]) -> dict[str, Any]:
     """OpenTelemetry's list of keys and typed values becomes the record's own keys."""
     listed: Any = record.get("attributes") or record.get("tags")
-    if not _are_objects(listed):
+    is_span = SPANS.arrival in record or "start_time_unix_nano" in record
+    if _are_objects(listed):
+        pairs = ((each.get("key"), each.get("value")) for each in listed if isinstance(each, dict))
+        own = {
+            str(key): next(iter(value.values()), None) if isinstance(value, dict) else value
+            for key, value in pairs
+        }
+    elif is_span:
+        own = listed if isinstance(listed, dict) else {}
+    else:
         return record
-    pairs = ((each.get("key"), each.get("value")) for each in listed if isinstance(each, dict))
-    own = {
-        str(key): next(iter(value.values()), None) if isinstance(value, dict) else value
-        for key, value in pairs
-    }
-    for new, old in (("input", "prompt"), ("output", "completion")):  # one file may have both spellings
-        if f"gen_ai.usage.{new}_tokens" in own:
-            own.setdefault(f"gen_ai.usage.{old}_tokens", own[f"gen_ai.usage.{new}_tokens"])
-    if isinstance(status := record.get("status"), dict) and status.get("code") in _SPAN_FAILED:
-        own.setdefault("error.type", "failed")
-    return own | record | {"attributes": own}
+    # A file whose spans have no token counts may still link those of other files.
+    implied: dict[str, Any] = dict.fromkeys(SPANS[2:4]) if is_span else {}
+    if isinstance(references := record.get("references"), list):  # Jaeger's
+        implied["parentSpanId"] = references[0].get("spanID") if _are_objects(references) else None
+    for new, old in (("input", "prompt"), ("output", "completion")):
+        if not is_span and f"gen_ai.usage.{old}_tokens" in own:  # other logs are known by the new spelling
+            implied[f"gen_ai.usage.{new}_tokens"] = own[f"gen_ai.usage.{old}_tokens"]
+    return implied | own | record | {"attributes": own}
 
 
 def _header_of(records: Iterable[tuple[int, dict[str, Any]]], columns: Mapping[str, str]) -> list[str]:

@@ -24,7 +24,7 @@ from qba_gym.traffic.traces.errors import (
     TraceError,
     UntimedSessionsError,
 )
-from qba_gym.traffic.traces.files import Files, files_of, head_of, open_bytes, open_text
+from qba_gym.traffic.traces.files import DATA_FRAME, Files, files_of, head_of, open_bytes, open_text
 from qba_gym.traffic.traces.formats import (
     AIPERF,
     ALWAYS_READ,
@@ -33,10 +33,10 @@ from qba_gym.traffic.traces.formats import (
     SESSION_TABLE,
     TIMINGS,
     WEKA,
-    check_columns,
 )
 from qba_gym.traffic.traces.generated import GENERATED_SESSIONS, generated_sessions
 from qba_gym.traffic.traces.json_tables import COMMENTS, from_json, only_run
+from qba_gym.traffic.traces.layouts import check_columns
 from qba_gym.traffic.traces.session_logs import SessionLogs
 from qba_gym.traffic.traces.session_tables import AiperfRows, SessionTable, format_of
 from qba_gym.traffic.traces.tables import Table, from_delimited, from_frame, from_parquet
@@ -71,7 +71,7 @@ def load_trace(
 
     Returns `arrival` (seconds, from 0, in order), `prompt_tokens` and `response_tokens`, and `true_long`,
     `predicted_long`, `predicted_tokens` and `priority` if the log has them. Failed requests are dropped, with
-    a warning.
+    a warning. A path such as "log.json#name" keeps only the requests of that model.
 
     `columns` maps those names to the log's own. `time_unit` ("s", "ms", "us" or "ns"), `day_first` and
     `decimal` ("." or ",") settle what the format does not. `rate`, in requests a second, stretches or
@@ -130,6 +130,12 @@ def read_trace(source: Any, options: Options, *, timings: bool = False, hashes: 
     return _read_sessions(source, files, named, options, format)
 
 
+def holds_spans(path: Path, options: Options) -> bool:
+    with contextlib.suppress(TraceError, HasSessions), _named(path):
+        return _open(path, check_columns(options.columns), options.decimal, None).layout.has_spans
+    return False
+
+
 def _untimed(source: Any) -> UntimedSessionsError:
     return UntimedSessionsError(
         f"{_name_of(source)}: it holds sessions, whose turns wait for each other, and no timings of a "
@@ -155,7 +161,9 @@ def _read_requests(
     if not collector:
         raise skipped[0]
     with _named(source):
-        trace = with_pacing(collector.finish(_name_of(source)), collector.table)
+        trace = with_pacing(
+            collector.finish(_name_of(source), files.models if files else None), collector.table
+        )
     return _with_skipped(trace, skipped)
 
 
@@ -186,7 +194,7 @@ def _read_sessions(
         except NoRequestsError as error:
             skipped.append(error)
     with _named(source):
-        trace = reader.finish(_name_of(source))
+        trace = reader.finish(_name_of(source), files.models if files else None)
     if files and (copies := set(files.paths) - set(paths)):
         trace.notes.append(f"skipped {len(copies):,} of its files, which copy others, such as {min(copies)}")
     return _with_skipped(trace, skipped)
@@ -209,7 +217,7 @@ def _with_skipped(trace: Trace, skipped: list[NoRequestsError]) -> Trace:
 
 
 def _name_of(source: Any) -> str:
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else "the DataFrame"
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else DATA_FRAME
 
 
 def locate(source: Any) -> Files:

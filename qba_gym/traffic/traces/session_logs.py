@@ -3,6 +3,7 @@
 import array
 import contextlib
 import math
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,10 @@ class _Entry:
     def get(self, key: str, default: Any = None) -> Any:
         value = self._values.get(plain(key))
         return default if value is None else value
+
+    @property
+    def model(self) -> str:
+        return str(self.get("model", self.get("model_name", ""))).strip()
 
     def wrong(self, key: str, expected: str) -> TraceError:
         found = "missing" if self.get(key) is None else f"{self.get(key)!r:.60}"
@@ -91,17 +96,18 @@ class SessionLogs:
             session = _Entry(record, place)
             name = str(session.get(key, f"{path.name} {place}")).encode(errors="replace").decode()
             session.where += f", session {name!r:.60}" if session.get(key) is not None else ""
+            self._model = session.model
             read(session, name)
 
-    def finish(self, name: str) -> Trace:
-        return self._sessions.finish(name, self._format, "ns", PER_SECOND["ns"])
+    def finish(self, name: str, models: str | None) -> Trace:
+        return self._sessions.finish(name, self._format, "ns", PER_SECOND["ns"], models)
 
     def _turn(self, entry: _Entry, keys: tuple[str, str], after: Turn | None, think: float | None) -> Turn:
         where = self._file + entry.where
         prompt, response = (self._sessions.length(entry.tokens(key), where) for key in keys)
         if think is None and after:
             self._sessions.note(NO_THINK, where)
-        return Turn(prompt, response, after, think or 0.0)
+        return Turn(prompt, response, after, think or 0.0, model=sys.intern(entry.model or self._model))
 
     def _serving_sim(self, session: _Entry, name: str) -> None:
         is_plain = not session.get("sub_requests") and session.get("input_toks") is not None

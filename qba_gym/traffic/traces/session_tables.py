@@ -13,8 +13,9 @@ from qba_gym.traffic.traces.cells import PER_SECOND, as_numpy, filled, is_empty
 from qba_gym.traffic.traces.collecting import LONGEST_GAP, Options, Trace
 from qba_gym.traffic.traces.errors import BadCell, TraceError
 from qba_gym.traffic.traces.files import check_rows
-from qba_gym.traffic.traces.formats import AIPERF, CORE, LABELS, SESSION_TABLE, plain
+from qba_gym.traffic.traces.formats import AIPERF, CORE, LABELS, MODELS, SESSION_TABLE, plain
 from qba_gym.traffic.traces.hashes import Hashes, id_lists, tokens_per_id
+from qba_gym.traffic.traces.models import choose, pop_models, usual_model
 from qba_gym.traffic.traces.sessions import COLUMNS, NO_THINK, NO_TOKENS, Ids, Sessions, Turn
 from qba_gym.traffic.traces.tables import Table
 
@@ -47,7 +48,8 @@ class _Rows:
     def read(self, table: Table, file: str) -> None:
         positions, numerals = self._positions(table), cells.Numerals(table.delimiter, self._options.decimal)
         self._unread |= {*LABELS, "priority", "error", "status"} & set(table.layout.positions)
-        for chunk in table.chunks(positions):
+        of_models = {role: at for role, at in table.layout.positions.items() if role in MODELS}
+        for chunk in table.chunks({**positions, **of_models}):
             if not len(chunk.places):
                 continue
             self._count += len(chunk.places)
@@ -55,6 +57,7 @@ class _Rows:
             names = chunk.columns.pop("session", pa.nulls(len(chunk.places))).cast(pa.string())
             names = as_numpy(pc.utf8_trim_whitespace(names.fill_null("")))
             part = {"file": file + table.place, "place": chunk.places, "name": names}
+            part["model"] = np.asarray(pop_models(chunk.columns, len(names)))
             try:
                 role = "hash_ids"
                 self._id_lists.append(id_lists(chunk.columns.pop(role, pa.nulls(len(names)))))
@@ -102,8 +105,8 @@ class AiperfRows(_Rows):
         roles = (*CORE, "session", "waits", "hash_ids")
         return {role: at for role, at in table.layout.positions.items() if role in roles}
 
-    def finish(self, name: str) -> Trace:
-        rows = self._joined().reindex(columns=["file", "place", "name", *CORE, "waits"])
+    def finish(self, name: str, models: str | None) -> Trace:
+        rows = self._joined().reindex(columns=["file", "place", "name", "model", *CORE, "waits"])
         per_second, sessions = PER_SECOND[self._unit], Sessions()
         rows["waits"] /= per_second
         is_fine = rows["waits"].fillna(0).between(0, LONGEST_GAP)
@@ -128,7 +131,7 @@ class AiperfRows(_Rows):
                 sessions.note("prompts whose hash_ids are not used, since they fit no size of block", where)
             start = None if np.isnan(first.arrival) else first.arrival
             sessions.add(first.name or where, where, start, turns, is_local=False)
-        trace = sessions.finish(name, AIPERF, self._unit, per_second)
+        trace = sessions.finish(name, AIPERF, self._unit, per_second, models)
         return trace._replace(notes=trace.notes + self._unread_notes())
 
 
@@ -136,6 +139,7 @@ def _aiperf_turn(sessions: Sessions, row: Any, earlier: list[Turn], since_start:
     where, last = _where(row.file, row.place, row.name), earlier[-1] if earlier else None
     prompt = row.prompt_tokens + (last.prompt + last.response if last else 0)
     turn = Turn(sessions.length(prompt, where), sessions.length(row.response_tokens, where), last)
+    turn.model = row.model
     if not last:
         return turn
     turn.extend(last)
@@ -161,9 +165,12 @@ class SessionTable(_Rows):
             raise TraceError(f"it has two columns named {twice[0]!r}; remove or rename one")
         return {role: names.index(plain(role)) for role in COLUMNS if plain(role) in names}
 
-    def finish(self, name: str) -> Trace:
-        rows = self._in_order(self._joined())
-        notes = self._unread_notes()
+    def finish(self, name: str, models: str | None) -> Trace:
+        rows, notes = self._joined(), self._unread_notes()
+        if models or (rows["model"] != "").any():
+            own = rows.groupby("name")["model"].agg(usual_model)
+            rows = rows[rows["name"].isin(own.index[choose(own, models, name, notes)[0]])].copy()
+        rows = self._in_order(rows)
         for what, is_meant in (
             (NO_TOKENS, (rows[[*CORE[1:]]] == 0).any(axis=1)),
             (NO_THINK, rows["think"].isna() & (rows["turn"] > 0)),

@@ -1,5 +1,6 @@
 """From sessions of turns that wait to the columns of a trace. docs/traces.md explains each column."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from qba_gym.engine.requests import MAX_TOKENS
 from qba_gym.traffic.traces.collecting import LONGEST_GAP, Trace
 from qba_gym.traffic.traces.errors import TraceError
 from qba_gym.traffic.traces.files import check_rows
+from qba_gym.traffic.traces.formats import WEKA
+from qba_gym.traffic.traces.models import choose, usual_model
 from qba_gym.traffic.traces.prefixes import Prefix, common_length
 
 COLUMNS = {
@@ -43,6 +46,7 @@ class Turn:
     prefix: Prefix | None = None  # where its ids end
     block: int = 1  # tokens for each id
     row: int = 0
+    model: str = ""
 
     def share(self, earlier: "Turn", tokens: int) -> None:
         """Keeps the longest offer, and the first of equals."""
@@ -117,7 +121,12 @@ class Sessions:
         if turn.ids:
             turn.prefix = tree.add(turn.ids.values)
 
-    def finish(self, name: str, format: str, unit: str, per_second: float) -> Trace:
+    def finish(self, name: str, format: str, unit: str, per_second: float, models: str | None) -> Trace:
+        notes: list[str] = []
+        # WEKA's sessions are made to be replayed on one server, whatever models they name.
+        if self._sessions and (models or format != WEKA):
+            own = [usual_model(turn.model for turn in session.turns) for session in self._sessions]
+            self._sessions = list(itertools.compress(self._sessions, choose(own, models, name, notes)[0]))
         sessions, starts = self._in_order(per_second)
         names = self._unique_names(sessions)
         turns = [turn for session in sessions for turn in session.turns]
@@ -137,7 +146,7 @@ class Sessions:
             "shared_tokens": [turn.shared for turn in turns],
         } | ({"arrival": np.repeat(starts, sizes)} if starts else {})
         columns = {role: np.asarray(values[role], kind) for role, kind in COLUMNS.items() if role in values}
-        notes = [
+        notes += [
             f"{what}: {count:,}, the first at {self._first_places[what]}"
             for what, count in self._counts.items()
         ]

@@ -17,7 +17,8 @@ import pyarrow.parquet as pq
 from qba_gym.traffic.traces import files
 from qba_gym.traffic.traces.cells import YEARS
 from qba_gym.traffic.traces.errors import NoRequestsError, TraceError
-from qba_gym.traffic.traces.formats import Layout, find_layout, plain, unrecognised
+from qba_gym.traffic.traces.formats import plain
+from qba_gym.traffic.traces.layouts import Layout, find_layout, model_positions, unrecognised
 
 Positions = Mapping[str, int]  # of roles in a header
 
@@ -32,6 +33,7 @@ _BLOCK = 16 << 20
 _TIME_TYPES = (pa.timestamp("ns", "UTC"), pa.timestamp("ns"), pa.int64())
 # Arrow would split a quoted cell, take a comment for a row, read hexadecimal, and take UTF-16 for UTF-8.
 _NOT_CLEAN = (b'"', b"# ", b"0x", b"0X", b"\0")
+_TOTALS = r'"?(?i:(grand )?totals?|sum):?"?'  # the label of a spreadsheet's last row
 
 
 class Chunk(NamedTuple):
@@ -53,6 +55,13 @@ class Table(NamedTuple):
 
     def name_of(self, role: str) -> Any:
         return self.header[self.layout.positions[role]]
+
+    @property
+    def model(self) -> str:
+        """The one that a benchmark names for its whole run."""
+        names = [name for name, value in self.settings.items() if isinstance(value, str)]
+        position = model_positions(names).get("model")
+        return "" if position is None else self.settings[names[position]]
 
 
 def layout_of(header: Sequence[Any], columns: Mapping[str, str]) -> Layout:
@@ -191,7 +200,7 @@ class _CsvReader:
             buffer = bytearray(_BLOCK)
             while size := file.readinto(buffer):  # type: ignore[attr-defined]
                 buffer[size:] = file.readline()
-                if any(_contains(buffer, mark) for mark in _NOT_CLEAN):
+                if any(_contains(buffer, mark) for mark in _NOT_CLEAN) or _ends_in_totals(buffer):
                     return False
                 while (table := self._parse(buffer, positions, time_types[0])) is None:
                     del time_types[0]
@@ -235,6 +244,8 @@ class _CsvReader:
                     start, line = line, self._lines_read + reader.line_num + 1
                     if not "".join(row).strip(" \t\xa0\x1a") or _is_remark(row, width):
                         continue
+                    if not row[0][:1].isdigit() and re.fullmatch(_TOTALS, row[0].strip()):
+                        raise TraceError(f"line {start:,} is a row of totals ({row[0]!r}); remove it")
                     cells = [row[at][:200] if at < len(row) else "" for at in positions]
                     if not cells[0][:1].isdigit() and list(map(plain, cells)) == names:
                         continue  # joined files repeat the header
@@ -257,6 +268,10 @@ class _CsvReader:
 def _contains(block: bytearray, mark: bytes) -> bool:
     """Looks for its single bytes first, which is many times faster and usually settles it."""
     return all(byte in block for byte in mark) and mark in block
+
+
+def _ends_in_totals(block: bytearray) -> bool:
+    return bool(re.search(f"\n{_TOTALS}[{_DELIMITERS}]".encode(), block[-4096:]))
 
 
 def _is_remark(row: list[str], width: int) -> bool:

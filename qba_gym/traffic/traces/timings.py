@@ -12,6 +12,7 @@ from qba_gym.traffic.traces.tables import Table
 
 # No server is this fast to a first token, or this slow for each later one. Seconds.
 _FASTEST_TTFT, _SLOWEST_TOKEN = 1e-4, 5.0
+_FASTEST_TOKEN = 2e-5  # seconds. Tokens that seem to come faster were sent all at once
 _NO_WAIT = 0.01  # seconds that a client may take to send a request that nothing holds back
 _UNPACED = ("synchronous", "concurrent", "throughput")  # GuideLLM's strategies without a schedule
 
@@ -38,7 +39,10 @@ def with_pacing(trace: Trace, table: Table) -> Trace:
 
 
 def as_measured(trace: Trace) -> Trace:
-    """The columns CORE, `first_token` and `finish`, with arrivals as the server saw them. A `row` is kept."""
+    """The columns CORE, `first_token` and `finish`, with arrivals as the server saw them. A `row` is kept.
+
+    A request that was not streamed still loaded the server, so it stays, with NaN for its first token.
+    """
     columns, notes = dict(trace.columns), list(trace.notes)
     columns["response_tokens"] = columns.pop("served_tokens", columns["response_tokens"])
     if trace.format == NO_START_TIMES and {"ttft", "decode_time"} <= set(columns):
@@ -56,7 +60,8 @@ def as_measured(trace: Trace) -> Trace:
         if "latency" in columns:
             columns.setdefault("finish", columns["arrival"] + columns["latency"])
         if {"first_token", "decode_time"} <= set(columns):
-            columns.setdefault("finish", columns["first_token"] + columns["decode_time"])
+            has_first = columns["first_token"] != columns["arrival"]
+            columns.setdefault("finish", columns["first_token"] + columns["decode_time"] * has_first)
     if missing := [name for name in ("arrival", "first_token", "finish") if name not in columns]:
         raise TraceError(
             f"{trace.name}: calibration needs each request's {' and '.join(missing)} time. Give the columns "
@@ -64,23 +69,33 @@ def as_measured(trace: Trace) -> Trace:
         )
 
     sent, first, finish = columns["arrival"], columns["first_token"], columns["finish"]
-    is_timed = (first != sent) & (finish != sent) & (columns["response_tokens"] > 0)
+    tokens = columns["response_tokens"]
+    is_timed = (finish != sent) & (tokens > 0)
     if (is_wrong := is_timed & ((first < sent) | (finish < first - 1e-6))).any():
         raise TraceError(
             f"{trace.name}: request {is_wrong.argmax() + 1} (in arrival order) has its first token "
             "before its arrival or after its finish; all times must be on one clock, and a duration in "
             "another unit needs a name such as ttft_ms"
         )
-    rows = np.flatnonzero(is_timed)
-    if len(rows) == 0:
-        raise TraceError(f"{trace.name}: no request has a first-token time; measure again with streaming on")
-    ttft = np.median((first - sent)[rows])
-    per_token = np.median((finish - first)[rows] / columns["response_tokens"][rows])
+    came_at_once = (tokens > 1) & (finish - first < _FASTEST_TOKEN * (tokens - 1))
+    is_streamed = is_timed & (first != sent) & ~came_at_once
+    if not is_streamed.any():
+        raise TraceError(
+            f"{trace.name}: no request has a first-token time before its end; measure again with streaming on"
+        )
+    ttft = np.median((first - sent)[is_streamed])
+    per_token = np.median((finish - first)[is_streamed] / tokens[is_streamed])
     if ttft < _FASTEST_TTFT or per_token > _SLOWEST_TOKEN:
         raise TraceError(
             f"{trace.name}: it gives {ttft:.2g} s to a first token and {per_token:.2g} s for each later "
             "one, so a unit is wrong; check time_unit, and end each duration's name with its unit, "
             "as in ttft_ms"
+        )
+    rows, columns["first_token"] = np.flatnonzero(is_timed), np.where(is_streamed, first, np.nan)
+    if unstreamed := len(rows) - np.count_nonzero(is_streamed):
+        notes.append(
+            f"{unstreamed:,} of {len(rows):,} requests were not streamed, so they count as load and for "
+            "latency, but not for TTFT or the time per token"
         )
     if len(rows) < len(sent):
         notes.append(f"dropped {len(sent) - len(rows):,} of {len(sent):,} requests that have no timings")
