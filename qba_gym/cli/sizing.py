@@ -58,7 +58,10 @@ _TAILS = {"p99_ttft": "P99 TTFT", "max_ttft": "max TTFT", "timed_out": "timed ou
 def trace(
     file: Annotated[
         str,
-        typer.Argument(help="A request log, a folder or glob of them, or azure2023-conv or azure2023-code."),
+        typer.Argument(
+            help="A request log, a folder or glob of them, or azure2023-conv or azure2023-code. LOG#NAME keeps one "
+            "model's requests."
+        ),
     ],
     columns: Columns = None,
     time_unit: TimeUnit = None,
@@ -145,7 +148,11 @@ def _gpu_from(text: Any) -> Any:
 
 def calibrate(
     logs: Annotated[
-        list[Path], typer.Argument(help="Per-request logs of one server, with first-token and finish times.")
+        list[Path],
+        typer.Argument(
+            help="Per-request logs of one server, with first-token and finish times. LOG#NAME keeps one "
+            "model's requests."
+        ),
     ],
     token_budget: Annotated[
         list[int] | None,

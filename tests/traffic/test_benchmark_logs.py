@@ -167,8 +167,9 @@ def test_each_tools_output_is_a_trace_and_a_measured_run(shared, name, rows, pro
 
 
 @pytest.mark.parametrize("blank", ["", "NaN", "n/a", None])
-def test_a_blank_timing_drops_its_request(blank):
-    assert measured(turns([0, 9], ttft=["50", blank], latency=900))[1].tolist() == [0.05]
+def test_a_request_with_a_blank_ttft_is_load_and_one_with_no_end_is_dropped(blank):
+    log = turns([0, 9, 18], ttft=["50", blank, blank], latency=["900", "900", blank])
+    np.testing.assert_array_equal(measured(log)[1], [0.05, np.nan])
 
 
 def test_inference_perf_with_failed_and_unstreamed_requests(saved):
@@ -179,7 +180,8 @@ def test_inference_perf_with_failed_and_unstreamed_requests(saved):
 
     log = [request(5, [5.25, 6]), request(6, None, {"error_type": "x"}), request(7, []), request(8, [8.5, 9])]
     run, ttft, latency = measured(saved(log))
-    assert (ttft.tolist(), latency.tolist(), len(run.notes)) == ([0.25, 0.5], [1, 1], 2)
+    np.testing.assert_array_equal(ttft, [0.25, np.nan, 0.5])
+    assert (latency.tolist(), len(run.notes)) == ([1, 1, 1], 2)
 
 
 def test_guidellm_runs_failures_and_samples(saved):

@@ -15,7 +15,7 @@ import pytest
 import qba_gym
 from qba_gym import TraceError, load_trace
 from qba_gym.baselines import QBA
-from qba_gym.traffic.traces import files, formats
+from qba_gym.traffic.traces import files, formats, layouts
 from qba_gym.traffic.traces.collecting import Options
 from qba_gym.traffic.traces.reading import read_trace
 
@@ -68,7 +68,7 @@ def test_each_public_file_gives_its_rows(shared, name):
         sorted(([seconds(time), int(p), int(r)] for time, p, r in rows if int(r)), key=lambda row: row[0])
     )
     expected[:, 0] -= expected[0, 0]
-    trace = load_trace(path)
+    trace = load_trace(f"{path}#*")
     assert trace.dtypes.to_dict() == {
         "arrival": "float64",
         "prompt_tokens": "int64",
@@ -112,6 +112,7 @@ def test_a_new_format_is_one_row(tmp_path, monkeypatch):
     others = {"ttft": "wait", "error": "fault"}
     toy = formats.Format("toy", "sent", "asked", "told", "us", others=others, duration_unit="ms")
     monkeypatch.setattr(formats, "FORMATS", (*formats.FORMATS, toy))
+    monkeypatch.setattr(layouts, "FORMATS", formats.FORMATS)
     (tmp_path / "toy.csv").write_text(
         "sent,asked,told,wait,fault\n0,5,7,250,\n9,1,1,1,lost\n500000,6,8,125,\n"
     )
@@ -128,7 +129,7 @@ def test_a_new_format_is_one_row(tmp_path, monkeypatch):
 @pytest.mark.parametrize("format", formats.FORMATS, ids=lambda format: format.name)
 def test_no_format_is_hidden_by_an_earlier_one(format):
     header = {format.arrival, format.prompt_tokens, format.response_tokens, format.marker} - {""}
-    assert formats.find_layout(sorted(header), {}).format is format
+    assert layouts.find_layout(sorted(header), {}).format is format
 
 
 @pytest.fixture

@@ -77,19 +77,13 @@ def as_measured(trace: Trace) -> Trace:
             "before its arrival or after its finish; all times must be on one clock, and a duration in "
             "another unit needs a name such as ttft_ms"
         )
-    came_at_once = (tokens > 1) & (finish - first < _FASTEST_TOKEN * (tokens - 1))
-    is_streamed = is_timed & (first != sent) & ~came_at_once
+    has_first = is_timed & (first != sent)
+    is_streamed = has_first & (finish - first >= _FASTEST_TOKEN * (tokens - 1) - 1e-6)
+    if (sample := is_streamed if is_streamed.any() else has_first).any():
+        _check_units(trace.name, (first - sent)[sample], (finish - first)[sample] / tokens[sample])
     if not is_streamed.any():
         raise TraceError(
             f"{trace.name}: no request has a first-token time before its end; measure again with streaming on"
-        )
-    ttft = np.median((first - sent)[is_streamed])
-    per_token = np.median((finish - first)[is_streamed] / tokens[is_streamed])
-    if ttft < _FASTEST_TTFT or per_token > _SLOWEST_TOKEN:
-        raise TraceError(
-            f"{trace.name}: it gives {ttft:.2g} s to a first token and {per_token:.2g} s for each later "
-            "one, so a unit is wrong; check time_unit, and end each duration's name with its unit, "
-            "as in ttft_ms"
         )
     rows, columns["first_token"] = np.flatnonzero(is_timed), np.where(is_streamed, first, np.nan)
     if unstreamed := len(rows) - np.count_nonzero(is_streamed):
@@ -103,6 +97,16 @@ def as_measured(trace: Trace) -> Trace:
     measured = {name: columns[name][rows] for name in (*CORE[1:], "row") if name in columns}
     measured |= {name: columns[name][rows] - sent[rows[0]] for name in ("arrival", "first_token", "finish")}
     return trace._replace(columns=measured, notes=notes, hashes=None)
+
+
+def _check_units(name: str, ttfts: np.ndarray, per_tokens: np.ndarray) -> None:
+    ttft, per_token = np.median(ttfts), np.median(per_tokens)
+    if ttft < _FASTEST_TTFT or per_token > _SLOWEST_TOKEN:
+        raise TraceError(
+            f"{name}: it gives {ttft:.2g} s to a first token and {per_token:.2g} s for each later "
+            "one, so a unit is wrong; check time_unit, and end each duration's name with its unit, "
+            "as in ttft_ms"
+        )
 
 
 def _sent_in_turn(latencies: np.ndarray, clients: int | None) -> np.ndarray:
