@@ -59,8 +59,8 @@ def trace(
     file: Annotated[
         str,
         typer.Argument(
-            help="A request log, a folder or glob of them, or azure2023-conv or azure2023-code. LOG#NAME keeps one "
-            "model's requests."
+            help="A request log, a folder or glob of them, or azure2023-conv or azure2023-code. LOG#NAME "
+            "keeps one model's requests."
         ),
     ],
     columns: Columns = None,

@@ -172,6 +172,11 @@ def test_a_request_with_a_blank_ttft_is_load_and_one_with_no_end_is_dropped(blan
     np.testing.assert_array_equal(measured(log)[1], [0.05, np.nan])
 
 
+def test_a_first_token_within_rounding_of_the_end_was_not_streamed():
+    log = turns(range(5), ttft=[50, 900, 899, 901, 900], latency=900, output_length=[40, 40, 40, 40, 1])
+    np.testing.assert_allclose(measured(log)[1], [0.05, np.nan, np.nan, np.nan, 0.9])
+
+
 def test_inference_perf_with_failed_and_unstreamed_requests(saved):
     def request(start, times, error=None):
         response = None if error else {"output_tokens": 2, "output_token_times": times}

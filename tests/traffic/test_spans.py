@@ -97,6 +97,10 @@ CASES = {
         SAMPLES,
     ),
     "a server whose parent was not exported": ([client("app"), server("s", "http")], ONE),
+    "an agent whose steps were not exported": (
+        [client("agent", None, 300, 30), client("a", "x", end=4), client("b", "y", 200, 20, start=5)],
+        [(100, 10), (200, 20)],
+    ),
     "two libraries that log one response": (
         [client("a", "root", response__id="call"), client("b", "root", response__id="call")],
         ONE,

@@ -226,9 +226,8 @@ class Collector:
             rows = np.arange(self._rows)[rows][is_chosen]
         for role in columns:
             columns[role] = columns[role][rows]
-        if "served_from_cache" not in self._column_names and "cachehit" in map(
-            formats.plain, self.table.header
-        ):
+        has_cache_hit = "cachehit" in map(formats.plain, self.table.header)
+        if has_cache_hit and "served_from_cache" not in self._column_names:
             notes.append(
                 "its cache_hit is not read; if it marks answers that no server gave, say so with "
                 "columns={'served_from_cache': 'cache_hit'}"

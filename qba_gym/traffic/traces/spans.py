@@ -84,6 +84,9 @@ class Spans:
         for inner, outer in copies:
             is_outer[own[outer]] = True
             parents[inner] = outer
+        innermost = read[~is_outer[own[read.index]] & ~is_resent]
+        is_broken = innermost["trace"].isin(spans["trace"][is_orphan])
+        is_outer[own[_unlinked_sums(innermost[is_broken])]] = True
         is_request = ~is_outer[own[read.index]] & ~is_resent
 
         is_first, is_call = own == np.arange(len(own)), spans["is_call"].to_numpy()
@@ -153,6 +156,15 @@ def _unlinked_copies(spans: pd.DataFrame) -> list[tuple[int, int]]:
         return bool(inner.is_orphan and is_inside and is_alike and not is_other_call)
 
     return _pairs(spans, "id", by_id) + _pairs(spans, "trace", by_trace)
+
+
+def _unlinked_sums(spans: pd.DataFrame) -> np.ndarray:
+    """The rows that last through several others of their trace, and have exactly their tokens."""
+    traces, lengths = spans.groupby("trace"), [*CORE[1:]]
+    is_sum = (traces[lengths].transform("sum") == 2 * spans[lengths]).all(axis=1)
+    is_sum &= traces["arrival"].transform("min") == spans["arrival"]
+    is_sum &= traces["finish"].transform("max") == spans["finish"]
+    return spans.index[is_sum & (traces["trace"].transform("size") > 2)].to_numpy()
 
 
 def _pairs(spans: pd.DataFrame, key: str, is_copy: Callable[[Any, Any], bool]) -> list[tuple[int, int]]:

@@ -33,7 +33,7 @@ _BLOCK = 16 << 20
 _TIME_TYPES = (pa.timestamp("ns", "UTC"), pa.timestamp("ns"), pa.int64())
 # Arrow would split a quoted cell, take a comment for a row, read hexadecimal, and take UTF-16 for UTF-8.
 _NOT_CLEAN = (b'"', b"# ", b"0x", b"0X", b"\0")
-_TOTALS = r'"?(?i:(grand )?totals?|sum):?"?'  # the label of a spreadsheet's last row
+_TOTALS = r'"?(?i:(grand )?totals?):?"?'  # the label of a spreadsheet's last row
 
 
 class Chunk(NamedTuple):

@@ -12,7 +12,8 @@ from qba_gym.traffic.traces.tables import Table
 
 # No server is this fast to a first token, or this slow for each later one. Seconds.
 _FASTEST_TTFT, _SLOWEST_TOKEN = 1e-4, 5.0
-_FASTEST_TOKEN = 2e-5  # seconds. Tokens that seem to come faster were sent all at once
+_FASTEST_TOKEN = 1e-4  # seconds. Tokens that seem to come faster were sent all at once
+_ROUNDING = 1.5e-3  # seconds by which two records of one moment may differ
 _NO_WAIT = 0.01  # seconds that a client may take to send a request that nothing holds back
 _UNPACED = ("synchronous", "concurrent", "throughput")  # GuideLLM's strategies without a schedule
 
@@ -71,14 +72,15 @@ def as_measured(trace: Trace) -> Trace:
     sent, first, finish = columns["arrival"], columns["first_token"], columns["finish"]
     tokens = columns["response_tokens"]
     is_timed = (finish != sent) & (tokens > 0)
-    if (is_wrong := is_timed & ((first < sent) | (finish < first - 1e-6))).any():
+    if (is_wrong := is_timed & ((first < sent) | (finish < first - _ROUNDING))).any():
         raise TraceError(
             f"{trace.name}: request {is_wrong.argmax() + 1} (in arrival order) has its first token "
             "before its arrival or after its finish; all times must be on one clock, and a duration in "
             "another unit needs a name such as ttft_ms"
         )
+    first = np.minimum(first, finish)
     has_first = is_timed & (first != sent)
-    is_streamed = has_first & (finish - first >= _FASTEST_TOKEN * (tokens - 1) - 1e-6)
+    is_streamed = has_first & (finish - first >= _FASTEST_TOKEN * (tokens - 1))
     if (sample := is_streamed if is_streamed.any() else has_first).any():
         _check_units(trace.name, (first - sent)[sample], (finish - first)[sample] / tokens[sample])
     if not is_streamed.any():
