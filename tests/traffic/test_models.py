@@ -129,6 +129,14 @@ def test_wekas_sessions_are_replayed_whole_whatever_they_name(tmp_path):
     assert load_trace(f"{path}#b")["session"].tolist() == ["abb"] * 3
 
 
+def test_a_session_may_name_its_model_once(tmp_path):
+    turns = [{"input_toks": 5, "output_toks": 5}]
+    sessions = [{"session_id": n, "model": model, "sub_requests": turns} for n, model in enumerate(MODELS)]
+    with pytest.warns(UserWarning, match=MIXED):
+        load_trace(path := saved(tmp_path / "sessions.jsonl", sessions))
+    assert load_trace(f"{path}#small")["session"].tolist() == ["1"]
+
+
 def test_a_fit_is_of_one_model(shared):
     path = shared / "faults/third/spend_logs_three_models.json"
     counts = r"finch-8b \(27\), heron-70b \(12\), wren-1b \(6\)"

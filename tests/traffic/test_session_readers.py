@@ -312,3 +312,10 @@ def test_the_command_describes_sessions(saved, cli, tmp_path):
     assert (report["sessions"], report["sub_agents"], report["shared_share"]) == (1, 1, 7 / 19)
     assert "3 turns and 1 sub-agents" in cli("trace", path, "--plot", tmp_path / "plot.png").stdout
     assert "think time" not in cli("trace", saved(weka(call([1]))), "--plot", tmp_path / "one.png").stdout
+
+
+@pytest.mark.parametrize("column", ["session", "think"])
+def test_turns_that_lost_a_column_are_not_taken_for_plain_requests(column):
+    turns = {"arrival": 0, "session": "a", "prompt_tokens": 9, "response_tokens": 5, "think": [0, 2]}
+    with pytest.raises(TraceError, match=f"no {column} column"):
+        load_trace(load_trace(pd.DataFrame(turns)).drop(columns=column))

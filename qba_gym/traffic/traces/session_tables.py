@@ -25,7 +25,7 @@ _AIPERF_BLOCK = 512
 def format_of(table: Table) -> str:
     """Its format's name, if it were to hold sessions."""
     format = table.layout.format
-    if format.name == "qba-gym" and {"session", "think"} <= set(map(plain, table.header)):
+    if format.name == "qba-gym" and len({"session", "think", "after"} & set(map(plain, table.header))) > 1:
         return SESSION_TABLE
     return AIPERF if format.others.get("waits") == "delay" else format.name
 
@@ -161,6 +161,8 @@ class SessionTable(_Rows):
 
     def _positions(self, table: Table) -> Mapping[str, int]:
         names = [plain(name) for name in table.header]
+        if missing := [role for role in ("session", "think") if role not in names]:
+            raise TraceError(f"its turns wait for each other, but it has no {missing[0]} column; add one")
         if twice := [role for role in COLUMNS if names.count(plain(role)) > 1]:
             raise TraceError(f"it has two columns named {twice[0]!r}; remove or rename one")
         return {role: names.index(plain(role)) for role in COLUMNS if plain(role) in names}
