@@ -12,19 +12,20 @@ from matplotlib import ticker
 
 import qba_gym
 from qba_gym._display import figure
-from qba_gym.baselines import HRRN, PSF, QBA, LeastWork, Pinning, SessionCap, ShortestPrompt
+from qba_gym.baselines import HRRN, QBA, ShortestPrompt
 from qba_gym.experiments import scoring
 from qba_gym.experiments.plots import new_figure
 from qba_gym.routers import CacheAware, LMetric, RoundRobin
 
 FLEET, SESSIONS = "fleet-v2", "sessions"
+SHIFTING = ("sessions-shifting", "chat-shifting")
 IN_WORDS = {
     "paper-hard": "The paper's generated requests",
     "chat-v2": "Chat",
     "tiers-v2": "Chat with two priorities",
     "code-v2": "Code completion",
     "long-context-v2": "Long conversations",
-    SESSIONS: "Generated sessions of coding agents",
+    "sessions-shifting": "Generated sessions, under a shifting load",
 }
 # Agents are hollow, since they lie on or near the bar.
 MARKS = {
@@ -45,17 +46,11 @@ K_AGENT, ROUTING_AGENT = "ppo-k-size", "router-vllm"
 
 def policies_on(task, folder):
     if task == SESSIONS:  # which has no specialist
-        rules = {
-            "QBA": QBA(),
-            "QBA(k=1)": QBA(1),
-            "PSF": PSF(),
-            "LeastWork(cache_weight=1)": LeastWork(cache_weight=1),
+        return {"QBA": QBA()} | {
+            f"{name} as shipped": qba_gym.agents.load(name) for name in (K_AGENT, "ppo-k-sessions")
         }
-        tuned = {
-            f"{rule.__name__} tuned": qba_gym.tune(rule, jobs=1, scenario=task).best
-            for rule in (Pinning, SessionCap)
-        }
-        return rules | tuned | {f"{K_AGENT} as shipped": qba_gym.agents.load(K_AGENT)}
+    if task in SHIFTING:
+        return {"QBA": QBA(), "specialist": runs(folder, f"specialist-{task}")}
     rules = [RoundRobin(), CacheAware(), LMetric()] if task == FLEET else [QBA(), HRRN(), ShortestPrompt()]
     general = ROUTING_AGENT if task == FLEET else K_AGENT
     policies = {type(rule).__name__: rule for rule in rules} | {general: runs(folder, general)}
@@ -68,20 +63,15 @@ def overview(scores):
     rows = []
     for task, words in IN_WORDS.items():
         own = scores[scores["task"] == task].set_index("policy")
-        costs = 100 * own["cost"].reindex(["FCFS", "QBA", "bar", "specialist"]) / own.loc["FCFS", "cost"]
-        best, mark = ("specialist", "") if "specialist" in own.index else ("bar", " (rule)")
-        waits = (f"{figure(own.loc[name, 'max_wait'])} s" for name in ("FCFS", best))
-        cells = [
-            words,
-            *("none" if pd.isna(cost) else f"{cost:.0f}" for cost in costs),
-            " → ".join(waits) + mark,
-        ]
+        costs = 100 * own.loc[["FCFS", "QBA", "bar", "specialist"], "cost"] / own.loc["FCFS", "cost"]
+        waits = (f"{figure(own.loc[name, 'max_wait'])} s" for name in ("FCFS", "specialist"))
+        cells = [words, *(f"{cost:.{int(cost < 10)}f}" for cost in costs), " → ".join(waits)]
         rows.append(dict(zip(titles, cells, strict=True)))
     return markdown(rows)
 
 
 def draw(scores):
-    picture, axes = new_figure(3, 2)
+    picture, axes = new_figure(4, 2)
     handles = {}
     for axis, (task, own) in zip(axes, scores.groupby("task", sort=False), strict=True):
         for row in own[own["policy"].isin(MARKS)].itertuples():
@@ -111,7 +101,7 @@ def draw(scores):
 
 def main(folder):
     warnings.filterwarnings("ignore", ".*trained on another scenario")  # true of every general agent
-    entered = {task: policies_on(task, folder) for task in (*IN_WORDS, FLEET)}
+    entered = {task: policies_on(task, folder) for task in (*IN_WORDS, "chat-shifting", FLEET, SESSIONS)}
     scores = pd.concat(
         [qba_gym.score(policies, task) for task, policies in entered.items()], ignore_index=True
     )

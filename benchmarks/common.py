@@ -10,8 +10,7 @@ ROOT = Path(__file__).parents[1]
 sys.path += [str(ROOT / "tests"), str(ROOT / "tests_vllm")]  # some scripts borrow the tests' helpers
 
 VALIDATION_SEEDS, REPORTING_SEEDS = range(1000, 1100), range(42, 142)
-# The manual's figures for fleets were measured without learned lengths. Of the policies in them, only
-# `least-work` reads the classes.
+# For timing the engine alone, without the predictor's work.
 TRUE_CLASSES = {"long_by": "response"}
 
 

@@ -14,7 +14,7 @@ import tempfile
 
 import gymnasium as gym
 import pandas as pd
-from common import REPORTING_SEEDS, TRUE_CLASSES, VALIDATION_SEEDS, run
+from common import REPORTING_SEEDS, VALIDATION_SEEDS, run
 
 import qba_gym
 from qba_gym._display import change, figure
@@ -44,6 +44,7 @@ TIER_ENGINES = {
 }
 FLEET_WINDOWS = {"azure2023-conv": 1900, "azure2023-code": 880, "mooncake-conversation": 2000}  # requests
 FLEET_ORDERS = ("shortest-prompt", "hrrn", "least-work:cache_weight=1", "deadline:urgency=2,cache_weight=1")
+COMMON_ROUTERS = ("round-robin", "least-loaded", "cache-aware", "kv-cost")
 FLEET_BUDGETS = (256, 512, 1024, 2048, 4096)
 
 
@@ -106,7 +107,7 @@ def tier_figures(engine, seed, trace="azure2023-conv"):
     }
 
 
-def routers(trace: list[str] = tuple(SERVERS), router: list[str] = tuple(ROUTERS)):
+def routers(trace: list[str] = tuple(SERVERS), router: list[str] = COMMON_ROUTERS):
     """Each router's capacity with 8 replicas, under FCFS and the best order inside the replicas.
 
     The token budget is chosen for round robin with FCFS, and the order for each router. A cell has the
@@ -136,7 +137,6 @@ def fleet_search(router, trace, budget, order, seeds):
     scenario = resolve(
         SERVERS[trace],
         workload=windows_of(trace, FLEET_WINDOWS[trace]),
-        predictor=TRUE_CLASSES,
         engine={"token_budget": budget, "max_wait": 60},  # the guard is the plug-in's
         objective={"slo": {"ttft": 5, "tpot": 0.1}},
         fleet={"replicas": 8, "scheduler": order},
