@@ -110,6 +110,53 @@ CASES = {
         ONE * 2,
     ),
     "like calls side by side": ([client("a", "root"), client("b", "root", start=1, end=5)], ONE * 2),
+    "a server beside its client": ([span("root"), client("app", "root"), server("s", "root")], ONE),
+    "a server beside its client, under a sum": (
+        [client("agent"), client("app", "agent"), server("s", "agent")],
+        ONE,
+    ),
+    "a server that nothing but its tokens and times link": ([client("app"), server("s", trace="b")], ONE),
+    "a server that answered another client later": (
+        [client("app"), server("s", trace="b", start=20, end=29)],
+        ONE * 2,
+    ),
+    "a burst of like calls whose servers' parents were not exported": (
+        [client(f"c{n}", "root") for n in range(12)]
+        + [server(f"s{n}", f"h{n}", request__id=n) for n in range(12)],
+        ONE * 12,
+    ),
+    "samples whose parent was not exported": (
+        [client("app", None, 100, 32), server("a", "x"), server("b", "x"), server("c", "x", 100, 12)],
+        SAMPLES,
+    ),
+    "like calls, of which one server is traced": (
+        [client("a", "root"), client("b", "root"), server("s", "a")],
+        ONE * 2,
+    ),
+    "like calls, of which one is linked by its id": (
+        [client("a", "root", response__id="call"), client("b", "root"), server("s", "http")],
+        ONE * 2,
+    ),
+    "a server below a span whose parent was not exported": (
+        [client("app", None, 100, 12), span("route", "http"), server("s", "route")],
+        ONE,
+    ),
+    "samples whose ids vLLM has numbered": (
+        [client("app", None, 100, 32, response__id=f"cmpl-{'f' * 16}")]
+        + [
+            server("s", None, 100, tokens, trace=str(n), request__id=f"{n}_cmpl-{'f' * 16}-0")
+            for n, tokens in enumerate((10, 10, 12))
+        ],
+        SAMPLES,
+    ),
+    "a chat whose tool asks a model": (
+        [
+            client("a", operation__name="chat"),
+            span("tool", "a", operation__name="execute_tool"),
+            client("b", "tool", 200, 20),
+        ],
+        [(100, 10), (200, 20)],
+    ),
     "parents in a circle": ([span("a", "b"), span("b", "a"), client("c", "a"), client("d", "d")], ONE * 2),
 }
 SAVED = {
@@ -175,6 +222,12 @@ def test_a_call_that_failed_at_every_level_is_one_failure(tmp_path):
     failed = [span(*link, failed=True, operation__name="chat") for link in (("app", None), ("gate", "app"))]
     with pytest.warns(UserWarning, match="dropped 1 of 2 requests"):
         load_trace(exported(tmp_path / "spans.jsonl", [*failed, *failed, client("fine")]))
+
+
+def test_samples_that_only_their_client_logged_are_named(tmp_path):
+    spans = [client(name, trace=name, request__choice__count=n) for name, n in (("a", 1), ("b", 3), ("c", 3))]
+    with pytest.warns(UserWarning, match="1 calls asked for several samples"):
+        load_trace(exported(tmp_path / "spans.jsonl", [*spans, server("s", "c", trace="c")]))
 
 
 def test_jaegers_spans_follow_the_same_rule(tmp_path):

@@ -277,8 +277,9 @@ class Collector:
     def _joined(self) -> dict[str, np.ndarray]:
         if self._rows == 0 and self._spans:
             raise OptionNeededError(
-                "none of its spans is a call that succeeded and has token counts; if those are not under "
-                "gen_ai.usage, name them with columns={'prompt_tokens': ..., 'response_tokens': ...}"
+                "none of its spans is a call that succeeded and has token counts (an agent's or tool's span "
+                "only sums calls); if those are not under gen_ai.usage, name them with "
+                "columns={'prompt_tokens': ..., 'response_tokens': ...}"
             )
         if self._rows == 0:
             failed = (

@@ -4,7 +4,9 @@ A request is a span with token counts that has no such span below it. Those abov
 """
 
 import itertools
-from collections.abc import Callable, Mapping
+import operator
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +23,12 @@ SPAN_TIMINGS = ("ttft", "latency", "finish")
 _SUMMARY = "agent|tool|workflow"
 _FAILED = r"^2(\.0)?$|error$"  # OpenTelemetry's status code, as a number or a name
 _ZERO = r"^0+([.,]0*)?$"
+_SEVERAL = r"^([2-9]|[1-9]\d+)([.,]0*)?$"
+# To a response's id, vLLM may add the number of the sample before, and that of a completion's prompt after.
+_NUMBERED_ID = r"^\d+_(?=(?:chat)?cmpl-)|(?<=cmpl-[0-9a-f]{16})-\d+$|(?<=cmpl-[0-9a-f]{32})-\d+$"
 _NEIGHBOURS = 8  # by start, among which a span's copy is looked for
+
+Pairs = Iterator[tuple[Any, Any]]  # the inner and outer spans of one call
 
 
 class Requests(NamedTuple):
@@ -59,14 +66,19 @@ class Spans:
                 "model": np.asarray(models),
                 "has_usage": has_prompt & ~is_empty(responses) & ~matches(responses, _ZERO),
                 "is_summary": matches(operations, _SUMMARY),
+                "is_tool": matches(operations, "tool"),
+                "names_operation": ~is_empty(operations),
+                "sums_samples": matches(columns.pop("samples", blank), _SEVERAL),
                 "is_call": has_prompt | ~is_empty(operations) | (models != ""),
                 "has_failed": has_failed | matches(columns.pop("span_status", blank), _FAILED),
             }
         )
-        spans["id"] = spans["server_id"].where(spans["server_id"] != "", spans["id"])
+        spans["is_server"] = (server_ids := spans.pop("server_id").astype(str)) != ""
+        spans["id"] = spans["id"].mask(spans["is_server"], server_ids)
         if (is_nameless := (spans["span"] == "") & (spans["id"] != "")).any():
             own = spans["id"] + " " + as_names(columns["arrival"]) + " " + as_names(responses)
             spans["span"] = spans["span"].mask(is_nameless, own)
+        spans["id"] = spans["id"].astype(str).str.replace(_NUMBERED_ID, "", regex=True)
         spans["is_read"] = spans["has_usage"] & ~spans["is_summary"] & ~spans["has_failed"]
         self._parts.append(spans)
         for role in SPAN_TIMINGS:
@@ -78,15 +90,8 @@ class Spans:
         read = spans[spans["is_read"]].assign(**{role: columns[role] for role in (*CORE, "finish")})
         own, parents = _links(spans)
         is_resent = read.assign(own=own[read.index]).duplicated(["own", "prompt_tokens"]).to_numpy()
-        is_orphan = (parents < 0) & ~spans["parent"].isin(["", "0"]).to_numpy()
-        copies = _unlinked_copies(read.assign(is_orphan=is_orphan[read.index])[~is_resent])
-        is_outer = _above(spans["has_usage"].to_numpy(), parents)
-        for inner, outer in copies:
-            is_outer[own[outer]] = True
-            parents[inner] = outer
-        innermost = read[~is_outer[own[read.index]] & ~is_resent]
-        is_broken = innermost["trace"].isin(spans["trace"][is_orphan])
-        is_outer[own[_unlinked_sums(innermost[is_broken])]] = True
+        distinct = read[~is_resent].set_axis(own[read.index[~is_resent]])
+        is_outer = _link_copies(spans, distinct[~distinct.index.duplicated()], parents)
         is_request = ~is_outer[own[read.index]] & ~is_resent
 
         is_first, is_call = own == np.arange(len(own)), spans["is_call"].to_numpy()
@@ -96,6 +101,11 @@ class Spans:
         is_lost &= is_call & is_first & ~spans["is_read"] & ~spans["is_summary"] & ~_above(is_call, parents)
         if sums := np.count_nonzero(spans["has_usage"] & is_first & (is_outer | spans["is_summary"])):
             notes.append(f"left out {sums:,} spans that only sum other calls or repeat them")
+        if summed := np.count_nonzero(is_request & read["sums_samples"] & ~read["is_server"]):
+            notes.append(
+                f"{summed:,} calls asked for several samples, and each is read as one response of all their "
+                "tokens; add the server's spans, which have one for each"
+            )
         if is_resent.any():
             notes.append(f"skipped {is_resent.sum():,} spans that were sent twice")
         models, files = spans["model"].to_numpy(), spans["file"].to_numpy()
@@ -138,24 +148,95 @@ def _nearest(is_meant: np.ndarray, parents: np.ndarray) -> np.ndarray:
     return found
 
 
-def _unlinked_copies(spans: pd.DataFrame) -> list[tuple[int, int]]:
-    """The inner and outer rows of each call that two writers logged, where no chain of parents joins them."""
+def _link_copies(spans: pd.DataFrame, read: pd.DataFrame, parents: np.ndarray) -> np.ndarray:
+    """Which spans only sum or repeat others. Where two writers logged one call, `parents` gains the link."""
+    has_usage, is_tool = spans["has_usage"].to_numpy(), spans["is_tool"].to_numpy()
+    is_orphan = (parents < 0) & ~spans["parent"].isin(["", "0"]).to_numpy()
+    is_broken = read["trace"].isin(spans["trace"][is_orphan])
+    # What a tool asks of a model is no part of the chat that called the tool.
+    is_chat = (spans["names_operation"] & spans["is_read"]).to_numpy()
+    is_above_own = _above(has_usage, np.where(is_tool, -1, parents))
+    is_outer = np.where(is_chat, is_above_own, _above(has_usage, parents))
 
-    def overlap(inner: Any, outer: Any) -> bool:
-        return bool(inner.arrival <= outer.finish and outer.arrival <= inner.finish)
+    # The surest evidence goes first, and each step sees the links of the last.
+    for key, pairs_in in (
+        ("id", _of_one_response),
+        ("trace", _wrapped),
+        ("trace", _served),
+        ("response_tokens", _served_in_another_trace),
+    ):
+        nearest, roots = _nearest(has_usage, parents)[parents], _nearest(parents < 0, parents)
+        caller = np.where((parents >= 0) & has_usage[nearest], nearest, -1)
+        known = {"caller": caller, "root": spans["parent"].to_numpy()[roots], "is_outer": is_outer}
+        known["is_adrift"] = is_orphan[roots] & (caller < 0)
+        now = read.assign(**{name: values[read.index] for name, values in known.items()})
+        for group in _alike(now, [key, "prompt_tokens"]):
+            for inner, outer in pairs_in(group):
+                is_outer[outer.Index], parents[inner.Index] = True, outer.Index
+    is_outer[_unlinked_sums(read[is_broken & ~is_outer[read.index]])] = True
+    return is_outer
 
-    def by_id(inner: Any, outer: Any) -> bool:
-        # Of several samples, a server logs each and a client their sum.
-        is_alike = inner.server_id or inner.response_tokens == outer.response_tokens
-        return bool(is_alike) and (len(inner.id) >= UNIQUE_ID or overlap(inner, outer))
 
-    def by_trace(inner: Any, outer: Any) -> bool:
-        is_inside = overlap(inner, outer) if inner.server_id else inner.finish < outer.finish
-        is_alike = inner.server_id or inner.response_tokens == outer.response_tokens
-        is_other_call = inner.parent == outer.parent or (inner.id and outer.id and not inner.server_id)
-        return bool(inner.is_orphan and is_inside and is_alike and not is_other_call)
+def _alike(spans: pd.DataFrame, keys: list[str]) -> Iterator[list[Any]]:
+    """The groups that share these, each in order of start."""
+    alike = spans[(spans[keys[0]] != "") & spans.duplicated(keys, keep=False)]
+    in_order = alike.sort_values([*keys, "arrival"], kind="stable").itertuples()
+    return (list(group) for _, group in itertools.groupby(in_order, operator.attrgetter(*keys)))
 
-    return _pairs(spans, "id", by_id) + _pairs(spans, "trace", by_trace)
+
+def _overlap(inner: Any, outer: Any) -> bool:
+    return bool(inner.arrival <= outer.finish and outer.arrival <= inner.finish)
+
+
+def _of_one_response(group: list[Any]) -> Pairs:
+    for place, inner in enumerate(group):
+        # A server's clock may be ahead of its client's, or behind it.
+        later = group[place + 1 : place + _NEIGHBOURS] if inner.is_server else []
+        for outer in [*reversed(group[max(place - _NEIGHBOURS, 0) : place]), *later]:
+            # Of several samples, a server logs each and a client their sum.
+            is_alike = inner.is_server or inner.response_tokens == outer.response_tokens
+            if is_alike and not outer.is_server and (len(inner.id) >= UNIQUE_ID or _overlap(inner, outer)):
+                yield inner, outer
+                break
+
+
+def _wrapped(group: list[Any]) -> Pairs:
+    """A gateway's or library's span, whose parent is missing, inside another with the same tokens."""
+    for place, inner in enumerate(group):
+        if inner.is_server or not inner.is_adrift:
+            continue
+        for outer in reversed(group[max(place - _NEIGHBOURS, 0) : place]):
+            is_other_call = outer.is_server or inner.root == outer.root or (inner.id and outer.id)
+            is_alike = inner.response_tokens == outer.response_tokens and inner.finish < outer.finish
+            if is_alike and not is_other_call:
+                yield inner, outer
+                break
+
+
+def _served(group: list[Any]) -> Pairs:
+    """A server's span beside its client's, or with a missing parent."""
+    return _one_client_each(group, lambda server, client: server.is_adrift or server.caller == client.caller)
+
+
+def _served_in_another_trace(group: list[Any]) -> Pairs:
+    """A client that passes on no trace leaves its server's span with no caller."""
+    return _one_client_each(group, lambda server, _: server.caller < 0)
+
+
+def _one_client_each(group: list[Any], could_serve: Callable[[Any, Any], bool]) -> Pairs:
+    """Like calls may run side by side, so only the samples of one call share a client."""
+    free = deque(span for span in group if not span.is_server and not span.is_outer)
+    taken: dict[str, Any] = {}
+    for server in (span for span in group if span.is_server):
+        while free and free[0].finish < server.arrival:
+            free.popleft()
+        if server.id not in taken or not _overlap(server, taken[server.id]):
+            near = itertools.islice(free, _NEIGHBOURS)
+            if not (found := [each for each in near if _overlap(server, each) and could_serve(server, each)]):
+                continue
+            taken[server.id] = min(found, key=lambda each: each.response_tokens != server.response_tokens)
+            free.remove(taken[server.id])
+        yield server, taken[server.id]
 
 
 def _unlinked_sums(spans: pd.DataFrame) -> np.ndarray:
@@ -165,20 +246,3 @@ def _unlinked_sums(spans: pd.DataFrame) -> np.ndarray:
     is_sum &= traces["arrival"].transform("min") == spans["arrival"]
     is_sum &= traces["finish"].transform("max") == spans["finish"]
     return spans.index[is_sum & (traces["trace"].transform("size") > 2)].to_numpy()
-
-
-def _pairs(spans: pd.DataFrame, key: str, is_copy: Callable[[Any, Any], bool]) -> list[tuple[int, int]]:
-    """Among spans that share this key and a prompt's length. A server's span is never the outer one."""
-    keys = [key, "prompt_tokens"]
-    alike = spans[(spans[key] != "") & spans.duplicated(keys, keep=False)]
-    in_order = alike.sort_values([*keys, "arrival"], kind="stable").itertuples()
-    pairs = []
-    for _, rows in itertools.groupby(in_order, lambda span: (getattr(span, key), span.prompt_tokens)):
-        group = list(rows)
-        for place, inner in enumerate(group):
-            # A server's clock may be ahead of its client's, or behind it.
-            later = group[place + 1 : place + _NEIGHBOURS] if inner.server_id else []
-            near = [*reversed(group[max(place - _NEIGHBOURS, 0) : place]), *later]
-            outers = (outer for outer in near if not outer.server_id and is_copy(inner, outer))
-            pairs += [(inner.Index, outer.Index) for outer in itertools.islice(outers, 1)]
-    return pairs
