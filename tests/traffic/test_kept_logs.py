@@ -100,6 +100,12 @@ def test_only_streamed_calls_give_a_time_to_first_token(shared):
     assert measured["mean_ttft"] == pytest.approx(0.285, abs=5e-4)
 
 
+def test_an_answer_that_came_whole_just_before_its_end_was_not_streamed():
+    log = {"arrival": 0, "prompt_tokens": 9, "response_tokens": 50, "latency": [3, 3, 0.04, 300]}
+    trace = read_trace(pd.DataFrame(log | {"ttft": [0.2, 2.99, 0.01, 299]}), Options(), timings=True)
+    assert np.isnan(as_measured(trace).columns["first_token"]).tolist() == [False, True, False, False]
+
+
 def span(start, status=0, **tokens):
     attributes = [
         {"key": f"gen_ai.usage.{key}_tokens", "value": {"intValue": str(n)}} for key, n in tokens.items()

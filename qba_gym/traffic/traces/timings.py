@@ -13,6 +13,8 @@ from qba_gym.traffic.traces.tables import Table
 # No server is this fast to a first token, or this slow for each later one. Seconds.
 _FASTEST_TTFT, _SLOWEST_TOKEN = 1e-4, 5.0
 _FASTEST_TOKEN = 1e-4  # seconds. Tokens that seem to come faster were sent all at once
+# So were those that seem to come faster than this, in less than this share of the request's time.
+_FAST_TOKEN, _LAST_MOMENT = 1e-3, 0.01
 _ROUNDING = 1.5e-3  # seconds by which two records of one moment may differ
 _NO_WAIT = 0.01  # seconds that a client may take to send a request that nothing holds back
 _UNPACED = ("synchronous", "concurrent", "throughput")  # GuideLLM's strategies without a schedule
@@ -80,7 +82,8 @@ def as_measured(trace: Trace) -> Trace:
         )
     first = np.minimum(first, finish)
     has_first = is_timed & (first != sent)
-    is_streamed = has_first & (finish - first >= _FASTEST_TOKEN * (tokens - 1))
+    fastest = np.where(finish - first < _LAST_MOMENT * (finish - sent), _FAST_TOKEN, _FASTEST_TOKEN)
+    is_streamed = has_first & (finish - first >= fastest * (tokens - 1))
     if (sample := is_streamed if is_streamed.any() else has_first).any():
         _check_units(trace.name, (first - sent)[sample], (finish - first)[sample] / tokens[sample])
     if not is_streamed.any():
