@@ -319,3 +319,16 @@ def test_turns_that_lost_a_column_are_not_taken_for_plain_requests(column):
     turns = {"arrival": 0, "session": "a", "prompt_tokens": 9, "response_tokens": 5, "think": [0, 2]}
     with pytest.raises(TraceError, match=f"no {column} column"):
         load_trace(load_trace(pd.DataFrame(turns)).drop(columns=column))
+
+
+def test_a_missing_time_is_named_where_a_sub_agent_needs_it(saved):
+    helper = sub_agent(10, call([5], 10))
+    (note,) = read(saved(weka(call([1], None), helper, call([1, 2], 20)))).notes
+    assert "without the t that says when a sub-agent starts" in note
+    assert note.endswith("session 'a', requests[0]")
+    assert read(saved(weka(call([1], None), call([1, 2], 20)))).notes == []
+
+
+def test_a_sub_agents_later_turns_show_its_clock_if_the_first_does_not(saved):
+    helper = sub_agent(100, call([5], None), call([5, 6], 104))
+    assert lists(saved(weka(call([1]), helper, call([1, 2], 110))), "joins") == [[0, 0, 1, 0]]

@@ -21,6 +21,7 @@ from qba_gym.traffic.traces.sessions import NO_THINK, Ids, Sessions, Turn
 _USUAL_BLOCK = 64
 _ROUNDING = 2.0  # seconds by which WEKA's times of one moment may differ
 _DEEPEST = 50  # sub-agents inside each other
+_NO_TIME = "entries without the t that says when a sub-agent starts and which turn waits for it"
 
 
 class _Entry:
@@ -147,8 +148,12 @@ class SessionLogs:
             raise TraceError(f"{agent.where:.200}: its sub-agents are nested too deeply; remove it")
         last = None
         running: list[tuple[list[Turn], float]] = []
-        for entry in agent.entries("requests"):
+        entries = agent.entries("requests")
+        needs_times = depth or any(entry.get("type") == "subagent" for entry in entries)
+        for entry in entries:
             kind, time = entry.get("type", "n"), entry.moment("t")
+            if time is None and needs_times:
+                self._sessions.note(_NO_TIME, self._file + entry.where)
             sent = None if time is None else origin + time
             if since is None:  # the session starts with its first entry
                 since = sent
@@ -177,7 +182,8 @@ class SessionLogs:
         if not (entries := marker.entries("requests")):
             self._sessions.note("sub-agents without turns left out", self._file + marker.where)
             return [], -math.inf
-        first, duration = entries[0].moment("t") or 0.0, marker.seconds("duration_ms", "ms") or 0.0
+        first = next((time for entry in entries if (time := entry.moment("t")) is not None), 0.0)
+        duration = marker.seconds("duration_ms", "ms") or 0.0
         if marked is None:  # nothing places it, so it starts at once and the next turn waits
             return self._agent(marker, after, None, 0.0, depth + 1)[0], -math.inf
         is_relative = first < marked - _ROUNDING or first < marked / 2
