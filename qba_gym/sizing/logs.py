@@ -85,7 +85,7 @@ def read_logs(source: Any, options: Options) -> list[Log]:
     files = Files([])
     with contextlib.suppress(TraceError):  # a DataFrame, or a fault that reading names in full
         files = files_of(source)
-    choice = f"#{files.models}" if files.models else ""
+    choice = f"#{files.choice}" if files.choice else ""
     if len(files.paths) > 1:
         if holds_spans(files.paths[0], options):
             whole = read_trace(source, options, timings=True)

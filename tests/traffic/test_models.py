@@ -169,3 +169,13 @@ def test_a_benchmark_names_one_model_for_each_run(tmp_path, files):
         check_one_model(read_logs(source, Options()))
     logs = read_logs(f"{source}#org/big-1.5", Options())
     assert [log.requests.prompt_tokens[0] for log in logs] == [1, 3]
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
+def test_a_number_chooses_a_model_unless_the_file_has_several_runs(tmp_path, suffix):
+    rows = [ROWS["BurstGPT"](model, n) for n, model in enumerate(["1", "70", "007", "7#b"], 1)]
+    path = saved(tmp_path / f"log.{suffix}", rows)
+    chosen = [prompts(f"{path}#{choice}") for choice in ("1", "70", "007", "7#b", "1#70")]
+    assert chosen == [[1], [2], [3], [4], [2]]
+    with pytest.raises(TraceError, match="no run 2, and has no model '2'; choose from the models"):
+        load_trace(f"{path}#2")

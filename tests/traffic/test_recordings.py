@@ -103,3 +103,21 @@ def test_the_hole_that_copytruncate_left_in_an_earlier_releases_file_is_skipped(
 def test_a_newer_version_is_refused(tmp_path):
     with pytest.raises(ValueError, match="a newer qba-gym recorded it"):
         qba_gym.load_trace(recording(tmp_path, version=3))
+
+
+@pytest.mark.parametrize("count", [2, 10])
+@pytest.mark.parametrize("kept", [1, 40, -2])
+def test_a_last_line_that_was_cut_short_is_left_out(tmp_path, count, kept):
+    *lines, last = (path := recording(tmp_path, count)).read_text().splitlines(keepends=True)
+    path.write_text("".join(lines) + last[:kept])
+    with pytest.warns(UserWarning, match=f"line {count} is cut short"):
+        assert len(qba_gym.load_trace(path)) == count - 1
+
+
+def test_no_other_damaged_line_is_left_out(tmp_path):
+    line = recording(tmp_path).read_text().splitlines()[0]
+    plain = '{"arrival": 0, "prompt_tokens": 5, "response_tokens": 5}'
+    for lines in ([line, line[:40], line], [line, line[:40], ""], [plain, plain[:40]]):
+        (path := tmp_path / "damaged.jsonl").write_text("\n".join(lines))
+        with pytest.raises(qba_gym.TraceError, match="line 2 is not valid JSON"):
+            qba_gym.load_trace(path)

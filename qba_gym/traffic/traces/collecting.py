@@ -74,6 +74,7 @@ class Collector:
         self._id_lists: list[Any] = []
         self._rows = self._failed = 0
         self._left_out = Counter[str]()
+        self._notes: list[str] = []
         self._bad_priority: str | None = None
         self._has_cached = self._has_linked_files = False
         self._column_names: dict[str, Any] = {}  # of each role, in the last file that had it
@@ -91,6 +92,7 @@ class Collector:
             self._has_cached = True
             self._parts |= {role: [np.zeros(self._rows, np.int32)] for role in CACHED}
         self._names.append(name)
+        self._notes += [name + note for note in table.notes]
         self._starts.append(self._rows)
         positions = table.layout.positions
         self._column_names |= {role: table.name_of(role) for role in positions}
@@ -208,6 +210,7 @@ class Collector:
     def finish(self, name: str, chosen_models: str | None) -> Trace:
         columns = self._joined()
         notes = [f"left out {count:,} requests {kind}" for kind, count in self._left_out.items() if count]
+        notes += self._notes
         server = corrections.settle_recording(columns, notes) if self._format is RECORDING else None
         corrections.add_cached(self.table, columns, notes)
         is_own, row_models = self._requests_in(columns, notes)

@@ -105,8 +105,13 @@ def _share(path: Path) -> None:
 
 class Files(NamedTuple):
     paths: list[Path]
-    run: int | None = None  # from 1, as in result.json#2
-    models: str | None = None  # as in log.json#name, or result.json#2#name
+    choice: str | None = None  # as in log.json#name, result.json#2 or result.json#2#name
+
+
+def run_and_models(choice: str | None) -> tuple[int | None, str | None]:
+    """A choice's two parts, if its number is a run's. Only the file can tell that from a model's name."""
+    run = re.fullmatch(r"(\d{1,9})(?:#(.+))?", choice or "")
+    return (int(run[1]), run[2]) if run else (None, choice)
 
 
 def files_of(source: Any) -> Files:
@@ -116,9 +121,7 @@ def files_of(source: Any) -> Files:
         return Files(paths)
     for mark in re.finditer("(?<=.)#(?=.)", name):
         if paths := _paths_of(name[: mark.start()]):
-            choice = name[mark.end() :]
-            run = re.fullmatch(r"(\d{1,9})(?:#(.+))?", choice) if len(paths) == 1 else None
-            return Files(paths, int(run[1]), run[2]) if run else Files(paths, models=choice)
+            return Files(paths, name[mark.end() :])
     raise TraceError(f"there is no such file; give a file's path, or one of {', '.join(PUBLIC)}")
 
 

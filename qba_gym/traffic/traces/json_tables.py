@@ -4,7 +4,7 @@ import functools
 import itertools
 import json
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import pyarrow.json
 
 from qba_gym.traffic.traces import files
 from qba_gym.traffic.traces.errors import HasSessions, NoRequestsError, SeveralRunsError, TraceError
-from qba_gym.traffic.traces.formats import SERVING_SIM, SPANS, plain
+from qba_gym.traffic.traces.formats import RECORDING, SERVING_SIM, SPANS, plain
 from qba_gym.traffic.traces.layouts import Layout, could_matter, find_layout, unrecognised
 from qba_gym.traffic.traces.tables import Chunk, Positions, Table, chunks_of, from_columns, layout_of
 
@@ -35,20 +35,22 @@ def from_json(path: Path, columns: Mapping[str, str], run: int | None) -> Table:
     (number, first), *second = ((at, line.strip()) for at, line in itertools.islice(_content_lines(path), 2))
     is_lines = second and first.startswith("{") and (first.endswith("}") or second[0][1].startswith("{"))
 
-    def lines() -> Iterator[tuple[int, Any]]:
-        return ((number, _parse(line, number)) for number, line in _content_lines(path))
+    notes: list[str] = []
+    lines = functools.partial(_parsed_lines, path, notes)
 
     if is_lines and not _is_run(_parse(first, number)):
         is_small = files.check_limits(path) <= files.MAX_DOCUMENT_BYTES
         table = _from_number_lines(path, columns) if is_small else None
-        return only_run([table or _from_records(lines, "line", columns, str(path))], run)
+        return (table or _from_records(lines, "line", columns, str(path)))._replace(notes=notes)
 
     files.check_limits(path, files.MAX_DOCUMENT_BYTES, files.MAX_DOCUMENT_BYTES)
     document = [record for _, record in lines()] if is_lines else _document(path)
     runs = _flat(document, 0).get("benchmarks") if isinstance(document, dict) else document
     if not (isinstance(runs, list) and runs and all(map(_is_run, runs))):
         runs = [document]
-    if run is None and len(runs) > 1:
+    if len(runs) == 1:
+        run = 1
+    elif run is None:
         sizes = ", ".join(f"{_size(each):,}" for each in runs[:20])
         several = SeveralRunsError(
             f"it holds {len(runs):,} runs (of {sizes} requests); choose one by adding its number to "
@@ -56,10 +58,26 @@ def from_json(path: Path, columns: Mapping[str, str], run: int | None) -> Table:
         )
         several.runs = len(runs)
         raise several
-    document = only_run(runs, run)
+    if not 1 <= run <= len(runs):
+        raise TraceError(f"it has no run {run}; choose from 1 to {len(runs):,}")
+    document = runs[run - 1]
     return _from_document(document, columns, str(path))._replace(
-        settings=_flat(document) if _is_run(document) else {}
+        settings=_flat(document) if _is_run(document) else {}, is_one_of_runs=len(runs) > 1
     )
+
+
+def _parsed_lines(path: Path, notes: list[str]) -> Iterator[tuple[int, Any]]:
+    """A recording may be copied, or its server killed, in the middle of a line."""
+    record = None
+    for number, line in _content_lines(path):
+        try:
+            record = _parse(line, number)
+        except TraceError:
+            if line.endswith(("\n", "\r")) or not (isinstance(record, dict) and RECORDING.marker in record):
+                raise
+            notes[:] = [f"line {number:,} is cut short, so it is left out"]
+        else:
+            yield number, record
 
 
 def records_in(path: Path) -> Iterator[tuple[str, Any]]:
@@ -78,12 +96,6 @@ def records_in(path: Path) -> Iterator[tuple[str, Any]]:
 def _document(path: Path) -> Any:
     with files.open_text(path) as file:
         return _parse("".join("\n" if line.lstrip().startswith(COMMENTS) else line for line in file), 1)
-
-
-def only_run(runs: Sequence[Any], number: int | None) -> Any:
-    if number is not None and not 1 <= number <= len(runs):
-        raise TraceError(f"it has no run {number}; choose from 1 to {len(runs):,}")
-    return runs[(number or 1) - 1]
 
 
 def _content_lines(path: Path) -> Iterator[tuple[int, str]]:

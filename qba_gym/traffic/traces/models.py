@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from qba_gym.traffic.traces.cells import as_names
 from qba_gym.traffic.traces.errors import OtherModelsError
-from qba_gym.traffic.traces.files import DATA_FRAME
+from qba_gym.traffic.traces.files import DATA_FRAME, run_and_models
 
 _LISTED = 12
 
@@ -43,6 +43,9 @@ def choose(models: Any, choice: str | None, log: str, notes: list[str]) -> tuple
     models = pd.Categorical(models)
     counts = {str(name): int(count) for name, count in models.value_counts().items() if count}
     unnamed = counts.pop("", 0)
+    run, rest = run_and_models(choice)
+    if run == 1 and choice not in counts:  # any file is its own first run
+        choice = rest
     if choice is None:
         if len(counts) > 1:
             notes.append(f"it mixes {listed(counts)}, which are taken as one server's; {remedy(log, counts)}")
@@ -50,15 +53,16 @@ def choose(models: Any, choice: str | None, log: str, notes: list[str]) -> tuple
     if choice == "*":
         return np.ones(len(models), bool), {}
     chosen = set[str]()
+    # The choice was part of a path, whose slashes may have been tidied.
+    names = {name: str(PurePath(name)) for name in counts}
     for wanted in [choice] if choice in counts else map(str.strip, choice.split(",")):
-        # The choice was part of a path, whose slashes may have been tidied.
-        names = {name: str(PurePath(name)) for name in counts}
         pattern = str(PurePath(wanted)).replace("[", "[[]")
         if not (found := {name for name, tidied in names.items() if fnmatchcase(tidied, pattern)}):
+            no_run = f"has no run {run}, and " * (run not in (None, 1))
             raise OtherModelsError(
-                f"it has no model {wanted!r:.80}; choose from {listed(counts)}"
+                f"it {no_run}has no model {wanted!r:.80}; choose from {listed(counts)}"
                 if counts
-                else f"it names no model; remove #{choice:.80}, or give columns={{'model': ...}}"
+                else f"it {no_run}names no model; remove #{choice:.80}, or give columns={{'model': ...}}"
             )
         chosen |= found
     if unnamed:

@@ -24,7 +24,15 @@ from qba_gym.traffic.traces.errors import (
     TraceError,
     UntimedSessionsError,
 )
-from qba_gym.traffic.traces.files import DATA_FRAME, Files, files_of, head_of, open_bytes, open_text
+from qba_gym.traffic.traces.files import (
+    DATA_FRAME,
+    Files,
+    files_of,
+    head_of,
+    open_bytes,
+    open_text,
+    run_and_models,
+)
 from qba_gym.traffic.traces.formats import (
     AIPERF,
     ALWAYS_READ,
@@ -35,7 +43,7 @@ from qba_gym.traffic.traces.formats import (
     WEKA,
 )
 from qba_gym.traffic.traces.generated import GENERATED_SESSIONS, generated_sessions
-from qba_gym.traffic.traces.json_tables import COMMENTS, from_json, only_run
+from qba_gym.traffic.traces.json_tables import COMMENTS, from_json
 from qba_gym.traffic.traces.layouts import check_columns
 from qba_gym.traffic.traces.session_logs import SessionLogs
 from qba_gym.traffic.traces.session_tables import AiperfRows, SessionTable, format_of
@@ -132,7 +140,7 @@ def read_trace(source: Any, options: Options, *, timings: bool = False, hashes: 
 
 def holds_spans(path: Path, options: Options) -> bool:
     with contextlib.suppress(TraceError, HasSessions), _named(path):
-        return _open(path, check_columns(options.columns), options.decimal, None).layout.has_spans
+        return _open(path, check_columns(options.columns), options.decimal).layout.has_spans
     return False
 
 
@@ -147,11 +155,12 @@ def _read_requests(
     source: Any, files: Files | None, named: Mapping[str, str], options: Options, wanted: Sequence[str]
 ) -> Trace:
     collector, skipped = None, list[NoRequestsError]()
+    is_one_of_many, choice = files and len(files.paths) > 1, files.choice if files else None
+    run, models = (None, choice) if is_one_of_many else run_and_models(choice)
     for path in files.paths if files else [source]:
-        is_one_of_many = files and len(files.paths) > 1
         try:
             with _named(path if is_one_of_many else source):
-                table = _open(path, named, options.decimal, files.run) if files else from_frame(source, named)
+                table = _open(path, named, options.decimal, run) if files else from_frame(source, named)
                 if format_of(table) == SESSION_TABLE:
                     raise HasSessions(SESSION_TABLE)
                 collector = collector or Collector(table, options, wanted)
@@ -161,9 +170,8 @@ def _read_requests(
     if not collector:
         raise skipped[0]
     with _named(source):
-        trace = with_pacing(
-            collector.finish(_name_of(source), files.models if files else None), collector.table
-        )
+        trace = collector.finish(_name_of(source), models if collector.table.is_one_of_runs else choice)
+        trace = with_pacing(trace, collector.table)
     return _with_skipped(trace, skipped)
 
 
@@ -179,9 +187,7 @@ def _read_sessions(
         try:
             with _named(path if is_one_of_many else source):
                 try:
-                    table = (
-                        _open(path, named, options.decimal, files.run) if files else from_frame(source, named)
-                    )
+                    table = _open(path, named, options.decimal) if files else from_frame(source, named)
                     own = format_of(table)
                 except HasSessions as found:
                     own = found.format
@@ -194,7 +200,7 @@ def _read_sessions(
         except NoRequestsError as error:
             skipped.append(error)
     with _named(source):
-        trace = reader.finish(_name_of(source), files.models if files else None)
+        trace = reader.finish(_name_of(source), files.choice if files else None)
     if files and (copies := set(files.paths) - set(paths)):
         trace.notes.append(f"skipped {len(copies):,} of its files, which copy others, such as {min(copies)}")
     return _with_skipped(trace, skipped)
@@ -240,13 +246,13 @@ def _named(source: Any) -> Iterator[None]:
         ) from None
 
 
-def _open(path: Path, columns: Mapping[str, str], decimal: str | None, run: int | None) -> Table:
+def _open(path: Path, columns: Mapping[str, str], decimal: str | None, run: int | None = None) -> Table:
     head = head_of(path)
     if head.startswith(b"PAR1"):
         with path.open("rb") as file:
             if file.read(4) != b"PAR1":
                 raise TraceError("it is gzipped Parquet; unpack it")
-        return only_run([from_parquet(path, columns)], run)
+        return from_parquet(path, columns)
     for magic, kind in _OTHER_KINDS.items():
         if head.startswith(magic):
             raise TraceError(f"it is {kind}; save it as CSV, JSON Lines or Parquet, plain or with gzip")
@@ -261,9 +267,9 @@ def _open(path: Path, columns: Mapping[str, str], decimal: str | None, run: int 
         for format, keys in _SESSION_KEYS.items():
             # Whoever names WEKA's columns wants each turn at its recorded time.
             if not (columns and format == WEKA) and all(re.search(key, text) for key in keys):
-                raise HasSessions(only_run([format], run))
+                raise HasSessions(format)
         return from_json(path, columns, run)
-    return only_run([from_delimited(path, columns, decimal)], run)
+    return from_delimited(path, columns, decimal)
 
 
 def with_arrivals(trace: Trace, has_rate: bool) -> Trace:

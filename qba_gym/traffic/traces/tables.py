@@ -52,6 +52,8 @@ class Table(NamedTuple):
     place: str = "row"
     delimiter: str = ","
     settings: Mapping[str, Any] = {}  # of a benchmark's run, by dotted path
+    is_one_of_runs: bool = False  # its file has several
+    notes: Sequence[str] = ()
 
     def name_of(self, role: str) -> Any:
         return self.header[self.layout.positions[role]]
