@@ -12,13 +12,14 @@ from qba_gym.traffic.traces.collecting import Options
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-def span(name, parent=None, start=0, end=9, trace="a", failed=False, **attributes):
+def span(name, parent=None, start=0, end=9, trace="a", failed=False, kind=3, **attributes):
     return {
         "traceId": trace * 32,
         "spanId": name.encode().hex().zfill(16),
         **({"parentSpanId": parent.encode().hex().zfill(16)} if parent else {}),
         "startTimeUnixNano": str((1_772_442_000 + start) * 10**9),
         "endTimeUnixNano": str((1_772_442_000 + end) * 10**9),
+        "kind": kind,
         "status": {"code": 2} if failed else {},
         "attributes": {f"gen_ai.{key.replace('__', '.')}": value for key, value in attributes.items()},
     }
@@ -157,6 +158,23 @@ CASES = {
         ],
         [(100, 10), (200, 20)],
     ),
+    "a wrapper that starts with the call inside it": (
+        [client("a", response__id="call"), client("b", "a", response__id="call")],
+        ONE,
+    ),
+    "a gateway beside its client": (
+        [client("app", "root"), client("gate", "root", kind=2), server("s", "gate")],
+        ONE,
+    ),
+    "a client, a gateway and a server that pass on no trace": (
+        [client("app"), client("gate", trace="b", kind=2), server("s", trace="c")],
+        ONE,
+    ),
+    "like calls through a gateway whose clients are not traced": (
+        [client("gate", "app", trace=name, kind=2) for name in "ab"]
+        + [client("call", "gate", trace=name) for name in "ab"],
+        ONE * 2,
+    ),
     "parents in a circle": ([span("a", "b"), span("b", "a"), client("c", "a"), client("d", "d")], ONE * 2),
 }
 SAVED = {
@@ -228,6 +246,14 @@ def test_samples_that_only_their_client_logged_are_named(tmp_path):
     spans = [client(name, trace=name, request__choice__count=n) for name, n in (("a", 1), ("b", 3), ("c", 3))]
     with pytest.warns(UserWarning, match="1 calls asked for several samples"):
         load_trace(exported(tmp_path / "spans.jsonl", [*spans, server("s", "c", trace="c")]))
+
+
+def test_ids_that_were_saved_as_reals_still_link(tmp_path):
+    spans = [client("1", None, 300, 30), client("2", "1")]
+    frame = pd.read_csv(path := as_csv(tmp_path, spans))
+    frame.to_csv(path)
+    assert "31.0" in path.read_text()
+    assert load_trace(path)["prompt_tokens"].tolist() == [100]
 
 
 def test_jaegers_spans_follow_the_same_rule(tmp_path):

@@ -40,6 +40,7 @@ OF_SPANS = {
     "id": ("genairesponseid", "attributesgenairesponseid"),
     "server_id": ("genairequestid", "attributesgenairequestid"),
     "operation": ("genaioperationname", "attributesgenaioperationname"),
+    "kind": ("kind", "spankind"),
     "samples": ("genairequestchoicecount", "attributesgenairequestchoicecount"),
     "span_status": ("statuscode", "statusstatuscode", "otelstatuscode"),
     "finish": ("endtimeunixnano", "endtime"),

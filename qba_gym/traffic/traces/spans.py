@@ -6,7 +6,7 @@ A request is a span with token counts that has no such span below it. Those abov
 import itertools
 import operator
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ from qba_gym.traffic.traces.tables import Chunk
 SPAN_TIMINGS = ("ttft", "latency", "finish")
 _SUMMARY = "agent|tool|workflow"
 _FAILED = r"^2(\.0)?$|error$"  # OpenTelemetry's status code, as a number or a name
+_INBOUND = r"^2([.,]0)?$|server$"  # the kind of span that a gateway or server writes, likewise
 _ZERO = r"^0+([.,]0*)?$"
 _SEVERAL = r"^([2-9]|[1-9]\d+)([.,]0*)?$"
 # To a response's id, vLLM may add the number of the sample before, and that of a completion's prompt after.
@@ -66,6 +67,7 @@ class Spans:
                 "model": np.asarray(models),
                 "has_usage": has_prompt & ~is_empty(responses) & ~matches(responses, _ZERO),
                 "is_summary": matches(operations, _SUMMARY),
+                "is_inbound": matches(columns.pop("kind", blank), _INBOUND),
                 "is_tool": matches(operations, "tool"),
                 "names_operation": ~is_empty(operations),
                 "sums_samples": matches(columns.pop("samples", blank), _SEVERAL),
@@ -116,7 +118,8 @@ class Spans:
 
 def _ids(cells: Any) -> pd.Series:
     """Hexadecimal, however it was written."""
-    return pd.Series(as_names(cells), dtype=str).str.lower().str.replace(r"^(?:0x)?0*(.)", r"\1", regex=True)
+    ids = pd.Series(as_names(cells), dtype=str).str.lower()
+    return ids.str.replace(r"^(?:0x)?0*(.+?)(?:[.,]0)?$", r"\1", regex=True)
 
 
 def _links(spans: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
@@ -158,23 +161,39 @@ def _link_copies(spans: pd.DataFrame, read: pd.DataFrame, parents: np.ndarray) -
     is_above_own = _above(has_usage, np.where(is_tool, -1, parents))
     is_outer = np.where(is_chat, is_above_own, _above(has_usage, parents))
 
+    is_gateway = (spans["is_inbound"] & spans["is_read"] & ~spans["is_server"]).to_numpy()
     # The surest evidence goes first, and each step sees the links of the last.
     for key, pairs_in in (
         ("id", _of_one_response),
         ("trace", _wrapped),
-        ("trace", _served),
-        ("response_tokens", _served_in_another_trace),
+        *itertools.product(["trace", "response_tokens"], [_at_gateways, _at_servers]),
     ):
         nearest, roots = _nearest(has_usage, parents)[parents], _nearest(parents < 0, parents)
         caller = np.where((parents >= 0) & has_usage[nearest], nearest, -1)
-        known = {"caller": caller, "root": spans["parent"].to_numpy()[roots], "is_outer": is_outer}
-        known["is_adrift"] = is_orphan[roots] & (caller < 0)
+        known = {
+            "is_outer": is_outer,
+            "is_gateway": is_gateway,
+            "is_past_gateway": is_gateway[_nearest(is_gateway, parents)],
+            "lost_parent": spans["parent"].to_numpy()[roots],
+            "caller": caller,
+            # Its caller's span may be anywhere in its trace, or in another if the caller passed on none.
+            "is_adrift": (caller < 0) & (is_orphan[roots] | (key == "response_tokens")),
+        }
         now = read.assign(**{name: values[read.index] for name, values in known.items()})
         for group in _alike(now, [key, "prompt_tokens"]):
             for inner, outer in pairs_in(group):
-                is_outer[outer.Index], parents[inner.Index] = True, outer.Index
+                if inner.Index not in _lineage(outer.Index, parents):
+                    is_outer[outer.Index], parents[inner.Index] = True, outer.Index
     is_outer[_unlinked_sums(read[is_broken & ~is_outer[read.index]])] = True
     return is_outer
+
+
+def _lineage(span: int, parents: np.ndarray) -> set[int]:
+    found = set[int]()
+    while span >= 0 and span not in found:
+        found.add(span)
+        span = parents[span]
+    return found
 
 
 def _alike(spans: pd.DataFrame, keys: list[str]) -> Iterator[list[Any]]:
@@ -206,37 +225,44 @@ def _wrapped(group: list[Any]) -> Pairs:
         if inner.is_server or not inner.is_adrift:
             continue
         for outer in reversed(group[max(place - _NEIGHBOURS, 0) : place]):
-            is_other_call = outer.is_server or inner.root == outer.root or (inner.id and outer.id)
+            is_other_call = (
+                outer.is_server or inner.lost_parent == outer.lost_parent or (inner.id and outer.id)
+            )
             is_alike = inner.response_tokens == outer.response_tokens and inner.finish < outer.finish
             if is_alike and not is_other_call:
                 yield inner, outer
                 break
 
 
-def _served(group: list[Any]) -> Pairs:
-    """A server's span beside its client's, or with a missing parent."""
-    return _one_client_each(group, lambda server, client: server.is_adrift or server.caller == client.caller)
+def _at_gateways(group: list[Any]) -> Pairs:
+    clients = (span for span in group if not span.is_past_gateway)
+    return _one_client_each((span for span in group if span.is_gateway), clients)
 
 
-def _served_in_another_trace(group: list[Any]) -> Pairs:
-    """A client that passes on no trace leaves its server's span with no caller."""
-    return _one_client_each(group, lambda server, _: server.caller < 0)
+def _at_servers(group: list[Any]) -> Pairs:
+    return _one_client_each((span for span in group if span.is_server), group)
 
 
-def _one_client_each(group: list[Any], could_serve: Callable[[Any, Any], bool]) -> Pairs:
+def _one_client_each(servers: Iterable[Any], clients: Iterable[Any]) -> Pairs:
     """Like calls may run side by side, so only the samples of one call share a client."""
-    free = deque(span for span in group if not span.is_server and not span.is_outer)
-    taken: dict[str, Any] = {}
-    for server in (span for span in group if span.is_server):
+    free = deque(span for span in clients if not span.is_server and not span.is_outer)
+    taken: dict[Any, Any] = {}
+    for server in servers:
         while free and free[0].finish < server.arrival:
             free.popleft()
-        if server.id not in taken or not _overlap(server, taken[server.id]):
-            near = itertools.islice(free, _NEIGHBOURS)
-            if not (found := [each for each in near if _overlap(server, each) and could_serve(server, each)]):
+        if (call := server.id or server.Index) not in taken or not _overlap(server, taken[call]):
+            if not (
+                near := [each for each in itertools.islice(free, _NEIGHBOURS) if _could_call(each, server)]
+            ):
                 continue
-            taken[server.id] = min(found, key=lambda each: each.response_tokens != server.response_tokens)
-            free.remove(taken[server.id])
-        yield server, taken[server.id]
+            taken[call] = min(near, key=lambda each: each.response_tokens != server.response_tokens)
+            free.remove(taken[call])
+        yield server, taken[call]
+
+
+def _could_call(client: Any, server: Any) -> bool:
+    is_beside = server.trace == client.trace and server.caller == client.caller
+    return _overlap(server, client) and (server.is_adrift or is_beside)
 
 
 def _unlinked_sums(spans: pd.DataFrame) -> np.ndarray:
