@@ -2,15 +2,19 @@
 
 import copy
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from qba_gym._checks import InputError
 from qba_gym.scenario import Scenario, resolve
 from qba_gym.traffic.source import Source
+from qba_gym.traffic.windows import Windows
 
 PARTS = (0.3, 0.2, 0.5)  # for training, validation and testing, as in the benchmark
 _FEWEST_ROWS = 10
+_PER_SECOND = 1e6
 _SEARCHED_SHARE = 0.4  # of a trace that has no `parts`, by `recommend`
 _WINDOWS, _SHORTEST_WINDOW, _LONGEST_WINDOW = 8, 100, 2000  # in the rest of it
 
@@ -18,7 +22,10 @@ Policy = TypeVar("Policy")
 
 
 class Seen(NamedTuple):
-    """Rows of a trace, which is known by its lengths and not by its name."""
+    """Rows of a trace, which is known by its lengths and not by its name.
+
+    Of one model's share of a log, they are microseconds on the log's clock, which every choice has in common.
+    """
 
     trace: str
     first: int
@@ -88,7 +95,23 @@ def seen_in(source: Source) -> list[Seen]:
     if not (windows := source.windows):
         return []
     end = windows.test_rows.start if source.scenario.workload.parts else windows.rows.stop
-    return [Seen(windows.identity, windows.rows.start, end)]
+    seen = [Seen(windows.identity, windows.rows.start, end)]
+    if windows.trace.origin:
+        shares, start = windows.trace.origin
+        first, last = (start + windows.trace.columns["arrival"][[windows.rows.start, end - 1]]) * _PER_SECOND
+        seen += [Seen(share, int(first) - 1, int(last) + 2) for share in shares]  # with room for rounding
+    return seen
+
+
+def _rows_seen(seen: Sequence[Seen], windows: Windows) -> list[range]:
+    own = [range(each.first, each.end) for each in seen if each.trace == windows.identity]
+    if own or not windows.trace.origin:
+        return own
+    shares, start = windows.trace.origin
+    times = {(each.first, each.end) for each in seen if each.trace in shares}
+    arrival = windows.trace.columns["arrival"]
+    found = (range(*np.searchsorted(arrival, np.divide(ends, _PER_SECOND) - start)) for ends in times)
+    return list(filter(None, found))
 
 
 def remembering(policy: Policy, seen: Iterable[Seen]) -> Policy:
@@ -99,10 +122,10 @@ def remembering(policy: Policy, seen: Iterable[Seen]) -> Policy:
 
 def unseen_by(policies: Iterable[Any], source: Source) -> Source:
     """The source, narrowed if need be to the longest stretch that none of these learned from."""
-    seen = [each for policy in policies for each in getattr(policy, "_seen", ())]
+    seen = [own for policy in policies if (own := getattr(policy, "_seen", ()))]
     if not (seen and (windows := source.windows)):
         return source
-    used = [range(each.first, each.end) for each in seen if each.trace == windows.identity]
+    used = [rows for own in seen for rows in _rows_seen(own, windows)]
     if all(rows.stop <= windows.test_rows.start or rows.start >= windows.test_rows.stop for rows in used):
         return source
     free = [windows.rows]

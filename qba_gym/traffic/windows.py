@@ -1,7 +1,6 @@
 """Episodes cut from a trace, and the paper's rescaling of them."""
 
 import functools
-import hashlib
 import itertools
 import math
 import warnings
@@ -23,7 +22,7 @@ from qba_gym.engine.requests import (
 from qba_gym.scenario import MAX_REQUESTS, Engine, Workload
 from qba_gym.traffic.generator import MIN_PROMPT
 from qba_gym.traffic.labels import are_labels
-from qba_gym.traffic.traces.collecting import Trace
+from qba_gym.traffic.traces.collecting import Trace, identity_of
 from qba_gym.traffic.traces.formats import FORMATS
 from qba_gym.traffic.traces.hashes import has_too_many
 from qba_gym.traffic.traces.reading import at_rate
@@ -100,11 +99,7 @@ class Windows:
 
     @functools.cached_property
     def identity(self) -> str:
-        """The same for the same requests, however they were saved or read."""
-        lengths = (np.ascontiguousarray(self.trace.columns[name], np.int64) for name in self._shortest())
-        return hashlib.sha256(
-            b"".join(hashlib.sha256(column.data).digest() for column in lengths)
-        ).hexdigest()
+        return identity_of(self.trace.columns)
 
     @property
     def rows(self) -> range:

@@ -10,6 +10,9 @@ from qba_gym import TraceError, load_trace
 from qba_gym.baselines import FCFS
 from qba_gym.scenario import resolve
 from qba_gym.sizing.logs import check_one_model, read_logs
+from qba_gym.traffic.holdout import for_tuning, remembering, seen_in, unseen_by
+from qba_gym.traffic.source import Source
+from qba_gym.traffic.traces import shared as cache
 from qba_gym.traffic.traces.collecting import Options
 
 MODELS = ["org/big-1.5", "small", "org/big-1.5"]
@@ -179,3 +182,25 @@ def test_a_number_chooses_a_model_unless_the_file_has_several_runs(tmp_path, suf
     assert chosen == [[1], [2], [3], [4], [2]]
     with pytest.raises(TraceError, match="no run 2, and has no model '2'; choose from the models"):
         load_trace(f"{path}#2")
+
+
+@pytest.mark.parametrize("large_bytes", [0, cache.LARGE_BYTES])
+@pytest.mark.parametrize(
+    ("learned", "judged", "unseen"),
+    [
+        ("a", "a", range(10, 20)),
+        ("a", "b", range(20)),
+        ("*", "b", range(10, 20)),
+        ("b", "*", range(29, 60)),
+        ("b,c", "a,c", range(20, 40)),
+    ],
+)
+def test_what_was_learned_from_is_held_out_of_any_choice(
+    tmp_path, monkeypatch, large_bytes, learned, judged, unseen
+):
+    monkeypatch.setenv("QBA_GYM_CACHE", str(tmp_path))
+    monkeypatch.setattr(cache, "LARGE_BYTES", large_bytes)
+    path = saved(tmp_path / "log.csv", [ROWS["BurstGPT"]("abc"[n % 3], n + 1) for n in range(60)])
+    learned, judged = (Source(resolve(workload={"trace": f"{path}#{each}"})) for each in (learned, judged))
+    policy = remembering(FCFS(), seen_in(for_tuning(learned)))
+    assert unseen_by([policy], judged).windows.rows == unseen

@@ -1,6 +1,7 @@
 """From the chunks of one or more tables to checked columns in arrival order."""
 
 import contextlib
+import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,6 +29,7 @@ from qba_gym.traffic.traces.formats import (
 )
 from qba_gym.traffic.traces.hashes import Hashes, gather, id_lists, tokens_per_id
 from qba_gym.traffic.traces.marks import NOT_REQUESTS, pop_failures
+from qba_gym.traffic.traces.models import Origin
 from qba_gym.traffic.traces.spans import SPAN_TIMINGS, Spans
 from qba_gym.traffic.traces.tables import Chunk, Table
 
@@ -59,6 +61,13 @@ class Trace(NamedTuple):
     sessions: list[str] | None = None  # their names, if its rows are turns that wait for each other
     models: Mapping[str, int] = {}  # the requests of each, unless the user said that one server ran them all
     has_linked_files: bool = False  # their spans refer to each other, so none can be read alone
+    origin: Origin | None = None
+
+
+def identity_of(columns: Mapping[str, np.ndarray]) -> str:
+    """The same for the same requests, however they were saved or read."""
+    lengths = (np.ascontiguousarray(columns[name], np.int64) for name in CORE[1:])
+    return hashlib.sha256(b"".join(hashlib.sha256(column.data).digest() for column in lengths)).hexdigest()
 
 
 class Collector:
@@ -225,6 +234,7 @@ class Collector:
         if dropped := total - len(row_models := row_models[rows]):
             notes.insert(0, f"dropped {dropped:,} of {total:,} requests that failed or have 0 tokens")
         is_chosen, counts = models.choose(row_models, chosen_models, name, notes)
+        origin = _origin_of(columns, rows, row_models, is_chosen)
         if not is_chosen.all():
             rows = np.arange(self._rows)[rows][is_chosen]
         for role in columns:
@@ -250,6 +260,10 @@ class Collector:
             name, self._format.name, unit, columns, notes, bad_priority=self._bad_priority, server=server
         )
         trace = trace._replace(models=counts, has_linked_files=self._has_linked_files)
+        if origin and unit:
+            trace = trace._replace(
+                origin=origin._replace(start=origin.start / PER_SECOND["ns" if unit == "dates" else unit])
+            )
         if not self._id_lists:
             return trace
         lists = pa.concat_arrays(self._id_lists)
@@ -333,6 +347,17 @@ class Collector:
 
     def _where(self, place: int, role: str) -> str:
         return f"{self.table.place} {place}, column {str(self._column_names[role]).strip()!r}"
+
+
+def _origin_of(
+    columns: dict[str, np.ndarray], rows: Any, row_models: Any, is_chosen: np.ndarray
+) -> Origin | None:
+    """With its start in the log's own unit."""
+    if "arrival" not in columns or len(pd.unique(row_models)) < 2:
+        return None
+    log, times = identity_of({role: columns[role][rows] for role in CORE[1:]}), columns["arrival"][rows]
+    shares = [f"{log}#{model}" for model in sorted(pd.unique(row_models[is_chosen]))]
+    return Origin(shares, float(times[is_chosen.argmax()] - times[0]))
 
 
 def _usable_in_order(columns: dict[str, np.ndarray], is_own: np.ndarray) -> Any:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,13 @@ from qba_gym.traffic.traces.errors import OtherModelsError
 from qba_gym.traffic.traces.files import DATA_FRAME, run_and_models
 
 _LISTED = 12
+
+
+class Origin(NamedTuple):
+    """Where a trace lies in a log of several models, so that other choices from that log can be compared."""
+
+    shares: list[str]  # for each of its models, a name that no other log or model has
+    start: float  # seconds after the log's first request
 
 
 def pop_models(columns: dict[str, Any], rows: int, otherwise: str = "") -> pd.Categorical:
