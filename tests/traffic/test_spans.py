@@ -175,6 +175,11 @@ CASES = {
         + [client("call", "gate", trace=name) for name in "ab"],
         ONE * 2,
     ),
+    "like calls whose gateway's parents were not exported": (
+        [client(name, "root") for name in "ab"]
+        + [client(f"gate{name}", f"http{name}", start=1, end=8, kind=2) for name in "ab"],
+        ONE * 2,
+    ),
     "parents in a circle": ([span("a", "b"), span("b", "a"), client("c", "a"), client("d", "d")], ONE * 2),
 }
 SAVED = {

@@ -165,8 +165,11 @@ def _link_copies(spans: pd.DataFrame, read: pd.DataFrame, parents: np.ndarray) -
     # The surest evidence goes first, and each step sees the links of the last.
     for key, pairs_in in (
         ("id", _of_one_response),
+        ("trace", _at_gateways),
         ("trace", _wrapped),
-        *itertools.product(["trace", "response_tokens"], [_at_gateways, _at_servers]),
+        ("trace", _at_servers),
+        ("response_tokens", _at_gateways),
+        ("response_tokens", _at_servers),
     ):
         nearest, roots = _nearest(has_usage, parents)[parents], _nearest(parents < 0, parents)
         caller = np.where((parents >= 0) & has_usage[nearest], nearest, -1)
