@@ -10,10 +10,11 @@ from qba_gym._display import change, number
 from qba_gym.agents.training.recipe import read_recipe
 from qba_gym.agents.training.report import print_report
 from qba_gym.baselines import QBA
+from qba_gym.baselines.rules import K_VALUES
 from qba_gym.traffic.source import Source
 from qba_gym.vllm.plan import plan_from
 
-KS, SMALL = [1, 2, 1000], {"workload": {"requests": 300, "rate": 60}}
+KS, SMALL = [1, 2], {"workload": {"requests": 300, "rate": 60}}
 QUICK = "steps = 1\nvalidations = 1\nvalidation_episodes = 3\n"
 PPO = "[ppo]\nenvs = 2\nrollout_steps = 8\nbatch_size = 16\n"
 
@@ -26,7 +27,9 @@ def recipe(tmp_path):
 
 
 def best_k(**keywords):
-    return qba_gym.tune(QBA, {"k": KS}, seeds=range(1000, 1003), jobs=1, **SMALL, **keywords)
+    return qba_gym.tune(
+        QBA, {"k": sorted({*KS, *K_VALUES})}, seeds=range(1000, 1003), jobs=1, **SMALL, **keywords
+    )
 
 
 def row_of(printed, name):
@@ -37,6 +40,7 @@ def row_of(printed, name):
 def test_it_compares_with_the_reference_and_the_best_fixed_k(recipe, tmp_path, capsys):
     agent = qba_gym.agents.train(recipe, out=tmp_path / "run", **SMALL)
     printed, best = capsys.readouterr().out, best_k().best
+    assert best.k not in KS, "so the search must go beyond the agent's own values"
     rules = {"QBA": QBA(), f"QBA(k={best.k})": best}
     table = qba_gym.evaluate({**rules, "agent": agent}, range(42, 45), **SMALL)
     for name in rules:

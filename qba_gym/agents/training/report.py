@@ -15,14 +15,13 @@ from qba_gym.agents.training.recipe import Recipe
 from qba_gym.baselines import QBA
 from qba_gym.baselines.base import Baseline
 from qba_gym.baselines.names import label_of
-from qba_gym.baselines.rules import K_BY_CACHE
 from qba_gym.engine.requests import REPORTING_SEEDS, VALIDATION_SEEDS
 from qba_gym.envs.agent import Agent, Policy, routes
 from qba_gym.envs.kinds import Serving, kind_of
 from qba_gym.experiments.comparison import compare, display_names, is_shown_at_worst, shown_values
 from qba_gym.experiments.evaluation import tabulate
 from qba_gym.experiments.limits import closest, limits_in_words, meets
-from qba_gym.experiments.tuning import tune_on
+from qba_gym.experiments.tuning import default_grid, tune_on
 from qba_gym.scenario import Engine
 from qba_gym.traffic.source import Source
 
@@ -87,7 +86,8 @@ def _best_fixed_k(
         isinstance(kind, Serving) and "k" in kind.controls.names and "QBA" in kind.controls.values["rule"]
     ):
         return None
-    usual = K_BY_CACHE if source.scenario.predictor.long_by == "cache" else ()
+    # The agent's own values may leave out the best fixed one, which would flatter it.
+    usual = default_grid(QBA(), source.scenario.predictor)["k"]
     ks, gamma = sorted({*kind.controls.values["k"], *usual}), kind.controls.initial.gamma
     count = min(recipe.validation_episodes, max(_MOST_SEARCHED // len(ks), 1))
     seeds = source.one_per_episode(VALIDATION_SEEDS[:count])
