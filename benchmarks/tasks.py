@@ -95,8 +95,10 @@ def well_posed(tasks: Annotated[list[str] | None, typer.Argument()] = None):
 def findings(bar, scenario):
     tables = {part: episodes(bar, seeds, scenario) for part, seeds in PARTS.items()}
     costs = {part: table["cost"].mean() for part, table in tables.items()}
+    smallest_part = Source(resolve(scenario, workload={"requests": None})).episode_length
+    requests = min(4 * scenario.workload.requests, smallest_part)
     for part, seeds in PARTS.items():
-        longer = cost(bar, seeds[:24], scenario, workload={"requests": 4 * scenario.workload.requests})
+        longer = cost(bar, seeds[:24], scenario, workload={"requests": requests})
         yield f"{part} {costs[part]:.3g} (×{longer / costs[part]:.2f} if longer)"
     by_window = tables["test"].groupby("window")["cost"].mean()
     yield f"largest test window {by_window.max() / by_window.sum():.0%}"
