@@ -7,7 +7,7 @@ import lazy_loader
 
 from qba_gym.stored.modules import MovedModules
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # The exports are listed in __init__.pyi. They load on first use, so that a training script does not wait
 # for pandas and SciPy.

@@ -1,4 +1,12 @@
-"""The paper's M/G/n surrogate (sections II-B and III). It ranks the rules; it does not predict waits."""
+"""The paper's M/G/n surrogate (sections II-B and III). It ranks the rules; it does not predict waits.
+
+Equations 1–4 are `service_moments` and `effective_parallelism`, 6–7 are `predicted_rates`, 8 is `erlang_c`
+and `allen_cunneen`, 9–10 are `priority_waits`, and 11–15 are the model's `promoted_share` and `mean_wait`,
+which raises `UnstableLoad` at a load of 1 or more.
+
+`fit` runs FCFS at 30 requests a second on seed 42, and chooses the n whose predicted wait is nearest. It
+measures the share of requests that AA and QBA promote at five rates, and interpolates.
+"""
 
 import math
 from collections.abc import Mapping

@@ -65,3 +65,15 @@ def test_every_setting_preset_and_metric_is_documented():
     names = [*(key for section in SECTIONS.values() for key in section.model_fields), *preset_names()]
     names += [metric for metric in METRICS if not metric.endswith(("ttft", "tpot", "latency"))]
     assert [name for name in names if f"`{name}`" not in text] == []
+
+
+def test_the_manual_is_short_and_uses_every_word_of_its_glossary():
+    texts = {page.stem: page.read_text() for page in PAGES}
+    assert sum(text.count("\n") for text in texts.values()) <= 1500
+    rows = re.findall(r"^\| (.*?) \|", texts.pop("glossary"), re.MULTILINE)[1:]
+    words, used = (
+        [word for row in rows for word in row.split(", ")],
+        " ".join(" ".join(texts.values()).split()),
+    )
+    assert words
+    assert [word for word in words if not re.search(rf"\b{word}", used, re.IGNORECASE)] == []

@@ -69,6 +69,8 @@ def validation_callback(
     default to the paper's rules, or to two routers. The scenario is the training env's, with any keywords
     over it. `as_agent` makes an `Agent` of a model whose env cannot be read off,
     such as one with your own wrappers.
+
+    The metrics are under `validation/`, with `cost_against/NAME` for each baseline.
     """
     require_train_extra()
     from qba_gym.agents.training.validation import ValidationCallback

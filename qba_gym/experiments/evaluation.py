@@ -296,6 +296,8 @@ class Run:
 
         `others` are runs of the same workload to draw beside this one, and `names` has a title for each run.
         `span` is the first and last second to show; by default it surrounds the longest wait.
+
+        A panel has at most 120 bars, so in a wider span each is the most delayed of its neighbours.
         """
         from qba_gym.experiments.timeline import draw_timeline
 

@@ -111,6 +111,16 @@ def calibrate(
     output token. The last `holdout` share of each log is left out of the fit, and gives the errors. By
     default that is half of a single log, and none of several. Each file of a folder, and each run in a file,
     is a log. If a log has several models' requests, choose one in its path, as in "log.json#name".
+
+    Up to 40 logs are fitted, on at most 2,000 of their requests, and files whose spans refer to each other
+    are one log. Slow first requests on a cold server are left out. Async scheduling and a shared first block,
+    which logs do not record, are both tried. `lone_token_time` is fitted only if some log has a single
+    client, and `time_per_pair` only if some prompts are long. `engine={"timing": "knee"}` fits the paper's
+    formula. Of equally good fits, it takes the nearest to the hardware's peak, or for a mixture to the
+    estimate.
+
+    It warns if a log's mean TTFT is off by over 20% or another mean by over 10%, and if a coefficient could
+    be off by half. The scenario warns when a simulation goes more than twice outside the logs' range.
     """
     sources = log if isinstance(log, list | tuple) else [log]
     options = Options(columns, time_unit, day_first, decimal)

@@ -112,6 +112,11 @@ def capacity(
     With another policy as `against`, the result has the gain over that one on the same workloads.
     With `objective.tiers`, every tier whose weight is not 0 must attain the target. Of a trace, it leaves
     out the requests that either policy learned from.
+
+    It stretches the whole trace to each rate, after spreading out arrivals that a coarse clock has tied. A
+    rate lasts if it is under 95% of saturation, the limit called "throughput", and meets the SLO in long runs
+    too. If clients time out, it can exceed saturation. The interval covers the luck of the traffic, every
+    timing in `fit.rivals`, and at a token budget that was not measured, times that are off by 10%.
     """
     policies = [as_policy(policy), *([] if against is None else [as_policy(against)])]
     own, *other = searches(policies, target, seeds, scenario)

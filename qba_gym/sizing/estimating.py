@@ -54,6 +54,25 @@ def estimate(
     its compute `capability` and, for several, their `link` in GB/s. `model` is the model's config.json, its
     folder or its contents. `kv_dtype` is "fp8", or "auto" for what the model asks. A warning says what is
     assumed of a kind of server that was never measured.
+
+    As in vLLM, an `hf_quant_config.json` beside the config is read too. Modules that a checkpoint leaves out
+    keep 16 bits, and so does the arithmetic where only weights are quantised or the GPU lacks their format. A
+    vision tower only takes memory. PCIe and NVL cards are taken to have no NVLink bridge.
+
+    The KV cache gets what vLLM 0.35 leaves it: all the memory, less the weights, the activations and a
+    margin. Its range reaches down to the 90% that older releases took. It counts tokens in the layers whose
+    cache grows with a request. States and short windows are not simulated, so `max_running` is at most the
+    short requests that fit with them. `max_model_len` is the model's context, with its RoPE scaling, if even
+    the low end of the range holds that.
+
+    Where no server was measured, it is assumed that:
+
+    - a hybrid's linear layers cost only their weights;
+    - attention in windows of up to 1,024 tokens takes no time, and longer windows attend to every token;
+    - FP8 or NVFP4 on a GPU that lacks it computes as fast as 16 bits do;
+    - a dense model in INT8 or INT4 is as efficient as one in FP8 or in 16 bits;
+    - experts in FP8 or in 16 bits are as efficient as 4-bit experts or a dense model;
+    - a mixture routes tokens to all experts alike.
     """
     machine = machine_of(gpu, model, gpus, kv_dtype)
     server = estimated_server(machine)

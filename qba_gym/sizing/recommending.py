@@ -68,6 +68,24 @@ def recommend(
     It leaves out the requests that a given agent or tuned rule learned from.
 
     On sessions it needs no SLO, and finds how many in flight the server carries with and without the plug-in.
+
+    For capacities it stretches windows of up to 2,000 requests, from the validation and test parts of
+    `workload.parts` if those are given. It assumes that the plug-in learns lengths, and gives an agent the
+    plug-in's classes, unless the trace has predictions or `predictor` is given. A calibration with a knee is
+    tried only near its own budgets. It prints every limit, since vLLM's defaults depend on the GPU. vLLM
+    refuses a budget of 256 with some vision models, and with LoRA and speculative decoding together.
+
+    Replicas are counted on the trace's logged times, or past 50,000 requests on its busiest stretch, and
+    requests that are too long for any fleet are misses. A fleet must stay under 95% of saturation, so an
+    order that hides an overload by leaving requests until the trace ends gives way to one that does not. On a
+    calibrated server it tries only limits that were measured or clearly gain. vLLM's data parallelism is
+    tried only for a dense model on up to eight GPUs, and Dynamo's router only without the plug-in, since
+    Dynamo 1.6 installs vLLM 0.31.
+
+    On sessions it tries QBA with k of 5, 2 and 14 on one server, whatever `fleet` says, and advises the
+    plug-in only if that carries over 3% more in both parts. The counts have no interval, and are "at least"
+    so many if the trace is too short to reach a limit. An option's `binding` is the limit that one more
+    session breaks: "slowdown", "slo", "unfinished", or None.
     """
     target, given = check_target(target), resolve(**scenario)
     if has_sessions(given):

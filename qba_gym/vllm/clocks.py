@@ -42,7 +42,12 @@ class _Step(NamedTuple):
 
 
 class Speedometer:
-    """Measures the time per prompt token in a full batch. Its times come from a `SteadyClock`."""
+    """Measures the time per prompt token in a full batch. Its times come from a `SteadyClock`.
+
+    A step that computed prompts is scaled up to a full batch, in which only the time beyond a decoding step's
+    grows. The speed is the median of the last 64, weighted by their prompt tokens, so that idle time or a
+    stall does not move it. It is 0 until three have run, and the queue is ranked again when it moves by 2%.
+    """
 
     def __init__(self, token_budget: int) -> None:
         self._budget, self._free_since, self._told = token_budget, 0.0, 0.0

@@ -1,4 +1,21 @@
-"""Logs with a JSON object for each session: WEKA's, which AgentX replays, and LLMServingSim's."""
+"""Logs with a JSON object for each session: WEKA's, which AgentX replays, and LLMServingSim's.
+
+A prompt shares its longest common prefix with any earlier turn, by `hash_ids` (blocks of `block_size`, within
+the session unless `hash_id_scope` is "global") or by `input_tok_ids`. If it has every full block of the
+prompt that it follows, it is taken to go on with that turn's response too, unless `output_tok_ids` show
+otherwise. Without ids, a prompt that is at least as long as the last is taken to extend it.
+
+A sub-agent starts as long after its parent's last turn as it did in the recording, and the parent's first
+turn that was sent after it ended waits for it. Its `t` may count from its own start or from the session's.
+Its entry's `t` is its start, or its end if that lies `duration_ms` after the parent's answer, to within 2 s,
+as in WEKA's files. A first turn's think time is not used, and in AIPerf's files (`session_tables.py`) a later
+turn with a `timestamp` and no `delay` is sent at that time.
+
+A missing think time is 0, a length of 0 becomes 1, a session without turns is left out, and a repeated name
+gets a number, each with a warning. A negative delay, a missing length or an unknown type of entry is refused.
+A session belongs to the model that had most of its turns. WEKA's are made to be replayed on one server, so
+their models bring no warning.
+"""
 
 import array
 import contextlib

@@ -1,6 +1,13 @@
 """Which of a log's spans are requests, whichever of agent, client, gateway and server wrote them.
 
 A request is a span with token counts that has no such span below it. Those above only repeat or sum it.
+An agent's, tool's or workflow's span is never one, and what a tool asks of a model is no part of the chat
+that called it.
+
+Where no parent links a client's span to a gateway's or a server's, they are one call if they share a
+response id. So they are if they overlap in time, with the same prompt length in one trace, or with both
+lengths the same in different traces. Each client is matched once. Samples that only their client logged are
+read as one response, and those that share neither a trace nor an id with their client count beside it.
 """
 
 import itertools
