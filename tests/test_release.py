@@ -37,14 +37,18 @@ def test_the_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
         [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-index", "--target", site, wheel],
         check=True,
     )
-    code = (
-        "import sys; sys.modules['torch'] = None; import qba_gym; "
-        "print(qba_gym.__file__, qba_gym.simulate(qba_gym.agents.load('ppo-k'), "
-        "scenario='bursty').metrics['cost'])"
-    )
+    runs = [("ppo-k", "bursty"), ("ppo-k-sessions", "sessions")]
+    code = f"""
+import sys; sys.modules["torch"] = None; import qba_gym
+print(qba_gym.__file__)
+for name, task in {runs}:
+    print(qba_gym.evaluate(qba_gym.agents.load(name), [42], scenario=task)["cost"].item())
+"""
     printed = python(code, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, check=True)
-    cost = qba_gym.simulate(qba_gym.agents.load("ppo-k"), scenario="bursty").metrics["cost"]
-    assert printed.stdout.split() == [str(site / "qba_gym/__init__.py"), str(cost)]
+    costs = [
+        qba_gym.simulate(qba_gym.agents.load(name), scenario=task).metrics["cost"] for name, task in runs
+    ]
+    assert printed.stdout.split() == [str(site / "qba_gym/__init__.py"), *map(str, costs)]
     assert printed.stderr.count("compiling the engine") == 1
 
 
