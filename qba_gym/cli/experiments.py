@@ -168,7 +168,7 @@ def score(
     ] = None,
     task: Annotated[
         list[str] | None,
-        typer.Option(help="A task, or a scenario of your own. Repeatable.  [default: the benchmark's seven]"),
+        typer.Option(help="A task, or a scenario of your own. Repeatable.  [default: the benchmark's nine]"),
     ] = None,
     seeds: Seeds = None,
     out: Annotated[Path | None, typer.Option(help="Save the table (.md, .csv or .tex).")] = None,
