@@ -41,13 +41,14 @@ class Arrays(NamedTuple):
 @kernel(numba.int64, array_type("u4"), numba.int64, numba.uint64, array_type("f8"))
 def mean_costs(arrays: Arrays, row: int, handles: Array, futures: int, seed: int, costs: Array) -> None:
     """For a simulation that has paused for a pick. Every candidate meets the same futures."""
-    sim, future = sim_in(arrays.sims, row), sim_in(arrays.futures, 0)
+    sim = sim_in(arrays.sims, row)
     more = arrays.arrivals + _PER_WAITING * (
         sim.traffic.arrived - sim.traffic.finished - sim.replica.unfinished
     )
     length = min(sim.traffic.arrived + more, sim.traffic.length)
     for number in range(futures):
         _fork(arrays.sims, row, arrays.futures, arrays.setting, length)
+        future = sim_in(arrays.futures, 0)  # only now does it have this row's turns
         bits = scrambled(np.uint64(seed) + np.uint64(number << 40))
         _imagine_arrivals(sim, future, bits)
         _imagine_responses(sim, future, arrays.alike[row], arrays.places[row], bits)

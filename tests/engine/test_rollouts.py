@@ -14,6 +14,7 @@ from qba_gym.agents.training.recipe import Rollouts
 from qba_gym.agents.training.variants import Resampled
 from qba_gym.baselines import HRRN, Deadline, LeastWork, ShortestPredicted
 from qba_gym.engine.requests import TRAINING_SEEDS
+from qba_gym.envs.shell import open_episodes
 from qba_gym.scenario import resolve
 from qba_gym.traffic.source import Source
 
@@ -69,6 +70,18 @@ def test_the_forecast_does_not_know_a_response_before_it_ends():
         np.testing.assert_array_equal(before, after)
         compared += len(before)
     assert compared > 200
+
+
+def test_a_choices_costs_do_not_depend_on_the_episode_that_was_costed_before():
+    episodes = open_episodes(ADMISSION, 2, FORECAST | {"workload": {"requests": 600, "rate": 60}})
+    teacher, observations = PickTeacher(episodes, HRRN(), Rollouts()), episodes.empty_observations()
+    for row in range(2):
+        episodes.seed(row, row)
+        teacher.begin(row, episodes.reset(row, observations[row]))
+    for _ in range(100):
+        episodes.step(np.zeros(2, int))
+    costs = [teacher.costs(row, np.array([0]), seed=7).item() for row in (0, 0, 1, 1, 0)]
+    assert costs[0] == costs[1] == costs[4] != costs[2] == costs[3]
 
 
 def taught(env, rule, futures=1):
