@@ -31,13 +31,13 @@ Target = Annotated[float, typer.Option(help="The share of requests that must mee
 _OF_A_FLEET = ("replicas", "current_replicas", "router", "commands", "fcfs_replicas", "fcfs_commands")
 _TAILS = {"p99_ttft": "P99 TTFT", "max_ttft": "max TTFT", "timed_out": "timed out"}
 _HEADER = (
-    *("GPUs in\na replica", "policy", "replicas", "price\nan hour", "a million\ntokens"),
+    *("GPUs in\na replica", "policy", "replicas", "price\nan hour", "price a\nM tokens"),
     *("meet\nSLO", "worst\nTTFT"),
 )
 _NOTE = (
     "Each row is the smallest fleet that was found, and any policy but fcfs needs the plug-in. Brackets hold "
-    "the replicas under other timings that the estimate allows. Tokens are those of prompts and responses, "
-    "and times are in seconds."
+    "the replicas under other timings that the estimate allows. A million (M) tokens counts prompts and "
+    "responses, and times are in seconds."
 )
 
 

@@ -88,9 +88,10 @@ def _draw_shares(axis: Axes, times: np.ndarray, heights: np.ndarray, span: Span,
     axis.scatter(middles[own], cells[:, 1], 36 * counts / totals[own], _CHOSEN, alpha=0.6, linewidths=0)
     title = f"A dot's area is that choice's share of the steps in {width:.3g} s"
     if has_mean:
-        is_log, used = axis.get_yscale() == "log", np.flatnonzero(totals)
-        means = np.bincount(bins, np.log(heights) if is_log else heights)[used] / totals[used]
-        axis.plot(middles[used], np.exp(means) if is_log else means, color="#000000", linewidth=0.9)
+        is_log = axis.get_yscale() == "log"
+        # NaN breaks the line where nothing was decided.
+        means = np.bincount(bins, np.log(heights) if is_log else heights) / np.where(totals, totals, np.nan)
+        axis.plot(middles[: len(means)], np.exp(means) if is_log else means, color="#000000", linewidth=0.9)
         title += f", and the line is their {'geometric ' * is_log}mean"
     axis.set_title(title, fontsize=8, loc="right")
 

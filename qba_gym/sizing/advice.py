@@ -143,7 +143,7 @@ class Recommendation:
         parts = [paragraph(self._verdict(), _who_pays(best.capacity))]
         if best.capacity.rate is None:
             return "\n\n".join([*parts, *self._on_replicas()])
-        parts.append(paragraph(_against_traffic(best.capacity.rate, self._load, self.current_replicas)))
+        parts.append(paragraph(_against_traffic(best.capacity.rate, self._load, self.replicas)))
         if self.current_replicas == 1 and best is self.current:  # there is nothing to save
             return "\n\n".join([*parts, *self._on_replicas()])
         if best is not self.current:
@@ -175,7 +175,9 @@ class Recommendation:
             return [paragraph(*words, doubt, "Nothing that was tried needs fewer.")]
         words += on_layouts(sizing)
         if best is sizing.plug_in and self.best.policy == "fcfs":
-            words.append("The plug-in's gain on one server was not sure, so try it on one replica first.")
+            words.append(
+                "The plug-in's gain on one server was not sure, so measure it before you rely on it."
+            )
         return [paragraph(*words), *how_to_run(sizing, self._outlook)]
 
     def _verdict(self) -> str:
@@ -189,7 +191,8 @@ class Recommendation:
         why = "no gain is clear" if self._fastest is best else "nothing that was tried saves a replica"
         if best is self.current:
             if self._sizing and self._sizing.saves:
-                return f"On a lone server {why}, and it {carries}. A fleet does gain, as is shown below."
+                saving = "On the whole traffic a change saves replicas, as is shown below."
+                return f"On a lone server {why}, and it {carries}. {saving}"
             return f"Keep FCFS and the current settings, since {why}. The server {carries}."
         over_current = _times(Gain(found.gain, found.gain_low, found.gain_high), "the current settings")
         if best.policy == "fcfs":
@@ -307,7 +310,8 @@ def _what_to_watch(outlook: Outlook, target: float, attainment: float) -> str:
     return paragraph(
         f"Watch {LIMITS[outlook.limit]}, which is {_METRICS[outlook.limit]}. Expect {target:.0%} of requests",
         f"to be within {figure(outlook.seconds)} s{now * (outlook.seconds_now > outlook.seconds)}. In all,",
-        f"{attainment:.1%} meet the SLO, and in the busiest stretch alone {outlook.at_peak:.0%}.",
+        f"{attainment:.1%} meet the SLO, and {outlook.at_peak:.0%} of the busiest",
+        f"{outlook.window:,} in a row.",
     )
 
 

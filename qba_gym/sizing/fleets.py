@@ -96,6 +96,7 @@ class Outlook(NamedTuple):
     seconds: float  # within which the target's share of requests stay
     seconds_now: float  # the same, with as many replicas as they are run now
     at_peak: float  # the attainment in the busiest window
+    window: int  # its requests
     without_plug_in: float  # the attainment if only that is removed
 
 
@@ -366,4 +367,4 @@ def outlook_of(sizing: Sizing, window: int) -> Outlook | None:
         bare = fleets.attainment(choice._replace(setup=best.setup.without_plug_in()), best.replicas)
     limit = max(times, key=lambda name: (misses_now[name].sum() - misses[name].sum(), misses[name].sum()))
     seconds, now = (float(np.nanquantile(each[limit], sizing.target)) for each in (times, times_now))
-    return Outlook(limit, seconds, now, at_peak, bare)
+    return Outlook(limit, seconds, now, at_peak, min(window, sizing.requests), bare)

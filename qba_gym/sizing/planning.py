@@ -136,6 +136,8 @@ class Plan:
 
     def plot(self) -> "Figure":
         """Draw each server's price an hour, with and without the plug-in, and its doubt."""
+        from matplotlib.ticker import LogLocator
+
         servers = list(dict.fromkeys(row.server for row in (self._first, *self._rows)))
         drawn, [axis] = new_figure(width=6.4, height=1.3 + 0.5 * len(servers))
         ends = (row.server.price * count for row in self._rows for count in row.layout.spread)
@@ -144,15 +146,22 @@ class Plan:
             if not (rows := [row for row in self._rows if row.has_plug_in == has_plug_in]):
                 continue
             places = [servers.index(row.server) + (0.19 if has_plug_in else -0.19) for row in rows]
-            label = f"{'with' if has_plug_in else 'without'} the plug-in"
-            axis.barh(places, [row.price for row in rows], 0.36, color=colour, label=label)
+            label = "with it, unless one replica does without" if has_plug_in else "without the plug-in"
+            axis.scatter([row.price for row in rows], places, color=colour, label=label, zorder=3)
             for place, row in zip(places, rows, strict=True):
                 low, high = (min(row.server.price * count, edge) for count in row.layout.spread)
-                axis.plot([low, high], [place, place], color="black", linewidth=0.8)
-                words = f"  {count_of(row.layout.replicas)}" + "; may fail" * (high == edge)
+                axis.plot([low, high], [place, place], color=colour, linewidth=1)
+                words = f"  {count_of(row.layout.replicas)}, {figure(row.price)}" + "; may fail" * (
+                    high == edge
+                )
                 axis.text(high, place, words, va="center", fontsize=8)
         axis.set_yticks(range(len(servers)), [literal(str(server)) for server in servers])
-        axis.set(xlim=(0, 1.2 * edge), ylim=(len(servers) - 0.5, -0.5), ylabel="GPUs in a replica")
+        # Prices differ a hundredfold, and the cheap ones matter most.
+        axis.set(xscale="log", ylim=(len(servers) - 0.5, -0.5), ylabel="GPUs in a replica")
+        axis.set_xlim(right=edge * (edge / axis.get_xlim()[0]) ** 0.3)
+        axis.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axis.xaxis.set_major_formatter("{x:g}")
+        axis.minorticks_off()
         axis.set_xlabel("Price an hour (lines span the doubt in the estimate)")
         axis.grid(axis="y", visible=False)
         drawn.legend(loc="outside upper center", ncols=2, frameon=False)

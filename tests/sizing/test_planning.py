@@ -92,9 +92,10 @@ def test_the_doubt_spans_the_timings_that_the_estimate_allows(plan):
     assert max(attainment(plan, int(low), engine=timing) for timing in timings) >= 0.9
 
 
-def test_the_plot_has_a_bar_for_each_row(plan):
+def test_the_plot_has_a_dot_for_each_row(plan):
     [axis] = plan.plot().axes
-    assert sorted(bar.get_width() for bar in axis.patches) == pytest.approx(list(plan.table["price"]))
+    prices = [price for dots in axis.collections for price, _ in dots.get_offsets()]
+    assert sorted(prices) == pytest.approx(list(plan.table["price"]))
 
 
 def test_where_one_replica_suffices_nothing_is_changed():

@@ -110,6 +110,8 @@ def _agents_change(episodes: pd.DataFrame, against: str, metric: str) -> str:
 
 def _about(source: Source, seeds: list[int]) -> str:
     where = f"{len(seeds)} test workload{'s' * (len(seeds) > 1)}, from seed {seeds[0]}"
+    if (samples := len(source.one_per_sample(seeds))) < len(seeds):
+        where += f", which share {samples} window{'s' * (samples > 1)} of the trace"
     if source.windows and not source.scenario.workload.parts:
         where += ", on the trace that the agent learned from, since this run held none of it out"
     brackets = " Brackets hold paired 95% intervals." * (len(seeds) > 1)
