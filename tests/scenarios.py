@@ -116,7 +116,9 @@ def random_vllm_scenario(seed, most_requests=40, is_knee=False):
 def with_priorities(scenario, seed):
     """For one on vLLM's server."""
     rng, trace = np.random.default_rng([seed, 2]), scenario["workload"]["trace"]
-    trace = trace.assign(priority=rng.choice([-3, 0, 1, 10, 99][: rng.integers(2, 6)], len(trace)))
+    priorities = rng.choice([-3, 0, 1, 10, 99][: rng.integers(2, 6)], len(trace))
+    priorities[0] += len(set(priorities)) == 1  # one tier alone would bring a warning
+    trace = trace.assign(priority=priorities)
     return scenario | {
         "workload": scenario["workload"] | {"trace": trace},
         "engine": scenario["engine"] | {"scheduling_policy": "priority"},

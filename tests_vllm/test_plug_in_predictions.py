@@ -104,8 +104,9 @@ def mean_waits(options):
     return waits[100:].groupby(is_wordy[100:]).mean().tolist()
 
 
-def test_the_readmes_example_tells_two_applications_apart_by_their_real_lengths():
-    [options] = re.findall(r"'(\{\"qba_gym.*)'", (Path(__file__).parents[1] / "README.md").read_text())
+def test_the_manuals_example_tells_two_applications_apart_by_their_real_lengths():
+    page = (Path(__file__).parents[1] / "docs/plug-in.md").read_text()
+    [options] = re.findall(r"'(\{\"qba_gym.*)'", page)
     (brief, wordy), (brief_before, _) = (
         mean_waits(json.loads(options)["qba_gym"]),
         mean_waits({"policy": "fcfs"}),

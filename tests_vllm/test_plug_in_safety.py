@@ -277,13 +277,15 @@ def test_the_cutoff_is_the_agents_own_unless_given(logged):
 def test_the_manuals_commands_start_servers(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # one of them records
     root = Path(__file__).parents[1]
-    pages = (root / "README.md").read_text() + (root / "docs/real-servers.md").read_text()
-    qba, fcfs, deadline = (
+    pages = "".join(
+        (root / page).read_text() for page in ("README.md", "docs/plug-in.md", "docs/real-servers.md")
+    )
+    by_cache, qba, fcfs = (
         RealServer(QUEUE, json.loads(options)["qba_gym"])
         for options in re.findall(r"'(\{\"qba_gym.*)'", pages)
     )
-    assert np.isfinite(qba.run()).all()
-    assert (order_of(fcfs), order_of(deadline)) == (IN_ORDER, SHORTEST_FIRST)
+    assert np.isfinite([by_cache.run(), qba.run()]).all()
+    assert order_of(fcfs) == IN_ORDER
 
 
 @pytest.mark.parametrize("policy", ["deadline", "qba"])
