@@ -209,7 +209,7 @@ def _check_folder(folder: Any) -> Path:
     path = as_path(folder)
     if path.is_symlink() and not path.exists():
         raise InputError(f"{path} is a link to nothing; give a new or empty folder")
-    if path.exists() and not (path.is_dir() and not names_in(path)):
+    if path.exists() and (not path.is_dir() or names_in(path)):
         raise InputError(f"{path} already exists, and save never overwrites; give a new or empty folder")
     if isinstance(folder, str) and folder in store.shipped_names():
         raise InputError(f"load({folder!r}) means the shipped agent; choose another name")

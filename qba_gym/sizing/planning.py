@@ -151,9 +151,8 @@ class Plan:
             for place, row in zip(places, rows, strict=True):
                 low, high = (min(row.server.price * count, edge) for count in row.layout.spread)
                 axis.plot([low, high], [place, place], color=colour, linewidth=1)
-                words = f"  {count_of(row.layout.replicas)}, {figure(row.price)}" + "; may fail" * (
-                    high == edge
-                )
+                doubt = "; may fail" * (high == edge)
+                words = f"  {count_of(row.layout.replicas)}, {figure(row.price)}{doubt}"
                 axis.text(high, place, words, va="center", fontsize=8)
         axis.set_yticks(range(len(servers)), [literal(str(server)) for server in servers])
         # Prices differ a hundredfold, and the cheap ones matter most.

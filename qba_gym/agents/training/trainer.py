@@ -46,7 +46,7 @@ def train_run(
 ) -> Agent:
     folder = as_path(out)
     changes = {name: value for name, value in changes.items() if value is not None}
-    if resume and (recipe_path or changes or keywords) and folder.is_dir() and names_in(folder) <= {_LOCK}:
+    if resume and (recipe_path or changes or keywords) and _holds_no_work(folder):
         resume = False  # it was killed before it had written its settings, which are given again
     if resume:
         recipe, sources = _resumed(folder, recipe_path, changes, keywords)
@@ -78,8 +78,12 @@ def train_run(
     return store.load(folder)
 
 
+def _holds_no_work(folder: Path) -> bool:
+    return folder.is_dir() and names_in(folder) <= {_LOCK}
+
+
 def _check_unused(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or names_in(folder) - {_LOCK}):
+    if folder.exists() and not _holds_no_work(folder):
         raise InputError(f"{folder} already exists; train into a new folder, or resume the run in it")
     check_new(folder / _SETTINGS)
 
